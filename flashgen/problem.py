@@ -12,6 +12,7 @@ Window = tuple[int, int]
 
 MAX_HEAD_DIM = 576
 MAX_VALUE_DIM = 512
+MAX_BACKWARD_DIM = 256
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
 
@@ -96,6 +97,7 @@ class ProblemClass(NamedTuple):
     varlen: bool
     kvcache: bool
     page_size: int | None
+    backward: bool
 
     @property
     def ragged(self) -> bool:
@@ -105,7 +107,7 @@ class ProblemClass(NamedTuple):
     def __str__(self) -> str:
         dims = f"d{self.head_dim}" + (f"v{self.value_dim}" if self.value_dim != self.head_dim else "")
         flags = [name for name in ("window", "softcap", "alibi", "sinks", "varlen", "kvcache") if getattr(self, name)]
-        extras = (self.mask, f"page{self.page_size}" if self.page_size else None)
+        extras = (self.mask, f"page{self.page_size}" if self.page_size else None, self.backward and "backward")
         return "-".join(
             (self.dtype, dims, "causal" if self.causal else "full", f"g{self.group}", *flags, *filter(None, extras))
         )
@@ -128,7 +130,8 @@ class Problem:
     """The shape, precision and features of an attention call.
 
     `kv_heads` defaults to `heads`, `seqlen_k` to `seqlen_q`, and `value_dim` to `head_dim`. With `varlen` or `kvcache`,
-    `batch` counts the sequences and the lengths are the most that the host knows one can have.
+    `batch` counts the sequences and the lengths are the most that the host knows one can have. With `backward`, the
+    problem is that call's gradients.
     """
 
     batch: int
@@ -148,6 +151,7 @@ class Problem:
     varlen: bool
     kvcache: bool
     page_size: int | None
+    backward: bool
 
     def __init__(
         self,
@@ -169,6 +173,7 @@ class Problem:
         varlen: bool = False,
         kvcache: bool = False,
         page_size: int | None = None,
+        backward: bool = False,
     ) -> None:
         if mask is not None and (not isinstance(mask, str) or mask not in ("bool", "bias")):
             raise ArgumentError(f"mask is {mask!r}: in a Problem it is None, 'bool' or 'bias'")
@@ -193,6 +198,7 @@ class Problem:
             varlen=_flag("varlen", varlen),
             kvcache=_flag("kvcache", kvcache),
             page_size=None if page_size is None else _size("page_size", page_size, 1, MAX_SIZE),
+            backward=_flag("backward", backward),
         )
         self._check_together()
 
@@ -212,11 +218,21 @@ class Problem:
             raise ArgumentError(
                 "a mask does not combine with varlen or kvcache, whose lengths already hide the padding"
             )
+        if self.backward:
+            self._check_backward()
         # The lengths of a ragged batch are bounds, which its sequences need not all reach.
         rows = 0 if ragged else self.batch * max(self.heads * self.seqlen_q, self.kv_heads * self.seqlen_k)
         packed = self.seqlen_q * (self.heads // self.kv_heads) if self.kvcache else 0
         if rows > MAX_ROWS or max(self.batch * self.heads, packed) > MAX_SIZE:
             raise ArgumentError(f"no GPU can hold this problem ({self}): use a smaller batch, head count or length")
+
+    def _check_backward(self) -> None:
+        if self.kvcache or self.page_size:
+            raise ArgumentError("a KV cache has no backward pass: train with attention, or with unpaged varlen")
+        if self.dtype == "fp8":
+            raise ArgumentError("fp8 has no backward pass: train in bf16, fp16 or fp32")
+        if (dim := max(self.head_dim, self.value_dim)) > MAX_BACKWARD_DIM:
+            raise ArgumentError(f"a head dim of {dim} has no backward pass: the most is {MAX_BACKWARD_DIM}")
 
     @property
     def kind(self) -> ProblemClass:
@@ -234,6 +250,7 @@ class Problem:
             self.varlen,
             self.kvcache,
             self.page_size,
+            self.backward,
         )
 
     @property
@@ -278,7 +295,7 @@ class Problem:
 
     @property
     def nbytes(self) -> int:
-        """Of Q, K, V and O."""
+        """Of Q, K, V and O, and in a backward pass of their gradients too."""
         return self._bytes_with(self.seqlen_k)
 
     @property
@@ -289,11 +306,13 @@ class Problem:
     def _bytes_with(self, seqlen_k: int) -> int:
         queries, keys = self.batch * self.heads * self.seqlen_q, self.batch * self.kv_heads * seqlen_k
         inputs = (queries + keys) * self.head_dim + keys * self.value_dim
-        return inputs * ITEMSIZE[self.dtype] + queries * self.value_dim * max(ITEMSIZE[self.dtype], 2)
+        outputs = queries * self.value_dim * max(ITEMSIZE[self.dtype], 2)
+        return (inputs * ITEMSIZE[self.dtype] + outputs) * (2 if self.backward else 1)
 
     @property
     def flops(self) -> int:
-        """The work of the two matrix products, over the scores that the causal mask and the window leave."""
+        """The work of the two matrix products, or of the backward pass's five, over the scores that the causal mask
+        and the window leave."""
 
         def keys_before(offset: int) -> int:
             """Summed over the queries: the keys before the one `offset` from the query's place."""
@@ -306,7 +325,8 @@ class Problem:
 
         left, right = self.reach
         scores = keys_before(right + 1) - keys_before(-left)
-        return 2 * self.batch * self.heads * scores * (self.head_dim + self.value_dim)
+        depth = 3 * self.head_dim + 2 * self.value_dim if self.backward else self.head_dim + self.value_dim
+        return 2 * self.batch * self.heads * scores * depth
 
     def __str__(self) -> str:
         def both(first: int, second: int, separator: str) -> str:
@@ -322,7 +342,7 @@ class Problem:
             self.window and f"window {self.window[0]}:{self.window[1]}",
             self.softcap and f"softcap {self.softcap:g}",
             self.mask and f"{self.mask} mask",
-            *(name for name in ("alibi", "sinks", "varlen", "kvcache") if getattr(self, name)),
+            *(name for name in ("alibi", "sinks", "varlen", "kvcache", "backward") if getattr(self, name)),
             self.page_size and f"pages of {self.page_size}",
         )
         return ", ".join(str(part) for part in parts if part)

@@ -49,6 +49,13 @@ class Call:
                          Without it, a kvcache call has the problem's seqlen_k
     table                pages: int32 (batch, capacity / page_size), whose rows are contiguous
 
+    A backward pass reads `o` and `lse`, which is then not optional, and has these as well:
+
+    dout                 rows like O's
+    dlse                 optional; the LSE's gradient, laid out as the LSE is
+    dq, dk, dv           written, in rows like those of Q, K and V: every row, even of a packed tensor's unused end
+    dsinks               written; contiguous fp32, for each query head
+
     Offsets and lengths are clamped to the buffers, and a page that does not exist reads as zeros.
     """
 
@@ -69,3 +76,6 @@ class Call:
     appended: int = 0  # kvcache: rows that an earlier launch has written after `lengths`
     pages: int = 0
     table_stride: int = 0
+
+    gradient_strides: Sequence[Strides] = ()  # backward: of dO, dQ, dK and dV
+    deterministic: bool = False  # backward: blocks add to dQ in a fixed order

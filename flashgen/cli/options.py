@@ -102,6 +102,7 @@ class ProblemOptions:
     varlen: Annotated[bool | None, _problem_option("Packed sequences: the lengths are the longest.", "")] = None
     kvcache: Annotated[bool | None, _problem_option("Decoding over a KV cache.", "")] = None
     page_size: Annotated[str | None, _problem_option("Keys in a page, with --kvcache or --varlen.")] = None
+    backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.", "")] = None
 
     def values(self) -> dict[str, list[Any]]:
         """The values given for each of Problem's fields."""
@@ -127,11 +128,12 @@ class ProblemOptions:
         return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
 
     def problems(self, gpu: Gpu) -> list[Problem]:
-        """Every combination of the lists. With no option at all, an attention layer of Llama 3 8B."""
+        """Every combination of the lists. With no option but the pass, an attention layer of Llama 3 8B."""
         lengths = {"seqlen_q": 1, "seqlen_k": 4096} if self.kvcache else {"seqlen_q": 4096}
         defaults: dict[str, Any] = {"heads": 32, "head_dim": 128, **lengths}
-        common = {"kv_heads": 8, "dtype": "bf16" if has_bf16(gpu) else "fp16", "causal": True}
-        return list(dict.fromkeys(Problem(**defaults | (chosen or common)) for chosen in self.combinations()))
+        if self.values().keys() <= {"backward"}:
+            defaults |= {"kv_heads": 8, "dtype": "bf16" if has_bf16(gpu) else "fp16", "causal": True}
+        return list(dict.fromkeys(Problem(**defaults | chosen) for chosen in self.combinations()))
 
     def admits(self, problem: Problem) -> bool:
         """For commands that filter by these options."""

@@ -1,4 +1,4 @@
-"""The prefill and decode problems of a model's layers, on one GPU of a tensor-parallel group."""
+"""The prefill and decode problems, or the backward ones, of a model's layers, on one GPU of a tensor-parallel group."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 from flashgen.errors import ArgumentError
 from flashgen.models.layers import Layer
 from flashgen.models.model import Model
-from flashgen.problem import Problem
+from flashgen.problem import MAX_BACKWARD_DIM, Problem
 
 # A measurement serves half and twice its length, so these steps leave no gap.
 LENGTHS = (512, 2048, 8192, 32768)
@@ -30,6 +30,8 @@ def workload(
     for chosen in choices:
         if chosen.get("varlen") and chosen.get("kvcache"):
             raise ArgumentError("--kvcache leaves only decoding, and --varlen is for prefill: leave one out")
+        if chosen.get("backward") and (chosen.get("kvcache") or chosen.get("page_size")):
+            raise ArgumentError("a KV cache has no backward pass: leave out --backward, or --kvcache and --page-size")
         common = {"batch": chosen.get("batch", 1), "dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
         if "batch" not in chosen:
             notes.append("the batch is 1: list the sizes that you serve, as in --batch 1,8,64")
@@ -38,6 +40,8 @@ def workload(
                 uses = problems.setdefault(Problem(**common, **fields), [])
                 if (use := f"{layer.name} {phase}") not in uses:
                     uses.append(use)
+    if not problems and chosen.get("backward"):
+        raise ArgumentError(f"every layer's head dim is over {MAX_BACKWARD_DIM}, the most that has a backward pass")
     if not problems:
         raise ArgumentError("--kvcache leaves only decoding, and this model does not decode: leave it out")
     return Workload(problems, list(dict.fromkeys(notes)))
@@ -88,7 +92,7 @@ def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
 
 
 def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The fields of a layer's problems: each prefill, then each decode."""
+    """The fields of a layer's problems: each prefill, then each decode. Or each prefill's backward pass."""
     shape = {field: getattr(layer, field) for field in (*_SHAPE, "causal", "window")}
     only_decode = bool(chosen.get("kvcache"))
     lengths = _lengths(layer, None if only_decode else chosen.get("seqlen_q"), chosen.get("seqlen_k"), notes)
@@ -102,6 +106,9 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
         "varlen": varlen,
         "page_size": chosen.get("page_size") if varlen and layer.decodes else None,
     }
+    if chosen.get("backward"):
+        yield from _backward(layer, prefill, lengths, notes)
+        return
     for queries, keys in () if only_decode else lengths:
         yield "prefill", prefill | {"seqlen_q": queries, "seqlen_k": keys}
 
@@ -113,6 +120,17 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
         notes.append("latent attention decodes in its absorbed form: one KV head, dims {}/{}".format(*layer.latent))
     for _, keys in lengths:
         yield "decode", decode | {"seqlen_q": chosen.get("seqlen_q", 1) if only_decode else 1, "seqlen_k": keys}
+
+
+def _backward(
+    layer: Layer, prefill: dict[str, Any], lengths: list[tuple[int, int]], notes: list[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    notes.append("only backward kernels are tuned: for the forward ones of training, use --no-kvcache instead")
+    if max(layer.head_dim, layer.value_dim) > MAX_BACKWARD_DIM:
+        notes.append(f"the {layer.name} layers are left out: a head dim over {MAX_BACKWARD_DIM} has no backward pass")
+        return
+    for queries, keys in lengths:
+        yield "backward", prefill | {"seqlen_q": queries, "seqlen_k": keys, "backward": True}
 
 
 def _lengths(layer: Layer, queries: int | None, keys: int | None, notes: list[str]) -> list[tuple[int, int]]:

@@ -29,6 +29,7 @@ def test_only_a_bare_command_takes_the_common_shape():
     common = {"heads": 32, "kv_heads": 8, "seqlen_q": 4096, "head_dim": 128, "causal": True}
     assert ProblemOptions().problems(GPU) == [Problem(**common, dtype="bf16")]
     assert ProblemOptions().problems(GPUS["t4"]) == [Problem(**common, dtype="fp16")]
+    assert ProblemOptions(backward=True).problems(GPU) == [Problem(**common, dtype="bf16", backward=True)]
     assert ProblemOptions(heads="4", seqlen="9").problems(GPU) == [Problem(heads=4, seqlen_q=9, head_dim=128)]
     assert ProblemOptions(top_left=True).problems(GPU)[0].causal == "top_left"
 
@@ -55,7 +56,7 @@ def test_every_field_of_a_problem_has_an_option(flashgen):
     assert paged == {
         **{"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 1, "seqlen_k": 4096, "head_dim": 576, "value_dim": 512},
         **{"dtype": "fp8", "causal": True, "window": [127, 0], "softcap": 50, "alibi": True, "sinks": True},
-        **{"mask": None, "varlen": False, "kvcache": True, "page_size": 16},
+        **{"mask": None, "varlen": False, "kvcache": True, "page_size": 16, "backward": False},
     }
     assert flashgen(f"{line} --varlen").json[0]["varlen"] is True
     found = [(p["window"], p["mask"]) for p in flashgen(f"{line} --window -1:3,none --mask Bool,bias").json]
@@ -92,6 +93,9 @@ MISTAKES = {
     "tune --page-size 16": "with kvcache or varlen",
     "tune --varlen --kvcache": "two kinds of call",
     "tune --varlen --mask bool": "does not combine",
+    "tune --backward --kvcache": "a KV cache has no backward pass",
+    "inspect --backward --dtype fp8": "train in bf16",
+    "verify --backward --head-dim 320": "the most is 256",
     "tune --tensor-parallel 2": "add --model",
     "tune --model config.json --tensor-parallel 0": "--tensor-parallel",
     "tune --model config.json": "cannot read config.json",

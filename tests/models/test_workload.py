@@ -4,7 +4,7 @@ import pytest
 
 from flashgen.errors import ArgumentError
 from flashgen.models import workload
-from tests.models.configs import DEEPSEEK, GEMMA_3, LLAMA, T5, WHISPER, config, problems, said
+from tests.models.configs import DEEPSEEK, GEMMA_3, GEMMA_4, LLAMA, T5, WHISPER, config, problems, said
 
 
 def fields(found, *names):
@@ -48,6 +48,13 @@ def test_each_serving_option_reaches_the_phases_that_can_take_it(read):
         (False, True, None, None),
     ]
     assert fields(problems(read(LLAMA), seqlen_q=64, causal="top_left"), "causal") == [("top_left",), (True,)]
+
+
+def test_backward_takes_the_prefill_shapes_and_leaves_out_what_has_no_gradients(read):
+    found = problems(read(DEEPSEEK), seqlen_q=64, backward=True, varlen=True)
+    assert fields(found, "backward", "varlen", "kvcache", "head_dim", "value_dim") == [(True, True, False, 192, 128)]
+    work = workload(read(GEMMA_4 | {"global_head_dim": 512}), [{"seqlen_q": 64, "backward": True}], has_bf16=True)
+    assert fields(work.problems, "head_dim", "window") == [(256, (1023, 0))] and said(work, "layers are left out")
 
 
 def test_overrides_correct_the_language_model_and_leave_towers_alone(read):
@@ -98,6 +105,8 @@ def test_tensor_parallelism_keeps_the_latent_head_and_a_tower_that_it_cannot_div
         (config("qwen2", 28, 4, 3584), 7, {}, "7 does not divide the model's 4 KV heads"),
         ({"model_type": "bert"}, 1, {"kvcache": True}, "does not decode"),
         (LLAMA, 1, {"kvcache": True, "varlen": True}, "leave one out"),
+        (LLAMA, 1, {"backward": True, "page_size": 16}, "leave out --backward"),
+        (LLAMA, 1, {"backward": True, "head_dim": 512}, "every layer's head dim is over 256"),
     ],
 )
 def test_refusals(read, file, ways, chosen, words):

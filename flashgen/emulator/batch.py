@@ -15,6 +15,7 @@ from flashgen.emulator.memory import Memory
 from flashgen.emulator.races import RaceDetector
 from flashgen.emulator.shared import SharedMemory, block_stride
 from flashgen.emulator.sync.coordinator import Coordinator
+from flashgen.emulator.turns import Turns
 
 Dim3 = tuple[int, int, int]
 _LANES_LIMIT = 1024
@@ -79,6 +80,7 @@ class Batch:
         self.local = poison(self.total * setting.local_bytes)
         self.launched = self.live = to_bits(self.thread < prod(setting.block))
         self._at_barriers = 0
+        self.turns = Turns()
         self.sums: dict[int, Vector] = {}  # accumulators on their way from one wgmma to the next, by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}

@@ -33,6 +33,7 @@ class Block:
     collective: bool
     warpgroup: bool
     blocking: bool
+    poll: Statement | None  # if it has one, threads let all others run before they enter
     condition: int | None
     taken: int
     following: int
@@ -80,6 +81,9 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
     for name in kept:
         file.keep(name)
     pipeline = _pipeline([pieces[number] for number in order], source) if any(map(is_product, statements)) else None
+    # A spin yields once a lap, so that all which are let through go on together: at its poll, or else at its sleep.
+    polls = [use for use in uses if use.form and use.form.polls] or [u for u in uses if u.form and u.form.sleeps]
+    yielding = {id(use) for use in polls}
     blocks = []
     for number in order:
         piece, (taken, following) = pieces[number], exits[number]
@@ -92,6 +96,7 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
             collective=any(use.form.collective for use in piece if use.form),
             warpgroup=any(use.form.warpgroup for use in piece if use.form),
             blocking=last.form is not None and last.form.blocking,
+            poll=next((use.statement for use in piece if id(use) in yielding), None),
             condition=file.register(guard, PRED) if guard else None,
             taken=rank[taken],
             following=rank[following],

@@ -130,6 +130,11 @@ class Memory:
                 allocation.back(offsets >> _PAGE_BITS)
                 allocation.frames.view(values.dtype).put(allocation.units(offsets, values.itemsize), values[which])
 
+    def check(self, addresses: Vector, width: int) -> None:
+        """Raise now what `scatter` would raise later."""
+        with self._lock:
+            list(self._route(addresses, width))
+
     def _route(self, addresses: Vector, width: int) -> Iterator[tuple[_Allocation, slice | Vector, Vector]]:
         """Split accesses by allocation. Nearly always, one holds them all."""
         check_alignment(addresses, width, "global")

@@ -38,6 +38,8 @@ def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
                 _exit(block, batch, movers, source)
             elif movers:
                 waiting[target] = waiting.get(target, 0) | movers
+                if kernel.blocks[target].poll:
+                    batch.turns.asleep |= movers
 
 
 def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> tuple[int, int] | None:
@@ -46,7 +48,7 @@ def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> t
     Part of a warp or warpgroup is held back from an instruction for all of it while anything else can run. After
     that it is let through, and the instruction decides whether it may do without the others.
     """
-    last_resort, blocked = None, batch.blocked
+    last_resort, blocked = None, batch.blocked | batch.turns.asleep
     for number in sorted(waiting):
         block, bits = blocks[number], waiting[number] & ~blocked
         if bits and (absent := _absent(block, batch, bits)):
@@ -54,7 +56,7 @@ def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> t
             bits &= ~_together(block, batch, absent)
         if bits:
             return number, bits
-    return last_resort
+    return _choose(blocks, batch, waiting) if batch.turns.wake() else last_resort
 
 
 def _together(block: Block, batch: Batch, bits: int) -> int:
@@ -69,9 +71,9 @@ def _absent(block: Block, batch: Batch, bits: int) -> int:
 
 
 def _spinning(batch: Batch) -> int:
-    """The lanes that wait on an mbarrier. When they hold up the rest of their warp, the wait is at fault."""
+    """The lanes that wait on an mbarrier or a flag. When they hold up the rest of their warp, the wait is at fault."""
     waits = batch.coordinator.waits.on if batch.setting.coordinated else {}
-    return sum(bits for obstacle, bits in waits.items() if isinstance(obstacle, MBarrier))
+    return batch.turns.asleep | sum(bits for obstacle, bits in waits.items() if isinstance(obstacle, MBarrier))
 
 
 def _execute(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> None:
@@ -98,7 +100,14 @@ def _exit(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> None:
 
 
 def _deadlock(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
-    """Every thread is blocked, each just past the instruction that ends some basic block."""
+    """Every thread spins, or is blocked just past the instruction that ends some basic block."""
+    for number, bits in waiting.items():
+        if (poll := blocks[number].poll) and (spinning := bits & batch.turns.asleep & ~batch.blocked):
+            lane = (spinning & -spinning).bit_length() - 1
+            detail = f"thread {batch.thread[lane]} of block {batch.block[lane]} spins on global memory"
+            return Hazard("deadlock", f"{detail} that no running thread will change").at(
+                poll.opcode, poll.lines, source
+            )
     if batch.setting.coordinated:
         return _stalled(blocks, batch, waiting, source)
     barriers = [block.statements[-1] for block in blocks if block.blocking and block.following in waiting]

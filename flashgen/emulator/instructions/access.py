@@ -19,11 +19,12 @@ _WINDOW_SHIFT = 60
 _WINDOWS = {"global": 0, "shared": 1, "local": 2, "param": 3}
 PARAMETER_WINDOW = _WINDOWS["param"] << _WINDOW_SHIFT
 _SPACES = {**{name: name for name in _WINDOWS}, "shared::cta": "shared", "param::entry": "param"}
+SCOPES = ("cta", "cluster", "gpu", "sys")
 # These steer caches, and change no value.
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 _CACHE_HINTS = {
     *PREFETCH_HINTS,
-    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak", "volatile", "L1::no_allocate"),
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak", "L1::no_allocate"),
     *(f"L1::evict_{priority}" for priority in ("normal", "unchanged", "first", "last")),
 }
 
@@ -140,6 +141,17 @@ _STORES: dict[str, Callable[[Batch, Place, Vector], None]] = {
 }
 
 
+def _is_strong(opcode: Opcode, space: str, ordering: str) -> bool:
+    """Whether blocks may signal each other with this access."""
+    if space not in ("global", "generic"):
+        opcode.flag("volatile")
+        return False
+    semantics = opcode.choice(("volatile", "relaxed", ordering))
+    if semantics in ("relaxed", ordering):
+        opcode.one_of(SCOPES)
+    return semantics is not None
+
+
 def _shape(opcode: Opcode) -> tuple[str, Type, int]:
     """The space, the element's type and the number of elements."""
     while opcode.choice(_CACHE_HINTS):
@@ -154,7 +166,7 @@ def _shape(opcode: Opcode) -> tuple[str, Type, int]:
 @instruction("ld")
 def _load(opcode: Opcode) -> Form:
     space, dtype, count = _shape(opcode)
-    load, width = _LOADS[space], dtype.itemsize * count
+    load, width, polls = _LOADS[space], dtype.itemsize * count, _is_strong(opcode, space, "acquire")
 
     def bind(operands: Operands) -> Step:
         operands.expect(2)
@@ -164,14 +176,17 @@ def _load(opcode: Opcode) -> Form:
 
         def step(batch: Batch) -> None:
             registers, lanes = batch.registers, batch.active
-            values = lanes.spread(load(batch, Place(lanes, registers[base], offset, width, line))).view(dtype)
+            place = Place(lanes, registers[base], offset, width, line)
+            values = lanes.spread(load(batch, place)).view(dtype)
+            if polls:
+                batch.turns.observe((lanes.bits, place.addresses().tobytes(), values.tobytes()))
             for position, (target, holder) in enumerate(targets):
                 element = values[position::count]
                 registers[target] = np.ascontiguousarray(element) if holder is dtype else widen(element, holder)
 
         return step
 
-    return Form(bind)
+    return Form(bind, polls=polls)
 
 
 @instruction("st")
@@ -179,6 +194,7 @@ def _store(opcode: Opcode) -> Form:
     space, dtype, count = _shape(opcode)
     if space not in _STORES:
         raise unsupported("function calls")
+    _is_strong(opcode, space, "release")
     store, width, bits = _STORES[space], dtype.itemsize * count, UNSIGNED[dtype.itemsize]
 
     def bind(operands: Operands) -> Step:

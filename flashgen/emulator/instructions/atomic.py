@@ -1,60 +1,74 @@
-"""Integer atomics on global memory, one lane after another, and the fences that go with them."""
+"""Atomics on global memory, and the fences and sleeps that go with them."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from flashgen.emulator.batch import Batch, Step
-from flashgen.emulator.dtypes import INTEGERS, S64, UNSIGNED
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.dtypes import F32, INTEGERS, S64, Type, Vector
+from flashgen.emulator.instructions.access import SCOPES
+from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.registers import Operands
 
-_SCOPES = ("cta", "cluster", "gpu", "sys")
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "add": lambda old, value: old + value,
-    "inc": lambda old, value: 0 if old >= value else old + 1,
+_OPERATIONS: dict[str, Callable[..., Vector]] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "inc": lambda old, limit: (old + 1) * (old < limit),
     "exch": lambda old, value: value,
+    "cas": lambda old, expected, value: np.where(old == expected, value, old),
 }
+
+
+def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
+    """The operation, the element's type and the number of elements."""
+    if opcode.flag("f32"):
+        return opcode.one_of(("add",)), F32, int((opcode.choice(("v2", "v4")) or "v1")[1:])
+    return opcode.one_of(_OPERATIONS), INTEGERS[opcode.one_of(("b32", "u32", "s32", "b64", "u64", "s64"))], 1
 
 
 @instruction("atom", "red")
 def _atomic(opcode: Opcode) -> Form:
     opcode.choice(("relaxed", "acquire", "release", "acq_rel"))
-    opcode.choice(_SCOPES)
+    opcode.choice(SCOPES)
     opcode.flag("global")  # a generic address in any other space is out of bounds
-    operation, returns = _OPERATIONS[opcode.one_of(_OPERATIONS)], opcode.name == "atom"
-    dtype = UNSIGNED[INTEGERS[opcode.one_of(("b32", "u32", "s32", "b64", "u64"))].itemsize]
+    (name, dtype, count), returns = _arithmetic(opcode), opcode.name == "atom"
+    operation, arity = add_floats if dtype is F32 else _OPERATIONS[name], 2 if name == "cas" else 1
+    polls = returns and dtype is not F32
 
     def bind(operands: Operands) -> Step:
-        operands.expect(3 if returns else 2)
-        target = operands.file.register(operands.tokens[0] if returns else "_", dtype)
-        (base, offset), source = operands.address(-2), operands.source(-1, dtype)
+        operands.expect(returns + 1 + arity)
+        targets = operands.targets(0, dtype, count) if returns else []
+        base, offset = operands.address(returns)
+        sources = [operands.sources(position, dtype, count) for position in range(-arity, 0)]
 
         def step(batch: Batch) -> None:
-            registers, memory, width = batch.registers, batch.setting.memory, dtype.itemsize
-            addresses, values = registers[base].view(S64) + offset, registers[source].view(dtype)
-            olds = np.zeros(batch.total, dtype)
-            for lane in batch.active.index.tolist():
-                address = addresses[lane : lane + 1]
-                olds[lane] = old = memory.gather(address, width).item()
-                memory.scatter(address, np.array([operation(old, values.item(lane)) % (1 << 8 * width)], dtype))
-            batch.stats.global_bytes_read += batch.active.count * width
-            batch.stats.global_bytes_written += batch.active.count * width
-            registers[target] = olds
+            registers, lanes = batch.registers, batch.active
+            addresses = lanes.pick(registers[base]).view(S64) + offset
+            rows = [np.stack([lanes.pick(registers[slot]).view(dtype) for slot in slots], 1) for slots in sources]
+            found = update(batch.setting.memory, addresses, operation, *rows)
+            batch.stats.global_bytes_read += found.nbytes
+            batch.stats.global_bytes_written += found.nbytes
+            for position, target in enumerate(targets):
+                registers[target] = lanes.spread(np.ascontiguousarray(found[:, position]))
+            if polls:
+                batch.turns.observe((lanes.bits, addresses.tobytes(), found.tobytes()))
 
         return step
 
-    return Form(bind, has_result=returns)
+    return Form(bind, has_result=returns, polls=polls)
 
 
 @instruction("membar", "fence")
 def _memory_fence(opcode: Opcode) -> Form:
     """Global accesses take effect in the order in which they run, so there is nothing to do."""
-    opcode.choice(("sc", "acq_rel"))
-    opcode.one_of((*_SCOPES, "gl"))
+    opcode.choice(("sc", "acq_rel", "acquire", "release"))
+    opcode.one_of((*SCOPES, "gl"))
+    return no_effect(0)
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
-        return lambda batch: None
 
-    return Form(bind, has_result=False)
+@instruction("nanosleep")
+def _sleep(opcode: Opcode) -> Form:
+    opcode.require("u32")
+    return no_effect(1)._replace(sleeps=True)

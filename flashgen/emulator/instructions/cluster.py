@@ -3,7 +3,7 @@
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import TYPES, U32
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
 from flashgen.emulator.registers import Operands
 from flashgen.emulator.shared import RANK_SHIFT
 from flashgen.emulator.sync.coordinator import Run
@@ -45,7 +45,8 @@ def _fence_initialisation(run: Run) -> None:
 def _fence(opcode: Opcode) -> Form:
     if opcode.flag("proxy"):
         opcode.require("async")
-        opcode.choice(("shared::cta", "shared::cluster"))
+        if opcode.choice(("shared::cta", "shared::cluster", "global")) == "global":
+            return no_effect(0)  # the proxies' views of global memory are not modelled
         action = _fence_proxy
     else:
         opcode.require("mbarrier_init", "release", "cluster")

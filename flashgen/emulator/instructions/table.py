@@ -20,6 +20,8 @@ class Form(NamedTuple):
     accumulates: bool = False  # it also reads its first operand
     warpgroup: bool = False  # the warps of a warpgroup execute it together
     coordinated: bool = False  # it orders only some of a block, or is asynchronous, and so needs a `Coordinator`
+    polls: bool = False  # it reads global memory in a way that may see another block's write
+    sleeps: bool = False  # it asks for others to run
 
 
 class Opcode:
@@ -78,6 +80,16 @@ def lookup(text: str) -> Form:
                 raise unsupported(f"the modifier .{opcode.modifiers[0]} of {opcode.name}")
             return form
     raise unsupported("this instruction")
+
+
+def no_effect(count: int) -> Form:
+    """An instruction with this many operands, which changes nothing here."""
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(count)
+        return lambda batch: None
+
+    return Form(bind, has_result=False)
 
 
 def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> Form:

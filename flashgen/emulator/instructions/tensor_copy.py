@@ -1,46 +1,35 @@
-"""TMA: `cp.async.bulk.tensor` in tile mode. The data moves at once, and the ledger keeps others away from it."""
+"""TMA: `cp.async.bulk`, of plain bytes or in tile mode, and `cp.reduce.async.bulk`.
+
+Shared memory is read or filled at once, and the ledger keeps others away from it. Global memory is written as late as
+it may be: at a wait with no `.read`, or when the thread exits.
+"""
 
 import functools
 import re
 from collections.abc import Iterator
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from flashgen.emulator import layouts
 from flashgen.emulator.batch import Batch, Step
-from flashgen.emulator.dtypes import S32, S64, U16, UNITS, Vector
+from flashgen.emulator.dtypes import F32, S32, U16, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.access import PARAMETER_WINDOW, generic_space
+from flashgen.emulator.instructions.access import PARAMETER_WINDOW
+from flashgen.emulator.instructions.boxes import Box, plain_box, tensor_box, tensor_map_at
 from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.lanes import WARP
 from flashgen.emulator.layouts import CHUNK
+from flashgen.emulator.memory import Memory
 from flashgen.emulator.registers import Operands, integer
 from flashgen.emulator.sync.cta import Cta
 from flashgen.emulator.sync.history import Warps
 from flashgen.emulator.sync.ledger import TMA_LOAD, TMA_STORE, Kind, Record, solid
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES
-from flashgen.emulator.tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map
 
 _RANKS = ("1d", "2d", "3d", "4d", "5d")
 _TENSOR = re.compile(r"\[([^,]+),\{([^}]*)\}\]")
-_MAP_ALIGNMENT, _BOX_ALIGNMENT = 64, 128
-
-
-class _Box(NamedTuple):
-    """A box in global memory, in pieces of `width` bytes. `addresses` are those of the pieces `inside` the tensor."""
-
-    nbytes: int
-    swizzle: int
-    width: int
-    inside: Vector
-    addresses: Vector
-
-    @property
-    def alignment(self) -> int:
-        """The swizzle acts on address bits, so a tile has the layout that wgmma expects only where it repeats."""
-        return max(_BOX_ALIGNMENT, 8 * self.swizzle)
 
 
 class _Issue(NamedTuple):
@@ -48,8 +37,7 @@ class _Issue(NamedTuple):
 
     cta: Cta
     thread: int
-    box: _Box
-    corner: list[int]
+    box: Box
     operands: list[int]
 
     @property
@@ -61,76 +49,61 @@ class _Issue(NamedTuple):
         return Record(kind, offset, solid(self.box.nbytes), self.warps, threads, (event,), line)
 
 
-def _tensor_map(batch: Batch, generic: int) -> TensorMap:
-    space, address = generic_space(generic)
-    if space not in ("param", "global"):
-        raise Hazard("out-of-bounds", f"a tensor map lies in {space} memory: pass it as a const __grid_constant__")
-    if address % _MAP_ALIGNMENT:
-        raise Hazard("misaligned", f"a tensor map at {space} address {address:#x} must be aligned to {_MAP_ALIGNMENT}")
-    if space == "global":
-        return decode_tensor_map(batch.setting.memory.read(address, TENSOR_MAP_BYTES).tobytes())
-    return decode_tensor_map(batch.setting.parameters[address : address + TENSOR_MAP_BYTES].tobytes())
-
-
-@functools.lru_cache(maxsize=256)
-def _box(tensor: TensorMap, corner: tuple[int, ...]) -> _Box:
-    itemsize = tensor.strides[0]
-    if len(corner) != len(tensor.sizes):
-        raise Hazard("launch", f"a copy in {len(corner)} dimensions uses a tensor map of {len(tensor.sizes)}")
-    if tensor.swizzle not in (0, tensor.box[0] * itemsize):
-        raise unsupported("a box whose rows are narrower than its swizzle")
-    if corner[0] * itemsize % CHUNK:
-        raise Hazard("misaligned", f"a box starts {corner[0] * itemsize} bytes into a row, not a multiple of {CHUNK}")
-    width = itemsize if tensor.sizes[0] * itemsize % CHUNK else CHUNK
-    addresses, inside = np.array(tensor.address, S64), np.array(True)
-    for axis in reversed(range(len(corner))):
-        along = np.arange(corner[axis], corner[axis] + tensor.box[axis], 1 if axis else width // itemsize)
-        addresses = addresses[..., None] + along * tensor.strides[axis]
-        inside = inside[..., None] & ((along >= 0) & (along < tensor.sizes[axis]))
-    return _Box(prod(tensor.box) * itemsize, tensor.swizzle, width, inside.reshape(-1), addresses[inside])
-
-
 class _Operands:
-    """The tensor operand `[map, {coordinates}]`, and other operands as a slot and a constant to add."""
+    """The global operand, and others as a slot and a constant to add.
+
+    The global one is `[map, {coordinates}]`, or at rank 0 `[address]` with a size as the third operand.
+    """
 
     def __init__(self, operands: Operands, position: int, rank: int, others: list[tuple[int, int]]) -> None:
-        match = _TENSOR.fullmatch(operands.tokens[position])
-        if not match or match[2].count(",") != rank - 1:
-            raise unsupported(f"the tensor operand `{operands.tokens[position]}`")
-        self._corner = [operands.file.source(token, S32) for token in match[2].split(",")]
-        self._others = [operands.address_in(f"[{match[1]}]"), *others]
+        self._rank, token = rank, operands.tokens[position]
+        if not rank:
+            self._extent = [operands.source(2, U32)]
+        elif (match := _TENSOR.fullmatch(token)) and match[2].count(",") == rank - 1:
+            self._extent, token = [operands.file.source(part, S32) for part in match[2].split(",")], f"[{match[1]}]"
+        else:
+            raise unsupported(f"the tensor operand `{token}`")
+        self._others = [operands.address_in(token), *others]
 
     def issues(self, batch: Batch) -> Iterator[_Issue]:
         registers = batch.registers
         for lane in batch.active.index.tolist():
             block, thread = divmod(lane, batch.per_block)
-            corner = [registers[slot].view(S32).item(lane) for slot in self._corner]
+            extent = tuple(registers[slot].view(S32 if self._rank else U32).item(lane) for slot in self._extent)
             address, *others = (
                 (registers[slot].item(lane) + offset) % (1 << 8 * registers[slot].itemsize)
                 for slot, offset in self._others
             )
-            box = _box(_tensor_map(batch, address), tuple(corner))
-            yield _Issue(batch.coordinator.ctas[block], thread, box, corner, others)
+            box = (
+                tensor_box(tensor_map_at(batch, address), extent) if self._rank else plain_box(batch, address, *extent)
+            )
+            if box.nbytes:
+                yield _Issue(batch.coordinator.ctas[block], thread, box, others)
 
 
-def _common(opcode: Opcode) -> tuple[int, bool]:
-    """The rank, and whether a cache policy ends the operands."""
-    opcode.require("async", "bulk", "tensor", "global")
+def _common(opcode: Opcode) -> tuple[int, int]:
+    """The tensor's rank or 0 for plain bytes, and the number of operands that a size and a cache policy add."""
+    opcode.require("async", "bulk", "global")
+    hinted = opcode.flag("L2::cache_hint")
+    if not opcode.flag("tensor"):
+        return 0, 1 + hinted
     opcode.flag("tile")
-    return _RANKS.index(opcode.one_of(_RANKS)) + 1, opcode.flag("L2::cache_hint")
+    return _RANKS.index(opcode.one_of(_RANKS)) + 1, hinted
 
 
 @instruction("cp", when=("mbarrier::complete_tx::bytes",))
 def _load(opcode: Opcode) -> Form:
     opcode.require("mbarrier::complete_tx::bytes")
-    rank, hinted = _common(opcode)
+    rank, extra = _common(opcode)
     remote = opcode.one_of(("shared::cta", "shared::cluster")) == "shared::cluster"
     multicast = remote and opcode.flag("multicast::cluster")
 
     def bind(operands: Operands) -> Step:
-        operands.expect(3 + multicast + hinted)
-        masks = [(operands.source(3, U16), 0)] if multicast else []
-        copies, line = _Operands(operands, 1, rank, [operands.address(0), operands.address(2), *masks]), operands.line
+        operands.expect(3 + multicast + extra)
+        after = 2 if rank else 3
+        masks = [(operands.source(after + 1, U16), 0)] if multicast else []
+        copies = _Operands(operands, 1, rank, [operands.address(0), operands.address(after), *masks])
+        line = operands.line
 
         def step(batch: Batch) -> None:
             for issue in copies.issues(batch):
@@ -166,27 +139,32 @@ def _receivers(cta: Cta, mask: int) -> list[Cta]:
 @instruction("cp", when=("bulk_group",))
 def _store(opcode: Opcode) -> Form:
     opcode.require("bulk_group", "shared::cta")
-    rank, hinted = _common(opcode)
+    rank, extra = _common(opcode)
+    adds = opcode.flag("reduce")
+    if adds:
+        if rank:
+            raise unsupported("a reduction through a tensor map, whose type of element it does not know")
+        opcode.require("add", "f32")
 
     def bind(operands: Operands) -> Step:
-        operands.expect(2 + hinted)
+        operands.expect(2 + extra)
         copies, line = _Operands(operands, 0, rank, [operands.address(1)]), operands.line
 
         def step(batch: Batch) -> None:
             for issue in copies.issues(batch):
                 cta, box = issue.cta, issue.box
-                if min(issue.corner) < 0:
-                    raise Hazard(
-                        "out-of-bounds", f"a TMA store starts at {issue.corner}: only a load may start below 0"
-                    )
+                if min(box.corner, default=0) < 0:
+                    detail = f"a TMA store starts at {list(box.corner)}: only a load may start below 0"
+                    raise Hazard("out-of-bounds", detail)
                 _, offset = cta.locate(issue.operands[0], box.nbytes, box.alignment)
                 event = cta.history.event()
                 cta.enter(issue.record(TMA_STORE, offset, event, line))
-                cta.stores[issue.thread].open |= event
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
                 values = batch.shared.chunks[cta.index, offset // CHUNK :].take(order).view(UNITS[box.width])
                 if box.addresses.size:
-                    batch.setting.memory.scatter(box.addresses, values[box.inside])
+                    batch.setting.memory.check(box.addresses, box.width)
+                write = functools.partial(_write, batch.setting.memory, box.addresses, values[box.inside], adds=adds)
+                cta.stores[issue.thread].start(event, write)
                 batch.stats.global_bytes_written += box.addresses.size * box.width
 
         return step
@@ -194,12 +172,18 @@ def _store(opcode: Opcode) -> Form:
     return Form(bind, has_result=False, coordinated=True)
 
 
+def _write(memory: Memory, addresses: Vector, values: Vector, *, adds: bool) -> None:
+    if adds:
+        update(memory, addresses, add_floats, values.view(F32).reshape(values.size, -1))
+    elif addresses.size:
+        memory.scatter(addresses, values)
+
+
 @instruction("cp", when=("bulk",))
 def _group(opcode: Opcode) -> Form:
     opcode.require("async", "bulk")
     waits = opcode.one_of(("commit_group", "wait_group")) == "wait_group"
-    if waits:
-        opcode.flag("read")  # the order of global writes is not modelled, so both waits mean the same
+    lands = waits and not opcode.flag("read")
 
     def bind(operands: Operands) -> Step:
         operands.expect(1 if waits else 0)
@@ -214,6 +198,8 @@ def _group(opcode: Opcode) -> Form:
                         cta.history.own[cta.first_warp + thread // WARP] |= groups.wait(pending)
                     else:
                         groups.commit()
+                    if lands:
+                        groups.land(pending)
 
         return step
 
@@ -231,7 +217,7 @@ def _prefetch(opcode: Opcode) -> Form:
 
         def step(batch: Batch) -> None:
             for address in set(batch.active.pick(batch.registers[base]).tolist()):
-                _tensor_map(batch, address + offset + (PARAMETER_WINDOW if in_parameters else 0))
+                tensor_map_at(batch, address + offset + (PARAMETER_WINDOW if in_parameters else 0))
 
         return step
 

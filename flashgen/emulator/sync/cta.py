@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from flashgen.emulator.hazard import Hazard
@@ -36,6 +37,27 @@ class Groups:
         return events
 
 
+class Stores(Groups):
+    """One thread's bulk stores. An event is the end of a store's reading; its write to global memory waits here."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._writes: list[list[Callable[[], object]]] = [[]]  # by group, the open one last
+
+    def start(self, event: int, write: Callable[[], object]) -> None:
+        self.open |= event
+        self._writes[-1].append(write)
+
+    def commit(self) -> None:
+        super().commit()
+        self._writes.append([])
+
+    def land(self, pending: int) -> None:
+        while len(self._writes) - 1 > pending:
+            for write in self._writes.pop(0):
+                write()
+
+
 class Cluster(NamedTuple):
     history: History
     barrier: ClusterBarrier
@@ -64,7 +86,7 @@ class Cta:
         self.pool = RegisterPool(cluster.waits, registers)
         self.mbarriers: dict[int, MBarrier] = {}
         self.products: defaultdict[int, Groups] = defaultdict(Groups)  # of wgmma, by the warpgroup's first warp
-        self.stores: defaultdict[int, Groups] = defaultdict(Groups)  # of TMA stores, by thread
+        self.stores: defaultdict[int, Stores] = defaultdict(Stores)  # by thread
         self._all_warps = tuple(self.live)
         self._lanes = lanes
         self._shared_bytes = shared_bytes
@@ -126,6 +148,10 @@ class Cta:
 
     def retire(self, live_threads: int) -> None:
         """Some threads have exited, and these are left."""
+        for thread, stores in self.stores.items():
+            if not live_threads >> thread & 1:
+                stores.commit()
+                stores.land(0)
         gone = self.live.difference(self.warps(live_threads))
         self.live -= gone
         self.cluster.barrier.leave(gone)

@@ -32,6 +32,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return importlib.import_module("flashgen.integrations")
     if name not in _HOMES:
         raise AttributeError(f"module 'flashgen' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"flashgen.{_HOMES[name]}"), name)

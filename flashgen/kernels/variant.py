@@ -1,6 +1,7 @@
 """What every kernel family provides."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from flashgen.compiler import render
 from flashgen.gpus import KIB, MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 from flashgen.kernels import planning
 from flashgen.kernels.call import Call, Strides
-from flashgen.kernels.estimator import Estimate, Footprint, Work, blocks_per_sm, estimate
+from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate, forward_grid
 from flashgen.kernels.params import Params, params_for
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, Problem, ProblemClass
@@ -36,6 +37,12 @@ class Tile(NamedTuple):
 
     rows: int
     row_bytes: int
+    cut: int = 0  # where warps share a row, each one's part starts at a multiple of this many bytes
+
+    @property
+    def panel(self) -> int:
+        """The widest swizzle that divides a row and its parts."""
+        return math.gcd(self.row_bytes, self.cut, 128)
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +100,7 @@ class Variant(ABC):
 
     @abstractmethod
     def work(self) -> Work:
-        """What one block does for one tile of keys."""
+        """What one block does in one step of its main loop."""
 
     # What the class implies
 
@@ -193,7 +200,11 @@ class Variant(ABC):
         """The modelled time, with ptxas's register count where it is known."""
         footprint, work = self._model
         footprint = self._footprint(registers) if registers else footprint
-        return estimate(problem, self.gpu, footprint, work, self.pack, planning.splits_used(self, problem))
+        return estimate(problem, self.gpu, footprint, work, self._grid(problem))
+
+    def _grid(self, problem: Problem) -> Grid:
+        splits = planning.splits_used(self, problem)
+        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.pack, splits)
 
     @functools.cached_property
     def _model(self) -> tuple[Footprint, Work]:
@@ -221,11 +232,11 @@ class Variant(ABC):
         """What is compiled in. Classes and configs that differ only in the rest share a source, and so a binary."""
         kind = self.kind._replace(head_dim=self.width, value_dim=self.value_width, group=self.pack)
         compiled = {knob: value for knob, value in self.config.items() if knob != "splits"}
-        return f"{str(kind).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}"
+        return f"{str(kind).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.gpu.target}"
 
     @functools.cached_property
     def source(self) -> str:
-        return render(f"forward/{self.family}.cu.jinja", k=self)
+        return render(f"{'backward' if self.kind.backward else 'forward'}/{self.family}.cu.jinja", k=self)
 
     # Launching
 

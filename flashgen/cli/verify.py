@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from flashgen import checking
 from flashgen.cache import Cache
 from flashgen.cli import parsing
+from flashgen.cli.edits import SourceOption, device_for, emulator_for, problems_for
 from flashgen.cli.listing import winners_on_hand
 from flashgen.cli.options import (
     CacheOption,
@@ -20,13 +21,52 @@ from flashgen.cli.options import (
     gpu_of,
     with_problem_options,
 )
-from flashgen.cli.output import note, print_json
-from flashgen.devices import gpu_count, open_device
+from flashgen.cli.output import note, print_json, speed
+from flashgen.compiler import Binary
+from flashgen.devices import Device, gpu_count, open_device
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Variant, stored_variant
+from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.selection import look_up
+from flashgen.runtime.edits import build_edit
+from flashgen.runtime.selection import look_up, with_keys_split
+
+
+class _Timing(NamedTuple):
+    original_ms: float
+    edited_ms: float
+    noise: float  # two times that differ by less than this share are a tie
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    problem: Problem
+    device: str
+    variant: Variant
+    verdict: checking.Verdict
+    source: str | None = None
+    timing: _Timing | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        about = {"problem": dataclasses.asdict(self.problem), "device": self.device, "config": self.variant.config}
+        edited = {"source": self.source, "timing": self.timing and self.timing._asdict()} if self.source else {}
+        return {**about, **dataclasses.asdict(self.verdict), **edited}
+
+    def __str__(self) -> str:
+        passed, kernel = self.verdict.passed, f"{self.source}, an edit of " if self.source else ""
+        lines = [
+            f"{'passed' if passed else 'FAILED'}  {self.problem} on {self.device}: {kernel}{self.variant}",
+            f"the worst error is {self.verdict.error_ratio} of the tolerance" if passed else self.verdict.reason,
+        ]
+        if self.timing:
+            original, edited, noise = self.timing
+            tie = ", which is within the noise" if abs(edited / original - 1) <= noise else ""
+            lines += [
+                f"original  {speed(self.problem, original, 'measured')}",
+                f"edited    {speed(self.problem, edited, 'measured')}: {edited / original:.3f} times as long{tie}",
+            ]
+        return "\n        ".join(lines)
 
 
 @with_problem_options
@@ -35,38 +75,85 @@ def verify(
     everything: Annotated[
         bool, typer.Option("--all", help="Every winner in your cache that the options admit.")
     ] = False,
+    source: SourceOption = None,
     pins: SetOption = None,
     device: DeviceOption = None,
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Run the whole gate on a kernel. The exit status is 1 if it fails."""
-    if everything and pins:
-        raise ArgumentError("--all checks the stored winners as they are: leave out --set or --all")
-    store = Cache(cache)
-    jobs = _stored(store, options, device) if everything else _named(store, options, device, parsing.pins(pins))
+    """Run the whole gate on a kernel, and on a GPU time an edited one. The exit status is 1 if it fails."""
+    if everything and (pins or source):
+        raise ArgumentError(
+            f"--all checks the stored winners as they are: leave out {'--set' if pins else '--source'} or --all"
+        )
+    store, knobs = Cache(cache), parsing.pins(pins)
+    if source:
+        checks = _check_edit(EditedSource.read(source), store, options, device, knobs)
+    else:
+        jobs = _stored(store, options, device) if everything else _named(store, options, device, knobs)
+        checks = (_check(store, name, problem, variant, store.build_kernel(variant)) for name, problem, variant in jobs)
     results = []
-    for name, problem, variant in jobs:
-        opened = open_device(name)
-        with checking.Worker(name) as worker:
-            verdict = checking.verify(worker, store, opened, variant, store.build_kernel(variant), "full", problem)
-        about = {"problem": dataclasses.asdict(problem), "device": name, "config": variant.config}
-        results.append({**about, **dataclasses.asdict(verdict)})
+    for check in checks:
+        results.append(check)
         if not json:
-            detail = f"the worst error is {verdict.error_ratio} of the tolerance" if verdict.passed else verdict.reason
-            print(
-                f"{'passed' if verdict.passed else 'FAILED'}  {problem} on {name}: {variant}\n        {detail}",
-                flush=True,
-            )
+            print(check, flush=True)
     if json:
-        print_json(results)
+        print_json([check.to_json() for check in results])
     if not results:
         note(f"No winners to verify in {store.path}.")
-    if failed := sum(not result["passed"] for result in results):
+    if failed := sum(not check.verdict.passed for check in results):
+        if source:
+            raise KernelError(f"{source} failed the gate: correct it, and verify it again")
         raise KernelError(
             f"{failed} of {len(results)} kernels failed the gate and will not be used: "
             "please report this, with the file from `flashgen doctor --report FILE`"
         )
+
+
+def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: Binary) -> _Check:
+    with checking.Worker(name) as worker:
+        verdict = checking.verify(worker, cache, open_device(name), variant, binary, "full", problem)
+    return _Check(problem, name, variant, verdict)
+
+
+def _check_edit(
+    edit: EditedSource, cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
+) -> Iterator[_Check]:
+    """The emulator goes first even where there is a GPU: it alone names a line, and sees a race that does no harm
+    today."""
+    name = device_for(edit, device)
+    opened = open_device(name)
+    jobs = [(problem, edit.variant(problem, opened.gpu, pins)) for problem in problems_for(edit, options, opened.gpu)]
+    binary = build_edit(edit, cache)
+
+    def check(on: str, problem: Problem, variant: Variant) -> _Check:
+        found = _check(cache, on, problem, with_keys_split(dataclasses.replace(variant, gpu=gpu_of(on))), binary)
+        verdict = dataclasses.replace(found.verdict, reason=edit.located(found.verdict.reason))
+        return dataclasses.replace(found, variant=variant, verdict=verdict, source=edit.path)
+
+    emulator = emulator_for(opened.gpu) if opened.has_clock else name
+    emulated = check(emulator, *jobs[0]) if emulator else None
+    if emulated is None or (opened.has_clock and emulated.verdict.reason.startswith("unsupported")):
+        why = emulated.verdict.reason if emulated else f"{edit.target} is not emulated"
+        note(f"warning: only {name} checks {edit.path}, so a race may go unseen ({why})")
+    else:
+        yield emulated
+        if not (emulated.verdict.passed and opened.has_clock):
+            return
+    for problem, variant in jobs:
+        found = check(name, problem, variant)
+        if found.verdict.passed:
+            found = dataclasses.replace(found, timing=_time_edit(cache, opened, problem, variant, binary))
+        yield found
+
+
+def _time_edit(cache: Cache, device: Device, problem: Problem, variant: Variant, binary: Binary) -> _Timing:
+    from flashgen.tuning.judges import Measurements  # its package loads Optuna
+
+    entrants = [(variant, cache.build_kernel(variant)), (variant, binary)]
+    with checking.Worker(device.name) as worker:
+        race = Measurements(problem, device, worker).final(entrants)
+    return _Timing(race.times_ms[0], race.times_ms[1], race.noise)
 
 
 def _named(

@@ -52,7 +52,7 @@ def choose(
     problem: Problem, device: Device, cache: Cache, config: Pins | None = None, capturing: bool = False
 ) -> Choice:
     """The checked kernel for a problem's class and bucket. The process remembers it."""
-    config = None if config is None else _parse_pins(config)
+    config = None if config is None else parse_pins(config)
     pins = repr(sorted(config.items(), key=repr)) if config else None
     scope = generation(), _place(device, cache), problem.kind
     for shelf in () if pins else _shelves.get(scope, ()):
@@ -68,7 +68,7 @@ def choose(
     return _choices[key]
 
 
-def _parse_pins(config: object) -> Pins:
+def parse_pins(config: object) -> Pins:
     if not isinstance(config, Mapping):
         raise ArgumentError(f"config is {config!r}: it must be a dict of knobs, such as {{'block_m': 64}}")
     pins = {knob: plain(f"the knob {knob}", value) for knob, value in config.items()}
@@ -138,7 +138,7 @@ def first_to_pass(
     failures: list[str] = []
     remedy = "Please report this, with the file from `flashgen doctor --report FILE`"
     for choice in _candidates(problem, device.gpu, cache, pins):
-        reason = _objection(choice, device, cache, worker)
+        reason = objection(choice, device, cache, worker)
         if reason is None:
             if failures:
                 _warn(f"{'; '.join(failures)}. The slower {choice.variant.family} family takes over. {remedy}")
@@ -147,7 +147,7 @@ def first_to_pass(
     raise KernelError(f"{'; '.join(failures)}. No other kernel is left for {problem.kind}. {remedy}")
 
 
-def _objection(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
+def objection(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
     """Why the kernel must not be used, if there is a reason. A known failure counts even when no new check is made."""
     may_check = switch("FLASHGEN_VERIFY", default=True)
     key = _place(device, cache), choice.binary.checksum
@@ -158,15 +158,17 @@ def _objection(choice: Choice, device: Device, cache: Cache, worker: Worker | No
         try:
             if worker is None:
                 raise DeviceError("a graph is being captured; call flashgen.warmup, or make one call, before that")
-            # The verdict speaks for every split count, so it must have seen the keys split.
-            variant = choice.variant
-            if "splits" in variant.knobs:
-                variant = replace(variant, splits=max(variant.splits, 2))
+            variant = with_keys_split(choice.variant)
             verdict = _verdicts[key] = verify(worker, cache, device, variant, choice.binary, "short")
         except DeviceError as error:
             _warn(f"the kernel `{choice.variant}` runs without its first check on {device.gpu.name}: {error}")
             return None
     return None if verdict.passed else verdict.reason
+
+
+def with_keys_split(variant: Variant) -> Variant:
+    """A binary's verdict speaks for every split count, so the gate must see the keys split."""
+    return replace(variant, splits=max(variant.splits, 2)) if "splits" in variant.knobs else variant
 
 
 def _vouches(winner: Winner | None, binary: Binary, device: Device) -> bool:

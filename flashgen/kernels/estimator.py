@@ -40,7 +40,7 @@ class Footprint(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What one block does for one tile of keys."""
+    """What one block does in one step: for one tile of keys, or in a backward pass for one of queries."""
 
     product_clocks: float  # of all the SM's tensor cores, or of its fp32 cores
     instructions: float  # summed over the warps
@@ -51,8 +51,18 @@ class Work(NamedTuple):
     # These are for asynchronous products, which every scheduler's tensor core takes part in.
     streams: float | None = None  # how many things a block has under way that do not wait for each other
     exposed_start: float = 1.0  # the share of BLOCK_CLOCKS that the tile before does not hide
-    cluster: int = 1  # tiles that must run side by side
     handicap: float = 1.0  # for choices that the model cannot judge
+
+
+class Grid(NamedTuple):
+    """The blocks of one call, and what its other launches add."""
+
+    blocks: int
+    mean_steps: float
+    most_steps: int
+    scratch_traffic: int = 0  # bytes
+    later_launches: int = 0
+    later_clocks: float = 0
 
 
 class Estimate(NamedTuple):
@@ -73,19 +83,47 @@ def blocks_per_sm(gpu: Gpu, footprint: Footprint) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _key_tiles(problem: Problem, block_m: int, block_n: int, pack: int) -> tuple[float, int]:
-    """The mean and the largest number of key tiles that a tile of queries visits."""
-    last, (left, right) = -(-problem.seqlen_q * pack // block_m) - 1, problem.reach
+def _steps(own: int, other: int, reach: tuple[int, int], tile: tuple[int, int], pack: int = 1) -> tuple[float, int]:
+    """The mean and the most tiles of the `other` axis that a tile of its `own` visits. Row i meets those from
+    i + reach[0] to i + reach[1]."""
+    height, width = tile
+    last = -(-own * pack // height) - 1
 
-    def visited(tile: int) -> int:
-        first_row, end_row = tile * block_m // pack, min(-(-(tile + 1) * block_m // pack), problem.seqlen_q)
-        begin = max(first_row + problem.diagonal - left, 0)
-        end = min(end_row + problem.diagonal + right, problem.seqlen_k)
-        return max(-(-end // block_n) - begin // block_n, 0)
+    def visited(index: int) -> int:
+        first_row, end_row = index * height // pack, min(-(-(index + 1) * height // pack), own)
+        begin, end = max(first_row + reach[0], 0), min(end_row + reach[1], other)
+        return max(-(-end // width) - begin // width, 0)
 
     samples = max(min(last + 1, 16), 1)
     counts = [visited(round(i * last / max(samples - 1, 1))) for i in range(samples)]
     return sum(counts) / samples, max(counts)
+
+
+def forward_grid(problem: Problem, block_m: int, block_n: int, cluster: int, pack: int, splits: int) -> Grid:
+    """With `pack` heads in a tile's rows, and its keys shared by `splits` blocks."""
+    clusters = -(-problem.seqlen_q * pack // (cluster * block_m))
+    blocks = problem.batch * problem.heads // pack * clusters * cluster * splits
+    (left, right), diagonal = problem.reach, problem.diagonal
+    reach = diagonal - left, diagonal + right
+    mean, most = _steps(problem.seqlen_q, problem.seqlen_k, reach, (block_m, block_n), pack)
+    if splits == 1:
+        return Grid(blocks, mean, most)
+    most, partials = -(-most // splits), 8 * splits * problem.batch * problem.heads * problem.seqlen_q
+    # A second kernel reads a row's splits eight at a time, twice.
+    return Grid(blocks, most, most, partials * problem.value_dim, 1, splits / 4 * LOAD_LATENCY)
+
+
+def backward_grid(problem: Problem, block_m: int, block_n: int, splits: int) -> Grid:
+    """With a tile of keys' steps, those of every head in its group, shared by `splits` blocks."""
+    pairs, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
+    (left, right), diagonal = problem.reach, problem.diagonal
+    mean, most = _steps(problem.seqlen_k, problem.seqlen_q, (-diagonal - right, left - diagonal), (block_n, block_m))
+    sums = 12 * pairs * group * problem.seqlen_q * problem.head_dim  # cleared, added to and read
+    if splits > 1:
+        sums += 8 * splits * pairs * problem.seqlen_k * (problem.head_dim + problem.value_dim)
+    most_steps = -(-most * group // splits)
+    blocks = pairs * splits * -(-problem.seqlen_k // block_n)
+    return Grid(blocks, most_steps * mean / max(most, 1), most_steps, sums, 2 + (splits > 1))
 
 
 def _step_clocks(footprint: Footprint, work: Work, resident: int) -> tuple[float, str]:
@@ -110,14 +148,10 @@ def _step_clocks(footprint: Footprint, work: Work, resident: int) -> tuple[float
     return resident * queued * (1 + idle) * work.handicap, bound
 
 
-def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, pack: int, splits: int) -> Estimate:
-    """The modelled time of one call, with `pack` heads in a tile's rows and its keys shared by `splits` blocks."""
-    clusters = -(-problem.seqlen_q * pack // (work.cluster * footprint.block_m))
-    blocks = problem.batch * problem.heads // pack * clusters * work.cluster * splits
+def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid: Grid) -> Estimate:
+    """The modelled time of one call."""
+    blocks, mean, longest = grid[:3]
     capacity = blocks_per_sm(gpu, footprint)
-    mean, longest = _key_tiles(problem, footprint.block_m, footprint.block_n, pack)
-    if splits > 1:
-        mean = longest = -(-longest // splits)
 
     def wave(resident: int, tiles: float) -> float:
         return tiles * _step_clocks(footprint, work, resident)[0] + work.exposed_start * BLOCK_CLOCKS if resident else 0
@@ -130,10 +164,10 @@ def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, pack:
         clocks = per_sm // resident * wave(resident, mean) + wave(per_sm % resident, mean)
     compute_ms = clocks / (gpu.clock_ghz * 1e6)
 
-    partials = 8 * splits * problem.batch * problem.heads * problem.seqlen_q * problem.value_dim if splits > 1 else 0
-    dram_ms = (problem.traffic + partials) / (gpu.dram_gb_per_s * 1e6)
+    dram_ms = (problem.traffic + grid.scratch_traffic) / (gpu.dram_gb_per_s * 1e6)
     bound = "DRAM" if dram_ms > compute_ms else _step_clocks(footprint, work, resident)[1]
     ms = LAUNCH_MS + (compute_ms**4 + dram_ms**4) ** 0.25  # the larger, and a little more when they are close
-    if splits > 1:  # a second kernel reads a row's splits eight at a time, twice
-        ms += LAUNCH_MS + splits / 4 * LOAD_LATENCY / (gpu.clock_ghz * 1e6)
+    ms += grid.later_launches * LAUNCH_MS + grid.later_clocks / (gpu.clock_ghz * 1e6)
+    if problem.backward:  # the kernels before and after the main one only move data, and nothing hides them
+        ms += grid.scratch_traffic / (gpu.dram_gb_per_s * 1e6)
     return Estimate(ms, bound, capacity, blocks / (capacity * gpu.sms))

@@ -63,21 +63,35 @@ def _values(variant: "Variant", problem: Problem, call: Call) -> dict[str, Any]:
         tiles = -(-call.total_q * variant.pack // height) + problem.batch
     else:
         pairs, tiles = pairs * problem.batch, splits * -(-problem.seqlen_q * variant.pack // height)
-    values: dict[str, Any] = {
-        "q_stride": call.strides[0],
-        "k_stride": call.strides[1],
-        "v_stride": call.strides[2],
-        "o_stride": call.strides[3],
-        "heads": problem.heads,
-        "group": problem.heads // problem.kv_heads,
+    values = {
+        **common_values(problem, call),
         "pairs": pairs,
         "tiles": tiles,
         "section": min(_section(variant, problem), pairs),
         "splits": splits,
+        **_scale(variant, scale_of(problem, call)),
+    }
+    if problem.mask:
+        mask, key_tiles = call.mask_strides, -(-problem.seqlen_k // variant.block_n)
+        values["summary_stride"] = HeadStrides(
+            bool(mask.batch) * key_tiles * (problem.heads if mask.head else 1), bool(mask.head) * key_tiles
+        )
+    return values
+
+
+def scale_of(problem: Problem, call: Call) -> float:
+    return 1 / math.sqrt(problem.head_dim) if call.scale is None else call.scale
+
+
+def common_values(problem: Problem, call: Call) -> dict[str, Any]:
+    """The fields that depend on no kernel."""
+    values: dict[str, Any] = {
+        **{f"{name}_stride": strides for name, strides in zip("qkvo", call.strides, strict=True)},
+        "heads": problem.heads,
+        "group": problem.heads // problem.kv_heads,
         "seqlen_q": problem.seqlen_q,
         "seqlen_k": problem.seqlen_k,
         "diagonal": problem.diagonal,
-        **_scale(variant, 1 / math.sqrt(problem.head_dim) if call.scale is None else call.scale),
     }
     if problem.window:
         values["left"], values["right"] = problem.reach
@@ -86,15 +100,11 @@ def _values(variant: "Variant", problem: Problem, call: Call) -> dict[str, Any]:
     if problem.alibi:
         values["slope_stride"] = call.slope_strides
     if problem.mask:
-        mask, key_tiles = call.mask_strides, -(-problem.seqlen_k // variant.block_n)
-        summary = HeadStrides(
-            bool(mask.batch) * key_tiles * (problem.heads if mask.head else 1), bool(mask.head) * key_tiles
-        )
-        values |= {"mask_stride": mask, "summary_stride": summary, "bias_is_fp32": call.bias_is_fp32}
-    if variant.fp8:
+        values |= {"mask_stride": call.mask_strides, "bias_is_fp32": call.bias_is_fp32}
+    if problem.dtype == "fp8":
         values |= {f"{name}_descale_stride": strides for name, strides in zip("qkv", call.descale_strides, strict=True)}
         values |= {"value_scale": call.value_scale, "out_is_fp16": call.out_dtype == "fp16"}
-    if variant.kind.ragged:
+    if problem.varlen or problem.kvcache:
         values |= {name: getattr(call, name) for name in ("total_q", "appended", "pages", "table_stride")}
         values |= {
             "batch": problem.batch,

@@ -8,13 +8,10 @@ from flashgen.kernels.variant import Space, StridedVariant, ceil_div, round_up
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simt(StridedVariant):
+class SimtLayout(StridedVariant):
+    """What the kernels of both passes share."""
+
     family: ClassVar[str] = "simt"
-    space: ClassVar[Space] = {
-        "block_m": (8, 16, 32, 64, 128),
-        "block_n": (8, 16, 32, 64, 128),
-        "warps": (2, 4, 8),
-    }
     lanes: ClassVar[int] = 8  # threads that share a query row
 
     @property
@@ -25,14 +22,26 @@ class Simt(StridedVariant):
     def logits(self) -> bool:
         return True
 
+    def pitch_of(self, dim: int) -> int:
+        """Floats between rows in shared memory: an odd multiple of 4, so eight rows start in different banks."""
+        return round_up(dim, self.lanes) + 4
+
     @property
     def pitch(self) -> int:
-        """Floats between rows in shared memory: an odd multiple of 4, so eight rows start in different banks."""
-        return round_up(self.kind.head_dim, self.lanes) + 4
+        return self.pitch_of(self.kind.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simt(SimtLayout):
+    space: ClassVar[Space] = {
+        "block_m": (8, 16, 32, 64, 128),
+        "block_n": (8, 16, 32, 64, 128),
+        "warps": (2, 4, 8),
+    }
 
     @property
     def weight_pitch(self) -> int:
-        """The same for P: an odd multiple of 8, for the four rows that a warp writes at once."""
+        """Floats between rows of P: an odd multiple of 8, for the four rows that a warp writes at once."""
         return self.block_n | 8
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
+from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
 from flashgen.kernels.mma import Mma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.variant import Variant
@@ -17,12 +18,19 @@ from flashgen.problem import Problem, ProblemClass
 
 # Fastest first. The first that serves a problem is used, and the next takes over if its kernel fails.
 FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma, Mma, Simt)}
+BACKWARD_FAMILIES: dict[str, type[Variant]] = {
+    family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
+}
 SPILL_ATTEMPTS = 12
+
+
+def _table(kind: ProblemClass) -> Mapping[str, type[Variant]]:
+    return BACKWARD_FAMILIES if kind.backward else FAMILIES
 
 
 def families(kind: ProblemClass, gpu: Gpu) -> list[str]:
     """The families that serve a class on a GPU, fastest first."""
-    return [name for name, family in FAMILIES.items() if _refusal(family, kind, gpu) is None]
+    return [name for name, family in _table(kind).items() if _refusal(family, kind, gpu) is None]
 
 
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
@@ -70,7 +78,7 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
     Knobs that are gone are ignored, and the estimator sets those that the config lacks.
     """
-    family = FAMILIES.get(str(config.get("family")))
+    family = _table(problem.kind).get(str(config.get("family")))
     if family is None:
         return None
     try:
@@ -81,13 +89,14 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
 
 def _family(kind: ProblemClass, gpu: Gpu, name: object) -> type[Variant]:
+    table = _table(kind)
     if name is None:
-        return next(family for family in FAMILIES.values() if _refusal(family, kind, gpu) is None)
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise ArgumentError(f"there is no kernel family {name!r}: use one of {', '.join(FAMILIES)}")
-    if refusal := _refusal(FAMILIES[name], kind, gpu):
+        return next(family for family in table.values() if _refusal(family, kind, gpu) is None)
+    if not isinstance(name, str) or name not in table:
+        raise ArgumentError(f"there is no kernel family {name!r}: use one of {', '.join(table)}")
+    if refusal := _refusal(table[name], kind, gpu):
         raise ArgumentError(f"the {name} family does not serve {kind} here: {refusal}")
-    return FAMILIES[name]
+    return table[name]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,12 +1,12 @@
 """The `wgmma` family: Hopper's asynchronous tensor cores, fed by TMA from a producer warpgroup."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
+from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
@@ -14,7 +14,6 @@ from flashgen.kernels.variant import Space, Tile, Variant, round_up
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass
 
-MAX_STRIDE_BYTES = 2**40
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 UNPROVEN = 1.06
 BARRIER_BYTES = 512  # the barriers, and the notes of which tile each Q stage holds
@@ -35,6 +34,13 @@ _SPLITS = {
     2: (RegisterSplit(168, 40, 232), RegisterSplit(168, 24, 240)),
     3: (RegisterSplit(128, 32, 160),),
 }
+
+
+def split_for_two(registers: int) -> RegisterSplit:
+    """The one that leaves the producer the most, if each of two consumers wants this many."""
+    roomy, tight = _SPLITS[2]
+    return roomy if registers <= roomy.consumer else tight
+
 
 # FlashAttention-3's tiles, by the largest head dim that they serve. Up to 96 it keeps P in shared memory, and this
 # family never does: 64 takes FlashAttention-4's tile, and 96 has none to follow.
@@ -161,10 +167,10 @@ class Wgmma(Variant):
     def register_split(self) -> RegisterSplit | None:
         if self.consumers == 1 and self.blocks_per_sm == 1:
             return None
-        *roomier, tightest = _SPLITS[self.consumers]
-        if roomier and (self.fp8 or self.kind.varlen or self.kind.mask):  # the producer has more to do
-            return roomier[0]
-        return next((split for split in roomier if self.registers + 8 <= split.consumer), tightest)
+        if self.consumers != 2:
+            return _SPLITS[self.consumers][0]
+        busy_producer = self.fp8 or self.kind.varlen or self.kind.mask
+        return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property
     def register_limit(self) -> int:
@@ -221,13 +227,11 @@ class Wgmma(Variant):
             lookahead=self.stages - 1,
             streams=self.consumers * (1.4 if self.overlap else 1),
             exposed_start=0.3 if self.q_stages == 2 else 0.8 if self.persistent else 1.2,
-            cluster=self.cluster,
             handicap=POWER_LIMIT * UNPROVEN**self._departures,
         )
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
-        axes = zip(strides, (batch, rows, heads), strict=True)
-        return all(size == 1 or 0 < stride * 2 < MAX_STRIDE_BYTES for stride, size in axes)
+        return tma.can_map(strides, rows, heads, batch)
 
     def blocks(self, tiles: int, sm_margin: int) -> int:
         """The kernel loops over tiles whenever it has fewer clusters than there are tiles."""
@@ -238,24 +242,13 @@ class Wgmma(Variant):
         return tiles * self.cluster
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """A packed tensor is one long sequence, and its O is written without TMA."""
-        batch, queries, keys = problem.batch, problem.seqlen_q, problem.seqlen_k
-        if problem.varlen:
-            batch, queries, keys = 1, call.total_q, call.capacity
-        sizes = {
-            "Q": (self.width, queries, problem.heads, batch),
-            "K": (self.width, keys, problem.kv_heads, batch),
-            "V": (self.value_width, keys, problem.kv_heads, batch),
-            "O": (self.value_width, queries, problem.heads, batch),
-        }
-        names = "QKV" if problem.varlen else "QKVO"
-        return tuple(self._map(name, sizes[name], strides) for name, strides in zip(names, call.strides, strict=False))
-
-    def _map(self, name: str, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:
-        tile, itemsize = self.tiles[name], 2 if name == "O" else self.itemsize
-        # The stride of an axis of length 1 is never used, but the driver still checks it.
-        axes = zip((strides.row, strides.head, strides.batch), sizes[1:], strict=True)
-        steps = tuple((stride if size > 1 else sizes[0]) * itemsize for stride, size in axes)
-        panel = math.gcd(tile.row_bytes, 128)  # the widest swizzle that divides a row
-        box = panel // itemsize, tile.rows // (self.cluster if name in "KV" else 1), 1, 1
-        return TensorMap(itemsize, sizes, steps, box, panel)
+        """A packed O is written without TMA."""
+        queries, keys = tma.extents(problem, call)
+        q, k, v, o = (self.tiles[name] for name in "QKVO")
+        k, v = (tile._replace(rows=tile.rows // self.cluster) for tile in (k, v))
+        maps = (
+            tma.tensor_map(q, self.itemsize, (self.width, *queries), call.strides[0]),
+            tma.tensor_map(k, self.itemsize, (self.width, *keys), call.strides[1]),
+            tma.tensor_map(v, self.itemsize, (self.value_width, *keys), call.strides[2]),
+        )
+        return maps if problem.varlen else (*maps, tma.tensor_map(o, 2, (self.value_width, *queries), call.strides[3]))

@@ -1,0 +1,100 @@
+"""The `mma` family's backward kernel."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flashgen.gpus import Gpu
+from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
+from flashgen.kernels.estimator import Work
+from flashgen.kernels.mma import Mma
+from flashgen.kernels.variant import Space, StridedVariant, ceil_div
+from flashgen.problem import ProblemClass
+
+PIECE_REGISTERS = 32
+
+
+@functools.cache
+def _best_piece(block_m: int, depth: int, warps: int) -> Piece:
+    """The one that leaves the busiest warp the fewest products and loads, and K the widest panels."""
+
+    def cost(piece: Piece) -> tuple[float, int]:
+        each = piece.queries * piece.columns / 128 + (piece.queries + piece.columns) / 8
+        return ceil_div(piece.count(block_m, depth), warps) * each, -math.gcd(piece.columns, 64)
+
+    pieces = (Piece(queries, columns) for queries in (16, 32) for columns in range(16, depth + 1, 16))
+    return min((piece for piece in pieces if piece.queries * piece.columns <= 32 * PIECE_REGISTERS), key=cost)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaBackward(TensorCoreBackward, StridedVariant):
+    family: ClassVar[str] = "mma"
+    space: ClassVar[Space] = {
+        "block_m": (32, 64, 128),
+        "block_n": (16, 32, 64, 128, 256),
+        "warps": (2, 4, 8),
+        "slices": (1, 2, 4),
+        "stages": (1, 2),
+    }
+
+    slices: int
+
+    @classmethod
+    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
+        if kind.dtype == "tf32":
+            return "ldmatrix transposes only 16-bit types, which the backward pass needs; use the simt family"
+        return Mma.refusal(kind, gpu)
+
+    @property
+    def slice_count(self) -> int:
+        return self.slices
+
+    @property
+    def warp_m(self) -> int:
+        """A warp's keys."""
+        return self.block_n * self.slices // self.warps
+
+    @property
+    def piece(self) -> Piece:
+        return _best_piece(self.block_m, self.depth, self.warps)
+
+    @property
+    def adders(self) -> int:
+        return self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.key_bytes + self.stages * (self.query_bytes + self.stats_bytes) + self.exchange_bytes + 16
+
+    @property
+    def registers(self) -> int:
+        kept, scores = self._tile_registers(self.threads)
+        copies = self.tiles["Q"].nbytes // self.threads // 8 if self.gpu.capability < 80 else 0
+        return kept + max(scores, PIECE_REGISTERS) + copies + 56 + self.feature_registers // 4
+
+    def broken_limit(self) -> str | None:
+        if self.slices > self.warps or self.warp_m not in (16, 32, 64):
+            return "a warp takes block_n x slices / warps keys, which must be 16, 32 or 64"
+        if self.stages > 1 and self.gpu.capability < 80:
+            return f"{self.gpu.name} has no asynchronous copies, so stages must be 1"
+        return super().broken_limit()
+
+    def work(self) -> Work:
+        dims, piece, scores = self.depth + self.value_depth, self.piece, self.block_m * self.block_n
+        pieces = ceil_div(self.pieces, self.warps) * self.warps  # an idle warp waits for the others
+        products = self.multiply_adds + (pieces - self.pieces) * piece.queries * piece.columns * self.block_n
+        for_scores = (self.warp_m + self.block_m // self.slices) * dims
+        for_keys = self.block_m * (dims // self.slices + (2 * self.warp_m if self.slices > 1 else 0))
+        read = 2 * (self.warps * (for_scores + for_keys) + pieces * self.block_n * (piece.queries + piece.columns))
+        return Work(
+            product_clocks=2 * products / self.gpu.mma_flops,
+            instructions=products / (2048 if self.gpu.capability >= 80 else 1024)
+            + ((6.5 + self.feature_instructions) * scores + self.dq_floats) / 32
+            + (read + 3 * self.query_bytes) / 512
+            + 60 * self.warps,
+            shared_bytes=read + self.query_bytes + self.exchange_bytes,
+            loaded_bytes=self.query_bytes + 8 * self.dq_floats,  # an addition is a read and a write
+            barriers=3 if self.stages == 1 and self.slices > 1 else 2,
+            lookahead=0 if self.gpu.capability < 80 else 1 if self.stages > 1 else 0.2,
+        )

@@ -1,0 +1,86 @@
+"""The host's arithmetic for a backward call: its launches, their parameters and their scratch."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from flashgen.errors import ArgumentError
+from flashgen.kernels.call import Call
+from flashgen.kernels.planning import L2_SHARE, SPLIT_WAVES, common_values, scale_of
+from flashgen.kernels.variant import ceil_div
+from flashgen.launch import Launch, Schedule
+from flashgen.problem import MAX_SIZE, Problem
+
+if TYPE_CHECKING:
+    from flashgen.kernels.backward.variant import BackwardVariant
+
+ENTRY = "attention_backward"
+
+
+def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
+    """The knob is the most splits. There are no more than a block has steps, or than the GPU has a use for."""
+    if variant.splits == 1:
+        return 1
+    queries = min(problem.seqlen_q, sum(problem.reach) + variant.block_n)
+    steps = ceil_div(queries, variant.block_m) * (problem.heads // problem.kv_heads)
+    blocks = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, variant.block_n)
+    room = SPLIT_WAVES * variant.gpu.sms * variant.blocks_per_sm // max(blocks, 1)
+    return max(1, min(variant.splits, steps, room))
+
+
+def schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
+    values = _values(variant, problem, call)
+    buffers, scalars = variant.params.buffers, variant.params.scalars(values)
+    blocks, splits = values["pairs"] * values["tiles"], values["splits"]
+    slots = (1 if problem.varlen else problem.batch) * problem.heads * values["query_tiles"]
+
+    def small(entry: str, count: int, threads: int = variant.row_threads) -> Launch:
+        return Launch(entry, count, threads, 0, buffers, scalars)
+
+    maps = variant.tensor_maps(problem, call)
+    names = (*("q", "k", "v", "dout")[: len(maps)], *buffers)
+    main = Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps)
+    launches = [small("prepare_rows", slots), main, small("finish_queries", slots)]
+    scratch = {"stats": slots * variant.stats_bytes, "dq_sums": 4 * slots * variant.dq_floats}
+    if splits > 1:
+        launches.append(small("finish_keys", blocks // splits * (variant.block_n // variant.finished_keys)))
+        scratch["key_sums"] = 4 * blocks * variant.block_n * (variant.width + variant.value_width)
+    if problem.sinks:
+        launches.append(small("finish_sinks", problem.heads, 32))
+        scratch["sink_sums"] = 4 * slots * (variant.row_threads // 32)
+    if call.deterministic:
+        scratch |= {"tickets": 4, "turns": 4 * slots * variant.adders}
+    return Schedule(tuple(launches), scratch)
+
+
+def _values(variant: "BackwardVariant", problem: Problem, call: Call) -> dict[str, Any]:
+    splits, scale = splits_used(variant, problem), scale_of(problem, call)
+    pairs = problem.kv_heads * splits
+    if problem.varlen:
+        if max(call.total_q, call.capacity) > MAX_SIZE:
+            raise ArgumentError("the packed rows are more than a kernel counts: split the batch")
+        query_tiles = ceil_div(call.total_q, variant.block_m) + problem.batch
+        tiles = ceil_div(call.capacity, variant.block_n) + problem.batch
+    else:
+        pairs *= problem.batch
+        query_tiles, tiles = ceil_div(problem.seqlen_q, variant.block_m), ceil_div(problem.seqlen_k, variant.block_n)
+    gradients = zip(("dout", "dq", "dk", "dv"), call.gradient_strides, strict=True)
+    return {
+        **common_values(problem, call),
+        **{f"{name}_stride": strides for name, strides in gradients},
+        "pairs": pairs,
+        "tiles": tiles,
+        "section": min(_section(variant, problem) * splits, pairs),
+        "query_tiles": query_tiles,
+        "splits": splits,
+        "scale": scale,
+        "exponent_scale": scale * math.log2(math.e),
+    }
+
+
+def _section(variant: "BackwardVariant", problem: Problem) -> int:
+    """How many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""
+    if not problem.causal:
+        return 1
+    row_bytes = (variant.width + variant.value_width) * variant.itemsize + 4 * variant.width
+    group_bytes = max(problem.seqlen_q, 1) * (problem.heads // problem.kv_heads) * row_bytes
+    return max(int(variant.gpu.l2_bytes * L2_SHARE) // group_bytes, 1)

@@ -1,0 +1,105 @@
+"""How the two tensor-core families cut a backward step among their teams: warps for `mma`, warpgroups for `wgmma`.
+
+Teams share a tile's keys. With several `slices`, those that have the same keys share the queries for S and dP, and the
+columns for dK and dV. The step's dQ is cut into pieces, which the teams deal out among themselves.
+"""
+
+import functools
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from flashgen.kernels.backward.variant import BackwardVariant
+from flashgen.kernels.variant import Tile, ceil_div, round_up
+
+
+class Piece(NamedTuple):
+    """A part of a step's dQ. The last in a row of them moves left to end with the row, so it may repeat columns."""
+
+    queries: int
+    columns: int
+
+    def count(self, block_m: int, depth: int) -> int:
+        return block_m // self.queries * ceil_div(depth, self.columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCoreBackward(BackwardVariant):
+    polynomial_eighths: ClassVar[int] = 0
+    ping_pong: ClassVar[bool] = False
+
+    stages: int
+
+    @property
+    @abstractmethod
+    def slice_count(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def piece(self) -> Piece: ...
+
+    @property
+    def alignment(self) -> int:
+        return 16
+
+    @property
+    def tiles_in_flight(self) -> int:
+        return self.stages
+
+    @property
+    def depth(self) -> int:
+        """The head dim, in whole matrix instructions for each slice."""
+        return round_up(self.kind.head_dim, 16 * self.slice_count)
+
+    @property
+    def value_depth(self) -> int:
+        return round_up(self.kind.value_dim, 16 * self.slice_count)
+
+    @property
+    def pieces(self) -> int:
+        return self.piece.count(self.block_m, self.depth)
+
+    @property
+    def dq_floats(self) -> int:
+        return self.pieces * self.piece.queries * self.piece.columns
+
+    @functools.cached_property
+    def tiles(self) -> dict[str, Tile]:
+        """`S` is the shape of P and dS, whose rows are keys."""
+        row, value_row, slices, piece = 2 * self.depth, 2 * self.value_depth, self.slice_count, self.piece
+        return {
+            "Q": Tile(self.block_m, row, row // slices),
+            "O": Tile(self.block_m, value_row, value_row // slices),
+            "K": Tile(self.block_n, row, math.gcd(row // slices, 2 * piece.columns)),
+            "V": Tile(self.block_n, value_row, value_row // slices),
+            "S": Tile(self.block_n, 2 * self.block_m, 2 * math.gcd(self.block_m // slices, piece.queries)),
+        }
+
+    @property
+    def key_bytes(self) -> int:
+        return self.tiles["K"].nbytes + self.tiles["V"].nbytes
+
+    @property
+    def query_bytes(self) -> int:
+        """Of one stage's Q and dO."""
+        return self.tiles["Q"].nbytes + self.tiles["O"].nbytes
+
+    @property
+    def exchange_bytes(self) -> int:
+        """dS passes through shared memory for dQ. With slices, P does too."""
+        return self.tiles["S"].nbytes * (1 if self.slice_count == 1 else 2)
+
+    def _tile_registers(self, threads: int) -> tuple[int, int]:
+        """Of each of so many threads: for dK and dV, and for S and dP."""
+        return self.block_n * (self.depth + self.value_depth) // threads, 2 * self.block_m * self.block_n // threads
+
+    @property
+    def multiply_adds(self) -> int:
+        """In a step's five products."""
+        return self.block_n * (2 * self.block_m * (self.depth + self.value_depth) + self.dq_floats)
+
+    def broken_limit(self) -> str | None:
+        if self.block_m % (16 * self.slice_count):
+            return f"each of {self.slice_count} slices takes a multiple of 16 queries, and block_m is {self.block_m}"
+        return super().broken_limit()

@@ -1,0 +1,146 @@
+"""The `wgmma` family's backward kernel: a producer warpgroup and two consumers."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flashgen.gpus import Gpu
+from flashgen.kernels import tma
+from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
+from flashgen.kernels.call import Call, Strides
+from flashgen.kernels.estimator import Footprint, Work
+from flashgen.kernels.variant import Space, round_up
+from flashgen.kernels.wgmma import POWER_LIMIT, UNPROVEN, Wgmma, split_for_two
+from flashgen.launch import TensorMap
+from flashgen.problem import Problem, ProblemClass
+
+CONSUMERS = 2
+BARRIER_BYTES = 128  # the barriers, and the block's ticket
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaBackward(TensorCoreBackward):
+    family: ClassVar[str] = "wgmma"
+    space: ClassVar[Space] = {
+        "block_m": (64, 80, 96, 128),
+        "block_n": (64, 128),
+        "stages": (1, 2, 3),
+        "bulk_add": (True, False),
+    }
+    strided: ClassVar[bool] = False
+    warp_m: ClassVar[int] = 16
+
+    bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the consumers from their registers
+
+    @classmethod
+    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
+        if gpu.capability == 90 and kind.dtype == "tf32":
+            return "its backward pass has fp16 and bf16; use the simt family"
+        return Wgmma.refusal(kind, gpu)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + CONSUMERS)
+
+    @property
+    def slice_count(self) -> int:
+        return 64 * CONSUMERS // self.block_n
+
+    @property
+    def flipped(self) -> bool:
+        """A wgmma has 64 rows. Where the queries do not come in 64s, dQ's columns do, and it is made transposed."""
+        return self.block_m % 64 != 0
+
+    @property
+    def piece(self) -> Piece:
+        """One for each consumer."""
+        if self.flipped:
+            return Piece(self.block_m, 64)
+        return Piece(64, round_up(self.depth * self.block_m // (64 * CONSUMERS), 16))
+
+    @property
+    def pieces(self) -> int:
+        return CONSUMERS
+
+    @property
+    def adders(self) -> int:
+        return CONSUMERS * (1 if self.bulk_add else 4)
+
+    @property
+    def scores_per_thread(self) -> int:
+        return self.block_m * self.block_n // (128 * CONSUMERS)
+
+    @functools.cached_property
+    def offsets(self) -> dict[str, int]:
+        """Where each part of shared memory starts. K and V are first, and every tile is whole swizzle periods."""
+        sizes = {
+            "queries": self.key_bytes,
+            "exchange": self.stages * self.query_bytes,
+            "dq": 2 * self.exchange_bytes,
+            "stats": 4 * self.dq_floats * self.bulk_add,
+            "barriers": self.stages * self.stats_bytes,
+        }
+        return dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.offsets["barriers"] + BARRIER_BYTES
+
+    @property
+    def registers(self) -> int:
+        """A consumer's. dQ is made while dS waits, rounded, for dK."""
+        kept, scores = self._tile_registers(128 * CONSUMERS)
+        later = self.dq_floats // (128 * CONSUMERS) + (scores // 2 if self.slice_count == 1 else 0)
+        return kept + max(scores, later) + 32 + self.feature_registers // 4
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1
+
+    @property
+    def register_split(self) -> tuple[int, int, int]:
+        return split_for_two(self.registers + 8)
+
+    @property
+    def register_limit(self) -> int:
+        return self.register_split[2]
+
+    def broken_limit(self) -> str | None:
+        if self.flipped and not 64 < self.depth <= 128:
+            return "a block_m that 64 does not divide needs a head dim from 65 to 128"
+        return super().broken_limit()
+
+    def _footprint(self, registers: int | None = None) -> Footprint:
+        return Footprint(self.block_m, self.block_n, self.threads // 32, self.register_split[0], self.shared_bytes)
+
+    def work(self) -> Work:
+        dims, slices, piece = self.depth + self.value_depth, self.slice_count, self.piece
+        for_scores = (64 + self.block_m // slices) * dims
+        for_keys = self.block_m * (dims // slices + (128 if slices > 1 else 0))
+        read = 2 * CONSUMERS * (for_scores + for_keys + self.block_n * (piece.queries + piece.columns))
+        return Work(
+            product_clocks=2 * self.multiply_adds / self.gpu.sm.peak_flops,
+            instructions=(6 + self.feature_instructions) * self.block_m * self.block_n / 32 + 8 * 150,
+            shared_bytes=read + self.query_bytes + self.exchange_bytes + 8 * self.dq_floats,
+            loaded_bytes=self.query_bytes + 8 * self.dq_floats,
+            barriers=2,
+            lookahead=self.stages - 1,
+            streams=1.4 * CONSUMERS,
+            exposed_start=2,
+            # FlashAttention-3's authors settled on two stages and on TMA's additions.
+            handicap=POWER_LIMIT * UNPROVEN ** ((self.stages != 2) + (not self.bulk_add)),
+        )
+
+    def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
+        return tma.can_map(strides, rows, heads, batch)
+
+    def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
+        """For Q, K, V and dO."""
+        queries, keys = tma.extents(problem, call)
+        return (
+            tma.tensor_map(self.tiles["Q"], 2, (self.width, *queries), call.strides[0]),
+            tma.tensor_map(self.tiles["K"], 2, (self.width, *keys), call.strides[1]),
+            tma.tensor_map(self.tiles["V"], 2, (self.value_width, *keys), call.strides[2]),
+            tma.tensor_map(self.tiles["O"], 2, (self.value_width, *queries), call.gradient_strides[0]),
+        )

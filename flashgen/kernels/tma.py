@@ -1,0 +1,30 @@
+"""How the Hopper kernels describe a tensor to TMA: as (column, row, head, batch)."""
+
+from flashgen.kernels.call import Call, Strides
+from flashgen.kernels.variant import Tile
+from flashgen.launch import TensorMap
+from flashgen.problem import Problem
+
+MAX_STRIDE_BYTES = 2**40
+
+Extent = tuple[int, int, int]  # rows, heads and batch
+
+
+def can_map(strides: Strides, rows: int, heads: int, batch: int) -> bool:
+    axes = zip(strides, (batch, rows, heads), strict=True)
+    return all(size == 1 or 0 < stride * 2 < MAX_STRIDE_BYTES for stride, size in axes)
+
+
+def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
+    """Of the queries, and of the keys. A packed tensor is one long sequence."""
+    if problem.varlen:
+        return (call.total_q, problem.heads, 1), (call.capacity, problem.kv_heads, 1)
+    return (problem.seqlen_q, problem.heads, problem.batch), (problem.seqlen_k, problem.kv_heads, problem.batch)
+
+
+def tensor_map(tile: Tile, itemsize: int, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:
+    """A box is one panel of the tile."""
+    # The stride of an axis of length 1 is never used, but the driver still checks it.
+    axes = zip((strides.row, strides.head, strides.batch), sizes[1:], strict=True)
+    steps = tuple((stride if size > 1 else sizes[0]) * itemsize for stride, size in axes)
+    return TensorMap(itemsize, sizes, steps, (tile.panel // itemsize, tile.rows, 1, 1), tile.panel)

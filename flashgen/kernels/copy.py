@@ -50,3 +50,10 @@ def plan_copy(target: View, source: View, itemsize: int, convert: str | None = N
     )
     entry = f"convert_{convert}" if convert else f"copy_{8 * itemsize}"
     return Launch(entry, batch * heads * ceil_div(rows, _BLOCK_ROWS), 32 * WARPS, 0, ("target", "source"), scalars)
+
+
+def plan_sum_for_sinks(shape: tuple[int, ...]) -> Launch:
+    """The sinks' gradient when no row sees a key, from a compact LSE gradient of (batch, 1, heads, rows)."""
+    batch, _, heads, rows = shape
+    scalars = Scalar("batch", "i", batch), Scalar("rows", "i", rows)
+    return Launch("sum_for_sinks", heads, 32, 0, ("dsinks", "sinks", "dlse"), scalars)

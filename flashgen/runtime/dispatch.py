@@ -18,11 +18,20 @@ from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.plan import Plan, make_plan
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import Function, Signature, describe
+from flashgen.runtime.signature import BACKWARD, Function, Signature, describe
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 
 MAX_PLANS = 1024  # decoding over a growing tensor makes a new one for each length
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
+
+
+class Gradients(NamedTuple):
+    """Each has the shape of its input. `dsinks` is float32, or None for a call without sinks."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dsinks: Any = None
 
 
 class _Known(NamedTuple):
@@ -55,8 +64,10 @@ class Dispatcher(ABC):
         """An argument that is None counts as left out."""
         request, return_lse = Request(arguments), bool(arguments.get("return_lse"))
         run = run_on_host if request.gpu is None else run_on_gpu
-        out, lse = run(self.plan(request), request, arguments, return_lse)
-        return (out, lse) if return_lse else out
+        results = run(self.plan(request), request, arguments, return_lse)
+        if self.function is BACKWARD:
+            return Gradients(*results)
+        return tuple(results) if return_lse else results[0]
 
     def plan(self, request: Request) -> Plan:
         """Every refusal comes before a device is opened, unless it depends on the device."""

@@ -1,7 +1,6 @@
 """Running a plan: on host arrays by copying them there and back, and on GPU arrays in place and in stream order."""
 
 import contextlib
-import math
 import operator
 import threading
 from collections import deque
@@ -36,11 +35,12 @@ def uploaded_form(name: str, form: Form) -> Form:
     return Form.compact(_stored_shape(name, form), form.dtype)
 
 
-def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> tuple[Any, Any]:
+def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
+    """Like `run_on_gpu`, it returns the outputs, and then the LSE if that is asked for."""
     device, stream, library, arrays = plan.device, request.stream, request.library, request.arrays
     if device.is_capturing(stream):
         raise ArgumentError("host arrays cannot be used during graph capture: move them to the GPU first")
-    forms = {name: uploaded_form(name, operand.form) for name, operand in arrays.items()} | {"out": plan.out}
+    forms = {name: uploaded_form(name, operand.form) for name, operand in arrays.items()} | plan.allocated
 
     with contextlib.ExitStack() as allocations:
 
@@ -50,23 +50,23 @@ def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], retu
                 allocations.callback(device.free, address, stream)
             return address
 
-        def fetch(address: int, shape: tuple[int, ...], dtype: str) -> Any:
-            array, host_address = request.empty(shape, dtype, device)
+        def fetch(address: int, form: Form) -> Any:
+            array, host_address = request.empty(form.shape, form.dtype, device)
             if address:
-                view = Operand(Form.compact(shape, dtype), host_address, array)
-                device.download(address, library.host_view(view), stream)
+                device.download(address, library.host_view(Operand(form, host_address, array)), stream)
             return array
 
         # Device memory first: if the problem does not fit, that is the error to see, and no time goes into copies.
         addresses = {name: allocate(form.size * form.itemsize) for name, form in forms.items()}
-        lse_address = allocate(4 * math.prod(plan.lse_shape) if return_lse else 0)
+        if plan.lse:
+            addresses["lse"] = allocate(plan.lse.size * plan.lse.itemsize if return_lse else 0)
         scratch = allocate(plan.scratch_bytes)
         for name, operand in arrays.items():
-            if addresses[name] and name != "out":
+            if addresses[name] and not (name == "out" and plan.fills_out):
                 index: Any = (*map(slice, forms[name].shape), ...)
                 stored = library.host_view(operand)[index]
                 device.upload(addresses[name], np.ascontiguousarray(stored, numpy_dtype(operand.form.dtype)), stream)
-        _launch(plan, request, scratch, [*addresses.values(), lse_address])
+        _launch(plan, request, scratch, [*addresses.values()])
 
         for name in plan.written:
             if name in arrays and addresses[name]:
@@ -74,11 +74,12 @@ def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], retu
                 device.download(addresses[name], result, stream)
                 np.copyto(library.host_view(arrays[name]), result)
                 library.written(arguments[name], device, stream)
-        out = arguments["out"] if "out" in arrays else fetch(addresses["out"], plan.out.shape, plan.out.dtype)
-        return out, fetch(lse_address, plan.lse_shape, "float32") if return_lse else None
+        made = plan.allocated | {"lse": plan.lse} if plan.lse and return_lse else plan.allocated
+        results = [fetch(addresses[name], form) for name, form in made.items()]
+        return [arguments["out"], *results] if plan.fills_out else results
 
 
-def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> tuple[Any, Any]:
+def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
     device, stream, arrays = plan.device, request.stream, request.arrays
     if _held and not device.is_capturing(stream):  # a library may free memory in a way that capture forbids
         _let_go()
@@ -87,13 +88,13 @@ def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], retur
         _check_uploads(request, device)
 
     addresses = [*map(_address_of, arrays.values())]
-    if "out" in arrays:
-        out = arguments["out"]
-    else:
-        out, address = request.empty(plan.out.shape, plan.out.dtype, device)
+    results = [arguments["out"]] if plan.fills_out else []
+    for form in (*plan.allocated.values(), plan.lse) if return_lse and plan.lse else plan.allocated.values():
+        array, address = request.empty(form.shape, form.dtype, device)
+        results.append(array)
         addresses.append(address)
-    lse, address = request.empty(plan.lse_shape, "float32", device) if return_lse else (None, 0)
-    addresses.append(address)
+    if plan.lse and not return_lse:
+        addresses.append(0)
 
     own = stream == request.own_stream
     lacks_scratch = plan.scratch_bytes and not scratch_address
@@ -107,9 +108,9 @@ def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], retur
             if name in arrays:
                 request.library.written(arguments[name], device, stream)
     else:
-        results = [out, *[lse] * return_lse, *(arguments[name] for name in plan.written if name != "out")]
-        _run_guarded(plan, request, scratch, scratch_address, addresses, results)
-    return out, lse
+        caches = [arguments[name] for name in plan.written if name in arrays and name != "out"]
+        _run_guarded(plan, request, scratch, scratch_address, addresses, results + caches)
+    return results
 
 
 def _workspace(plan: Plan, workspace: Operand) -> int:

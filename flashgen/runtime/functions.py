@@ -3,10 +3,10 @@
 from typing import Any
 
 from flashgen.problem import Causal
-from flashgen.runtime.dispatch import BestKernel
-from flashgen.runtime.signature import DENSE, KVCACHE, VARLEN
+from flashgen.runtime.dispatch import BestKernel, Gradients
+from flashgen.runtime.signature import BACKWARD, DENSE, KVCACHE, VARLEN
 
-_dense, _varlen, _kvcache = BestKernel(DENSE), BestKernel(VARLEN), BestKernel(KVCACHE)
+_dense, _varlen, _kvcache, _backward = map(BestKernel, (DENSE, VARLEN, KVCACHE, BACKWARD))
 
 
 def attention(
@@ -23,6 +23,7 @@ def attention(
     alibi_slopes: Any = None,
     sinks: Any = None,
     return_lse: bool = False,
+    deterministic: bool = False,
     precision: str | None = None,
     q_descale: Any = None,
     k_descale: Any = None,
@@ -50,6 +51,7 @@ def attention(
         alibi_slopes: (heads,) or (batch, heads). A logit loses its slope times the key's distance from the query.
         sinks: (heads,), one more logit in each row's softmax, with no value.
         return_lse: also return each row's natural log-sum-exp, as float32 (batch, heads, seqlen_q).
+        deterministic: makes the gradients that PyTorch's autograd takes of this call repeat bit for bit.
         precision: "tf32" lets float32 arrays use the tensor cores.
         q_descale, k_descale, v_descale: what FP8 arrays are multiplied by. Each is a number, or an array that
             broadcasts to (batch, kv_heads).
@@ -81,6 +83,7 @@ def attention_varlen(
     alibi_slopes: Any = None,
     sinks: Any = None,
     return_lse: bool = False,
+    deterministic: bool = False,
     precision: str | None = None,
     q_descale: Any = None,
     k_descale: Any = None,
@@ -147,3 +150,45 @@ def attention_with_kvcache(
     The other options are those of `attention`.
     """
     return _kvcache.call(locals())
+
+
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    deterministic: bool = False,
+    dlse: Any = None,
+    layout: str = "bshd",
+    mask: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_k: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    precision: str | None = None,
+    workspace: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Gradients:
+    """The gradients of Q, K, V and the sinks for a call of `attention`, or with offsets of `attention_varlen`.
+
+    Args:
+        dout: the gradient of that call's output.
+        q, k, v, out, lse: its inputs, and what it returned with `return_lse=True`.
+        deterministic: sums dQ in a fixed order, so that it repeats bit for bit as the other gradients always do.
+        dlse: the gradient of its LSE, if that was used.
+
+    Give the other options the values that they had in that call.
+    """
+    gradients: Gradients = _backward.call(locals())
+    return gradients

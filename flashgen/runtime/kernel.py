@@ -11,11 +11,11 @@ from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
-from flashgen.runtime import functions, selection
+from flashgen.runtime import edits, functions, selection
 from flashgen.runtime.dispatch import Dispatcher
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import DENSE, KVCACHE, VARLEN
+from flashgen.runtime.signature import function_for
 
 
 class _WrongCall(ArgumentError, TypeError):
@@ -24,7 +24,7 @@ class _WrongCall(ArgumentError, TypeError):
 
 class _OneKernel(Dispatcher):
     def __init__(self, problem: Problem, choice: Choice, device: Device, cache: Cache) -> None:
-        super().__init__(VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE)
+        super().__init__(function_for(problem))
         self._kind, self._choice, self._device, self._cache = problem.kind, choice, device, cache
         self.fp32_as = "tf32" if problem.dtype == "tf32" else "fp32"
 
@@ -72,13 +72,14 @@ class Kernel:
         return dict(self._variant.config)
 
     def __call__(self, *tensors: Any, **options: Any) -> Any:
-        """Takes the arguments of `attention`, `attention_varlen` or `attention_with_kvcache`, whichever serves its
-        problem, but for `device`. `causal`, `window`, `softcap` and `precision` default to the problem's."""
+        """Takes the arguments of `attention`, `attention_varlen`, `attention_with_kvcache` or `attention_backward`,
+        whichever serves its problem, but for `device`. `causal`, `window`, `softcap` and `precision` default to the
+        problem's. It records no gradients, and refuses a tensor that requires them."""
         return self._dispatcher.call(self._arguments(tensors, options))
 
     def workspace_bytes(self, *tensors: Any, **options: Any) -> int:
-        """All the scratch that the same call needs: for split keys, a tile counter, a mask's summary, arrays that the
-        host holds, and copies of those that the kernel cannot address."""
+        """All the scratch that the same call needs: for split keys, a tile counter, a mask's summary, the sums of a
+        backward pass, arrays that the host holds, and copies of those that the kernel cannot address."""
         return self._dispatcher.plan(Request(self._arguments(tensors, options))).scratch_bytes
 
     def _arguments(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -104,14 +105,17 @@ def load(
     *,
     device: Any = None,
     config: Mapping[str, Any] | None = None,
+    source: str | os.PathLike[str] | None = None,
     cache: Cache | str | os.PathLike[str] | None = None,
 ) -> Kernel:
-    """The best kernel on hand for the problem, or the one that `config` pins. It never starts a search."""
+    """The best kernel on hand for the problem, the one that `config` pins, or the edited `.cu` file at `source`. It
+    never starts a search."""
     if not isinstance(problem, Problem):
         raise ArgumentError(f"problem is a {type(problem).__name__}: pass a flashgen.Problem")
     opened = open_device(default_device_name() if device is None else device)
     store = cache if isinstance(cache, Cache) else Cache(cache)
-    choice = selection.choose(not_empty(problem), opened, store, config)
+    wanted = not_empty(problem), opened, store, config
+    choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted)
     if not store.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
         selection.copy_binary(opened, store)
     return Kernel(problem, choice, opened, store)

@@ -46,6 +46,13 @@ def _parse_layout(layout: Any) -> str:
     return str(layout)
 
 
+def _parse_deterministic(deterministic: Any) -> bool:
+    flag = plain("deterministic", deterministic)
+    if not isinstance(flag, int) or flag not in (False, True):
+        raise ArgumentError(f"deterministic is {deterministic!r}: pass True or False")
+    return bool(flag)
+
+
 def _parse_precision(dtype: Any) -> str:
     """Its own name if it stands for no precision, for the message of whoever knows which ones would do."""
     try:
@@ -63,6 +70,7 @@ OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "causal": (bool, parse_causal),
     "window": (None, parse_window),
     "softcap": (float, parse_softcap),
+    "deterministic": (bool, _parse_deterministic),
     "layout": (str, _parse_layout),
     "precision": (str, _parse_precision),
     "out_dtype": (str, _parse_precision),

@@ -9,9 +9,9 @@ import numpy as np
 
 from flashgen.cache import Cache
 from flashgen.devices import Device, Launcher
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides, Variant
+from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
 from flashgen.kernels.append import plan_append
-from flashgen.kernels.copy import View, plan_copy
+from flashgen.kernels.copy import View, plan_copy, plan_sum_for_sinks
 from flashgen.kernels.variant import round_up
 from flashgen.launch import Launch, Schedule
 from flashgen.runtime.arrays.base import ALIGNMENT, Form, compact_strides
@@ -48,26 +48,29 @@ class Plan(NamedTuple):
     """Serves every call of one signature."""
 
     device: Device
-    out: Form
-    lse_shape: tuple[int, ...]
+    fills_out: bool  # whether the output goes to the caller's own `out`
+    allocated: dict[str, Form]  # the other outputs
+    lse: Form | None  # the one that a forward pass can return
     written: tuple[str, ...]
     uploads: tuple[Upload, ...]
     scratch_bytes: int  # with room to align it, so that a workspace may start anywhere
-    # Takes the stream and the aligned scratch. Then come the addresses of the borrowed arrays, of a new `out` if the
-    # caller gave none, of the LSE (0 where there is none), and of the uploads.
+    # Takes the stream and the aligned scratch. Then come the addresses of the borrowed arrays, of the allocated ones,
+    # in a forward pass of the LSE (0 where none is wanted), and of the uploads.
     run: Callable[..., None]
 
 
 def make_plan(signature: Signature, choice: Choice | None, device: Device, cache: Cache) -> Plan:
     """An empty problem has no `choice`."""
     draft = _Draft(signature, device, cache)
-    run, used = draft.attend(choice) if choice else draft.clear()
+    backward, forms = signature.problem.backward, signature.forms
+    run, used = draft.attend(choice) if choice else draft.clear_gradients() if backward else draft.clear()
     uploads = []
     for name in signature.held:
-        uploads.append(Upload(name, used, signature.forms[name].size))
-        used += round_up(4 * signature.forms[name].size, ALIGNMENT)
-    out, lse_shape = signature.forms["out"], signature.extent.lse_shape
-    return Plan(device, out, lse_shape, signature.written, tuple(uploads), used and used + ALIGNMENT, run)
+        uploads.append(Upload(name, used, forms[name].size))
+        used += round_up(4 * forms[name].size, ALIGNMENT)
+    allocated = {name: forms[name] for name in signature.allocated}
+    lse = None if backward else Form.compact(signature.extent.lse_shape, "float32")
+    return Plan(device, not allocated, allocated, lse, signature.written, (*uploads,), used and used + ALIGNMENT, run)
 
 
 class _Draft:
@@ -85,21 +88,25 @@ class _Draft:
 
     def attend(self, choice: Choice) -> tuple[Callable[..., None], int]:
         variant, caller_views = choice.variant, dict(self._views)
-        q, k, v = self._signature.function.tensors[:3]
+        q, k, v = self._signature.function.qkv
+        widths = {
+            **dict.fromkeys((q, k, "dq", "dk"), variant.width),
+            **dict.fromkeys((v, "out", "dout", "dv"), variant.value_width),
+        }
         small = self._stage_small_arrays()
-        inputs = [
-            *self._stage_tensor(q, variant.width, variant),
-            *self._stage_tensor(k, variant.width, variant),
-            *self._stage_tensor(v, variant.value_width, variant),
-        ]
-        output = self._stage_tensor("out", variant.value_width, variant)
+        inputs: list[Launch] = []
+        outputs: list[Launch] = []
+        for name, width in widths.items():
+            form = self._signature.forms.get(name)
+            if form and not addressable(self._views[name], form, width, variant):
+                (outputs if name in self._signature.outputs else inputs).append(self._stage(name, width, form.dtype))
         schedule = variant.schedule(self._signature.problem, self._call())
 
         def bind(launch: Launch) -> Launcher:
             own = any(launch is other for other in schedule.launches)
             return self._device.bind(choice.binary, launch) if own else self._bind_copy(launch)
 
-        launches = *small, *self._append(caller_views), *inputs, *schedule.launches, *output
+        launches = *small, *self._append(caller_views), *inputs, *schedule.launches, *outputs
         return self._bind(Schedule(launches, {**schedule.scratch, **self._scratch}), bind)
 
     def clear(self) -> tuple[Callable[..., None], int]:
@@ -130,11 +137,28 @@ class _Draft:
 
         return run, used
 
+    def clear_gradients(self) -> tuple[Callable[..., None], int]:
+        """With no score to compute, Q, K and V have no effect. Each LSE is its sink, whose gradient is the LSEs'."""
+        signature, device, names = self._signature, self._device, self._names()
+        sizes = {name: signature.forms[name].size * signature.forms[name].itemsize for name in signature.outputs}
+        zeroed = [(names.index(name), nbytes) for name, nbytes in sizes.items() if nbytes]
+        launches = []
+        if signature.problem.sinks and "dlse" in signature.forms and signature.forms["dlse"].size:
+            launches = [*self._stage_small_arrays(), plan_sum_for_sinks(self._views["dlse"].shape)]
+        compute, used = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
+
+        def run(stream: int, scratch: int, *addresses: int) -> None:
+            for index, nbytes in zeroed:
+                device.fill(addresses[index], np.uint8(0), nbytes, stream)
+            compute(stream, scratch, *addresses)
+
+        return run, used
+
     def _names(self) -> list[str]:
         held = self._signature.held
         return [
             *(given for name, given in self._given.items() if name not in held),
-            "lse",
+            *([] if self._signature.problem.backward else ["lse"]),
             *map(self._given.__getitem__, held),
         ]
 
@@ -151,14 +175,10 @@ class _Draft:
         self._views[name] = View(staged.shape, tuple(stride // staged.itemsize for stride in staged.byte_strides))
         self._given[name] = f"given {buffer}"
         self._scratch[buffer] = staged.size * staged.itemsize
-        order = -1 if name == "out" else 1
+        order = -1 if name in self._signature.outputs else 1
         target, source = (self._views[name], view)[::order]
         launch = plan_copy(target, source, staged.itemsize, None if form.dtype == dtype else form.dtype)
         return dataclasses.replace(launch, buffers=(buffer, self._given[name])[::order])
-
-    def _stage_tensor(self, name: str, width: int, variant: Variant) -> list[Launch]:
-        form = self._signature.forms[name]
-        return [] if addressable(self._views[name], form, width, variant) else [self._stage(name, width, form.dtype)]
 
     def _stage_small_arrays(self) -> list[Launch]:
         launches = []
@@ -167,7 +187,12 @@ class _Draft:
                 width, step = self._views[name].shape[-1], self._views[name].strides[-1]
                 if form.dtype != SMALL_ARRAYS[name] or not (step == 1 or width == 1 or name in _ANY_STRIDES):
                     launches.append(self._stage(name, width, SMALL_ARRAYS[name]))
+            elif name in ("lse", "dlse") and not form.is_compact:
+                launches.append(self._stage(name, form.shape[-1], form.dtype))
         return launches
+
+    def _strides(self, *names: str) -> list[Strides]:
+        return [Strides(*self._views[name].strides[:-1]) for name in names if name in self._views]
 
     def _last_strides(self, name: str) -> HeadStrides:
         return HeadStrides(*self._views.get(name, _NOWHERE).strides[2:])
@@ -185,7 +210,7 @@ class _Draft:
         signature = self._signature
         extent, options, forms = signature.extent, signature.options, signature.forms
         return Call(
-            strides=[Strides(*self._views[name].strides[:-1]) for name in (*signature.function.tensors[:3], "out")],
+            strides=self._strides(*signature.function.qkv, "out"),
             scale=options["scale"],
             sm_margin=options.get("sm_margin", 0),
             mask_strides=MaskStrides(*self._views.get("mask", _NOWHERE).strides),
@@ -199,4 +224,6 @@ class _Draft:
             appended=extent.appended,
             pages=extent.pages,
             table_stride=self._last_strides("block_table").batch,
+            gradient_strides=self._strides("dout", "dq", "dk", "dv"),
+            deterministic=options.get("deterministic", False),
         )

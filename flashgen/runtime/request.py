@@ -18,7 +18,9 @@ SMALL_ARRAYS = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "cache_seqlens", "block_table"), "int32"),
     **dict.fromkeys(("alibi_slopes", "sinks", *DESCALES), "float32"),
 }
-_ARRAYS = frozenset(("q", "k", "v", "k_cache", "v_cache", "mask", "out", "workspace", *SMALL_ARRAYS))
+ARRAYS = frozenset(
+    ("q", "k", "v", "k_cache", "v_cache", "mask", "out", "dout", "lse", "dlse", "workspace", *SMALL_ARRAYS)
+)
 _PLAIN_VALUES = list, tuple, range, int, float, np.generic
 
 
@@ -50,7 +52,7 @@ class Request:
         for name, value in arguments.items():
             if value is None:
                 continue
-            if name in _ARRAYS:
+            if name in ARRAYS:
                 # The usual array is like q in type and place, and that is quick to see.
                 like_q = value is q or (type(value) is type(q) and library.gpu(name, value) == gpu)
                 if name in SMALL_ARRAYS and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
@@ -62,8 +64,15 @@ class Request:
                 key += name, operand.form
             elif name in OPTIONS:
                 plain, parse = OPTIONS[name]
-                self.options[name] = value = value if type(value) is plain else parse(value)
+                if type(value) is not plain:
+                    if getattr(value, "requires_grad", False):  # its library refuses it, unless gradients are off
+                        library_of(name, value).borrow(name, value, None, 0)
+                    value = parse(value)
+                self.options[name] = value
                 key += name, value
+        if "dout" in self.arrays and library.wants_determinism() and not self.options.get("deterministic"):
+            self.options["deterministic"] = True
+            key.append("deterministic")
         self.key = tuple(key)
 
     def _take_from_host(self, name: str, value: Any) -> object:
@@ -71,7 +80,7 @@ class Request:
         if name in OPTIONS and isinstance(value, numbers.Real):
             self.options[name] = OPTIONS[name][1](value)
             return self.options[name]
-        self.held[name] = _host_values(name, value)
+        self.held[name] = host_values(name, value)
         return self.held[name].shape
 
     def _check_beside_q(self, name: str, array: Any) -> None:
@@ -99,7 +108,7 @@ def _is_on_a_gpu(name: str, value: Any) -> bool:
     return not isinstance(value, _PLAIN_VALUES) and library_of(name, value).gpu(name, value) is not None
 
 
-def _host_values(name: str, value: Any) -> NDArray[Any]:
+def host_values(name: str, value: Any) -> NDArray[Any]:
     """A copy, so that what is checked is what runs. It is wide, so that a wrong value is seen as it was given."""
     if isinstance(value, _PLAIN_VALUES):
         try:

@@ -15,15 +15,21 @@ _PAGED = "pages", "page_size", "kv_heads", "head_dim"
 
 
 class Function(NamedTuple):
-    """One of the three forms of a call."""
+    """One of the forms of a call."""
 
     name: str
-    tensors: tuple[str, ...]  # its positional arguments, of which the first three are Q, K and V
+    tensors: tuple[str, ...]  # its positional arguments
+    qkv: tuple[str, str, str] = ("q", "k", "v")
 
 
 DENSE = Function("attention", ("q", "k", "v"))
 VARLEN = Function("attention_varlen", ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"))
-KVCACHE = Function("attention_with_kvcache", ("q", "k_cache", "v_cache"))
+KVCACHE = Function("attention_with_kvcache", ("q", "k_cache", "v_cache"), ("q", "k_cache", "v_cache"))
+BACKWARD = Function("attention_backward", ("dout", "q", "k", "v", "out", "lse"))
+
+
+def function_for(problem: Problem) -> Function:
+    return BACKWARD if problem.backward else VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE
 
 
 class Extent(NamedTuple):
@@ -47,14 +53,16 @@ class Signature(NamedTuple):
     problem: Problem
     extent: Extent
     options: Mapping[str, Any]  # `scale` is always there, and includes the descales of Q and K that are numbers
-    forms: Mapping[str, Form]  # by argument, in the request's order; `out` is there even if the call must allocate it
+    forms: Mapping[str, Form]  # by argument, in the request's order; then the outputs that the call must allocate
     held: tuple[str, ...]  # those whose values the host holds
     axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
+    outputs: tuple[str, ...]  # what is filled, but for the LSE of a forward pass
+    allocated: tuple[str, ...]  # those of them that the caller did not give
 
     @property
     def written(self) -> tuple[str, ...]:
-        """The arguments that are filled or changed."""
-        return ("out", *self.function.tensors[1:]) if self.extent.appended else ("out",)
+        """What is filled or changed."""
+        return (*self.outputs, *self.function.qkv[1:]) if self.extent.appended else self.outputs
 
 
 def describe(
@@ -67,14 +75,17 @@ def describe(
     """`fp32_as` is the precision of fp32 arrays when the call names none."""
     options = {name: OPTIONS[name][1](value) for name, value in options.items()}
     forms, layout = dict(given), options.get("layout", "bshd")
-    q_axes = _PACKED if function is VARLEN else _LAYOUTS[layout]
+    varlen = function is VARLEN or (function is BACKWARD and _is_packed(forms, options))
+    q_axes = _PACKED if varlen else _LAYOUTS[layout]
     q, k, v = _tensors(function, forms, q_axes, _PAGED if "block_table" in forms else q_axes)
     heads, kv_heads = (form.shape[1 if layout == "bhsd" else -2] for form in (q, k))
-    if function is DENSE:
+    if varlen:
+        extent = _packed(forms, options)
+    elif function is KVCACHE:
+        extent = _cached(forms, held)
+    else:
         batch, seqlen_q, seqlen_k = q.shape[0], q.shape[AXES[layout][1]], k.shape[AXES[layout][1]]
         extent = Extent(batch, seqlen_q, seqlen_k, (batch, heads, seqlen_q))
-    else:
-        extent = _packed(forms, options) if function is VARLEN else _cached(forms, held)
 
     problem = Problem(
         batch=extent.batch,
@@ -91,24 +102,43 @@ def describe(
         alibi="alibi_slopes" in forms,
         sinks="sinks" in forms,
         mask=None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias",
-        varlen=function is VARLEN,
+        varlen=varlen,
         kvcache=function is KVCACHE,
         page_size=extent.page_size,
+        backward=function is BACKWARD,
     )
     validation.check_features(problem, forms, options)
     scale = options.get("scale", problem.head_dim**-0.5) * options.get("q_descale", 1) * options.get("k_descale", 1)
     options["scale"] = parse_factor("scale times the descales", scale)
-    forms["out"] = validation.output(forms, (*q.shape[:-1], v.shape[-1]), options.get("out_dtype"))
-    signature = Signature(function, problem, extent, options, forms, tuple(held), AXES[layout])
+    out_shape = (*q.shape[:-1], v.shape[-1])
+    if problem.backward:
+        validation.check_saved(forms, out_shape, extent.lse_shape)
+        outputs = validation.gradients(forms)
+    else:
+        outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
+    allocated = tuple([name for name in outputs if name not in forms])
+    forms |= {name: outputs[name] for name in allocated}
+    signature = Signature(function, problem, extent, options, forms, tuple(held), AXES[layout], (*outputs,), allocated)
     for name in signature.written:
         validation.check_writable(name, forms[name])
     return signature
 
 
+def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
+    """A backward pass follows either form of call, and its offsets say which."""
+    if "cu_seqlens_q" not in forms:
+        for name in ("cu_seqlens_k", "seqused_k", "max_seqlen_q", "max_seqlen_k"):
+            if name in forms or name in options:
+                raise ArgumentError(f"{name} describes a packed batch: pass cu_seqlens_q too, or leave {name}= out")
+    elif options.get("layout", "bshd") != "bshd":
+        raise ArgumentError(f"a packed batch is always ({', '.join(_PACKED)}): leave layout= out")
+    return "cu_seqlens_q" in forms
+
+
 def _tensors(
     function: Function, forms: Mapping[str, Form], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
 ) -> tuple[Form, Form, Form]:
-    names = _, k_name, v_name = function.tensors[:3]
+    names = _, k_name, v_name = function.qkv
     for name, axes in zip(names, (q_axes, kv_axes, kv_axes), strict=True):
         if name not in forms:
             raise ArgumentError(f"{name} is None: pass an array")
@@ -152,7 +182,8 @@ def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Extent:
         found = f"has shape {tuple(offsets.shape)}" if offsets else "is None"
         raise ArgumentError(f"cu_seqlens_q {found}: it needs one axis, with 0 and then the end of each sequence")
     if "cu_seqlens_k" not in forms and not ("block_table" in forms and "seqused_k" in forms):
-        raise ArgumentError("cu_seqlens_k is None: pass it, or for a paged cache pass block_table and seqused_k")
+        paged = "" if "dout" in forms else ", or for a paged cache pass block_table and seqused_k"
+        raise ArgumentError(f"cu_seqlens_k is None: pass it{paged}")
     batch, (total_q, heads, _) = offsets.size - 1, forms["q"].shape
     validation.check_shape("cu_seqlens_k", forms, "that of cu_seqlens_q", (batch + 1,))
     validation.check_shape("seqused_k", forms, "one length for each sequence", (batch,))

@@ -95,6 +95,26 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
     return out or Form.compact(shape, allowed[0])
 
 
+def check_saved(forms: Forms, out_shape: tuple[int, ...], lse_shape: tuple[int, ...]) -> None:
+    """The results of the forward call and their gradients, as a backward pass takes them."""
+    for name in ("dout", "out", "lse"):
+        if name not in forms:
+            raise ArgumentError(f"{name} is None: pass an array")
+    for name in ("dout", "out"):
+        check_dtype(name, forms)
+        check_shape(name, forms, "that of the forward call's output", out_shape)
+    for name in ("lse", "dlse"):
+        check_shape(name, forms, "that of the forward call's LSE", lse_shape)
+        if name in forms and forms[name].dtype != "float32":
+            raise ArgumentError(f"{name} has dtype {forms[name].dtype}: it must be float32, as the forward call's is")
+
+
+def gradients(forms: Forms) -> dict[str, Form]:
+    """The forms of what a backward pass returns, in order."""
+    dtypes = {**dict.fromkeys("qkv", forms["q"].dtype), "sinks": "float32"}
+    return {f"d{name}": Form.compact(forms[name].shape, dtype) for name, dtype in dtypes.items() if name in forms}
+
+
 def check_writable(name: str, form: Form) -> None:
     if not form.writable:
         remedy = "leave out= out" if name == "out" else "add the new rows yourself and leave k= and v= out"

@@ -17,13 +17,15 @@ def view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
     missing = 4 - len(form.shape)
     shape = (*[1] * missing, *form.shape)
     strides = (*[0] * missing, *[stride // form.itemsize for stride in form.byte_strides])
-    if missing or name == "mask":
+    if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
+        axes = 1, 0, 2, 3
+    elif missing or name == "mask":
         return View(shape, strides)
     return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
 
 
 def addressable(view: View, form: Form, width: int, variant: Variant) -> bool:
-    """Whether a kernel that reads rows of this width can use Q, K, V or O in place."""
+    """Whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
     *steps, column = view.strides
     batch, rows, heads, columns = view.shape
     dense_rows = columns == width and (column == 1 or width == 1)

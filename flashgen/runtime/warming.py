@@ -89,12 +89,12 @@ def _limit(problem: Problem) -> Bucket:
 
 
 def _smaller(problem: Problem) -> list[Problem]:
-    """The sizes that want other tiles: too little work to fill the GPU, and a single query."""
+    """The sizes that want other tiles: too little work to fill the GPU, and in a forward pass a single query."""
     short = min(problem.seqlen_q, 256)
     return [
         dataclasses.replace(problem, batch=1),
         dataclasses.replace(problem, batch=1, seqlen_q=short, seqlen_k=min(problem.seqlen_k, 256)),
-        dataclasses.replace(problem, seqlen_q=1),
+        *([] if problem.backward else [dataclasses.replace(problem, seqlen_q=1)]),
     ]
 
 

@@ -28,6 +28,7 @@ _TYPE_CODES = {
     "float64": 2,
     "bfloat16": 4,
 }
+_TORCH_STATES = "_len_torch_dispatch_stack", "_is_tracing", "_is_any_autocast_enabled", "_any_requires_grad"
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -262,6 +263,10 @@ def _zeros(shape, dtype, *, device):
     return JaxArray.of(np.zeros(shape, dtype), device.local_hardware_id)
 
 
+def _never(*arguments, **options):
+    return False
+
+
 def install_doubles():
     """Make the doubles this process's `torch`, `cupy` and `jax`. Returns each library's array type by name."""
     modules = {
@@ -269,8 +274,13 @@ def install_doubles():
             "Tensor": Tensor,
             **{name: f"torch.{name}" for name in _TYPE_CODES},
             "is_grad_enabled": lambda: True,
-            "autograd": SimpleNamespace(graph=SimpleNamespace(increment_version=Tensor.increment_version)),
-            "_C": SimpleNamespace(_cuda_getCurrentRawStream=_raw_stream),
+            "are_deterministic_algorithms_enabled": _never,
+            "compiler": SimpleNamespace(is_compiling=_never),
+            "autograd": SimpleNamespace(
+                graph=SimpleNamespace(increment_version=Tensor.increment_version),
+                forward_ad=SimpleNamespace(_current_level=-1),
+            ),
+            "_C": SimpleNamespace(_cuda_getCurrentRawStream=_raw_stream, **dict.fromkeys(_TORCH_STATES, _never)),
         },
         "cupy": {
             "ndarray": CupyArray,

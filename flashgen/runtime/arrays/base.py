@@ -111,6 +111,10 @@ class Library(ABC):
         """The stream in whose order the library computes and reuses memory, if it says."""
         return None
 
+    def wants_determinism(self) -> bool:
+        """Whether the caller has told the library that all results must repeat bit for bit."""
+        return False
+
     def host_view(self, operand: Operand) -> NDArray[Any]:
         return raw_view(operand).view(numpy_dtype(operand.form.dtype))
 

@@ -99,7 +99,7 @@ class DLPackLibrary(Library):
         if device.is_capturing(stream):
             raise ArgumentError(
                 "DLPack offers no allocator, so a call during graph capture cannot make its results: "
-                "pass out=, and leave return_lse off"
+                "pass out= and leave return_lse off, or for gradients use PyTorch or CuPy arrays"
             )
         array = DLPackArray(shape, dtype, self.gpu("q", like), device, stream)
         return array, array.address

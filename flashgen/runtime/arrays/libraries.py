@@ -63,8 +63,8 @@ class PyTorch(Library):
     def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise ArgumentError(
-                f"{name} requires gradients, and flashgen has no backward pass yet: "
-                "call it under torch.no_grad(), or detach the tensor"
+                f"{name} requires gradients, and this call would record none: detach it, call under torch.no_grad(), "
+                "or pass tensors to flashgen.attention or flashgen.attention_varlen, which are differentiable"
             )
         if array.is_neg():
             raise ArgumentError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
@@ -88,6 +88,9 @@ class PyTorch(Library):
     def current_stream(self, gpu: int) -> int:
         # What PyTorch's own compiled code calls. The public function builds a Stream, at many times the cost.
         return int(self._torch._C._cuda_getCurrentRawStream(gpu))
+
+    def wants_determinism(self) -> bool:
+        return bool(self._torch.are_deterministic_algorithms_enabled())
 
     def written(self, array: Any, device: Device, stream: int) -> None:
         # Autograd must notice if this tensor's old values were saved for a backward pass.
@@ -123,8 +126,8 @@ class Jax(DLPackLibrary):
         self._jax = jax
 
     def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
-        if name in ("out", "workspace"):
-            raise ArgumentError(f"{name} is a JAX array, and those are immutable: leave {name}= out")
+        if name == "workspace":
+            raise ArgumentError("workspace is a JAX array, and those are immutable: leave workspace= out")
         operand = super().borrow(name, array, gpu, stream)
         return operand._replace(form=operand.form._replace(writable=False))
 

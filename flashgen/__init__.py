@@ -8,15 +8,18 @@ from flashgen.problem import Problem
 from flashgen.version import __version__
 
 if TYPE_CHECKING:
-    from flashgen.runtime import attention, attention_varlen, attention_with_kvcache, load, warmup
+    from flashgen.integrations.routing import attention, attention_backward, attention_varlen, attention_with_kvcache
+    from flashgen.runtime import Gradients, load, warmup
     from flashgen.tuning import tune
 
 __all__ = [
     "FlashgenError",
     "FlashgenWarning",
+    "Gradients",
     "Problem",
     "__version__",
     "attention",
+    "attention_backward",
     "attention_varlen",
     "attention_with_kvcache",
     "load",
@@ -26,7 +29,8 @@ __all__ = [
 
 # Imported on first use: a process that only runs kernels never loads Optuna, and the import itself is quick.
 _HOMES = {
-    **dict.fromkeys(("attention", "attention_varlen", "attention_with_kvcache", "load", "warmup"), "runtime"),
+    **dict.fromkeys([name for name in __all__ if name.startswith("attention")], "integrations.routing"),
+    **dict.fromkeys(("Gradients", "load", "warmup"), "runtime"),
     "tune": "tuning",
 }
 

@@ -1,0 +1,120 @@
+"""From a public call's arguments to an op's. torch.compile traces all of this."""
+
+from typing import Any
+
+import torch
+
+from flashgen import runtime
+from flashgen.devices import default_device_name
+from flashgen.errors import ArgumentError
+from flashgen.integrations.routing import is_traced
+from flashgen.integrations.torch.ops import check_differentiable, run_op, wanting_gradients
+from flashgen.runtime.options import OPTIONS
+from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, host_values
+
+_HALVES = torch.float16, torch.bfloat16
+_CASTABLE = *_HALVES, torch.float32
+
+
+def call_with_pytorch(name: str, given: dict[str, Any], required: tuple[str, ...]) -> Any:
+    """The public function of that name, under autograd, autocast or a tracer."""
+    backward = name == "attention_backward"
+    arguments = {key: value for key, value in given.items() if value is not None}
+    for key, value in given.items():
+        if value is None and key in required:
+            raise ArgumentError(f"{key} is None: pass an array")
+        if value is not None and key in ARRAYS and key not in SMALL_ARRAYS and not isinstance(value, torch.Tensor):
+            raise ArgumentError(f"{key} is a {type(value).__name__}, among PyTorch tensors: pass a tensor")
+    _refuse_tangents(arguments)
+    if not backward:
+        arguments |= _autocast(arguments)
+    wanting = wanting_gradients(arguments) if torch.is_grad_enabled() else []
+    if not wanting and not is_traced(torch):
+        return getattr(runtime, name)(**arguments)
+
+    out = None if backward else arguments.pop("out", None)
+    if wanting and out is not None:
+        raise ArgumentError(f"{wanting[0]} requires gradients, and autograd cannot follow out=: leave out= out")
+    if wanting and not backward:
+        check_differentiable(arguments, wanting)
+    return_lse = arguments.pop("return_lse", False)
+    if out is not None and arguments["q"].dtype == torch.float8_e4m3fn:
+        arguments.setdefault("out_dtype", out.dtype)
+    if arguments["q"].is_cpu:  # the backward pass goes where this call does, whatever the environment says by then
+        arguments.setdefault("device", default_device_name())
+    appends = name == "attention_with_kvcache" and ("k" in arguments or "v" in arguments)
+    plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
+    results = run_op("append_and_attend" if appends else name, plain)
+
+    if backward:
+        return runtime.Gradients(*results[: 4 if "sinks" in arguments else 3])
+    result, lse = results
+    if out is not None:
+        if out.shape != result.shape or out.dtype != result.dtype:
+            raise ArgumentError(
+                f"out has the wrong shape or dtype: it must be {tuple(result.shape)} and {result.dtype}"
+            )
+        result = out.copy_(result)
+    return (result, lse) if return_lse else result
+
+
+def _refuse_tangents(arguments: dict[str, Any]) -> None:
+    """A custom op would drop them without a word."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+                raise ArgumentError(
+                    f"{name} has a tangent, and flashgen has no forward-mode derivatives: use backward()"
+                )
+
+
+def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that autocast changes. Like PyTorch's own functions, a call with `out` is left as it is."""
+    place = arguments["q"].device.type
+    if "out" in arguments or place not in ("cuda", "cpu") or not torch.is_autocast_enabled(place):
+        return {}
+    # A cache is never copied, so the rest takes its dtype.
+    cache = arguments.get("k" if "block_table" in arguments and "k_cache" not in arguments else "k_cache")
+    dtype = torch.get_autocast_dtype(place) if cache is None else cache.dtype
+    # A float32 bias is read as it is: casting would lose digits, and turn its lowest values into -inf.
+    castable = {"q": _CASTABLE, "k": _CASTABLE, "v": _CASTABLE, "mask": _HALVES} if dtype in _CASTABLE else {}
+    changed = {
+        name: arguments[name].to(dtype)
+        for name, dtypes in castable.items()
+        if name in arguments and arguments[name].dtype in dtypes
+    }
+    if dtype in _HALVES and arguments.get("precision") == "tf32":
+        changed["precision"] = None
+    return changed
+
+
+def _for_the_op(name: str, value: Any, wants_gradients: bool) -> Any:
+    """The value in the one form that the op's schema takes."""
+    if name in ("stream", "workspace"):
+        remedy = "call inside `with torch.cuda.stream(...)`" if name == "stream" else "leave it out"
+        raise ArgumentError(f"{name}= is not served under autograd or tracing, where PyTorch manages that: {remedy}")
+    if value is None or (name in ARRAYS and isinstance(value, torch.Tensor)):
+        return value
+    if name in ARRAYS:  # a copy, so the backward pass sees what this call saw
+        return torch.tensor(value if torch.compiler.is_compiling() else host_values(name, value), device="cpu")
+    if wants_gradients:
+        raise ArgumentError(f"{name} requires gradients, and gets none: pass {name}.detach()")
+    # A number may be symbolic, and a parser would pin it to its present value. The runtime checks it in any case.
+    plain, parse = OPTIONS[name]
+    if plain in (int, float) and _is_number(value, plain):
+        return float(value) if plain is float and type(value) is int else value
+    if name == "window" and isinstance(value, (tuple, list)) and len(value) == 2:
+        sides = [-1 if side is None else side for side in value]
+        if all(_is_number(side, int) for side in sides):
+            return sides
+    value = parse(value)
+    if name == "causal":
+        return "bottom_right" if value is True else value or None
+    return value
+
+
+def _is_number(value: Any, kind: type | None) -> bool:
+    """Whether the schema takes it as that kind of number."""
+    if type(value) is int:
+        return torch.compiler.is_compiling() or abs(value) < 2**63
+    return isinstance(value, torch.SymInt) or (kind is float and type(value) in (float, torch.SymFloat))

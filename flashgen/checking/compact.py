@@ -12,6 +12,9 @@ from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
 from flashgen.problem import Problem
 
 Widths = tuple[int, int]  # the elements in a row of Q and K, and of V and O
+Index = int | NDArray[Any]
+
+SAMPLED_ROWS = 6
 
 
 class Array(NamedTuple):
@@ -23,12 +26,18 @@ class Array(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def sampled(length: int) -> NDArray[Any]:
+    """The first row, the last, and a few between."""
+    return np.unique(np.linspace(0, length - 1, SAMPLED_ROWS).astype(np.int64))
+
+
 class Compact:
-    """`arrays` describes each buffer, by its name in a Call, starting with q, k, v, o and lse. `small` holds the values
-    of all the others, and `call` is what a variant needs to schedule them."""
+    """`arrays` describes each buffer, by its name in a Call: q, k, v, o and lse; for a backward pass dout, dq, dk, dv
+    and any dsinks; and then those whose values `small` holds. `outputs` names the ones that a kernel writes, and `call`
+    is what a variant needs to schedule them."""
 
     def __init__(self, problem: Problem, widths: Widths | None = None) -> None:
-        self.problem = problem
+        self.problem, self.scale = problem, 1 / math.sqrt(problem.head_dim)
         self.small = _small_arrays(problem)
         batch, seqlen_q, seqlen_k = problem.batch, problem.seqlen_q, problem.seqlen_k
         width, value_width = widths or (problem.head_dim, problem.value_dim)
@@ -46,11 +55,21 @@ class Compact:
             "v": Array((*keys, problem.kv_heads, value_width), dtype),
             "o": Array((*queries, problem.heads, value_width), out_dtype),
             "lse": Array((*queries[:-1], problem.heads, queries[-1]), np.dtype(np.float32)),
-            **{name: Array(values.shape, values.dtype) for name, values in self.small.items()},
         }
-        shapes = (self.arrays[name].shape for name in "qkvo")
+        self.outputs = ["o", "lse"]
+        if problem.backward:
+            gradients = {f"d{name}": self.arrays[name] for name in "qkv"}
+            gradients |= {"dsinks": Array((problem.heads,), np.dtype(np.float32))} if problem.sinks else {}
+            self.arrays |= {"dout": self.arrays["o"], **gradients}
+            self.outputs = list(gradients)
+        self.arrays |= {name: Array(values.shape, values.dtype) for name, values in self.small.items()}
+
+        def strides(names: str) -> list[Strides]:
+            shapes = (self.arrays[name].shape for name in names)
+            return [Strides(math.prod(shape[-3:]), math.prod(shape[-2:]), shape[-1]) for shape in shapes]
+
         self.call = Call(
-            [Strides(math.prod(shape[-3:]), math.prod(shape[-2:]), shape[-1]) for shape in shapes],
+            strides("qkvo"),
             mask_strides=MaskStrides(batch=seqlen_k, key=1),
             slope_strides=HeadStrides(head=1),
             descale_strides=[HeadStrides(problem.kv_heads, 1)] * 3,
@@ -58,26 +77,27 @@ class Compact:
             capacity=capacity if problem.kind.ragged else 0,
             pages=pages,
             table_stride=entries,
+            gradient_strides=strides("oqkv") if problem.backward else (),
         )
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
-    def query_rows(self, batch: int, head: int, rows: NDArray[Any]) -> NDArray[Any]:
+    def query_rows(self, batch: Index, head: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Where these queries lie among all the rows of Q or O."""
         return np.asarray((batch * self.problem.seqlen_q + rows) * self.problem.heads + head)
 
-    def key_rows(self, batch: int, kv_head: int) -> NDArray[Any]:
-        """Where the sequence's keys lie among all the rows of K or V."""
-        problem, keys = self.problem, np.arange(self.problem.seqlen_k)
+    def key_rows(self, batch: int, kv_head: int, keys: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Where the sequence's keys, or these of them, lie among all the rows of K or V."""
+        problem, keys = self.problem, np.arange(self.problem.seqlen_k) if keys is None else keys
         if size := problem.page_size:
             tokens = self.small["table"][batch, keys // size].astype(np.int64) * size + keys % size
         else:
             tokens = batch * problem.seqlen_k + keys
         return np.asarray(tokens * problem.kv_heads + kv_head)
 
-    def lse_places(self, batch: int, head: int, rows: NDArray[Any]) -> NDArray[Any]:
+    def lse_places(self, batch: Index, head: int, rows: NDArray[Any]) -> NDArray[Any]:
         problem = self.problem
         pair = head * problem.batch + batch if problem.varlen else batch * problem.heads + head
         return np.asarray(pair * problem.seqlen_q + rows)

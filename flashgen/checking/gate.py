@@ -1,12 +1,15 @@
 """The gate: run the exact binary on hard inputs, and compare every element with float64."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.checking.backward.inputs import Given, expected_gradients, given_for
+from flashgen.checking.backward.layout import GradientLayout, Gradients
 from flashgen.checking.cases import cases
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import Guarded, Layout
@@ -25,6 +28,7 @@ class Error(NamedTuple):
     batch: int
     head: int
     row: int
+    gradient: str = ""
 
 
 @contextlib.contextmanager
@@ -44,19 +48,32 @@ def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[
                 device.free(address)
 
 
-def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:
-    """The kernel's O and LSE. Raises KernelError if it wrote anywhere else."""
-    layout = Layout(variant, case, inputs)
+def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: Layout) -> None:
     schedule = variant.schedule(case.problem, layout.call)
     run = schedule.bind(lambda launch: device.bind(binary, launch), list(layout.buffers))
     scratch = Guarded.blank(schedule.scratch_bytes, np.uint8)
-    before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in ("o", "lse")}
+    before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in layout.outputs}
     with _on_device(device, {"scratch": scratch, **layout.buffers}) as addresses:
         run(0, *addresses)
     if not all(np.array_equal(old, layout.buffers[name].bytes) for name, old in before.items()):
         raise KernelError("the kernel changed its inputs")
     scratch.take_values("scratch")
+
+
+def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:
+    """The kernel's O and LSE. Raises KernelError if it wrote anywhere else."""
+    layout = Layout(variant, case, inputs)
+    _run(device, variant, binary, case, layout)
     return layout.results()
+
+
+def run_backward_case(
+    device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs, given: list[Given]
+) -> Gradients:
+    """The same for gradients. One binary serves every count of splits, so the case chooses it."""
+    layout = GradientLayout(variant, case, inputs, given)
+    _run(device, dataclasses.replace(variant, splits=case.backward.splits), binary, case, layout)
+    return layout.gradients()
 
 
 def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmetic) -> Error:
@@ -70,22 +87,34 @@ def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmet
     return max(errors, key=lambda error: error.ratio)
 
 
+def worst_gradient_error(inputs: Inputs, given: list[Given], found: Gradients, arithmetic: Arithmetic) -> Error:
+    errors = []
+    for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic):
+        if len(ratios := expectation.error_ratios(found[name][batch][:, head])):
+            errors.append(Error(float(ratios.max()), batch, head, int(ratios.argmax()), name))
+    return max(errors, key=lambda error: error.ratio)
+
+
 def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> Error:
     """Raises KernelError if the kernel misbehaves."""
-    inputs = case.inputs()
+    inputs, arithmetic = case.inputs(), Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
     try:
-        results = run_case(device, variant, binary, case, inputs)
+        if not case.problem.backward:
+            return worst_error(inputs, *run_case(device, variant, binary, case, inputs), arithmetic)
+        given = given_for(case, inputs)
+        found = run_backward_case(device, variant, binary, case, inputs, given)
+        return worst_gradient_error(inputs, given, found, arithmetic)
     except KernelError as error:
         raise KernelError(f"{error}, on {case}") from None
-    return worst_error(inputs, *results, Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out))
 
 
 def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> float:
     """The worst ratio of error to tolerance. Raises KernelError if it is above 1, or if the kernel misbehaves."""
-    worst, batch, head, row = case_error(device, variant, binary, case)
+    worst, batch, head, row, gradient = case_error(device, variant, binary, case)
     if worst > 1:
         size = "not finite" if np.isinf(worst) else f"{worst:.3g} times the tolerance"
-        raise KernelError(f"wrong result: the error in batch {batch}, head {head}, row {row} is {size}, on {case}")
+        place = f"{gradient and f'{gradient}, '}batch {batch}, head {head}, row {row}"
+        raise KernelError(f"wrong result: the error in {place} is {size}, on {case}")
     return worst
 
 

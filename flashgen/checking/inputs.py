@@ -12,7 +12,8 @@ from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
 from flashgen.problem import Problem
 
 Recipe = Literal[
-    "normal", "peaked", "outlier", "rising", "falling", "shifted", "far", "huge", "needle", "varied", "haystack"
+    "normal", "peaked", "outlier", "rising", "falling", "shifted", "far", "huge", "needle", "varied", "haystack",
+    "offset",
 ]  # fmt: skip
 
 RAMP = 200  # of scaled score: its exponential overflows fp32
@@ -35,6 +36,16 @@ class Features(NamedTuple):
     lengths_array: bool = False  # whether a ragged call is given `lengths`
     appended: int = 0
     spare_rows: int = 0  # of packed Q, past the last offset
+
+
+class Backward(NamedTuple):
+    """What only a backward case has."""
+
+    tile: int = 1  # the queries in one step
+    splits: int = 1
+    deterministic: bool = False
+    dlse: bool = False  # whether the LSE has a gradient
+    gain: float = 1.0  # of dO and that gradient
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,7 @@ class Case:
     sm_margin: int = 0
     features: Features = Features()  # noqa: RUF009
     uneven: tuple[tuple[int, int], ...] = ()  # each sequence's queries and keys, if they are not the problem's
+    backward: Backward = Backward()  # noqa: RUF009
 
     def __str__(self) -> str:
         parts = [str(self.problem)]
@@ -88,6 +100,9 @@ class Case:
             parts.append("sequences " + " ".join(f"{queries}x{keys}" for queries, keys in self.uneven))
         if self.problem.mask:
             parts.append(f"mask axes {self.features.mask_axes}")
+        if self.problem.backward:
+            parts.append(f"splits {self.backward.splits}")
+            parts += [name for name in ("deterministic", "dlse") if getattr(self.backward, name)]
         return f"{self.recipe} inputs ({', '.join(parts)}, scale {self.scale:.3g}, seed {self.seed})"
 
     @property
@@ -147,6 +162,8 @@ class Case:
                 # A zero query has exact scores, so even in FP8 its LSE counts the keys. The others tell them apart.
                 turn = np.arange(problem.seqlen_q)[:, None] + np.arange(problem.heads)
                 q *= np.array([1, 0, 3])[turn % 3, None]
+            case "offset":  # dP and delta nearly cancel
+                v += 32
             case "haystack":
                 _haystack(q, k, v, self.scale)
         return [q, k, v]

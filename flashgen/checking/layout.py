@@ -1,5 +1,6 @@
 """Where a case's values lie in memory. Whatever a kernel must ignore is poison."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ MARGIN = 256  # bytes; it keeps an allocation's alignment
 SPARE_KEYS = 3  # unused, after each sequence that has a length of its own
 SPARE_PAGES = 2
 WILD_PAGES = (-1, 2**31 - 1)
+TENSORS = ("q", "k", "v", "o", "dq", "dk", "dv", "dout")
 
 
 class Guarded:
@@ -65,6 +67,7 @@ class Layout:
     def __init__(self, variant: Variant, case: Case, inputs: Inputs) -> None:
         self._variant, self._case, self._inputs = variant, case, inputs
         self.buffers: dict[str, Guarded] = {}
+        self.outputs = ["o", "lse"]
         self._numbers: dict[str, Any] = {}
         problem, features = case.problem, case.features
         self._q_offsets = np.cumsum([0, *map(len, inputs.q)])
@@ -95,21 +98,26 @@ class Layout:
         """Each sequence's O as (rows, heads, dim), and its LSE as (heads, rows)."""
         problem = self._case.problem
         out = self.buffers["o"].take_values("output")[..., : problem.value_dim]
-        lse = self.buffers["lse"].take_values("output").reshape(len(out), problem.heads, -1)
-        if not problem.varlen:
-            return list(out), list(lse)
-        return np.split(out[0], self._q_offsets[1:-1]), np.split(lse[0], self._q_offsets[1:-1], axis=1)
+        lse = self._by_sequence(self.buffers["lse"].take_values("output"))
+        return np.split(out[0], self._q_offsets[1:-1]) if problem.varlen else list(out), lse
+
+    def _by_sequence(self, lse: NDArray[Any]) -> list[NDArray[Any]]:
+        """Each sequence's (heads, rows) view of an array that is laid out as the LSE is."""
+        problem = self._case.problem
+        if problem.varlen:
+            return np.split(lse.reshape(problem.heads, -1), self._q_offsets[1:-1], axis=1)
+        return list(lse.reshape(problem.batch, problem.heads, -1))
 
     def _tensor(self, name: str, batch: int, length: int) -> NDArray[Any]:
         """A new (batch, seq, heads, width) buffer, with its own strides and a gap after each row and sequence."""
-        variant, case, problem, i = self._variant, self._case, self._case.problem, "qkvo".index(name)
-        heads = problem.kv_heads if name in "kv" else problem.heads
-        width = variant.width if name in "qk" else variant.value_width
+        variant, case, problem, i = self._variant, self._case, self._case.problem, TENSORS.index(name)
+        heads = problem.kv_heads if name[-1] in "kv" else problem.heads
+        width = variant.width if name[-1] in "qk" else variant.value_width
         out_dtype = Arithmetic.of(problem.dtype, variant, case.features.fp8_out).out_dtype
         dtype = NUMPY_TYPES[out_dtype if name == "o" else problem.dtype]
         pitch = width + variant.alignment // variant.itemsize * (1 + i)
         rows = length + (1 if problem.page_size and name in "kv" else max(variant.block_m, variant.block_n))
-        inner = (pitch, rows * pitch) if case.heads_first == (i % 2 == 0) else (heads * pitch, pitch)
+        inner = (pitch, rows * pitch) if case.heads_first == ((i + i // 4) % 2 == 0) else (heads * pitch, pitch)
         step = rows * heads * pitch
         self.buffers[name] = Guarded((batch, length, heads, width), dtype, (step, *inner, 1), batch * step, 16 * pitch)
         return self.buffers[name].values
@@ -117,14 +125,19 @@ class Layout:
     def _integers(self, name: str, values: Any) -> None:
         self.buffers[name] = Guarded.holding(np.asarray(values, np.int32), gap=1)
 
+    def _fill_rows(self, name: str, sequences: Sequence[NDArray[Any]]) -> None:
+        """Of a tensor with a row for each query."""
+        problem, tensor = self._case.problem, self.buffers[name].values
+        for b, rows in enumerate(sequences[: problem.batch]):
+            tensor[(0, slice(*self._q_offsets[b : b + 2])) if problem.varlen else b] = _widened(rows, tensor)
+
     def _lay_queries(self) -> None:
         problem, offsets = self._case.problem, self._q_offsets
         shape = (1, int(offsets[-1])) if problem.varlen else (problem.batch, problem.seqlen_q)
-        q = self._tensor("q", *shape)
+        self._tensor("q", *shape)
         self._tensor("o", *shape)
         self.buffers["lse"] = Guarded.blank(int(offsets[-1]) * problem.heads, np.float32)
-        for b, rows in enumerate(self._inputs.q[: problem.batch]):
-            q[(0, slice(*offsets[b : b + 2])) if problem.varlen else b] = _widened(rows, q)
+        self._fill_rows("q", self._inputs.q)
         if problem.varlen:
             self._integers("q_offsets", offsets[: problem.batch + 1])
             self._numbers["total_q"] = shape[1]
@@ -133,6 +146,7 @@ class Layout:
         problem, features = self._case.problem, self._case.features
         lengths = [keys for _, keys in self._case.lengths]
         offsets = np.cumsum([0, *(max(keys, 0) + SPARE_KEYS * features.lengths_array for keys in lengths)])
+        self._k_offsets = offsets
         if problem.kind.ragged and features.lengths_array:
             self._integers("lengths", [keys if keys < 0 else keys - features.appended for keys in lengths])
         if problem.varlen and not (problem.page_size and features.lengths_array):

@@ -71,6 +71,8 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, dtype: str, variant: Variant | None = None, fp8_out: str = "bf16") -> "Arithmetic":
         """That of this variant, or with none that of any kernel for these inputs."""
+        if variant and variant.kind.backward and variant.family == "simt":
+            return cls("fp32", "fp32" if dtype == "tf32" else dtype, 0)
         if dtype != "fp8":
             return cls(dtype, dtype, 0)
         if variant is None:
@@ -91,6 +93,14 @@ class Head(NamedTuple):
     slope: float = 0.0
     sink: float = -math.inf
     value_scale: float = 1.0
+    keys: NDArray[Any] | None = None  # if K and V hold only some keys, their indices; the problem then gives the length
+
+
+class Logits(NamedTuple):
+    values: Floats  # -inf where hidden; the sink is the last column
+    slip: Floats  # a bound on each one's error in fp32
+    tanh: Floats  # under a cap, each score's, with no sink
+    tanh_slip: Floats
 
 
 class Expected(NamedTuple):
@@ -103,11 +113,11 @@ class Expected(NamedTuple):
 
     def error_ratios(self, out: NDArray[Any], lse: NDArray[Any]) -> Floats:
         """Each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
-        ratios = _ratio(out, self.out, self.out_tolerance).max(axis=-1)
-        return np.asarray(np.maximum(ratios, _ratio(lse, self.lse, self.lse_tolerance)))
+        ratios = error_ratio(out, self.out, self.out_tolerance).max(axis=-1)
+        return np.asarray(np.maximum(ratios, error_ratio(lse, self.lse, self.lse_tolerance)))
 
 
-def _ratio(actual: NDArray[Any], exact: Floats, tolerance: Floats) -> Floats:
+def error_ratio(actual: NDArray[Any], exact: Floats, tolerance: Floats) -> Floats:
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         actual = actual.astype(np.float64)
         ratio = np.where(actual == exact, 0, np.abs(actual - exact) / tolerance)
@@ -125,10 +135,10 @@ def hides(mask: NDArray[Any]) -> NDArray[np.bool_]:
 
 def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
     """The problem gives the causal mask, the window and the cap. The head gives the lengths."""
-    logits, slip = _logits(problem, head, arithmetic.dtype)
+    logits, slip, *_ = logits_of(problem, head, arithmetic.dtype)
     visible = logits[:, :-1] > -np.inf
     v = np.concatenate([head.value_scale * head.v.astype(np.float64), np.zeros((1, head.v.shape[1]))])
-    top, log_total = _log_sum(logits)
+    top, log_total = log_sum(logits)
     below = logits - top
     p = np.exp(below - log_total)
     out = p @ v
@@ -137,13 +147,12 @@ def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
 
     # Each logit is shifted by the maximum and exponentiated, which leaves an error `slip` in its exponent.
     slip += FP32_ULP * (4 - np.where(below > -np.inf, below, 0))
-    least, most = (np.add(*_log_sum(below + sign * slip)) for sign in (-1, 1))
+    least, most = (np.add(*log_sum(below + sign * slip)) for sign in (-1, 1))
     moved = np.exp(np.minimum(below + slip - least, LARGEST_EXPONENT)) * -np.expm1(-slip)
     from_scores = moved @ np.abs(v) + moved.sum(axis=1, keepdims=True) * np.abs(out)
 
-    # Sums over the keys round at random, and on tensor cores they also lose up to one ulp at every step.
     keys = visible.sum(axis=1, keepdims=True)
-    drift = FP32_ULP * (4 + 2 * np.sqrt(keys) + (0 if arithmetic.dtype == "fp32" else keys / 8))
+    drift = sum_error(keys, arithmetic.dtype)
     relative = UNIT[arithmetic.dtype] + np.zeros_like(p)
     if arithmetic.dtype == "fp8":
         # The largest weight is a power of two, and no weight near it rounds by more than its distance from it.
@@ -158,23 +167,35 @@ def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
     return Expected(out, out_tolerance * (keys > 0), lse, lse_tolerance[:, 0] * counts)
 
 
-def _log_sum(exponents: Floats) -> tuple[Floats, Floats]:
+def sum_error(terms: NDArray[Any], dtype: str) -> Floats:
+    """Relative to the terms' magnitudes. Sums round at random, and tensor cores also lose up to an ulp at each step."""
+    return np.asarray(FP32_ULP * (4 + 2 * np.sqrt(terms) + (0 if dtype == "fp32" else terms / 8)))
+
+
+def dot_error(channels: int) -> float:
+    """The same for a dot product and its scaling, without tensor cores."""
+    return FP32_ULP * (2 + 1.5 * math.sqrt(channels))
+
+
+def log_sum(exponents: Floats) -> tuple[Floats, Floats]:
     """Each row's maximum, and the log of its sum of exponentials relative to that. Both are 0 for a row of -inf."""
     top = exponents.max(axis=1, keepdims=True)
     top[top == -np.inf] = 0
     return top, np.log(np.maximum(np.exp(exponents - top).sum(axis=1, keepdims=True), 1))
 
 
-def _logits(problem: Problem, head: Head, dtype: str) -> tuple[Floats, Floats]:
-    """The logits, -inf where hidden, and a bound on each one's error in fp32. The sink is the last column."""
+def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
     q, k = head.q.astype(np.float64), head.k.astype(np.float64)
-    logits, slip = head.scale * (q @ k.T), abs(head.scale) * _product_error(q, k, dtype)
+    logits, slip = head.scale * (q @ k.T), abs(head.scale) * product_error(q, k, dtype)
+    tanh = tanh_slip = np.empty(0)
     if cap := problem.softcap:
         steepest = 1 - np.tanh(np.maximum(np.abs(logits) - slip, 0) / cap) ** 2
         logits = cap * np.tanh(logits / cap)
         slip = steepest * slip + 4 * FP32_ULP * np.abs(logits)
+        tanh, tanh_slip = logits / cap, slip / cap
 
-    ahead = np.arange(len(k)) - (head.rows + diagonal(problem, head.seqlen_q, len(k)))[:, None]
+    keys, seqlen_k = (np.arange(len(k)), len(k)) if head.keys is None else (head.keys, problem.seqlen_k)
+    ahead = keys - (head.rows + diagonal(problem, head.seqlen_q, seqlen_k))[:, None]
     left, right = problem.reach
     hidden = (ahead < -left) | (ahead > right)
     terms = [-head.slope * np.abs(ahead)] if problem.alibi else []
@@ -190,12 +211,13 @@ def _logits(problem: Problem, head: Head, dtype: str) -> tuple[Floats, Floats]:
 
     sink = np.full((len(q), 1), head.sink)
     sink_slip = 2 * FP32_ULP * np.abs(np.where(sink > -np.inf, sink, 0))
-    return np.hstack([np.where(hidden, -np.inf, logits), sink]), np.hstack([np.where(hidden, 0, slip), sink_slip])
+    logits, slip = np.where(hidden, -np.inf, logits), np.where(hidden, 0, slip)
+    return Logits(np.hstack([logits, sink]), np.hstack([slip, sink_slip]), tanh, tanh_slip)
 
 
-def _product_error(q: Floats, k: Floats, dtype: str) -> Floats:
+def product_error(q: Floats, k: Floats, dtype: str) -> Floats:
     """In Q·K and its scaling. Roundings cancel in part, but truncations of terms of one sign add up."""
-    error = FP32_ULP * (2 + 1.5 * math.sqrt(q.shape[1])) * (np.abs(q) @ np.abs(k).T)
+    error = dot_error(q.shape[1]) * (np.abs(q) @ np.abs(k).T)
     if adder := _ADDERS.get(dtype):
         partial = np.zeros_like(error)
         for at in range(0, q.shape[1], adder.span):

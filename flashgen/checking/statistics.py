@@ -3,29 +3,52 @@
 import collections
 from typing import Any
 
+from flashgen.checking.backward.inputs import given_for
 from flashgen.checking.cases import problem_of, tile_tokens
-from flashgen.checking.gate import run_case
+from flashgen.checking.gate import run_backward_case, run_case
 from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, sass
+from flashgen.devices import Launcher
 from flashgen.devices.emulated import EmulatedDevice
 from flashgen.kernels import Variant
+from flashgen.launch import Launch
+
+
+class _Counting(EmulatedDevice):
+    """It keeps the count of the main kernel, whatever is launched after it."""
+
+    conflicts = 0
+
+    def bind(self, binary: Binary, launch: Launch) -> Launcher:
+        launcher = super().bind(binary, launch)
+
+        def counted(*arguments: int) -> None:
+            launcher(*arguments)
+            assert self.stats is not None
+            self.conflicts = sum(self.stats.bank_conflicts.values())
+
+        return counted if launch.entry.startswith("attention_") else launcher
 
 
 def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
-    """The extra shared-memory wavefronts of one more unmasked tile of keys, counted on the emulator."""
-    device = EmulatedDevice("emu", variant.gpu)
+    """The extra shared-memory wavefronts of one more unmasked step of the main loop, counted on the emulator."""
+    device, kind, m, n = _Counting("emu", variant.gpu), variant.kind, variant.block_m, variant.block_n
     counts = []
     for tiles in (1, 2):
-        keys = variant.block_m + tiles * variant.block_n
-        case = Case("normal", problem_of(variant.kind, seqlen_q=tile_tokens(variant), seqlen_k=keys), 1.0)
-        run_case(device, variant, binary, case, case.inputs())
-        assert device.stats is not None
-        counts.append(sum(device.stats.bank_conflicts.values()))
+        if kind.backward:
+            queries = (tiles + kind.causal * -(-n // m)) * m
+            problem = problem_of(kind, heads=1, seqlen_q=queries, seqlen_k=n, causal=kind.causal and "top_left")
+            inputs = (case := Case("normal", problem, 1.0)).inputs()
+            run_backward_case(device, variant, binary, case, inputs, given_for(case, inputs))
+        else:
+            case = Case("normal", problem_of(kind, seqlen_q=tile_tokens(variant), seqlen_k=m + tiles * n), 1.0)
+            run_case(device, variant, binary, case, case.inputs())
+        counts.append(device.conflicts)
     return counts[1] - counts[0]
 
 
 def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None:
-    """What a thread executes for one unmasked tile of keys, or None for a kernel without tensor cores."""
+    """What a thread executes in one unmasked step, or None for a kernel without tensor cores."""
     loop = sass.main_loop(sass.disassemble(binary.cubin))
     if not loop:
         return None

@@ -19,6 +19,7 @@ REPEATS = 4
 GPU_SECONDS = 60.0
 EMULATOR_SECONDS = 900.0
 HASHED_BYTES_PER_SECOND = 1e8  # on a slow host, the download included
+SAMPLED_ELEMENTS_PER_SECOND = 2e6  # of Q and dO, in float64 on such a host
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class Verdict:
 def deadline(device: Device, kernel_ms: float = 0) -> float:
     """Seconds after which a job that should keep the GPU busy for `kernel_ms` is taken to hang."""
     return GPU_SECONDS + 20 * kernel_ms / 1000 if device.has_clock else EMULATOR_SECONDS
+
+
+def sampling_seconds(problem: Problem) -> float:
+    """For the reference of a few rows of each gradient, which visits every query of two groups of heads."""
+    if not problem.backward:
+        return 0
+    rows = problem.seqlen_q * (2 * problem.kind.group + problem.batch * problem.sinks)
+    elements = rows * (problem.head_dim + problem.value_dim)
+    return elements / SAMPLED_ELEMENTS_PER_SECOND + problem.nbytes / HASHED_BYTES_PER_SECOND
 
 
 def run_gate(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
@@ -69,10 +79,9 @@ def verify(
     """Run the gate and store its verdict. Raises DeviceError if the kernel could not be tried."""
     seconds = deadline(device)
     if problem and device.has_clock:
-        runs = REPEATS + 1
-        seconds = (
-            deadline(device, runs * variant.estimate(problem).ms) + runs * problem.nbytes / HASHED_BYTES_PER_SECOND
-        )
+        runs = (REPEATS + 1) * (2 if problem.backward else 1)
+        seconds = deadline(device, runs * variant.estimate(problem).ms) + sampling_seconds(problem)
+        seconds += runs * problem.nbytes / HASHED_BYTES_PER_SECOND
     try:
         ratio = worker.run(seconds, run_gate, variant, binary, level, problem)
         verdict = Verdict(True, level, device.executor, error_ratio=round(ratio, 3))

@@ -1,50 +1,57 @@
 """A problem at its full size on the device: for timing, and for checks that small cases cannot make."""
 
 import contextlib
+import functools
 import hashlib
-import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.checking.backward.samples import GradientSamples
 from flashgen.checking.cases import problem_of, tile_tokens
-from flashgen.checking.compact import Compact
+from flashgen.checking.compact import Compact, sampled
 from flashgen.checking.inputs import with_features
 from flashgen.checking.layout import POISON
 from flashgen.checking.reference import Arithmetic, Expected, Head, expected, rounded
-from flashgen.compiler import Binary
+from flashgen.compiler import Binary, compile_source
 from flashgen.devices import Device, Launcher
-from flashgen.errors import KernelError
-from flashgen.kernels import Variant
+from flashgen.errors import DeviceError, KernelError
+from flashgen.kernels import Variant, variants
 from flashgen.problem import Problem
 
 POOL_ROWS = 4099  # a prime, so that no tile or head lines up with the repetition
-SAMPLED_ROWS = 6
 DOWNLOAD_BYTES = 2**26
+CROWDED_KEY_TILES = 5
 
 
 class Workload:
-    """A problem's compact arrays, `copies` times over. Of Q, K and V the host holds only a pool of rows that repeat.
+    """A problem's compact arrays, `copies` times over. The host holds only a pool of the inputs' rows, which repeat.
 
-    Each of `calls` has the addresses of one copy, in the order of `compact.arrays`.
+    Each of `calls` has the addresses of one copy, in the order of `compact.arrays`. For a backward pass, O and the LSE
+    hold the results of the forward one.
     """
 
     def __init__(self, device: Device, compact: Compact, copies: int = 1) -> None:
         self._device, self.compact = device, compact
         problem, random = compact.problem, np.random.default_rng(0)
         self._pools = {}
-        for name, dim in zip("qkv", (problem.head_dim, problem.head_dim, problem.value_dim), strict=True):
+        self._dims = {"q": problem.head_dim, "k": problem.head_dim, "v": problem.value_dim}
+        self._dims |= {"dout": problem.value_dim} if problem.backward else {}
+        for name, dim in self._dims.items():
             pool = np.zeros((POOL_ROWS, compact.arrays[name].shape[-1]))
             pool[:, :dim] = random.standard_normal((POOL_ROWS, dim))
             self._pools[name] = rounded(pool, problem.dtype)
+        self._samples: dict[tuple[Arithmetic, bool], GradientSamples] = {}
         self._allocations: list[int] = []
         self._scratch = (0, 0)  # its address and size
         self.calls: list[list[int]] = [[] for _ in range(copies)]
         try:
             for name, array in compact.arrays.items():
-                step = -(-array.nbytes // 256) * 256  # each copy starts where a fresh allocation could
+                step = self._step(name)
                 at = self._allocate(step * copies)
                 for i, call in enumerate(self.calls):
                     call.append(at + i * step)
@@ -52,6 +59,8 @@ class Workload:
                     device.upload(at, values.view(np.uint8).ravel()[: array.nbytes])
                     self._repeat(at, values.nbytes, array.nbytes)
                     self._repeat(at, step, step * copies)
+            if problem.backward:
+                self._attend()
         except BaseException:
             self.close()
             raise
@@ -60,9 +69,10 @@ class Workload:
         """Of the first copy of an array."""
         return self.calls[0][list(self.compact.arrays).index(name)]
 
-    def bind(self, variant: Variant, binary: Binary) -> Launcher:
+    def bind(self, variant: Variant, binary: Binary, deterministic: bool = False) -> Launcher:
         """A function of a stream and one of `calls`."""
-        schedule = variant.schedule(self.compact.problem, self.compact.call)
+        problem = replace(self.compact.problem, backward=variant.kind.backward)
+        schedule = variant.schedule(problem, replace(self.compact.call, deterministic=deterministic))
         run = schedule.bind(lambda launch: self._device.bind(binary, launch), list(self.compact.arrays))
         if schedule.scratch_bytes > self._scratch[1]:  # candidates run one at a time, so they share it
             self._scratch = self._allocate(2 * schedule.scratch_bytes), 2 * schedule.scratch_bytes
@@ -71,45 +81,74 @@ class Workload:
 
     def run_fresh(self, launcher: Launcher) -> None:
         """One launch on poisoned outputs and scratch, so that no earlier kernel can fill this one's gaps."""
-        for at, size in *self._outputs(), self._scratch:
+        for at, size in *self._spans(self.compact.outputs), self._scratch:
             if size:
                 self._device.fill(at, np.uint8(POISON), size)
         launcher(0, *self.calls[0])
         self._device.synchronize()
 
-    def expected(self, batch: int, head: int, rows: NDArray[Any], variant: Variant | None = None) -> Expected:
-        """The exact results for some rows of one head, with the tolerance for this variant or for any kernel."""
+    def pooled(self, name: str, places: NDArray[Any]) -> NDArray[Any]:
+        """Some rows of Q, K, V or dO."""
+        return np.asarray(self._pools[name][places % POOL_ROWS, : self._dims[name]])
+
+    def head(self, batch: int, head: int, rows: NDArray[Any], keys: NDArray[Any] | None = None) -> Head:
+        """Some rows of one head, with all their keys or with these."""
         compact, problem = self.compact, self.compact.problem
         kv_head = head // problem.kind.group
-        keys = compact.key_rows(batch, kv_head) % POOL_ROWS
-        q = self._pools["q"][compact.query_rows(batch, head, rows) % POOL_ROWS, : problem.head_dim]
-        k, v = self._pools["k"][keys, : problem.head_dim], self._pools["v"][keys, : problem.value_dim]
-        plain = Head(q, k, v, rows, problem.seqlen_q, 1 / math.sqrt(problem.head_dim))
+        places = compact.key_rows(batch, kv_head, keys)
+        q = self.pooled("q", compact.query_rows(batch, head, rows))
+        plain = Head(q, self.pooled("k", places), self.pooled("v", places), rows, problem.seqlen_q, compact.scale)
         whole = with_features(plain, compact.small, batch, head, kv_head)
-        return expected(problem, whole, Arithmetic.of(problem.dtype, variant))
+        if keys is None:
+            return whole
+        return whole._replace(keys=keys, mask=None if whole.mask is None else whole.mask[:, keys])
+
+    def expected(self, batch: int, head: int, rows: NDArray[Any], variant: Variant | None = None) -> Expected:
+        """The exact O and LSE for some rows of one head, with the tolerance for this variant or for any kernel."""
+        problem = self.compact.problem
+        return expected(problem, self.head(batch, head, rows), Arithmetic.of(problem.dtype, variant))
+
+    def read(self, name: str, first: int, count: int) -> NDArray[Any]:
+        """Adjacent elements of an array's first copy."""
+        values = np.empty(count, self.compact.arrays[name].dtype)
+        self._device.download(self.address(name) + first * values.itemsize, values.view(np.uint8))
+        return values
+
+    def gather(self, name: str, at: int, places: NDArray[Any]) -> NDArray[Any]:
+        """Some rows of an array at this address that is laid out as the named one is."""
+        shape, dtype = self.compact.arrays[name]
+        values = np.empty((len(places), 1 if name in ("lse", "dsinks") else shape[-1]), dtype)
+        for place, into in zip(places, values, strict=True):
+            self._device.download(at + int(place) * into.nbytes, into.view(np.uint8))
+        return values
 
     def output_rows(self, at: int, batch: int, head: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Some rows of one head, from an array at this address that is laid out as O is."""
-        (*_, width), dtype = self.compact.arrays["o"]
-        values = self._gather(at, self.compact.query_rows(batch, head, rows), width, dtype)
-        return values[:, : self.compact.problem.value_dim]
+        return self.gather("o", at, self.compact.query_rows(batch, head, rows))[:, : self.compact.problem.value_dim]
+
+    def gradient_error(self, addresses: Mapping[str, int], variant: Variant | None = None) -> float:
+        """The worst ratio of error to tolerance in sampled rows of any of the compact dq, dk, dv and dsinks at these
+        addresses. With no variant they may be any library's, made from its own O and LSE."""
+        key = Arithmetic.of(self.compact.problem.dtype, variant), variant is None
+        if key not in self._samples:
+            self._samples[key] = GradientSamples(self, *key)
+        return self._samples[key].error_ratio(addresses)
 
     def check_samples(self, variant: Variant) -> float:
         """The worst ratio of error to tolerance over some rows of the first and the last head."""
-        problem, worst = self.compact.problem, 0.0
-        rows = np.unique(np.linspace(0, problem.seqlen_q - 1, SAMPLED_ROWS).astype(np.int64))
-        for b, h in {(0, 0), (problem.batch - 1, problem.heads - 1)}:
-            out = self.output_rows(self.address("o"), b, h, rows)
-            lse = self._gather(self.address("lse"), self.compact.lse_places(b, h, rows), 1, np.dtype("f4"))
-            worst = max(worst, float(self.expected(b, h, rows, variant).error_ratios(out, lse[:, 0]).max()))
+        problem = self.compact.problem
+        if problem.backward:
+            worst = self.gradient_error({name: self.address(name) for name in self.compact.outputs}, variant)
+        else:
+            worst = self._forward_error(variant)
         if worst > 1:
             raise KernelError(f"wrong result: a sampled row's error is {worst:.3g} times the tolerance, at {problem}")
         return worst
 
-    def digest(self) -> bytes:
-        """A hash of every bit of O and the LSE."""
+    def digest(self, names: Sequence[str] = ()) -> bytes:
+        """A hash of every bit of these arrays, or of all the outputs."""
         digest = hashlib.sha256()
-        for at, size in self._outputs():
+        for at, size in self._spans(names or self.compact.outputs):
             for start in range(0, size, DOWNLOAD_BYTES):
                 piece = np.empty(min(DOWNLOAD_BYTES, size - start), np.uint8)
                 self._device.download(at + start, piece)
@@ -131,40 +170,67 @@ class Workload:
         self._allocations.append(self._device.allocate(nbytes))
         return self._allocations[-1]
 
-    def _outputs(self) -> list[tuple[int, int]]:
-        """The address and size of the first copy's O and LSE."""
-        return [(self.address(name), self.compact.arrays[name].nbytes) for name in ("o", "lse")]
+    def _step(self, name: str) -> int:
+        """Each copy starts where a fresh allocation could."""
+        return -(-self.compact.arrays[name].nbytes // 256) * 256
+
+    def _spans(self, names: Sequence[str]) -> list[tuple[int, int]]:
+        """The address and size of each one's first copy."""
+        return [(self.address(name), self.compact.arrays[name].nbytes) for name in names]
+
+    def _attend(self) -> None:
+        """By `simt`, which takes rows of any width and rests on no tensor-core instruction."""
+        forward = variants(replace(self.compact.problem, backward=False), self._device.gpu, {"family": "simt"})[0]
+        self._device.fill(self.address("o"), np.uint8(0), self.compact.arrays["o"].nbytes)
+        self.bind(forward, _compiled(forward.source, forward.gpu.target))(0, *self.calls[0])
+        for name in "o", "lse":
+            self._repeat(self.address(name), self._step(name), self._step(name) * len(self.calls))
+        if self._forward_error(forward) > 1:
+            raise DeviceError("the forward kernel that makes O for the backward pass is wrong: run `flashgen doctor`")
+
+    def _forward_error(self, variant: Variant) -> float:
+        problem, worst = self.compact.problem, 0.0
+        rows = sampled(problem.seqlen_q)
+        for b, h in {(0, 0), (problem.batch - 1, problem.heads - 1)}:
+            out = self.output_rows(self.address("o"), b, h, rows)
+            lse = self.gather("lse", self.address("lse"), self.compact.lse_places(b, h, rows))
+            worst = max(worst, float(self.expected(b, h, rows, variant).error_ratios(out, lse[:, 0]).max()))
+        return worst
 
     def _repeat(self, at: int, filled: int, size: int) -> None:
         while filled < size:
             self._device.copy(at + filled, at, min(filled, size - filled))
             filled *= 2
 
-    def _gather(self, at: int, rows: NDArray[Any], width: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        values = np.empty((len(rows), width), dtype)
-        for row, into in zip(rows, values, strict=True):
-            self._device.download(at + int(row) * into.nbytes, into.view(np.uint8))
-        return values
+
+_compiled = functools.cache(compile_source)
 
 
 def crowd(variant: Variant) -> Problem:
     """More blocks than the GPU holds at once, so that they meet each other's leftovers and timing."""
-    return problem_of(
-        variant.kind,
-        batch=variant.gpu.sms * (variant.blocks_per_sm + 1),
-        seqlen_q=tile_tokens(variant),
-        seqlen_k=(variant.tiles_in_flight + 1) * variant.block_n + variant.block_m,
-    )
+    blocks, laps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.tiles_in_flight + 1
+    m, n = variant.block_m, variant.block_n
+    if variant.kind.backward:  # several blocks add to each tile of dQ
+        keys = CROWDED_KEY_TILES * n
+        return problem_of(variant.kind, batch=-(-blocks // CROWDED_KEY_TILES), seqlen_q=laps * m + keys, seqlen_k=keys)
+    return problem_of(variant.kind, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=laps * n + m)
 
 
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:
-    """Sampled rows against float64, and the same bits on every repeat: a race seldom gives them twice."""
+    """Sampled rows against float64, and the same bits on every repeat: a race seldom gives them twice.
+
+    A backward kernel runs both ways, and its dQ has to repeat only when it is deterministic.
+    """
+    worst = 0.0
     with Workload(device, Compact(problem, (variant.width, variant.value_width))) as workload:
-        launcher = workload.bind(variant, binary)
-        workload.run_fresh(launcher)
-        worst, first = workload.check_samples(variant), workload.digest()
-        for _ in range(repeats):
-            workload.run_fresh(launcher)
-            if workload.digest() != first:
-                raise KernelError(f"the same inputs gave different bits on a repeat, at {problem}")
-        return worst
+        for deterministic in (False, True) if problem.backward else (True,):
+            steady = [name for name in workload.compact.outputs if deterministic or name != "dq"]
+            launcher, digests = workload.bind(variant, binary, deterministic), set()
+            for _ in range(repeats + 1):
+                workload.run_fresh(launcher)
+                if not digests or not deterministic:
+                    worst = max(worst, workload.check_samples(variant))
+                digests.add(workload.digest(steady))
+                if len(digests) > 1:
+                    raise KernelError(f"the same inputs gave different bits on a repeat, at {problem}")
+    return worst

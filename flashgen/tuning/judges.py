@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from flashgen.checking import GATE_VERSION, Hang, Worker, deadline, run_gate
+from flashgen.checking import GATE_VERSION, Hang, Worker, deadline, run_gate, sampling_seconds
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, KernelError
@@ -56,7 +56,7 @@ class Measurements(Estimates):
         inherited = self.worker.running
         if not inherited:
             self._require_healthy()
-        seconds = deadline(self.device, 20 * variant.estimate(self.problem).ms)
+        seconds = deadline(self.device, 20 * variant.estimate(self.problem).ms) + sampling_seconds(self.problem)
         try:
             time_ms = self.worker.run(seconds, timer.time_trial, variant, binary, self.problem, best_ms)
         except KernelError as error:

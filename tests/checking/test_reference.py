@@ -36,7 +36,7 @@ def test_the_gate_pairs_each_query_head_with_its_keys():
     inputs, (out, lse) = Inputs(problem_of(q, k), 0.125, q, k, v), plain_attention(q, k, v)
     assert worst_error(inputs, out, lse, Arithmetic.of("fp16")).ratio < 1e-6
     out[1, 3, 4] = out[1, 3, 1]
-    assert worst_error(inputs, out, lse, Arithmetic.of("fp16"))[1:] == (1, 4, 3)
+    assert worst_error(inputs, out, lse, Arithmetic.of("fp16"))[1:4] == (1, 4, 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

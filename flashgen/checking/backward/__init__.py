@@ -1,0 +1,1 @@
+"""What the gate needs for backward kernels, beyond what it shares with forward ones."""

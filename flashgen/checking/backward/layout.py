@@ -1,0 +1,57 @@
+"""Where a backward case's values lie in memory."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashgen.checking.backward.inputs import Given
+from flashgen.checking.inputs import Case, Inputs
+from flashgen.checking.layout import Guarded, Layout
+from flashgen.errors import KernelError
+from flashgen.kernels import Strides, Variant
+
+Gradients = dict[str, list[NDArray[Any]]]  # by buffer name, (rows, heads, dim) for each sequence
+
+
+class GradientLayout(Layout):
+    def __init__(self, variant: Variant, case: Case, inputs: Inputs, given: list[Given]) -> None:
+        super().__init__(variant, case, inputs)
+        problem = case.problem
+        for name, like in ("dout", "o"), ("dq", "q"), ("dk", "k"), ("dv", "v"):
+            self._tensor(name, *self.buffers[like].values.shape[:2])
+        self._fill_rows("dout", [sequence.dout for sequence in given])
+        self._fill_rows("o", [sequence.out for sequence in given])
+        for name in ("lse", "dlse") if case.backward.dlse else ("lse",):
+            self.buffers[name] = Guarded.blank(self.buffers["lse"].values.size, np.float32)
+            for into, sequence in zip(self._by_sequence(self.buffers[name].values), given, strict=False):
+                into[...] = getattr(sequence, name)
+        self.outputs = ["dq", "dk", "dv"]
+        strides = [Strides(*self.buffers[name].strides[:3]) for name in ("dout", *self.outputs)]
+        self.call = replace(self.call, gradient_strides=strides, deterministic=case.backward.deterministic)
+        if problem.sinks:
+            self.outputs.append("dsinks")
+            self.buffers["dsinks"] = Guarded.blank(problem.heads, np.float32)
+
+    def gradients(self) -> Gradients:
+        """Raises KernelError unless the rows that belong to no sequence are zero."""
+        problem, inputs = self._case.problem, self._inputs
+        found: Gradients = {}
+        for name in self.outputs:
+            values = self.buffers[name].take_values("output")
+            if name == "dsinks":
+                found[name] = [values.reshape(1, -1, 1)]
+                continue
+            values = values[..., : problem.value_dim if name == "dv" else problem.head_dim]
+            if not problem.varlen:
+                found[name] = list(values)
+                continue
+            starts, sequences = (self._q_offsets, inputs.q) if name == "dq" else (self._k_offsets, inputs.k)
+            places = [slice(starts[b], starts[b] + len(sequences[b])) for b in range(problem.batch)]
+            found[name] = [values[0, place].copy() for place in places]
+            for place in places:
+                values[0, place] = 0
+            if len(rows := np.flatnonzero(values[0].astype(np.float32).any(axis=(1, 2)))):
+                raise KernelError(f"wrong result: packed row {rows[0]} of {name} is in no sequence, and is not zero")
+        return found

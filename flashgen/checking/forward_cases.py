@@ -1,0 +1,179 @@
+"""Which cases a forward variant must pass. Their lengths sit at its own tile edges, and wrap its pipeline."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flashgen.checking.inputs import Case, Features, Recipe
+from flashgen.kernels import Variant
+from flashgen.problem import Causal, Problem, ProblemClass, Window
+
+HUGE_SCALE = 1000.0  # takes scores to where one ulp of the scaled maximum overflows an exponential
+WIDE_WINDOW = (2**24, -1)
+LOOSE_CAP, TIGHT_CAP = 2.0**20, 2.5
+HAYSTACK_TILES = 12
+MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
+
+
+def problem_of(kind: ProblemClass, **fields: Any) -> Problem:
+    """A problem of the class. By default it has one KV head, and a window and a cap that change next to nothing."""
+    defaults = {
+        **{name: value for name, value in kind._asdict().items() if name != "group"},
+        "heads": kind.group if kind.ragged else 1,  # any other kernel serves every group size
+        "kv_heads": 1,
+        "window": WIDE_WINDOW if kind.window else None,
+        "softcap": LOOSE_CAP if kind.softcap else 0,
+    }
+    return Problem(**defaults | fields)
+
+
+def tile_tokens(variant: Variant) -> int:
+    """The queries of one head that a tile holds."""
+    return max(variant.block_m // variant.pack, 1)
+
+
+class Maker:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.kind = variant, variant.kind
+        kind = self.kind
+        self.m, self.n = tile_tokens(variant), variant.block_n
+        self.few = min(self.m + 1, 3)
+        self.usual = 1 / math.sqrt(kind.head_dim)
+        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if kind.causal else 0)  # that many unmasked
+        switches = kind.window, kind.softcap, kind.alibi, kind.sinks, kind.mask, kind.ragged, kind.dtype == "fp8"
+        self.featured = any(switches)
+
+    def case(
+        self,
+        recipe: Recipe,
+        seqlen_q: int,
+        seqlen_k: int,
+        *,
+        sizes: tuple[int, int, int] = (1, 1, 1),
+        scale: float | None = None,
+        align: Causal = True,
+        heads_first: bool = False,
+        window: Window = WIDE_WINDOW,
+        uneven: Sequence[tuple[int, int]] = (),
+        **forms: Any,
+    ) -> Case:
+        """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
+        class heeds `uneven`."""
+        kind, (batch, heads, kv_heads), seqlen_q = self.kind, sizes, max(seqlen_q, 1)
+        features = Features(tile=self.n, **forms)
+        lengths = tuple((seqlen_q if kind.kvcache else q, k) for q, k in uneven if kind.ragged)
+        if not kind.kvcache:
+            features = features._replace(appended=0)
+        elif lengths:
+            features = features._replace(lengths_array=True)
+        problem = problem_of(
+            kind,
+            batch=len(lengths) or batch,
+            heads=kv_heads * kind.group if kind.ragged and self.variant.strided else heads,
+            kv_heads=kv_heads,
+            seqlen_q=seqlen_q,
+            seqlen_k=seqlen_k,
+            causal=kind.causal and align,
+            window=window if kind.window else None,
+            softcap=kind.softcap * (TIGHT_CAP if features.strength else LOOSE_CAP),
+        )
+        # With only two SMs left to it, a persistent kernel has more tiles than blocks. Splits need the whole GPU.
+        sm_margin = 0 if self.variant.splits > 1 else max(self.variant.gpu.sms - 2, 0)
+        return Case(recipe, problem, self.usual if scale is None else scale, heads_first, sm_margin, features, lengths)
+
+    def varied(self, seqlen_q: int, seqlen_k: int, strength: float = 1, **options: Any) -> Case:
+        """With every feature of the class at work."""
+        return self.case("varied", seqlen_q, seqlen_k, strength=strength, **options)
+
+    def short_numerics(self) -> Iterator[Case]:
+        yield self.case("falling", self.m + 1, self.wrapped + 1)
+        yield self.case("far", self.m - 1, self.n + 1, sizes=(2, 2, 1), scale=0.07, heads_first=True)
+
+    def more_numerics(self) -> Iterator[Case]:
+        case, m, n, wrapped = self.case, self.m, self.n, self.wrapped
+        # Where a token takes many rows, as many queries as a tile has keys would fill many tiles.
+        beyond = n if self.variant.pack == 1 else min(m, n)
+        yield case("rising", m - 1, wrapped - 1, heads_first=True)
+        yield case("huge", min(m, 8), 2 * n, scale=HUGE_SCALE)
+        yield case("normal", 1, 2 * n + 1, scale=0.0)
+        yield case("needle", m, wrapped, sizes=(1, 2, 2))
+        yield case("shifted", m + max(m, beyond) + 1, n - 1)
+        yield case("peaked", m + beyond + 1, 2 * max(m, n) + 3, scale=-self.usual, align="top_left")
+        yield case("outlier", m + beyond + 1, n, align="top_left", heads_first=True)
+        yield case("peaked", m + 1, m + 2 * n + 1, sizes=(1, 3, 1))
+        yield case("normal", 3, n + 1, sizes=(2, 6, 2))
+        yield case("normal", 1, 1)
+
+    def short_features(self) -> Iterator[Case]:
+        if not self.featured:
+            return
+        kind, m, n, few = self.kind, self.m, self.n, self.few
+        yield self.varied(
+            few,
+            n + 3,
+            sizes=(2, 4, 2),
+            window=(n // 2, 1),
+            uneven=[(few, n + 3), (2, 5)],
+            mask_axes="bhqk",
+            fp8_out="fp16",
+            appended=2,
+        )
+        if kind.window or kind.mask or kind.alibi:
+            yield self._at_window_edges(m - 1, 0, 0, -1, mask_axes="qk", narrow_bias=True)
+        if kind.window:
+            yield self._at_window_edges(0, -2, m - 1, 1, mask_axes="kq", heads_first=True)
+        if kind.mask:
+            yield self.varied(3, 5 * n + 3, sizes=(2, 1, 1), mask_axes="bk")
+        if kind.ragged:
+            # A sequence with no queries has keys that are all NaN, on both sides of one that has.
+            uneven = [(0, 3), (m + 1, n + 1), (0, 2), (1, -1), (2, 2), (1, 2 * n)]
+            queries = m + 1 if kind.varlen else 1
+            yield self.varied(queries, 2 * n, uneven=uneven, lengths_array=True, appended=2, spare_rows=2)
+        if kind.page_size or self.variant.splits > 1:
+            yield self._long(max(2 * min(self.variant.splits, 4) - 1, 3))
+        if kind.dtype == "fp8":
+            yield self.case("haystack", 2, HAYSTACK_TILES * n)
+
+    def more_features(self) -> Iterator[Case]:
+        if not self.featured:
+            return
+        kind, m, n, few = self.kind, self.m, self.n, self.few
+        # Steep slopes, sinks whose exponentials overflow, and rows with no key.
+        yield self.varied(
+            m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.usual, mask_axes="bq", each_batch=False
+        )
+        if kind.ragged:
+            uneven = [(2, 0), (0, 1), (few, 2 * n + 1), (0, 4), (1, n), (0, 0)]
+            yield self.varied(few, 2 * n + 1, uneven=uneven, window=(n, 1), align="top_left", spare_rows=m + 4)
+        if self.variant.splits > 4:
+            yield self._long(self.variant.splits)
+        if kind.window:
+            # Unless it is causal, the first has only a right side. In the second, late rows are past the last key.
+            window = (1, 0) if kind.causal else (-1, n + 1)
+            yield self.varied(m + 2, m + 2 * n, window=window, align="top_left", mask_axes="qk")
+            yield self.varied(2 * m + 1, m + 1, window=(m // 2, -1), align="top_left", mask_axes="bk")
+        if kind.mask:
+            yield self.varied(m + 1, 3 * n, sizes=(1, 2, 1), window=(2 * n, n), mask_axes="hk", narrow_bias=True)
+            yield self.varied(2, n - 1, sizes=(2, 1, 1), mask_axes="bk")  # the first batch is all padding
+        yield self.varied(2, 2 * n + 1, 30, sizes=(1, 2, 2), mask_axes="hqk", narrow_bias=True, each_batch=False)
+        if kind.ragged:
+            yield self.varied(1, n + 2, uneven=[(1, n + 2), (1, 1)] * (1 if kind.kvcache else 3), window=(3, 0))
+
+    def _at_window_edges(self, right_row: int, right_key: int, left_row: int, left_key: int, **options: Any) -> Case:
+        """Each edge of the window of one of the first tile's rows lies so many keys from the start of a tile.
+
+        A kernel works out which tiles it needs from its outermost edges, and which need no mask from its innermost. A
+        slip of one in either shows only where that edge is at a tile's.
+        """
+        m, n = self.m, self.n
+        right = 0 if self.kind.causal else 1
+        diagonal = (4 + math.ceil(m / n)) * n + right_key - right_row - right
+        left = diagonal + left_row - ((2 + left_row // n) * n + left_key)
+        return self.varied(m + 2, diagonal + m + 2, window=(left, right), **options)
+
+    def _long(self, tiles: int) -> Case:
+        """So many tiles of visible keys, or enough to cross a page, beside a sequence that leaves splits empty."""
+        n = self.n
+        keys = max((tiles + self.kind.window) * n, min(self.kind.page_size or 0, MAX_PAGE_TILES * n) + n) - 3
+        queries = min(self.m, 2)
+        return self.varied(queries, keys, uneven=[(queries, keys), (1, 2)], window=(keys - n - 5, 1))

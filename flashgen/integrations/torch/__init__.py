@@ -3,6 +3,19 @@
 `flashgen.attention` does so when it needs them. Import it yourself before loading a program that was exported.
 """
 
-from flashgen.integrations.torch import ops
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ops"]
+from flashgen.integrations.torch import ops as ops
+
+if TYPE_CHECKING:
+    from flashgen.integrations.sdpa import scaled_dot_product_attention
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def __getattr__(name: str) -> Any:
+    """The drop-in builds on this package, so it is imported after it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("flashgen.integrations.sdpa"), name)

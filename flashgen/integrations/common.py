@@ -1,0 +1,68 @@
+"""What the drop-in functions share: their refusals, and the choice of flashgen's call."""
+
+from typing import Any, TypeAlias
+
+import torch
+
+from flashgen.errors import ArgumentError
+from flashgen.integrations.routing import attention, attention_with_kvcache
+
+Tensor: TypeAlias = torch.Tensor
+
+
+def refuse_dropout(name: str, probability: float) -> None:
+    if probability != 0:
+        raise ArgumentError(f"{name} is {probability}, and flashgen has no attention dropout: set it to 0")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return bool(torch.is_grad_enabled()) and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def refuse_gradient(name: str, bias: Tensor | None) -> None:
+    if needs_gradient(bias):
+        raise ArgumentError(
+            f"{name} requires a gradient, which flashgen does not compute: "
+            "freeze or detach it, or use torch.no_grad() for inference"
+        )
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """As autocast would pass it to PyTorch's own attention."""
+    place = tensor.device.type
+    if torch.is_autocast_enabled(place) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(place))
+    return tensor
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    mask: Tensor | None = None,
+    deterministic: bool = False,
+    **options: Any,
+) -> Any:
+    """`flashgen.attention`, but a step of decoding reads K and V once for all the query heads that share them.
+
+    A mask has four axes. Nothing here depends on a length, other than on whether there is one query.
+    """
+    options["deterministic"] = deterministic
+    decoding = q.ndim == k.ndim == v.ndim == 4 and q.shape[1 if layout == "bshd" else 2] == 1
+    if not decoding or options.get("causal") == "top_left" or needs_gradient(q, k, v, options.get("sinks")):
+        return attention(q, k, v, layout=layout, mask=mask, **options)
+    if layout == "bhsd":
+        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, **options).transpose(1, 2)
+    if mask is None:
+        del options["deterministic"]  # which is about gradients
+        return attention_with_kvcache(autocast(q), autocast(k), autocast(v), **options)
+    by_row = any(options.get(name) is not None for name in ("window", "sinks", "alibi_slopes", "return_lse"))
+    if by_row or mask.shape[1] != 1 or q.shape[2] % k.shape[2]:
+        return attention(q, k, v, mask=mask, **options)
+    # The decoding kernels take no mask, so the heads of a group become the rows of one head.
+    rows = q[:, 0].unflatten(1, (k.shape[2], -1))
+    options["causal"] = False
+    out = attention(rows, k.transpose(1, 2), v.transpose(1, 2), layout="bhsd", mask=mask, **options)
+    return out.flatten(1, 2).unsqueeze(1)

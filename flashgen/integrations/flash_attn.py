@@ -1,0 +1,211 @@
+"""Drop-ins for the functions of flash-attn 2, with its argument order, defaults and returns."""
+
+from typing import Any
+
+import torch
+
+from flashgen.errors import ArgumentError
+from flashgen.integrations.common import Tensor, attend, refuse_dropout, refuse_gradient
+from flashgen.integrations.flash_attn_cache import Cache
+from flashgen.integrations.routing import attention_varlen
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flashgen.attention` of (batch, seqlen, heads, head_dim) tensors. `dropout_p` must be 0.
+
+    With `return_attn_probs` it returns the output, the LSE, and an empty tensor in place of the dropout mask.
+    """
+    refuse_dropout("dropout_p", dropout_p)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    result = attend(q, k, v, deterministic=deterministic, **options)
+    return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` of a (batch, seqlen, 3, heads, head_dim) tensor."""
+    q, k, v = _unpack("qkv", qkv, "batch", "seqlen")
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *rest)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with K and V in a (batch, seqlen, 2, heads, head_dim) tensor."""
+    k, v = _unpack("kv", kv, "batch", "seqlen")
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *rest)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flashgen.attention_varlen` of (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
+    refuse_dropout("dropout_p", dropout_p)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table)
+    result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, **options)
+    return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` of a (total, 3, heads, head_dim) tensor."""
+    q, k, v = _unpack("qkv", qkv, "total")
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with K and V in a (total, 2, heads, head_dim) tensor."""
+    k, v = _unpack("kv", kv, "total")
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`flashgen.attention_with_kvcache`. There is no fused rotary, so `rotary_interleaved` has nothing to act on.
+
+    Args:
+        cache_batch_idx: (batch,), the row of the cache that each sequence uses.
+        cache_leftpad: (batch,), where each sequence starts in its row. `cache_seqlens` counts this padding too.
+        num_splits: 0 lets flashgen split the keys among blocks, and 1 does not.
+    """
+    for name, table in (("rotary_cos", rotary_cos), ("rotary_sin", rotary_sin)):
+        if table is not None:
+            raise ArgumentError(f"{name} is given, and flashgen has no fused rotary: rotate q and k before the call")
+    if num_splits not in (0, 1):
+        raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for no splitting")
+    cache = Cache(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
+    result = cache.attend_unsplit(q, k, v, **options) if num_splits else cache.attend(q, k, v, **options)
+    return _with_lse(*result) if return_softmax_lse else result
+
+
+def _options(
+    scale: float | None, causal: bool, window: tuple[int, int], softcap: float, slopes: Tensor | None, return_lse: bool
+) -> dict[str, Any]:
+    refuse_gradient("alibi_slopes", slopes)
+    return {
+        "scale": scale,
+        "causal": bool(causal),
+        "window": tuple(max(side, -1) for side in window),  # any negative side is no limit
+        "softcap": softcap,
+        "alibi_slopes": slopes,
+        "return_lse": return_lse,
+    }
+
+
+def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """flash-attn 2 passes no gradient through the LSE, and gives +inf for a row that sees no key."""
+    return out, lse.detach().masked_fill(lse == -torch.inf, torch.inf)
+
+
+def _unpack(name: str, packed: Tensor, *rows: str) -> Any:
+    """The name has one letter for each tensor."""
+    if packed.ndim != len(rows) + 3 or packed.shape[-3] != len(name):
+        axes = ", ".join((*rows, str(len(name)), "heads", "head_dim"))
+        raise ArgumentError(f"{name} has shape {tuple(packed.shape)}: it must be ({axes})")
+    return packed.unbind(-3)

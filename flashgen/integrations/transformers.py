@@ -1,0 +1,153 @@
+"""flashgen as an attention implementation of Hugging Face Transformers."""
+
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
+from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
+from flashgen.integrations.routing import attention_varlen, attention_with_kvcache
+
+__all__ = ["register"]
+
+NAME = "fgen"  # Transformers takes any name with "flash" in it for a build of flash-attn
+
+# A model forwards every keyword that it was called with, and most mean nothing here. These ask for more than attention
+# over the keys that are given, as does any other that the model's own eager attention takes.
+_UNSERVED = "output_attentions", "head_mask", "alibi_slopes", "block_indices", "block_table", "k_cache", "v_cache"
+
+
+def register() -> None:
+    """Makes `attn_implementation="fgen"` available to every model. Calling it again changes nothing."""
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(*args: Any, **kwargs: Any) -> Mask:
+    config = kwargs.get("config")
+    if not torch.compiler.is_compiling() and _has_its_own_attention(type(config)):
+        warnings.warn(
+            f"attn_implementation={NAME!r} has no effect on {config.model_type} models, "  # type: ignore[union-attr]
+            "which never call Transformers' attention interface: they run their own attention",
+            FlashgenWarning,
+            stacklevel=1,
+        )
+    return make_mask(*args, **kwargs)
+
+
+def _has_its_own_attention(config: type) -> bool:
+    module = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
+    if module is None or ".modeling_" not in module.__name__ or hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return False
+    return any(name.endswith("Attention") for name in vars(module))
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The function of Transformers' attention interface: heads come before tokens in, and after them out.
+
+    As in eager attention, a mask says all there is to say about causality and windows.
+    """
+    refuse_dropout("the model's attention dropout", dropout)
+    refuse_gradient("position_bias", position_bias)
+    refuse_gradient("attention_mask", attention_mask)
+    for name in (*_UNSERVED, *_eager_keywords(type(module).__module__)):
+        if others.get(name) is not None and others[name] is not False:
+            raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
+
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if q.shape[0] != k.shape[0]:  # learned queries are shared by the batch
+        q = q.expand(k.shape[0], -1, -1, -1)
+    if attention_mask is None:
+        window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
+        pattern = Pattern(getattr(module, "is_causal", False) if is_causal is None else is_causal, window)
+    else:
+        plain = position_bias is None and cu_seq_lens_q is None and not needs_gradient(q, k, v, s_aux)
+        pattern = _pattern(attention_mask, q, k, plain)
+    if pattern.keys is not None:
+        k, v = k[:, : pattern.keys], v[:, : pattern.keys]
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
+        pattern = pattern._replace(offsets_q=cu_seq_lens_q, offsets_k=cu_seq_lens_k, longest=max_length_q)
+
+    options: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window, "scale": scaling, "softcap": softcap}
+    options["sinks"] = s_aux
+    if pattern.lengths is not None:
+        return attention_with_kvcache(q, k, v, cache_seqlens=pattern.lengths, **options), None
+    options["deterministic"] = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    if pattern.offsets_q is not None and pattern.visible is None and position_bias is None:
+        options.update(max_seqlen_q=pattern.longest or q.shape[1], max_seqlen_k=pattern.longest or q.shape[1])
+        out = attention_varlen(
+            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), pattern.offsets_q, pattern.offsets_k, **options
+        )
+        return out.unflatten(0, q.shape[:2]), None
+    return attend(q, k, v, mask=_combined(pattern, position_bias, q), **options), None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _eager_keywords(model: str) -> tuple[str, ...]:
+    eager = getattr(sys.modules.get(model), "eager_attention_forward", None)
+    return () if eager is None else tuple(inspect.signature(eager).parameters)
+
+
+def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> Pattern:
+    if isinstance(mask, Mask):
+        pattern = mask.pattern
+        fits = mask.shape[2:] == (q.shape[1], k.shape[1]) or all(field is None or field is False for field in pattern)
+        if mask.built is None and fits and (pattern.lengths is None or takes_lengths):
+            return pattern
+        mask = mask.dense()
+    if not mask.is_floating_point() and (mask.dtype != torch.bool or mask.ndim != 4):
+        raise ArgumentError(
+            f"attention_mask is {mask.dtype} of shape {tuple(mask.shape)}: pass a 2D padding mask to the model, "
+            "or a 4D mask of bools or floats"
+        )
+    return Pattern(visible=mask)
+
+
+def _check_packing(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, q: Tensor, k: Tensor) -> None:
+    if cu_seq_lens_q is None or cu_seq_lens_k is None or q.shape[1] != k.shape[1]:
+        raise ArgumentError(
+            "cu_seq_lens_q and cu_seq_lens_k are served together, for self-attention with nothing cached: "
+            "leave them out and pad the batch"
+        )
+
+
+def _combined(pattern: Pattern, bias: Tensor | None, q: Tensor) -> Tensor | None:
+    """One mask with four axes, for all that the flags do not say."""
+    parts = [part[..., : pattern.keys] for part in (pattern.visible, bias) if part is not None]
+    if pattern.offsets_q is not None:
+        rows = torch.arange(q.shape[0] * q.shape[1], device=q.device).view(q.shape[:2])
+        of_q, of_k = (torch.searchsorted(ends, rows, right=True) for ends in (pattern.offsets_q, pattern.offsets_k))
+        parts.append(of_q[:, None, :, None] == of_k[:, None, None, :])
+    if not parts:
+        return None
+    kept = [part for part in parts if part.dtype == torch.bool]
+    added = [part if part.dtype == q.dtype else part.float() for part in parts if part.dtype != torch.bool]
+    mask = sum(added[1:], added[0]) if added else kept.pop()
+    for part in kept:
+        mask = torch.where(part, mask, -torch.inf if added else False)
+    return mask.view((1,) * (4 - mask.ndim) + tuple(mask.shape))

@@ -1,0 +1,197 @@
+"""Transformers' masks in the forms that flashgen's kernels are fast at.
+
+Transformers describes a mask as a function of indices, built from a few known parts. The known parts become flags, and
+anything else is evaluated into a dense mask.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import masking_utils as masking
+
+from flashgen.integrations.common import Tensor
+
+Function = Callable[..., Any]
+
+# Closures from one factory share their code.
+_AND = masking.and_masks().__code__
+_LAST_KEYS = masking.sliding_window_overlay(1).__code__
+_NEAR_KEYS = masking.sliding_window_bidirectional_overlay(1).__code__
+_SAME_SEQUENCE = masking.packed_sequence_mask_function(None).__code__
+_BY_POSITION = masking.remap_positions_for_packed_sequence(None, None).__code__
+
+
+class Pattern(NamedTuple):
+    """Which keys each query sees: those that every field allows."""
+
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    keys: int | None = None  # how many are in use; the causal mask and the window align to the last of them
+    lengths: Tensor | None = None  # the same for each sequence, where only the device knows it
+    visible: Tensor | None = None  # a mask with four axes, over all the keys
+    offsets_q: Tensor | None = None  # of packed sequences, in the flattened batch
+    offsets_k: Tensor | None = None
+    longest: int | None = None  # of those sequences
+
+
+class Mask(torch.Tensor):  # type: ignore[misc]
+    """The float mask of eager attention, which is built only if something reads it.
+
+    Models slice, extend and edit their masks, and some add them to scores of their own. They get the real values.
+    Only a mask that reaches the attention function unread is replaced by its pattern.
+    """
+
+    pattern: Pattern
+    build: Callable[[], Tensor]
+    built: Tensor | None
+
+    def dense(self) -> Tensor:
+        if self.built is None:
+            self.built = self.build()
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+            if name in _METADATA:
+                return func(*args, **kwargs)
+            if name in ("contiguous", "detach", "to") and isinstance(args[0], Mask) and args[0].built is None:
+                if name != "to":
+                    return args[0]
+                target = args[0].new_empty(0).to(*args[1:], **kwargs)
+                if target.dtype == args[0].dtype:
+                    return _moved(args[0], target.device)
+        args, kwargs = torch.utils._pytree.tree_map_only(Mask, Mask.dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_METADATA = frozenset("shape size ndim dim numel dtype device requires_grad is_floating_point".split())
+
+
+def _lazy(
+    pattern: Pattern, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any
+) -> Mask:
+    mask: Mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(Mask)
+    mask.pattern, mask.build, mask.built = pattern, build, None
+    return mask
+
+
+def _moved(mask: Mask, device: torch.device) -> Mask:
+    """For a model that is spread over several GPUs."""
+    if device == mask.device:
+        return mask
+    pattern = Pattern(*(field.to(device) if isinstance(field, torch.Tensor) else field for field in mask.pattern))
+    return _lazy(pattern, lambda: mask.build().to(device), mask.shape, mask.dtype, device)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Function = masking.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
+    **hints: Any,
+) -> Mask:
+    """The function of Transformers' mask interface."""
+    if isinstance(q_offset, torch.Tensor):
+        q_offset = q_offset.clone()  # a static cache advances its counter in place
+    where = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    how = {"use_vmap": hints.get("use_vmap", False), "device": device}
+    shape = batch_size, 1, q_length, kv_length
+
+    pattern, complete = _read(mask_function, hints)
+    padding = masking.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if padding is not None:
+        pattern = pattern._replace(visible=padding[:, None, None, kv_offset : kv_offset + kv_length].bool())
+    if pattern.causal or pattern.window:
+        used = q_offset - kv_offset + q_length
+        on_device = isinstance(used, torch.Tensor)
+        aligned = not on_device and (q_length <= used <= kv_length if pattern.causal else used == kv_length)
+        # A compiled step of decoding would be compiled again for each value of an int.
+        changing = on_device or (aligned and q_length == 1 and not hints.get("allow_is_causal_skip", True))
+        if changing and pattern.causal and complete and padding is None:
+            lengths = torch.zeros(batch_size, dtype=torch.int32, device=device)
+            pattern = pattern._replace(lengths=lengths.add_(used))
+        elif aligned and (q_length > 1 or (complete and padding is None)):
+            pattern = pattern._replace(keys=None if used == kv_length else used)
+        else:  # for one query, the dense mask is no larger than the padding
+            pattern, complete = Pattern(), False
+    if not complete or (pattern.offsets_q is not None and (padding is not None or q_length != kv_length)):
+        visible = masking.sdpa_mask(*where, allow_is_causal_skip=False, **how)
+        pattern = pattern._replace(visible=visible, offsets_q=None, offsets_k=None)
+    return _lazy(pattern, functools.partial(masking.eager_mask, *where, dtype=dtype, **how), shape, dtype, device)
+
+
+def _read(function: Function, hints: dict[str, Any]) -> tuple[Pattern, bool]:
+    """A pattern that hides nothing that the function shows, and whether it hides all that the function does."""
+    if torch.compiler.is_compiling():
+        # The compiler cannot look into a closure that holds a tensor. Transformers allows a skip only if there is
+        # none, or for chunks.
+        skips = hints.get("allow_is_causal_skip") or hints.get("allow_is_bidirectional_skip")
+        chunks = getattr(hints.get("config"), "attention_chunk_size", None)
+        plain = function is masking.causal_mask_function or function is masking.bidirectional_mask_function
+        if not plain and (not skips or chunks):
+            return Pattern(), False
+    elif packed := _packed(function):
+        function, offsets = packed
+        causal, window, complete = _flags(function)
+        if not complete:  # the rest is a function of positions, whose flags hold here only within a sequence
+            return Pattern(causal, window), False
+        return Pattern(causal, window, offsets_q=offsets, offsets_k=offsets, longest=int(offsets.diff().max())), True
+    causal, window, complete = _flags(function)
+    return Pattern(causal, window), complete
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _flags(function: Function) -> tuple[bool, tuple[int, int] | None, bool]:
+    causal, complete = False, True
+    lefts, rights = [], []
+    for term in _terms(function):
+        code = getattr(term, "__code__", None)
+        size = _captured(term)["sliding_window"] if code in (_LAST_KEYS, _NEAR_KEYS) else None
+        if term is masking.causal_mask_function:
+            causal = True
+        elif isinstance(size, int) and size > 0:
+            lefts.append(size - 1 if code is _LAST_KEYS else size)
+            rights += [size] if code is _NEAR_KEYS else []
+        elif term is not masking.bidirectional_mask_function:
+            complete = False
+    return causal, (min(lefts), min(rights, default=-1)) if lefts else None, complete
+
+
+def _packed(function: Function) -> tuple[Function, Tensor] | None:
+    """The function within each sequence and the sequences' offsets, if the positions restart."""
+    terms = list(_terms(function))
+    if [getattr(term, "__code__", None) for term in terms] != [_BY_POSITION, _SAME_SEQUENCE]:
+        return None
+    inner, sequences = _captured(terms[0]), _captured(terms[1])["packed_sequence_mask"]
+    if masking.is_tracing(sequences) or inner["position_ids"].shape != sequences.shape:
+        return None
+    # Transformers has just waited for the device, to learn that the rows are packed, so these waits are short.
+    steps = sequences.diff()
+    if not torch.equal(steps, (inner["position_ids"].diff() != 1).to(steps.dtype)):
+        return None
+    starts = torch.nn.functional.pad(steps, (1, 0), value=1).flatten()
+    return inner["mask_function"], torch.nn.functional.pad(starts, (0, 1), value=1).nonzero()[:, 0].int()
+
+
+def _terms(function: Function) -> Iterator[Function]:
+    """The functions that must all be true."""
+    if getattr(function, "__code__", None) is _AND:
+        for part in _captured(function)["mask_functions"]:
+            yield from _terms(part)
+    else:
+        yield function
+
+
+def _captured(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+    return {name: cell.cell_contents for name, cell in cells}

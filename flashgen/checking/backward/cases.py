@@ -10,7 +10,6 @@ from flashgen.kernels import Variant
 
 # One ulp of a score still overflows an exponential, and no gradient overflows fp16 whichever keys the rounding picks.
 HUGE_SCALE, HUGE_GAIN = 4.0, 2.0**-13
-LONG_ROWS = 1100  # more than a block has threads
 
 
 class BackwardMaker(Maker):
@@ -51,8 +50,8 @@ class BackwardMaker(Maker):
         if self.kind.causal or self.kind.window:
             yield self._at_query_edges(0, -1, n - 1, 0)
             yield self._at_query_edges(n - 1, 1, 0, -2)
-        if self.kind.sinks:
-            yield self.varied(LONG_ROWS // 2, 1, sizes=(2, 1, 1), align="top_left", mask_axes="q")
+        if self.kind.sinks:  # their gradient is one sum over every tile of queries
+            yield self.varied(5 * m + 1, 1, sizes=(2, 1, 1), align="top_left", mask_axes="q")
 
     def _at_query_edges(self, first_key: int, first_row: int, last_key: int, last_row: int) -> Case:
         """The first query that sees one key of the first tile, and the last that sees another, each lie so many rows

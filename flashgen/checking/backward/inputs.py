@@ -28,7 +28,7 @@ def given_for(case: Case, inputs: Inputs) -> list[Given]:
     problem, form, random = case.problem, case.backward, np.random.default_rng(case.seed + 1)
     storage = "fp32" if problem.dtype == "tf32" else problem.dtype
     sequences = []
-    for batch, q in enumerate(inputs.q[: problem.batch]):
+    for batch, q in enumerate(inputs.q):
         rows = np.arange(len(q))
         at_edge = ((rows + 1) % form.tile <= 1) | (rows == len(q) - 1)
         gain = form.gain * np.where(at_edge, EDGE_GAIN, 1)

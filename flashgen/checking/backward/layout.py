@@ -25,7 +25,7 @@ class GradientLayout(Layout):
         self._fill_rows("o", [sequence.out for sequence in given])
         for name in ("lse", "dlse") if case.backward.dlse else ("lse",):
             self.buffers[name] = Guarded.blank(self.buffers["lse"].values.size, np.float32)
-            for into, sequence in zip(self._by_sequence(self.buffers[name].values), given, strict=False):
+            for into, sequence in zip(self._by_sequence(self.buffers[name].values), given, strict=True):
                 into[...] = getattr(sequence, name)
         self.outputs = ["dq", "dk", "dv"]
         strides = [Strides(*self.buffers[name].strides[:3]) for name in ("dout", *self.outputs)]
@@ -48,10 +48,10 @@ class GradientLayout(Layout):
                 found[name] = list(values)
                 continue
             starts, sequences = (self._q_offsets, inputs.q) if name == "dq" else (self._k_offsets, inputs.k)
-            places = [slice(starts[b], starts[b] + len(sequences[b])) for b in range(problem.batch)]
+            places = [slice(start, start + len(rows)) for start, rows in zip(starts, sequences, strict=False)]
             found[name] = [values[0, place].copy() for place in places]
             for place in places:
                 values[0, place] = 0
-            if len(rows := np.flatnonzero(values[0].astype(np.float32).any(axis=(1, 2)))):
-                raise KernelError(f"wrong result: packed row {rows[0]} of {name} is in no sequence, and is not zero")
+            if len(stray := np.flatnonzero(values[0].astype(np.float32).any(axis=(1, 2)))):
+                raise KernelError(f"wrong result: packed row {stray[0]} of {name} is in no sequence, and is not zero")
         return found

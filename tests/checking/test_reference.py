@@ -10,10 +10,9 @@ from flashgen.checking.gate import worst_error
 from flashgen.checking.inputs import Inputs
 from flashgen.checking.reference import UNIT, Arithmetic, Head, expected, rounded
 from flashgen.problem import Problem
+from tests.checking.hardware import F32, tensor_core_product
 from tests.kernels.plain import normal, plain_attention, problem_of
 from tests.kernels.targets import DTYPES, Target
-
-F32 = np.float32
 
 
 def one_head(q, k, v, causal=False, scale=0.125, dtype="fp16"):
@@ -66,22 +65,6 @@ def test_tf32_rounds_to_nearest_and_ties_away_from_zero():
     step = 2.0**-10
     values = np.array([1 + 0.49 * step, 1 + 0.5 * step, -1 - 0.5 * step])
     np.testing.assert_array_equal(rounded(values, "tf32"), [1, 1 + step, -1 - step])
-
-
-def chopped(x, largest, bits):
-    """Toward zero, keeping `bits` places from the leading one of `largest`."""
-    step = np.ldexp(1.0, np.frexp(largest)[1] - bits)
-    return np.trunc(x / step) * step
-
-
-def tensor_core_product(a, b, total, depth):
-    """total + a @ b. Each `depth` products and the total are cut to 25 bits of the largest, and their sum to 24."""
-    a, b, total = (x.astype(np.float64) for x in (a, b, total))
-    for at in range(0, a.shape[1], depth):
-        terms = np.concatenate([total[None], a.T[at : at + depth, :, None] * b[at : at + depth, None]])
-        total = chopped(terms, np.abs(terms).max(axis=0), 25).sum(axis=0)
-        total = chopped(total, total, 24)
-    return total.astype(F32)
 
 
 def hardware_attention(q, k, v, ends, scale, dtype, block_n, lazy):

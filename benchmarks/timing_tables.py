@@ -1,6 +1,7 @@
 """The time of every config of a search space: read from a GPU's run, or made up."""
 
 import csv
+import functools
 import itertools
 import json
 import math
@@ -69,6 +70,7 @@ def synthetic_table(name, problem, ranked, seed):
     wave, cliff = chance.uniform(*WAVE), chance.uniform(*CLIFF)
     edge = chance.uniform(0.5, 1) * ranked[0].gpu.sm.shared_per_sm
 
+    @functools.cache
     def fixed(*key):
         return random.Random(f"{name} {seed} {key}").gauss(0, 1)
 

@@ -1,0 +1,151 @@
+"""How near the search comes to the best of a timing table: `python benchmarks/search_replay.py`. It needs no GPU.
+
+It replays the tables in benchmarks/tables, or in the folders given, which `.ci/gpu` measured. With none, it makes
+synthetic ones: a new table for each seed. docs/search.md has the method and the figures.
+"""
+
+import argparse
+import collections
+import itertools
+import math
+import random
+import statistics
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from timing_tables import read_table, synthetic_table
+
+from flashgen.cli.output import print_table
+from flashgen.errors import ArgumentError
+from flashgen.gpus import GPUS
+from flashgen.kernels import default_variant, variants
+from flashgen.problem import Problem
+from flashgen.tuning.judges import Measurements
+from flashgen.tuning.proposer import Proposer
+from flashgen.tuning.timer import RACE_PRECISION
+
+TABLES = Path(__file__).with_name("tables")
+GOAL = 0.01
+TRIAL_NOISE = 0.01
+AHEAD = 8  # compiles under way, as on a machine with 8 cores or more: each is chosen before the others are timed
+
+LLAMA = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": "bf16", "causal": True}
+SMALL_HEADS = {"batch": 16, "heads": 32, "seqlen_q": 1024, "head_dim": 64}
+SHAPES = {
+    "h100 causal d128": Problem(**LLAMA, seqlen_q=4096),
+    "h100 d64": Problem(**SMALL_HEADS),
+    "a100 causal d128": Problem(**LLAMA, seqlen_q=4096),
+    "rtx4090 d64": Problem(**SMALL_HEADS),
+    "h100 decoding": Problem(**LLAMA, batch=4, seqlen_q=1, seqlen_k=8192, kvcache=True),
+}
+
+
+def searched(table, default, measure, trials, seed, ahead):
+    """The tuner's proposer, asked and told in the order of Search."""
+    proposer = Proposer(list(table.times_ms), table.problem, seed)
+    proposer.tell(default, measure(default))
+    pending = collections.deque()
+    for left in range(trials - 1, 0, -1):
+        pending.extend(itertools.islice(iter(proposer.propose, None), min(ahead, left) - len(pending)))
+        if pending:
+            variant = pending.popleft()
+            proposer.tell(variant, measure(variant))
+
+
+def in_order(order, default, measure, trials):
+    for variant in list(dict.fromkeys([default, *order]))[:trials]:
+        measure(variant)
+
+
+def table_default(table):
+    """What would run untuned. A table that was cut short may lack it, and then its best estimate stands in."""
+
+    def build(variant):
+        return SimpleNamespace(flaw="spills" if table.times_ms.get(variant) == math.inf else None, spill_bytes=0)
+
+    ranked = list(table.times_ms)
+    default = default_variant(table.problem, ranked[0].gpu, build, {"family": ranked[0].family})[0]
+    works = table.times_ms.get(default, math.inf) < math.inf
+    return default if works else next(variant for variant in ranked if table.times_ms[variant] < math.inf)
+
+
+def replay(table, trials, seed, ahead=AHEAD):
+    """For each method, the share by which its winner's time lies above the table's best."""
+    default, ranked, best_ms = table_default(table), list(table.times_ms), min(table.times_ms.values())
+
+    def regret(method):
+        chance, timed = random.Random(seed), {}
+
+        def measure(variant):
+            timed[variant] = table.times_ms[variant] * math.exp(chance.gauss(0, TRIAL_NOISE))
+            return timed[variant]
+
+        method(measure)
+        finalists = dict.fromkeys([default, *sorted(timed, key=timed.get)[: Measurements.finalists]])
+        raced = {v: table.times_ms[v] * math.exp(chance.gauss(0, RACE_PRECISION / 2)) for v in finalists}
+        raced[default] /= 1 + RACE_PRECISION  # it stays, unless it is beaten by more than the noise
+        return table.times_ms[min(raced, key=raced.get)] / best_ms - 1
+
+    shuffled = random.Random(seed).sample(ranked, min(trials, len(ranked)))
+    return {
+        "search": regret(lambda measure: searched(table, default, measure, trials, seed, ahead)),
+        "random": regret(lambda measure: in_order(shuffled, default, measure, trials)),
+        "estimator's order": regret(lambda measure: in_order(ranked[:trials], default, measure, trials)),
+        "estimator alone": table.times_ms[default] / best_ms - 1,
+    }
+
+
+def tables(folders, seeds):
+    """For each row of the result, a table for each seed."""
+    paths = [path for folder in folders or [TABLES] for path in sorted(folder.rglob("table-*.csv"))]
+    if folders and not paths:
+        raise ArgumentError(f"there is no table-N.csv in {', '.join(map(str, folders))}: make one with .ci/gpu")
+    for path in paths:
+        yield [read_table(path)] * len(seeds)
+    for name, problem in {} if paths else SHAPES.items():
+        ranked = variants(problem, GPUS[name.split()[0]])
+        yield [synthetic_table(name, problem, ranked, seed) for seed in seeds]
+
+
+def summary(drawn, seeds, trials, ahead):
+    results = [replay(table, trials, seed, ahead) for table, seed in zip(drawn, seeds, strict=True)]
+    medians = {method: statistics.median(result[method] for result in results) for method in results[0]}
+    found, first = sorted(result["search"] for result in results), next(iter(drawn[0].times_ms))
+    return {
+        "table": drawn[0].name,
+        "times": drawn[0].origin,
+        "family": first.family,
+        "configs": len(drawn[0].times_ms),
+        **{method: f"{median:.1%}" for method, median in medians.items()},
+        "search, 9 in 10": f"{found[math.ceil(0.9 * len(found)) - 1]:.1%}",
+        "seeds within 1%": f"{sum(regret <= GOAL for regret in found)} of {len(found)}",
+        "goal": "met" if medians["search"] <= GOAL else "missed",
+    }
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return int(text)
+
+
+def main(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, help="with tables from .ci/gpu")
+    parser.add_argument("--trials", type=positive, default=30)
+    parser.add_argument("--seeds", type=positive, default=41, help="how many")
+    parser.add_argument("--first-seed", type=int, default=1000, help="those below 1000 are for working on the search")
+    parser.add_argument("--ahead", type=positive, default=AHEAD, help="how many compiles run ahead of the timer")
+    options = parser.parse_args(arguments)
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    try:
+        rows = [summary(drawn, seeds, options.trials, options.ahead) for drawn in tables(options.folders, seeds)]
+    except ArgumentError as error:
+        parser.error(str(error))
+    print(f"Time above the table's best after {options.trials} trials: the median of {len(seeds)} seeds")
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

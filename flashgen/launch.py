@@ -1,4 +1,4 @@
-"""A kernel launch as plain data. The GPU and the emulator run the same one."""
+"""A kernel launch as plain data. The GPU and the emulator run the same one, and the C export is written from it."""
 
 import operator
 import struct
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from flashgen.arithmetic import refuse, round_up
 from flashgen.errors import ArgumentError
 
 MAX_BLOCKS = 2**31 - 1
@@ -48,8 +49,8 @@ class Launch:
     zeroed_bytes: int = 0  # if any, the last buffer is this much scratch, which the device clears before each launch
 
     def __post_init__(self) -> None:
-        if self.blocks > MAX_BLOCKS:
-            raise ArgumentError(f"the call needs {self.blocks} blocks and a grid holds {MAX_BLOCKS}: split the batch")
+        message = "the call needs {} blocks and a grid holds {}: split the batch"
+        refuse(self.blocks > MAX_BLOCKS, message, self.blocks, MAX_BLOCKS)
 
     def pack_scalars(self) -> bytes:
         """The struct's bytes after its pointers, padded as C pads them."""
@@ -71,20 +72,21 @@ class Schedule:
     launches: tuple[Launch, ...]
     scratch: Mapping[str, int]  # bytes, by buffer name
 
-    def _offsets(self) -> list[int]:
+    def offsets(self) -> list[int]:
+        """Where each scratch buffer starts, and where the last one ends."""
         offsets = [0]
         for nbytes in self.scratch.values():
-            offsets.append(offsets[-1] + -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT)
+            offsets.append(offsets[-1] + round_up(nbytes, SCRATCH_ALIGNMENT))
         return offsets
 
     @property
     def scratch_bytes(self) -> int:
-        return self._offsets()[-1]
+        return self.offsets()[-1]
 
     def bind(self, bind_launch: Callable[[Launch], Callable[..., None]], names: Sequence[str]) -> Callable[..., None]:
         """A function that queues the launches, given a stream, the aligned address of `scratch_bytes` of memory, and
         the address of each buffer in `names`. Any other buffer is null."""
-        offsets = self._offsets()[:-1]
+        offsets = self.offsets()[:-1]
         known = ["", *names, *self.scratch]
         steps = [
             (

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
 from flashgen.scalars import plain, real, whole
 
@@ -220,11 +221,15 @@ class Problem:
             )
         if self.backward:
             self._check_backward()
+        self.check_size()
+
+    def check_size(self) -> None:
         # The lengths of a ragged batch are bounds, which its sequences need not all reach.
-        rows = 0 if ragged else self.batch * max(self.heads * self.seqlen_q, self.kv_heads * self.seqlen_k)
+        ragged = self.varlen or self.kvcache
+        rows = 0 if ragged else self.batch * maximum(self.heads * self.seqlen_q, self.kv_heads * self.seqlen_k)
         packed = self.seqlen_q * (self.heads // self.kv_heads) if self.kvcache else 0
-        if rows > MAX_ROWS or max(self.batch * self.heads, packed) > MAX_SIZE:
-            raise ArgumentError(f"no GPU can hold this problem ({self}): use a smaller batch, head count or length")
+        too_large = (rows > MAX_ROWS) | (maximum(self.batch * self.heads, packed) > MAX_SIZE)
+        refuse(too_large, "no GPU can hold this problem ({}): use a smaller batch, head count or length", self)
 
     def _check_backward(self) -> None:
         if self.kvcache or self.page_size:
@@ -285,13 +290,13 @@ class Problem:
     @property
     def diagonal(self) -> int:
         """Query i stands at key i + diagonal. The causal mask, the window and ALiBi all measure from there."""
-        return 0 if self.causal == "top_left" else self.seqlen_k - self.seqlen_q
+        return select(self.causal == "top_left", 0, self.seqlen_k - self.seqlen_q)
 
     @property
     def reach(self) -> tuple[int, int]:
         """How many keys a query sees to its left and to its right. No limit is a number that no length exceeds."""
         left, right = self.window or (-1, 0 if self.causal else -1)
-        return (MAX_SIZE - 1 if left < 0 else left), (MAX_SIZE - 1 if right < 0 else right)
+        return select(left < 0, MAX_SIZE - 1, left), select(right < 0, MAX_SIZE - 1, right)
 
     @property
     def nbytes(self) -> int:

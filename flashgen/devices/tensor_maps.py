@@ -30,17 +30,23 @@ def _driver_function() -> Any:
     return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(int(address))
 
 
+def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]:
+    """The enums that the driver takes: the data type, and the interleave, swizzle, L2 promotion and fill."""
+    swizzle = _SWIZZLES[tensor_map.swizzle]
+    return _DATA_TYPES[tensor_map.itemsize], (_NO_INTERLEAVE, swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
+
+
 class MapEncoder:
     """All of a tensor map but its address."""
 
     def __init__(self, tensor_map: TensorMap) -> None:
-        itemsize, sizes, strides, box, swizzle = self._map = tensor_map
+        _, sizes, strides, box, _ = self._map = tensor_map
         rank = len(sizes)
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
         self._function = _driver_function()
-        self._head = _DATA_TYPES[itemsize], rank
+        data_type, self._tail = driver_codes(tensor_map)
+        self._head = data_type, rank
         self._arrays = wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * rank)
-        self._tail = _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
 
     def encode(self, address: int) -> bytes:
         """The context must be current."""

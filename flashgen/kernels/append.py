@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from flashgen.arithmetic import minimum
 from flashgen.kernels.copy import WARPS, View, stride_fields
 from flashgen.launch import Launch, Scalar
 
@@ -19,7 +20,7 @@ def plan_append(views: Sequence[View], itemsize: int, capacity: int, table_strid
         "v_width": v.shape[-1],
         "capacity": capacity,
         "pages": k_cache.shape[0],
-        "page_size": min(k_cache.shape[1], capacity),
+        "page_size": minimum(k_cache.shape[1], capacity),
     }
     scalars = (
         *stride_fields(dict(zip(_TENSORS, views, strict=True))),

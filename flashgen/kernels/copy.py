@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from flashgen.arithmetic import ceil_div
 from flashgen.compiler import render
-from flashgen.kernels.variant import ceil_div
 from flashgen.launch import Launch, Scalar
 
 COPY_NAME = "copy"

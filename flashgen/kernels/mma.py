@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels.estimator import Work
-from flashgen.kernels.variant import Space, StridedVariant, Tile, round_up
+from flashgen.kernels.variant import Space, StridedVariant, Tile
 from flashgen.problem import ProblemClass
 
 MAX_WARP_COLUMNS = 256  # 16 rows of that many take half of a thread's registers

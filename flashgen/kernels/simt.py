@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flashgen.arithmetic import ceil_div, round_up
 from flashgen.kernels.estimator import Work
-from flashgen.kernels.variant import Space, StridedVariant, ceil_div, round_up
+from flashgen.kernels.variant import Space, StridedVariant
 
 
 @dataclass(frozen=True, kw_only=True)

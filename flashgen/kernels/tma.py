@@ -1,5 +1,6 @@
 """How the Hopper kernels describe a tensor to TMA: as (column, row, head, batch)."""
 
+from flashgen.arithmetic import select
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.variant import Tile
 from flashgen.launch import TensorMap
@@ -11,8 +12,10 @@ Extent = tuple[int, int, int]  # rows, heads and batch
 
 
 def can_map(strides: Strides, rows: int, heads: int, batch: int) -> bool:
-    axes = zip(strides, (batch, rows, heads), strict=True)
-    return all(size == 1 or 0 < stride * 2 < MAX_STRIDE_BYTES for stride, size in axes)
+    def fits(stride: int, size: int) -> bool:
+        return (size == 1) | ((stride > 0) & (stride < MAX_STRIDE_BYTES // 2))
+
+    return fits(strides.batch, batch) & fits(strides.row, rows) & fits(strides.head, heads)
 
 
 def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
@@ -26,5 +29,5 @@ def tensor_map(tile: Tile, itemsize: int, sizes: tuple[int, int, int, int], stri
     """A box is one panel of the tile."""
     # The stride of an axis of length 1 is never used, but the driver still checks it.
     axes = zip((strides.row, strides.head, strides.batch), sizes[1:], strict=True)
-    steps = tuple((stride if size > 1 else sizes[0]) * itemsize for stride, size in axes)
+    steps = tuple(select(size > 1, stride, sizes[0]) * itemsize for stride, size in axes)
     return TensorMap(itemsize, sizes, steps, (tile.panel // itemsize, tile.rows, 1, 1), tile.panel)

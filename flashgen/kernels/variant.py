@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from flashgen.arithmetic import round_up
 from flashgen.compiler import render
 from flashgen.gpus import KIB, MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 from flashgen.kernels import planning
@@ -22,14 +23,6 @@ Space = Mapping[str, Sequence[int]]  # the values that each knob may take
 SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
 REREAD_HANDICAP = 2
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 class Tile(NamedTuple):

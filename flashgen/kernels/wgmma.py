@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from flashgen.arithmetic import maximum, minimum, round_up, select
 from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
 from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.variant import Space, Tile, Variant, round_up
+from flashgen.kernels.variant import Space, Tile, Variant
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass
 
@@ -235,11 +236,10 @@ class Wgmma(Variant):
 
     def blocks(self, tiles: int, sm_margin: int) -> int:
         """The kernel loops over tiles whenever it has fewer clusters than there are tiles."""
-        if sm_margin:  # the hardware spreads blocks over all SMs before it gives any a second
-            tiles = min(tiles, max((self.gpu.sms - sm_margin) // self.cluster, 1))
-        elif self.persistent:
-            tiles = min(tiles, max(self.gpu.sms * self.blocks_per_sm // self.cluster, 1))
-        return tiles * self.cluster
+        usual = self.gpu.sms * self.blocks_per_sm if self.persistent else tiles * self.cluster
+        # The hardware spreads blocks over all SMs before it gives any a second.
+        most = select(sm_margin != 0, self.gpu.sms - sm_margin, usual)
+        return minimum(tiles, maximum(most, self.cluster) // self.cluster) * self.cluster
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
         """A packed O is written without TMA."""

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flashgen.arithmetic import round_up
 from flashgen.cache import Cache
 from flashgen.devices import Device, Launcher
 from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
 from flashgen.kernels.append import plan_append
 from flashgen.kernels.copy import View, plan_copy, plan_sum_for_sinks
-from flashgen.kernels.variant import round_up
 from flashgen.launch import Launch, Schedule
 from flashgen.runtime.arrays.base import ALIGNMENT, Form, compact_strides
 from flashgen.runtime.options import DESCALES

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from flashgen.arithmetic import round_up
 from flashgen.cache import Cache, Winner
 from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
-from flashgen.kernels.variant import round_up
 from flashgen.problem import MAX_SIZE, Bucket, Problem, ProblemClass
 from flashgen.runtime import selection
 from flashgen.runtime.arrays.base import numpy_dtype

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import flashgen
+from flashgen.arithmetic import ceil_div
 from flashgen.gpus import GPUS
 from flashgen.kernels import Call, Strides, variants
-from flashgen.kernels.variant import ceil_div
 from flashgen.problem import Problem
 from tests.kernels.features import (
     BLOCK_N,

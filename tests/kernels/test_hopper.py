@@ -6,13 +6,13 @@ import re
 import numpy as np
 import pytest
 
+from flashgen.arithmetic import ceil_div
 from flashgen.checking.cases import cases
 from flashgen.checking.gate import check_cases
 from flashgen.compiler import compile_source
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Strides, variants
-from flashgen.kernels.variant import ceil_div
 from flashgen.launch import Launch
 from tests.kernels.plain import assert_attends, normal
 from tests.kernels.sparse import only_launch

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
+from flashgen.arithmetic import round_up
 from flashgen.devices import open_device
 from flashgen.kernels.planning import L2_SHARE
-from flashgen.kernels.variant import round_up
 from tests.kernels.plain import assert_close, attend, normal, plain_attention, problem_of
 from tests.kernels.sparse import SparseLaunch
 from tests.kernels.targets import every_family, every_target

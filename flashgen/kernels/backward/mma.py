@@ -5,11 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flashgen.arithmetic import ceil_div
 from flashgen.gpus import Gpu
 from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.mma import Mma
-from flashgen.kernels.variant import Space, StridedVariant, ceil_div
+from flashgen.kernels.variant import Space, StridedVariant
 from flashgen.problem import ProblemClass
 
 PIECE_REGISTERS = 32

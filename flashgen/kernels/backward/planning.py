@@ -3,10 +3,9 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from flashgen.errors import ArgumentError
+from flashgen.arithmetic import ceil_div, maximum, minimum, named, possibly, refuse, select
 from flashgen.kernels.call import Call
-from flashgen.kernels.planning import L2_SHARE, SPLIT_WAVES, common_values, scale_of
-from flashgen.kernels.variant import ceil_div
+from flashgen.kernels.planning import common_values, fits_l2, scale_of, splits_for
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
@@ -20,18 +19,17 @@ def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
     """The knob is the most splits. There are no more than a block has steps, or than the GPU has a use for."""
     if variant.splits == 1:
         return 1
-    queries = min(problem.seqlen_q, sum(problem.reach) + variant.block_n)
+    queries = named("queries", minimum(problem.seqlen_q, sum(problem.reach) + variant.block_n))
     steps = ceil_div(queries, variant.block_m) * (problem.heads // problem.kv_heads)
     blocks = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, variant.block_n)
-    room = SPLIT_WAVES * variant.gpu.sms * variant.blocks_per_sm // max(blocks, 1)
-    return max(1, min(variant.splits, steps, room))
+    return splits_for(variant, blocks, steps)
 
 
 def schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
     values = _values(variant, problem, call)
     buffers, scalars = variant.params.buffers, variant.params.scalars(values)
     blocks, splits = values["pairs"] * values["tiles"], values["splits"]
-    slots = (1 if problem.varlen else problem.batch) * problem.heads * values["query_tiles"]
+    slots = named("slots", (1 if problem.varlen else problem.batch) * problem.heads * values["query_tiles"])
 
     def small(entry: str, count: int, threads: int = variant.row_threads) -> Launch:
         return Launch(entry, count, threads, 0, buffers, scalars)
@@ -41,14 +39,14 @@ def schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedu
     main = Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps)
     launches = [small("prepare_rows", slots), main, small("finish_queries", slots)]
     scratch = {"stats": slots * variant.stats_bytes, "dq_sums": 4 * slots * variant.dq_floats}
-    if splits > 1:
-        launches.append(small("finish_keys", blocks // splits * (variant.block_n // variant.finished_keys)))
-        scratch["key_sums"] = 4 * blocks * variant.block_n * (variant.width + variant.value_width)
+    if possibly(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
+        launches.append(small("finish_keys", sharing // splits * (variant.block_n // variant.finished_keys)))
+        scratch["key_sums"] = 4 * sharing * variant.block_n * (variant.width + variant.value_width)
     if problem.sinks:
         launches.append(small("finish_sinks", problem.heads, 32))
         scratch["sink_sums"] = 4 * slots * (variant.row_threads // 32)
-    if call.deterministic:
-        scratch |= {"tickets": 4, "turns": 4 * slots * variant.adders}
+    if possibly(ordered := call.deterministic):
+        scratch |= {"tickets": select(ordered, 4, 0), "turns": select(ordered, 4 * slots * variant.adders, 0)}
     return Schedule(tuple(launches), scratch)
 
 
@@ -56,8 +54,8 @@ def _values(variant: "BackwardVariant", problem: Problem, call: Call) -> dict[st
     splits, scale = splits_used(variant, problem), scale_of(problem, call)
     pairs = problem.kv_heads * splits
     if problem.varlen:
-        if max(call.total_q, call.capacity) > MAX_SIZE:
-            raise ArgumentError("the packed rows are more than a kernel counts: split the batch")
+        rows = maximum(call.total_q, call.capacity)
+        refuse(rows > MAX_SIZE, "the packed rows are more than a kernel counts: split the batch")
         query_tiles = ceil_div(call.total_q, variant.block_m) + problem.batch
         tiles = ceil_div(call.capacity, variant.block_n) + problem.batch
     else:
@@ -69,7 +67,7 @@ def _values(variant: "BackwardVariant", problem: Problem, call: Call) -> dict[st
         **{f"{name}_stride": strides for name, strides in gradients},
         "pairs": pairs,
         "tiles": tiles,
-        "section": min(_section(variant, problem) * splits, pairs),
+        "section": minimum(_section(variant, problem) * splits, pairs),
         "query_tiles": query_tiles,
         "splits": splits,
         "scale": scale,
@@ -82,5 +80,4 @@ def _section(variant: "BackwardVariant", problem: Problem) -> int:
     if not problem.causal:
         return 1
     row_bytes = (variant.width + variant.value_width) * variant.itemsize + 4 * variant.width
-    group_bytes = max(problem.seqlen_q, 1) * (problem.heads // problem.kv_heads) * row_bytes
-    return max(int(variant.gpu.l2_bytes * L2_SHARE) // group_bytes, 1)
+    return fits_l2(variant, maximum(problem.seqlen_q, 1) * (problem.heads // problem.kv_heads) * row_bytes)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flashgen.arithmetic import ceil_div
 from flashgen.kernels.backward.variant import BackwardVariant
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.simt import SimtLayout
-from flashgen.kernels.variant import Space, ceil_div
+from flashgen.kernels.variant import Space
 
 
 @dataclass(frozen=True, kw_only=True)

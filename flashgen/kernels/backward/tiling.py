@@ -10,8 +10,9 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from flashgen.arithmetic import ceil_div, round_up
 from flashgen.kernels.backward.variant import BackwardVariant
-from flashgen.kernels.variant import Tile, ceil_div, round_up
+from flashgen.kernels.variant import Tile
 
 
 class Piece(NamedTuple):

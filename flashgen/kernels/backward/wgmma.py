@@ -5,12 +5,13 @@ import itertools
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels import tma
 from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Footprint, Work
-from flashgen.kernels.variant import Space, round_up
+from flashgen.kernels.variant import Space
 from flashgen.kernels.wgmma import POWER_LIMIT, UNPROVEN, Wgmma, split_for_two
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass

@@ -1,0 +1,78 @@
+"""The words in which launches are planned.
+
+On numbers they are ordinary Python. `flashgen export` runs the same code on symbols, and writes down what it does as C.
+A symbol has no truth value, so such code never branches on a size: it uses these words, and `&` and `|` for conditions.
+"""
+
+from typing import Any, TypeVar
+
+from flashgen.errors import ArgumentError
+
+Number = TypeVar("Number", int, float)
+
+
+class Undecided(TypeError):
+    """A symbol was asked for its value. `program` knows how to do each of the words below with it."""
+
+    def __init__(self, program: Any) -> None:
+        super().__init__("this is known only when an exported kernel is called: use flashgen.arithmetic")
+        self.program = program
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def minimum(a: int, b: int) -> int:
+    try:
+        return b if b < a else a
+    except Undecided as symbol:
+        return symbol.program.minimum(a, b)  # type: ignore[no-any-return]
+
+
+def maximum(a: int, b: int) -> int:
+    try:
+        return b if b > a else a
+    except Undecided as symbol:
+        return symbol.program.maximum(a, b)  # type: ignore[no-any-return]
+
+
+def truncated(value: float) -> int:
+    try:
+        return int(value)
+    except Undecided as symbol:
+        return symbol.program.truncated(value)  # type: ignore[no-any-return]
+
+
+def select(condition: bool, chosen: Number, otherwise: Number) -> Number:
+    try:
+        return chosen if condition else otherwise
+    except Undecided as symbol:
+        return symbol.program.select(condition, chosen, otherwise)  # type: ignore[no-any-return]
+
+
+def possibly(count: int) -> bool:
+    """Whether a count of blocks may be other than 0. In C, a launch of no blocks is skipped, and scratch of no bytes
+    is null."""
+    try:
+        return bool(count)
+    except Undecided:
+        return True
+
+
+def refuse(condition: bool, message: str, *values: object) -> None:
+    """For a call that is too large. The values go into the message's braces."""
+    try:
+        if condition:
+            raise ArgumentError(message.format(*values))
+    except Undecided as symbol:
+        symbol.program.refuse(condition, message, *values)
+
+
+def named(name: str, value: Number) -> Number:
+    """The same value. C keeps it in a variable of this name."""
+    return value.named(name) if hasattr(value, "named") else value

@@ -9,6 +9,8 @@ from typing import Any
 from flashgen.cache import files
 from flashgen.compiler import Binary
 
+SUFFIXES = "cubin", "cu", "ptx", "meta"  # in the order of publishing
+
 
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -29,36 +31,44 @@ def store(root: Path, name: str, binary: Binary, target: str, config: Mapping[st
             return
 
 
+def read(root: Path, name: str) -> dict[str, bytes]:
+    """Those of a binary's files that can be read, by suffix. The .meta is read first, because it is written last."""
+    found = {suffix: files.read(root / "kernels" / f"{name}.{suffix}") for suffix in reversed(SUFFIXES)}
+    return {suffix: data for suffix in SUFFIXES if (data := found[suffix]) is not None}
+
+
+def vouched(parts: Mapping[str, bytes]) -> dict[str, Any] | None:
+    """The .meta of a binary's files, if they are all there and have its checksums."""
+    meta = _parse(parts["meta"]) if len(parts) == len(SUFFIXES) else None
+    sums = {suffix: checksum(data) for suffix, data in parts.items() if suffix != "meta"}
+    return meta if meta and meta["sha256"] == sums else None
+
+
 def load(root: Path, name: str) -> Binary | None:
     """The binary, if it is all there. One that fails its checksums is a miss and a warning."""
-    folder = root / "kernels"
-    text = files.read(folder / f"{name}.meta")
-    parts = {
-        suffix: data
-        for suffix in ("cubin", "cu", "ptx")
-        if (data := files.read(folder / f"{name}.{suffix}")) is not None
-    }
-    if text is None or len(parts) < 3:
+    parts = read(root, name)
+    if len(parts) < len(SUFFIXES):
         return None
-    meta = _parse(text)
-    if meta is None or meta["sha256"] != {suffix: checksum(data) for suffix, data in parts.items()}:
-        files.warn(f"the cached kernel {folder / name}.cubin is damaged and is not used; it is rebuilt when needed")
+    meta = vouched(parts)
+    if meta is None:
+        path = root / "kernels" / f"{name}.cubin"
+        files.warn(f"the cached kernel {path} is damaged and is not used; it is rebuilt when needed")
         return None
     return Binary(meta["key"], parts["cu"].decode(), parts["ptx"].decode(), parts["cubin"], meta["log"])
 
 
 def catalogue(root: Path, target: str) -> Iterator[tuple[str, dict[str, object] | None, str]]:
     """The name, the config and the source's checksum of each binary for a target."""
-    for name, meta in _metas(root):
+    for name, meta in metas(root):
         if meta["target"] == target:
             yield name, meta["config"], meta["sha256"].get("cu", "")
 
 
 def targets(root: Path) -> set[str]:
-    return {meta["target"] for _, meta in _metas(root)}
+    return {meta["target"] for _, meta in metas(root)}
 
 
-def _metas(root: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def metas(root: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in files.listing(root / "kernels", "*.meta"):
         if meta := _parse(files.read(path) or b""):
             yield path.stem, meta

@@ -4,7 +4,9 @@ import contextlib
 import os
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from flashgen.errors import FlashgenWarning
 
@@ -39,20 +41,28 @@ def listing(folder: Path, pattern: str) -> list[Path]:
         return []
 
 
-def publish(root: Path, path: Path, data: bytes) -> bool:
-    """Write a file of the cache at `root` by atomic rename. Racing writers leave one whole copy."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the path by atomic rename once it is whole. Racing writers leave one whole copy."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
-    except OSError as error:
-        warn_unwritable(root, error)
-        return False
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def publish(root: Path, path: Path, data: bytes) -> bool:
+    """Write a file of the cache at `root`, and say whether the disk took it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        warn_unwritable(root, error)
+        return False
     return True

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 from flashgen import resources
 from flashgen.cache import binaries, files, winners
+from flashgen.cache.layout import CHECK_DIGITS
 from flashgen.cache.trials import TrialLog
 from flashgen.cache.winners import Winner
 from flashgen.compiler import Binary, binary_key, compile_source
@@ -49,7 +50,7 @@ class Cache:
 
     def build(self, source: str, target: str, name: str, config: Mapping[str, object] | None = None) -> Binary:
         """The binary of a source: from disk, or else compiled and published."""
-        stem = f"{name}-{target}-{binary_key(source, target)}"
+        stem = _stem(name, source, target)
         for root in self._roots:
             binary = binaries.load(root, stem)
             if binary and binary.source == source:
@@ -62,8 +63,11 @@ class Cache:
                 "run `flashgen tune` or `flashgen cache build` first"
             )
         binary = compile_source(source, target)
-        binaries.store(self.path, stem, binary, target, config)
+        self.store_binary(binary, target, name, config)
         return binary
+
+    def store_binary(self, binary: Binary, target: str, name: str, config: Mapping[str, object] | None) -> None:
+        binaries.store(self.path, _stem(name, binary.source, target), binary, target, config)
 
     def build_kernel(self, variant: Buildable) -> Binary:
         return self.build(variant.source, variant.gpu.target, str(variant.config["family"]), variant.config)
@@ -149,5 +153,9 @@ class Cache:
         return TrialLog(self.path, self.path / "trials" / gpu.model / name)
 
 
+def _stem(name: str, source: str, target: str) -> str:
+    return f"{name}-{target}-{binary_key(source, target)}"
+
+
 def _check_name(binary: Binary, gpu: Gpu, executor: str) -> Path:
-    return Path("checks", gpu.model, f"{binary.checksum[:24]}.{executor}")
+    return Path("checks", gpu.model, f"{binary.checksum[:CHECK_DIGITS]}.{executor}")

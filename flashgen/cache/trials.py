@@ -22,6 +22,7 @@ class Trial:
     outcome: Outcome
     time_ms: float = math.inf
     reason: str = ""
+    serial: str = ""  # of the very GPU that timed it; empty for an estimate, and in older logs
 
 
 class TrialLog:
@@ -35,22 +36,30 @@ class TrialLog:
             try:
                 fields = json.loads(line)
                 time_ms = float(fields["time_ms"]) if fields["outcome"] == "ok" else math.inf
-                trial = Trial(dict(fields["config"]), fields["key"], fields["outcome"], time_ms, fields["reason"])
+                config, serial = dict(fields["config"]), str(fields.get("serial", ""))
+                trial = Trial(config, fields["key"], fields["outcome"], time_ms, fields["reason"], serial)
                 if time_ms > 0:
                     trials.append(trial)
             except (ValueError, TypeError, KeyError):
                 continue
         return trials
 
-    def append(self, trial: Trial) -> None:
-        fields = dataclasses.asdict(trial) | {"time_ms": trial.time_ms if trial.outcome == "ok" else None}
-        line = json.dumps(fields).encode() + b"\n"
+    def append(self, *trials: Trial) -> bool:
+        """Whether the disk took them."""
+        lines = b"".join(map(_line, trials))
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a+b", buffering=0) as file:
                 file.seek(max(file.tell() - 1, 0))
                 cut_short = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * cut_short + line)  # one write, so that two searches never mix their lines
+                file.write(b"\n" * cut_short + lines)  # one write, so that two searches never mix their lines
                 os.fsync(file.fileno())
         except OSError as error:
             files.warn_unwritable(self._root, error)
+            return False
+        return True
+
+
+def _line(trial: Trial) -> bytes:
+    fields = dataclasses.asdict(trial) | {"time_ms": trial.time_ms if trial.outcome == "ok" else None}
+    return json.dumps(fields).encode() + b"\n"

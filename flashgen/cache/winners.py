@@ -46,6 +46,10 @@ def record_path(root: Path, winner: Winner) -> Path:
     return root / "winners" / winner.gpu.model / name
 
 
+def encode(winner: Winner) -> bytes:
+    return (json.dumps(winner.to_json(), indent=1) + "\n").encode()
+
+
 def parse(text: bytes) -> Winner | None:
     """The record, or None if it is damaged. Raises NewerFormat."""
     try:
@@ -92,4 +96,4 @@ def store(root: Path, winner: Winner) -> bool:
     except NewerFormat:
         files.warn(f"the winner is not stored, because {path} is from a newer flashgen: upgrade, or use another cache")
         return False
-    return files.publish(root, path, (json.dumps(winner.to_json(), indent=1) + "\n").encode())
+    return files.publish(root, path, encode(winner))

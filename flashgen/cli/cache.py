@@ -1,11 +1,13 @@
 """`flashgen cache`."""
 
-import contextlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from flashgen.cache import Cache
+from flashgen.cache import Cache, Winner, bundles, pruning
 from flashgen.cli.listing import winners_on_hand
 from flashgen.cli.options import (
     CacheOption,
@@ -16,19 +18,24 @@ from flashgen.cli.options import (
     machine_device,
     with_problem_options,
 )
-from flashgen.cli.output import note, print_json
-from flashgen.compiler import require_driver
-from flashgen.devices import driver_version, gpu_count
-from flashgen.errors import CacheError, CompileError
-from flashgen.kernels import stored_variant
+from flashgen.cli.output import note, print_json, print_table
+from flashgen.devices import match_compiler
+from flashgen.errors import CacheError
+from flashgen.gpus import MIB, Gpu
+from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.copy import COPY_NAME, copy_source
 
 app = typer.Typer(help="Look after the cache.")
 
+BundleArgument = Annotated[Path, typer.Argument(metavar="FILE.zip")]
 
-@app.callback()
-def _group() -> None:
-    """Without this, typer would fold a lone subcommand into its parent."""
+_PARTS = {"winners": "winners", "kernels": "kernels", "checks": "verdicts", "trials": "trial logs"}
+_REASONS: dict[pruning.Reason, str] = {
+    "debris": "damaged or half written",
+    "kernels": "of kernels that no winner needs",
+    "trials": "trial logs",
+    "estimates": "estimated winners",
+}
 
 
 @app.command("build")
@@ -37,23 +44,16 @@ def build(
     options: ProblemOptions, device: DeviceOption = None, cache: CacheOption = None, json: JsonOption = False
 ) -> None:
     """Compile the cubins of the records on hand, yours and the shipped ones. It needs no GPU. Options narrow it."""
-    if gpu_count():
-        with contextlib.suppress(CompileError):  # the cubins may be for another machine
-            require_driver(driver_version()[0])  # settles on the NVRTC whose cubins this driver loads
+    match_compiler()
     store = Cache(cache, strict=False)
     records = winners_on_hand(store, options, device)
-    wanted = {}
-    for path, winner in records:
-        if variant := stored_variant(winner.problem, winner.gpu, winner.config):
-            wanted[variant.source, variant.gpu.target] = variant
-        else:
-            note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
+    wanted = _kernels_of(records)
     note(f"Building {len(wanted)} kernels for {len(records)} records")
     with ThreadPoolExecutor(4) as pool:
         binaries = list(pool.map(store.build_kernel, wanted.values()))
     targets = {target for _, target in wanted} | store.built_targets()
-    if device is not None:
-        targets.add(gpu_of(machine_device(device)).target)
+    if gpu := _only(device):
+        targets.add(gpu.target)
     for target in targets:
         store.build(copy_source(), target, COPY_NAME)
 
@@ -72,3 +72,129 @@ def build(
         print_json([{"target": v.gpu.target, "config": v.config, "cubin_sha256": b.checksum} for v, b in built])
     else:
         print(f"{len(wanted)} kernels are ready in {store.path}")
+
+
+@app.command("export")
+def export(
+    file: BundleArgument, device: DeviceOption = None, cache: CacheOption = None, json: JsonOption = False
+) -> None:
+    """Write your winners, kernels, verdicts and trial logs to one file. --device narrows it to one GPU model."""
+    store, gpu = Cache(cache, strict=True), _only(device)
+    counts = bundles.export_bundle(store.path, file, gpu)
+    own = [(path, winner) for path, winner in store.winners(f"{gpu.model if gpu else '*'}/*") if store.owns(path)]
+    if unbuilt := sum(not _is_built(store, variant) for variant in _kernels_of(own).values()):
+        note(
+            f"{unbuilt} of the winners' kernels are not built: for a strict process, run `flashgen cache build` first."
+        )
+    if json:
+        print_json({part: counts[part] for part in _PARTS})
+    else:
+        listed = ", ".join(f"{words} {counts[part]}" for part, words in _PARTS.items())
+        print(f"Wrote {file} ({_size(file.stat().st_size)}): {listed}")
+
+
+@app.command("import")
+def import_(
+    file: BundleArgument,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take the bundle's winner even where yours came from as many trials.")
+    ] = False,
+    max_mib: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Refuse a bundle that unpacks to more than this many MiB.")
+    ] = bundles.MAX_BYTES // MIB,
+    device: DeviceOption = None,
+    cache: CacheOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Merge a bundle into your cache. Its kernels will run on your GPU, so import only what you trust."""
+    store = Cache(cache)
+    tally = bundles.import_bundle(store.path, file, _only(device), max_bytes=max_mib * MIB, replace=replace)
+    if json:
+        print_json(tally)
+    else:
+        fates = {part: [f"{count} {fate}" for fate, count in sorted(tally[part].items())] for part in _PARTS}
+        print_table(None, [(words, ", ".join(fates[part]) or "none") for part, words in _PARTS.items()])
+    if kept := tally["winners"]["kept"]:
+        note(f"{kept} of your winners differ from the bundle's, and are kept: --replace takes the bundle's.")
+    note(f"Cache: {store.path}")
+
+
+@app.command("prune")
+def prune(
+    kernels: Annotated[
+        bool,
+        typer.Option(
+            "--kernels",
+            help="Also kernels that no winner needs: old templates', beaten finalists, and the defaults that calls "
+            "built, which a strict process may rely on.",
+        ),
+    ] = False,
+    trials: Annotated[bool, typer.Option("--trials", help="Also trial logs, so searches start afresh.")] = False,
+    estimates: Annotated[bool, typer.Option("--estimates", help="Also your estimated winners.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and remove none.")] = False,
+    device: DeviceOption = None,
+    cache: CacheOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Remove damaged and half-written files, and whatever else you ask for. A measured winner always stays."""
+    store, gpu = Cache(cache), _only(device)
+    guesses = pruning.estimates(store.path, gpu)
+    leaving = {spare.path for spare in guesses if estimates}
+    needed = set(_kernels_of(record for record in store.winners("*/*") if record[0] not in leaving))
+    needed |= {(copy_source(), target) for target in store.built_targets()}
+    spares = [  # a record goes before its kernel
+        *guesses,
+        *pruning.debris(store.path, gpu),
+        *pruning.unused_kernels(store.path, gpu, needed),
+        *pruning.trial_logs(store.path, gpu),
+    ]
+    asked = {"debris": True, "kernels": kernels, "trials": trials, "estimates": estimates}
+    chosen = [spare for spare in spares if asked[spare.reason]]
+    for spare in chosen:
+        if not dry_run:
+            _remove(spare.path)
+        if not json:
+            print(f"{'Would remove' if dry_run else 'Removed'} {spare.path.relative_to(store.path)}")
+    if json:
+        print_json([{"path": str(path), "bytes": nbytes, "reason": reason} for path, nbytes, reason in chosen])
+    for reason, words in _REASONS.items():
+        if sizes := [spare.nbytes for spare in spares if spare.reason == reason]:
+            amount = f"{len(sizes)} files, {_size(sum(sizes))}: {words}"
+            verb = "Would remove" if dry_run else "Removed"
+            note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
+    if not chosen:
+        note(f"Nothing to remove in {store.path}")
+
+
+def _only(device: str | None) -> Gpu | None:
+    return None if device is None else gpu_of(machine_device(device))
+
+
+def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str], Variant]:
+    """The variants that the records name, by source and target."""
+    wanted = {}
+    for path, winner in records:
+        if variant := stored_variant(winner.problem, winner.gpu, winner.config):
+            wanted[variant.source, variant.gpu.target] = variant
+        else:
+            note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
+    return wanted
+
+
+def _is_built(strict: Cache, variant: Variant) -> bool:
+    try:
+        strict.build_kernel(variant)
+    except CacheError:
+        return False
+    return True
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise CacheError(f"cannot remove {path} ({error.strerror}): prune as the cache's owner") from None
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / MIB:.1f} MiB" if nbytes >= MIB else f"{nbytes / 1024:.1f} KiB"

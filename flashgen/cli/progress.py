@@ -1,70 +1,93 @@
-"""The progress of a run of searches, on stderr: one live bar on a terminal, and a line now and then in a log."""
+"""The progress of a run of searches, on stderr: live bars on a terminal, and a line now and then in a log."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+
+import rich.console
+import rich.progress
+import rich.table
 
 from flashgen.cli.output import note
-
-if TYPE_CHECKING:
-    from flashgen.tuning import Progress
+from flashgen.tuning import Job, Progress
 
 LOG_SECONDS = 5.0
 
 
 class Display:
-    """The bar and the time left span all the searches, which share one budget."""
+    """A line for each running search. The bar and the time left span all the searches, which share one budget."""
 
-    def __init__(self, searches: int, origin: str, budget: float | None) -> None:
-        import rich.console
-        import rich.progress
-        import rich.table
-
-        self._searches, self._origin, self._budget = searches, origin, budget
+    def __init__(self, budget: float | None) -> None:
+        self._budget, self._name_devices = budget, False
         self._start, self._logged = time.monotonic(), -math.inf
-        self._done = 0  # searches
-        self._earlier = self._current = 0  # trials that this run made, in those and in the present one
+        self._searches = self._done = 0
+        self._earlier = 0  # trials that this run made in searches that have ended
+        self._places: dict[Job, int] = {}
+        self._running: dict[Job, Progress] = {}
+        self._lines: dict[Job, rich.progress.TaskID] = {}
         # The text takes the width that is left, or a long config would squeeze the bar out.
-        text = rich.progress.TextColumn("{task.description}", table_column=rich.table.Column(ratio=1, no_wrap=True))
+        column = rich.table.Column(ratio=1, no_wrap=True)
+        text = rich.progress.TextColumn("{task.description}", markup=False, table_column=column)
         columns = rich.progress.SpinnerColumn(), rich.progress.BarColumn(10), text
         console = rich.console.Console(stderr=True)
         self._bar = rich.progress.Progress(
             *columns, console=console, expand=True, transient=True, redirect_stdout=False
         )
-        self._task = self._bar.add_task("starting", total=searches)
 
     @contextlib.contextmanager
-    def search(self) -> Iterator[float | None]:
-        """Yields the next search's share of the time that is left. Between searches the bar gives way to results."""
+    def live(self, *, name_devices: bool) -> Iterator[None]:
+        self._start, self._name_devices = time.monotonic(), name_devices
         with self._bar if self._bar.console.is_terminal else contextlib.nullcontext():
-            yield None if self._budget is None else max(self._unspent, 0) / (self._searches - self._done)
-        self._done, self._earlier, self._current = self._done + 1, self._earlier + self._current, 0
+            yield
 
-    def report(self, progress: "Progress") -> None:
-        self._current = progress.finished - progress.resumed
-        line = f"{self._status(progress)}: {progress.stage}"
+    def add(self, searches: int) -> None:
+        self._searches += searches
+
+    def begin(self, job: Job) -> int:
+        """The search's number. One that begins again on another GPU keeps it."""
+        if job not in self._lines:
+            self._lines[job] = self._bar.add_task("starting", total=1)
+        return self._places.setdefault(job, len(self._places) + 1)
+
+    def report(self, job: Job, progress: Progress) -> None:
+        self._running[job] = progress
+        line = f"{self._status(job, progress)}: {progress.stage}"
         if self._bar.console.is_terminal:
-            completed = self._done + progress.finished / (progress.planned + 1)
-            self._bar.update(self._task, completed=completed, description=line)
-        elif time.monotonic() - self._logged > LOG_SECONDS or progress.finished == progress.planned:
+            completed = self._done + sum(each.finished / (each.planned + 1) for each in self._running.values())
+            self._bar.update(self._lines[job], completed=completed / self._searches, description=line)
+        elif time.monotonic() - self._logged > LOG_SECONDS or progress.finished == progress.planned > 0:
             self._logged = time.monotonic()
             note(f"  {line}")
 
-    @property
-    def _unspent(self) -> float:
-        return math.inf if self._budget is None else self._budget - (time.monotonic() - self._start)
+    @contextlib.contextmanager
+    def ending(self, job: Job) -> Iterator[None]:
+        """The bars give way to the search's result."""
+        self._done += 1
+        self._places.setdefault(job, len(self._places) + 1)
+        if last := self._running.pop(job, None):
+            self._earlier += last.finished - last.resumed
+        showing = self._bar.live.is_started
+        if showing:
+            self._bar.stop()
+        if job in self._lines:
+            self._bar.remove_task(self._lines.pop(job))
+        yield
+        if showing:
+            self._bar.start()
 
-    def _status(self, progress: "Progress") -> str:
-        parts = [f"problem {self._done + 1}/{self._searches}"] if self._searches > 1 else []
+    def _status(self, job: Job, progress: Progress) -> str:
+        parts = [job.site.name] if self._name_devices else []
+        if self._searches > 1:
+            parts.append(f"problem {self._places[job]}/{self._searches}")
         resumed = f" ({progress.resumed} resumed)" if progress.resumed else ""
         parts.append(f"trial {progress.finished}/{progress.planned}{resumed}")
         if math.isfinite(progress.best_ms):
-            parts.append(f"best {progress.best_ms:.4g} ms ({self._origin})")
-        made = self._earlier + self._current
-        to_make = progress.planned * (self._searches - self._done) - progress.finished
-        left = min((time.monotonic() - self._start) / made * to_make if made else math.inf, self._unspent)
+            parts.append(f"best {progress.best_ms:.4g} ms ({job.site.origin})")
+        running, spent = self._running.values(), time.monotonic() - self._start
+        made = self._earlier + sum(each.finished - each.resumed for each in running)
+        to_make = progress.planned * (self._searches - self._done) - sum(each.finished for each in running)
+        left = min(spent / made * to_make if made else math.inf, (self._budget or math.inf) - spent)
         if 0 < left < math.inf:
             parts.append(f"about {left:.0f} s left" if left < 120 else f"about {left / 60:.0f} min left")
         return ", ".join(parts)

@@ -2,30 +2,32 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Annotated
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flashgen.cache import Cache, Winner
-from flashgen.cli import parsing, progress
+from flashgen.cache import Cache
+from flashgen.cli import parsing
 from flashgen.cli.options import (
     CacheOption,
-    DeviceOption,
     JsonOption,
     ProblemOptions,
     chosen_device,
-    gpu_of,
     has_bf16,
     with_problem_options,
 )
-from flashgen.cli.output import note, print_json, print_table, speed
-from flashgen.devices import open_device
-from flashgen.errors import ArgumentError, DeviceMemoryError
+from flashgen.cli.output import note, print_json, print_table
+from flashgen.devices import device_names, names_several, open_device
+from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
-from flashgen.kernels import describe
 from flashgen.models import Workload, read_model, workload
-from flashgen.problem import Problem
+
+if TYPE_CHECKING:
+    from flashgen.cli.campaign import Campaign
+    from flashgen.tuning import Station
 
 
 @with_problem_options
@@ -50,64 +52,60 @@ def tune(
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop trying configs after this long in all: 90s, 5m, 1h.")
     ] = None,
-    device: DeviceOption = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            "--device",
+            help="cuda:N or emu:NAME, as in other commands; cuda:all or a comma list spreads the problems out.",
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the problems over a Dask cluster's workers.")
+    ] = None,
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
     """Search for the fastest correct kernel, and store it. The same command resumes an interrupted search."""
-    from flashgen import tuning  # Optuna is slow to import, and no other command needs it
+    from flashgen import tuning  # it is slow to import, and no other command needs it
+    from flashgen.cli.campaign import Campaign
 
     trials, seconds = tuning.limits(trials, None if budget is None else parsing.seconds("--budget", budget))
-    name = chosen_device(device)
-    gpu = gpu_of(name)
-    work = _workload(options, model, tensor_parallel, gpu)
-    for assumption in work.notes:
-        (print if dry_run and not json else note)(f"Assumed: {assumption}")
-    unfit: list[Problem] = []
-
-    @contextlib.contextmanager
-    def skipping_if_too_large(problem: Problem) -> Iterator[None]:
-        """A model's sizes are not all the user's choice, so one that does not fit does not stop the others."""
+    if scheduler is not None and device is not None:
+        raise ArgumentError(
+            "--device has no effect with --scheduler: each worker takes its own FLASHGEN_DEVICE or cuda:0"
+        )
+    store = Cache(cache, strict=False)
+    campaign = Campaign(functools.partial(_workload, options, model, tensor_parallel), store, seconds, json)
+    with _stations(device, scheduler) as (stations, arrivals):
+        gpus = [station.site.gpu for station in stations]
+        campaign.prepare(gpus, lenient=model is not None, say=print if dry_run and not json else note)
+        if dry_run:
+            _print_problems(campaign, json)
+            return
+        spread = scheduler is not None or len(gpus) > 1
         try:
-            yield
-        except DeviceMemoryError as error:
-            unfit.append(problem)
-            if model is None or len(unfit) == len(work.problems):
-                raise
-            note(f"Skipped, because it does not fit: {error}")
-
-    for problem in work.problems:
-        with skipping_if_too_large(problem):
-            tuning.require_tunable(problem, gpu)
-    problems = {problem: uses for problem, uses in work.problems.items() if problem not in unfit}
-    if dry_run:
-        _print_problems(problems, json)
-        return
-
-    opened, store = open_device(name), Cache(cache, strict=False)
-    display, winners = progress.Display(len(problems), "measured" if opened.has_clock else "estimated", seconds), []
-    for done, problem in enumerate(problems):
-        note(f"Tuning {problem} on {opened.name}" + (f" ({done + 1} of {len(problems)})" if len(problems) > 1 else ""))
-        try:
-            with skipping_if_too_large(problem), display.search() as share:
-                found = tuning.Search(problem, opened, store, display.report).run(trials, share)
+            with campaign.showing(spread):
+                tuning.Fleet(store, campaign, trials, seconds, skip_tuned=spread).run(stations, arrivals)
         except KeyboardInterrupt:
             note("Interrupted. Every finished trial is saved: run the same command to resume.")
             raise typer.Exit(130) from None
-        if problem in unfit:  # the memory that is free was too little
-            continue
-        winners.append(tuning.standing_winner(found, store))
-        if winners[-1] is not found:
-            note("The cache holds a measurement for this problem, which an estimate does not replace.")
-        if not json:
-            _print_winner(winners[-1])
-    if json:
-        print_json([winner.to_json() for winner in winners])
-    if lost := sum(map(store.could_not_store, winners)):
-        which = "The winner was" if len(winners) == 1 else f"{lost} of {len(winners)} winners were"
-        note(f"{which} not stored, because {store.path} cannot be written: tune again with another --cache.")
+    campaign.conclude()
+
+
+@contextlib.contextmanager
+def _stations(
+    device: str | None, scheduler: str | None
+) -> Iterator[tuple[list["Station"], Callable[[], list["Station"]]]]:
+    """Those that are there now, and a way to ask for those that join later."""
+    from flashgen.tuning import LocalStation, cluster
+
+    if scheduler is None:
+        text = device or os.environ.get("FLASHGEN_DEVICE", "")
+        names = device_names(text) if names_several(text) else [chosen_device(device)]
+        yield [LocalStation(open_device(name)) for name in names], list
     else:
-        note(f"Cache: {store.path}")
+        with cluster.connect(scheduler) as workers:
+            yield workers.first_stations(), workers.arrivals
 
 
 def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> Workload:
@@ -119,22 +117,12 @@ def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int |
     return Workload({problem: [] for problem in options.problems(gpu)}, [])
 
 
-def _print_problems(problems: dict[Problem, list[str]], json: bool) -> None:
+def _print_problems(campaign: "Campaign", json: bool) -> None:
     if json:
+        problems = dict.fromkeys(problem for planned in campaign.plans.values() for problem in planned)
         print_json([dataclasses.asdict(problem) for problem in problems])
-    else:
-        print_table(None, [(problem, ", ".join(uses)) for problem, uses in problems.items()])
-
-
-def _print_winner(winner: Winner) -> None:
-    problem, default_ms = winner.problem, winner.default.get("time_ms")
-    default_speed = speed(problem, default_ms, winner.origin) if default_ms else "rejected"
-    print(f"{problem} on {winner.gpu.name}")
-    print_table(
-        None,
-        [
-            ("  winner", speed(problem, winner.time_ms, winner.origin), describe(winner.config)),
-            ("  default", default_speed, describe(winner.default["config"])),
-        ],
-    )
-    print(f"  {winner.trials} trials. The winner passed the whole gate on the {winner.check['on']}.", flush=True)
+        return
+    for model, planned in campaign.plans.items():
+        if len(campaign.plans) > 1:
+            print(f"On {model}:")
+        print_table(None, [(problem, ", ".join(uses)) for problem, uses in planned.items()])

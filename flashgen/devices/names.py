@@ -1,14 +1,19 @@
 """From a device's name to the one object that stands for it in this process."""
 
+import contextlib
 import os
 import re
 import threading
 from typing import Any
 
+from flashgen.compiler import require_driver
 from flashgen.devices.base import Device
-from flashgen.errors import ArgumentError
+from flashgen.devices.driver import call, driver_version, gpu_count
+from flashgen.errors import ArgumentError, CompileError, DeviceError
 from flashgen.gpus import GPUS
 from flashgen.scalars import plain
+
+_ALL = "cuda:all"
 
 _opened: dict[str, Device] = {}
 _opening = threading.Lock()
@@ -29,7 +34,42 @@ def device_name(device: Any) -> str:
         return f"cuda:{int(match[1] or 0)}"
     if name.startswith("emu:") and name.removeprefix("emu:") in GPUS:
         return name
+    if names_several(name):
+        raise ArgumentError(f"device {device!r} names several GPUs, as only `flashgen tune` allows: name one")
     raise ArgumentError(f"device {device!r} is not known: use cuda, cuda:N, or emu:NAME with one of {', '.join(GPUS)}")
+
+
+def names_several(text: str) -> bool:
+    return "," in text or text.strip().lower() == _ALL
+
+
+def device_names(text: str) -> list[str]:
+    """The devices of a comma list, where "cuda:all" is every GPU. An emulated model may come more than once."""
+    names: list[str] = []
+    for item in text.split(","):
+        if item.strip().lower() != _ALL:
+            names.append(device_name(item))
+        elif count := call("cuDeviceGetCount"):
+            names += [f"cuda:{index}" for index in range(count)]
+        else:
+            raise DeviceError(f"{_ALL} finds no GPU: check CUDA_VISIBLE_DEVICES")
+    for name in names:
+        if name.startswith("cuda") and names.count(name) > 1:
+            raise ArgumentError(f"{text!r} names {name} twice, and two searches would spoil each other's timings")
+    return names
+
+
+def device_serial(device: Device) -> str:
+    """What tells this very GPU from others of its model, in any process or container. An emulated one has none."""
+    kind, _, which = device.name.partition(":")
+    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", int(which))).bytes).hex() if kind == "cuda" else ""
+
+
+def match_compiler() -> None:
+    """Settle on the NVRTC whose cubins this machine's driver loads, if there are both. Opening a GPU does the same."""
+    if gpu_count():
+        with contextlib.suppress(CompileError):  # the cubins may be for another machine
+            require_driver(driver_version()[0])
 
 
 def open_device(device: Any) -> Device:

@@ -8,9 +8,23 @@ from flashgen.devices import default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.problem import Problem
 from flashgen.scalars import real, whole
+from flashgen.tuning.fleet import Fleet, Job
 from flashgen.tuning.search import Progress, Search, require_tunable
+from flashgen.tuning.stations import LocalStation, Station
 
-__all__ = ["DEFAULT_TRIALS", "Progress", "Search", "limits", "require_tunable", "standing_winner", "tune"]
+__all__ = [
+    "DEFAULT_TRIALS",
+    "Fleet",
+    "Job",
+    "LocalStation",
+    "Progress",
+    "Search",
+    "Station",
+    "limits",
+    "require_tunable",
+    "standing_winner",
+    "tune",
+]
 
 DEFAULT_TRIALS = 40
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from flashgen.cache import Cache, Trial, Winner
 from flashgen.checking import Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary, binary_key, nvrtc_version
-from flashgen.devices import Device
+from flashgen.devices import Device, device_serial
 from flashgen.errors import ArgumentError, CompileError, DeviceMemoryError, FlashgenWarning, KernelError
 from flashgen.gpus import GIB, Gpu
 from flashgen.kernels import Variant, default_variant, describe, stored_variant, variants
@@ -37,6 +37,10 @@ class Progress:
     stage: str
 
 
+class Stopped(Exception):
+    """The search was told to stop."""
+
+
 class Search:
     def __init__(self, problem: Problem, device: Device, cache: Cache, report: Callable[[Progress], None]) -> None:
         from flashgen.tuning.proposer import Proposer  # the worker imports this package too, and has no use for Optuna
@@ -46,8 +50,10 @@ class Search:
         self._worker = Worker(device.name)
         self._judge = judge_for(problem, device, self._worker)
         self._ranked = variants(problem, device.gpu)
-        self._proposer = Proposer(self._ranked)
+        self._proposer = Proposer(self._ranked, problem)
         self._log = cache.trial_log(problem, device.gpu, device.executor)
+        self._serial = device_serial(device)
+        self._stopped = False
         self._trials = self._resume()
         self._resumed = self._planned = len(self._trials)
         self._tolerates_flaws = False
@@ -69,12 +75,18 @@ class Search:
         self._cache.store_winner(winner)
         return winner
 
+    def stop(self) -> None:
+        """From another thread: kill the kernel that is running, and make `run` raise. Finished trials stay logged."""
+        self._stopped = True
+        self._worker.close()
+
     def _resume(self) -> dict[Variant, Trial]:
         by_config = {describe(variant.config): variant for variant in self._ranked}
         found = {}
         for trial in self._log.read():
             variant = by_config.get(describe({"family": "", **trial.config}))
-            if variant and trial.key == self._key(variant):
+            # Two GPUs of one model differ by more than good configs do, so another's times are taken again.
+            if variant and trial.key == self._key(variant) and trial.serial in ("", self._serial):
                 found[variant] = trial
         for variant, trial in found.items():
             self._proposer.tell(variant, trial.time_ms)
@@ -102,7 +114,8 @@ class Search:
             if binary.flaw and not self._tolerates_flaws:
                 trial = dataclasses.replace(trial, outcome="flawed", reason=binary.flaw)
             else:
-                trial = dataclasses.replace(trial, time_ms=self._judge.trial(variant, binary, self._best_ms))
+                time_ms = self._judge.trial(variant, binary, self._best_ms)
+                trial = dataclasses.replace(trial, time_ms=time_ms, serial=self._serial)
         except CompileError as error:
             trial = dataclasses.replace(trial, outcome="not compiled", reason=str(error))
         except KernelError as error:
@@ -111,15 +124,11 @@ class Search:
         self._record(variant, trial)
 
     def _record(self, variant: Variant, trial: Trial) -> None:
+        if self._stopped and trial.outcome == "failed":  # it was killed, and is not to blame
+            raise Stopped
         self._trials[variant] = trial
         self._log.append(trial)
-        if trial.outcome in ("failed", "not compiled"):
-            warnings.warn(
-                f"REJECTED `{variant}` on {self._device.gpu.name}: {trial.reason}. Every feasible config should be "
-                "right, so this is a bug in the template: please report it",
-                FlashgenWarning,
-                stacklevel=2,
-            )
+        warn_if_rejected(trial, self._device.gpu)
 
     def _reject(self, variant: Variant, reason: str) -> None:
         self._record(variant, Trial(variant.config, self._key(variant), "failed", reason=reason))
@@ -164,7 +173,7 @@ class Search:
             cubin_sha256=best[1].checksum,
             check={name: getattr(verdicts[best], name) for name in ("on", "level", "error_ratio", "gate")},
             timing=ranking.method,
-            versions={"flashgen": __version__, "nvrtc": ".".join(map(str, nvrtc_version()))},
+            versions=versions(),
         )
 
     def _incumbents(self, default: Variant) -> list[Variant]:
@@ -210,8 +219,24 @@ class Search:
         return min((trial.time_ms for trial in self._trials.values()), default=math.inf)
 
     def _progress(self, stage: str) -> None:
+        if self._stopped:
+            raise Stopped
         finished = len(self._trials)
         self._report(Progress(finished, max(self._planned, finished), self._resumed, self._best_ms, stage))
+
+
+def versions() -> dict[str, str]:
+    return {"flashgen": __version__, "nvrtc": ".".join(map(str, nvrtc_version()))}
+
+
+def warn_if_rejected(trial: Trial, gpu: Gpu) -> None:
+    if trial.outcome in ("failed", "not compiled"):
+        warnings.warn(
+            f"REJECTED `{describe(trial.config)}` on {gpu.name}: {trial.reason}. Every feasible config should be "
+            "right, so this is a bug in the template: please report it",
+            FlashgenWarning,
+            stacklevel=3,
+        )
 
 
 def require_tunable(problem: Problem, gpu: Gpu) -> None:

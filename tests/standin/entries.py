@@ -146,6 +146,12 @@ def cuDeviceGetPCIBusId(address, size, index):
     _write_text(address, size, f"0000:{index:02x}:00.0")
 
 
+@entry(_WORD, c_int)
+def cuDeviceGetUuid(address, index):
+    _gpu(index)
+    ctypes.memmove(address, bytes([0xF1, *[0] * 14, index]), 16)
+
+
 @entry(_WORD_OUT, c_int)
 def cuDeviceTotalMem(nbytes, index):
     nbytes[0] = _gpu(index).memory_bytes

@@ -1,0 +1,190 @@
+"""A cache in one zip file: its files under their own names, and a manifest of their checksums."""
+
+import collections
+import json
+import stat
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from flashgen import resources
+from flashgen.cache import binaries, files, layout, winners
+from flashgen.cache.merging import Tally, merge
+from flashgen.errors import ArgumentError, CacheError
+from flashgen.gpus import GIB, MIB, Gpu
+from flashgen.version import __version__
+
+FORMAT = 1
+MANIFEST = "flashgen-bundle.json"
+MAX_BYTES = 2 * GIB
+MAX_FILE_BYTES = 64 * MIB  # each file is read whole; a large kernel's PTX is a few MiB
+MAX_FILES = 200_000
+
+# What zipfile raises for a file that is cut short or garbled.
+_UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError
+
+
+class _Refused(Exception):
+    """Why a bundle is not imported."""
+
+
+def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, int]:
+    """Write the cache's files, or one GPU model's, and count them by part. A failure leaves `path` as it was."""
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a file: name the zip file to write, such as kernels.zip")
+    sums: dict[str, str] = {}
+    try:
+        with files.replacing(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, data in _contents(root, gpu):
+                sums[name] = binaries.checksum(data)
+                _add(archive, name, data)
+            if not sums:
+                which = f" for {gpu.name}" if gpu else ""
+                raise CacheError(
+                    f"{root} holds nothing to export{which}: run `flashgen tune` or `flashgen cache build`"
+                )
+            manifest = {"format": FORMAT, "flashgen": __version__, "sha256": sums}
+            _add(archive, MANIFEST, json.dumps(manifest, indent=1).encode())
+    except OSError as error:
+        raise CacheError(f"cannot write {path} ({error.strerror}): name a file in a writable folder") from None
+    return collections.Counter(name.partition("/")[0] for name in sums if not name.endswith((".cu", ".ptx", ".meta")))
+
+
+def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    entry = zipfile.ZipInfo(name)  # with no date, so that the same cache gives the same bytes
+    entry.external_attr = (stat.S_IFREG | 0o644) << 16
+    archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+
+
+def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
+    # The records are read before the kernels, so each one's cubin is there, even beside a running search.
+    records = [winner for path in layout.paths(root, "winners", gpu) if (winner := winners.load(path))]
+    for winner in {winners.record_path(root, winner): winner for winner in records}.values():
+        yield winners.record_path(Path(), winner).as_posix(), winners.encode(winner)
+
+    # A kernel that ships with this installation is not copied into the cache, and another may lack it.
+    cubins, targets = {winner.cubin_sha256 for winner in records}, {winner.gpu.target for winner in records}
+    places = {
+        name: resources.TUNED
+        for name, meta in binaries.metas(resources.TUNED)
+        if meta["target"] in targets and (meta["config"] is None or meta["sha256"].get("cubin") in cubins)
+    }
+    for name, place in (places | dict.fromkeys(layout.kernel_names(root, gpu), root)).items():
+        if binaries.vouched(parts := binaries.read(place, name)):
+            yield from ((f"kernels/{name}.{suffix}", data) for suffix, data in parts.items())
+        else:
+            files.warn(f"the kernel {place / 'kernels' / name} is damaged and is left out: run `flashgen cache build`")
+
+    for path in (*layout.paths(root, "checks", gpu), *layout.paths(root, "trials", gpu)):
+        if (data := files.read(path)) is None:
+            files.warn(f"{path} cannot be read and is left out: check its permissions")
+        else:
+            yield path.relative_to(root).as_posix(), data
+
+
+def import_bundle(
+    root: Path, path: Path, gpu: Gpu | None = None, *, max_bytes: int = MAX_BYTES, replace: bool = False
+) -> Tally:
+    """Merge a bundle into the cache. All of it is unpacked elsewhere and checked before the cache is touched."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise ArgumentError(
+            f"cannot read {path} ({error.strerror}): name a file from `flashgen cache export`"
+        ) from None
+    with file, tempfile.TemporaryDirectory(prefix="flashgen-bundle-") as folder:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                _unpack(archive, Path(folder), max_bytes)
+            _require_whole(Path(folder))
+        except _Refused as refusal:
+            raise CacheError(f"nothing was imported, because {path} {refusal}") from None
+        except (*_UNREADABLE, OSError) as error:
+            remedy = "export it again" if isinstance(error, _UNREADABLE) else "check it, and the space in TMPDIR"
+            raise CacheError(f"nothing was imported, because {path} cannot be unpacked ({error}): {remedy}") from None
+        return merge(Path(folder), root, gpu, replace=replace)
+
+
+def _damaged(how: str) -> _Refused:
+    return _Refused(f"is damaged ({how}): export it again")
+
+
+def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
+    entries = _entries(archive)
+    if MANIFEST not in entries:
+        raise _Refused(f"has no {MANIFEST}: make a bundle with `flashgen cache export`")
+    left = max_bytes
+
+    def read(name: str) -> bytes:
+        nonlocal left
+        with archive.open(entries[name]) as member:  # the sizes that an archive states are not believed
+            data = member.read(min(left, MAX_FILE_BYTES) + 1)
+        left -= len(data)
+        if left < 0:
+            raise _Refused(f"unpacks to more than {max_bytes / MIB:g} MiB: if you expect that, raise --max-mib")
+        if len(data) > MAX_FILE_BYTES:
+            raise _damaged(f"{name} is larger than any file of a cache")
+        return data
+
+    sums = _checksums(read(MANIFEST))
+    for name in entries.keys() - {MANIFEST}:
+        if layout.part_of(name) is None:
+            raise _Refused(f"holds {name!r}, which is no file of a cache: make a bundle with `flashgen cache export`")
+    if unmatched := (entries.keys() - {MANIFEST}) ^ sums.keys():
+        raise _damaged(f"its files and its manifest differ in {min(unmatched)!r}")
+    for name, expected in sums.items():
+        data = read(name)
+        if binaries.checksum(data) != expected:
+            raise _damaged(f"{name} fails its checksum")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The plain files. A folder's own entry, as other zip programs add, is passed over."""
+    if len(archive.infolist()) > MAX_FILES:
+        raise _Refused(f"holds more than {MAX_FILES} files: export one GPU model at a time, with --device")
+    entries, seen = {}, set()
+    for entry in archive.infolist():
+        name = entry.orig_filename  # `filename` is cut at a NUL
+        steps = name.removesuffix("/").split("/")
+        if {"", ".", ".."} & set(steps) or {"\\", ":", "\0"} & set(name):
+            raise _Refused(f"has the path {name!r}, which leads outside the cache: do not trust it")
+        if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+            raise _Refused(f"holds {name!r} as a link or a device, and not as a file: do not trust it")
+        if name.lower() in seen:
+            raise _Refused(f"holds {name!r} twice: do not trust it")
+        # The other methods' decoders take no limit on what they produce.
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
+            raise _Refused(f"holds {name!r} encrypted, or compressed by a method other than deflate: export it again")
+        seen.add(name.lower())
+        if not entry.is_dir():
+            entries[name] = entry
+    return entries
+
+
+def _checksums(text: bytes) -> dict[str, Any]:
+    try:
+        manifest = json.loads(text)
+        if manifest["format"] > FORMAT:
+            raise _Refused("is from a newer flashgen: upgrade flashgen to import it")
+        return dict(manifest["sha256"].items())
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise _damaged(f"{MANIFEST} cannot be read") from None
+
+
+def _require_whole(folder: Path) -> None:
+    for name in layout.kernel_names(folder):
+        if not binaries.vouched(binaries.read(folder, name)):
+            raise _damaged(f"the kernel {name} lacks a file, or fails its checksums")
+    for path in layout.paths(folder, "winners"):
+        try:
+            winner = winners.parse(path.read_bytes())
+        except winners.NewerFormat:
+            continue
+        # Under another's name, an estimate could take a measurement's place.
+        if winner is None or winners.record_path(folder, winner) != path:
+            raise _damaged(f"{path.relative_to(folder).as_posix()} is not the record that its name says")

@@ -1,0 +1,98 @@
+"""Adding one cache's files to another, by the cache's rules."""
+
+import collections
+import json
+from pathlib import Path
+from typing import Literal
+
+from flashgen.cache import binaries, files, layout, winners
+from flashgen.cache.trials import Trial, TrialLog
+from flashgen.errors import CacheError
+from flashgen.gpus import Gpu
+
+# "kept" is for one that differs, and "present" for one that the cache had already.
+Fate = Literal["added", "replaced", "present", "kept", "skipped"]
+Tally = dict[str, collections.Counter[Fate]]
+
+
+def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> Tally:
+    """What became of each part's items. The records go last, so one that is cut short leaves none without its cubin."""
+    merger = _Merger(source, root, replace)
+    return {
+        "kernels": collections.Counter(map(merger.kernel, layout.kernel_names(source, gpu))),
+        "checks": collections.Counter(map(merger.check, layout.paths(source, "checks", gpu))),
+        "trials": collections.Counter(map(merger.log, layout.paths(source, "trials", gpu))),
+        "winners": collections.Counter(map(merger.record, layout.paths(source, "winners", gpu))),
+    }
+
+
+class _Merger:
+    def __init__(self, source: Path, root: Path, replace: bool) -> None:
+        self._source, self._root, self._replace = source, root, replace
+
+    def kernel(self, name: str) -> Fate:
+        ours = binaries.read(self._root, name)
+        if binaries.vouched(ours):
+            return "present"
+        for suffix in binaries.SUFFIXES:
+            self._copy(self._source / "kernels" / f"{name}.{suffix}")
+        return "replaced" if ours else "added"
+
+    def check(self, path: Path) -> Fate:
+        theirs, ours = path.read_bytes(), files.read(self._place(path))
+        if ours is not None and _weight(theirs) <= _weight(ours):
+            return "present" if _weight(theirs) == _weight(ours) else "kept"
+        return self._copy(path)
+
+    def log(self, path: Path) -> Fate:
+        """A config's last line counts, so theirs are added only for the configs that ours has not tried."""
+        log = TrialLog(self._root, self._place(path))
+        tried = set(map(_subject, log.read()))
+        new = [trial for trial in TrialLog(self._source, path).read() if _subject(trial) not in tried]
+        if not new:
+            return "present"
+        self._require(log.append(*new))
+        return "added"
+
+    def record(self, path: Path) -> Fate:
+        """An estimate and a measurement have different names, so they never meet here."""
+        place = self._place(path)
+        try:
+            theirs, ours = winners.parse(path.read_bytes()), winners.parse(files.read(place) or b"")
+        except winners.NewerFormat:
+            files.warn(f"{place} is not imported, because yours or the bundle's is from a newer flashgen: upgrade")
+            return "skipped"
+        if theirs == ours:
+            return "present"
+        # Times from two GPUs, or of two sizes in one bucket, do not compare. The longer search is the better bet.
+        if theirs and ours and theirs.trials <= ours.trials and not self._replace:
+            return "kept"
+        return self._copy(path)
+
+    def _place(self, path: Path) -> Path:
+        return self._root / path.relative_to(self._source)
+
+    def _copy(self, path: Path) -> Fate:
+        existed = files.read(self._place(path)) is not None
+        self._require(files.publish(self._root, self._place(path), path.read_bytes()))
+        return "replaced" if existed else "added"
+
+    def _require(self, written: bool) -> None:
+        if not written:
+            raise CacheError(
+                f"the import stopped, because {self._root} cannot be written. What it added so far is whole: "
+                "free some space and import again, or use --cache DIR"
+            )
+
+
+def _weight(verdict: bytes) -> tuple[int, bool, bool]:
+    """A later gate's word counts first, then a failure, then the whole gate over its short form."""
+    try:
+        fields = json.loads(verdict)
+        return int(fields["gate"]), not fields["passed"], fields["level"] == "full"
+    except (ValueError, TypeError, KeyError, OverflowError):
+        return -1, False, False
+
+
+def _subject(trial: Trial) -> str:
+    return json.dumps([trial.key, trial.config], sort_keys=True)

@@ -1,0 +1,89 @@
+"""Which of the cache's files can go, and why."""
+
+import contextlib
+import json
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from flashgen.cache import binaries, files, layout, winners
+from flashgen.gpus import Gpu
+
+SETTLED_SECONDS = 3600  # a younger file may belong to a writer that is still at work
+
+# Only "debris" is of no use to any process.
+Reason = Literal["debris", "kernels", "trials", "estimates"]
+
+
+class Spare(NamedTuple):
+    path: Path
+    nbytes: int
+    reason: Reason
+
+
+def debris(root: Path, gpu: Gpu | None) -> list[Spare]:
+    """Half-written files, and kernels that lack a file or fail their checksums."""
+    groups = [[path] for path in layout.temporaries(root)]
+    for name in layout.kernel_names(root, gpu):
+        parts, paths = binaries.read(root, name), _kernel_files(root, name)
+        if len(parts) == len(paths) and not binaries.vouched(parts):  # a file that we may not read may be sound
+            groups.append(paths)
+    return _spares((path for group in groups if _settled(group) for path in group), "debris")
+
+
+def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> list[Spare]:
+    """The kernels whose source and target are not `needed`, with their passes. A failure is never forgotten."""
+    wanted = {(binaries.checksum(source.encode()), target) for source, target in needed}
+    paths, gone, kept = [], set(), set()
+    for name in layout.kernel_names(root, gpu):
+        if meta := binaries.vouched(binaries.read(root, name)):
+            cubin = meta["sha256"]["cubin"][: layout.CHECK_DIGITS]
+            if (meta["sha256"]["cu"], meta["target"]) in wanted:
+                kept.add(cubin)
+            else:
+                gone.add(cubin)
+                paths += _kernel_files(root, name)
+    gone -= kept
+    paths += [path for path in layout.paths(root, "checks") if path.stem in gone and _is_pass(path)]
+    return _spares(paths, "kernels")
+
+
+def trial_logs(root: Path, gpu: Gpu | None) -> list[Spare]:
+    return _spares(layout.paths(root, "trials", gpu), "trials")
+
+
+def estimates(root: Path, gpu: Gpu | None) -> list[Spare]:
+    """By what a record says, and not by its name. One that is damaged or from a newer flashgen stays."""
+    records = ((path, winners.load(path)) for path in layout.paths(root, "winners", gpu))
+    return _spares((path for path, winner in records if winner and winner.origin == "estimated"), "estimates")
+
+
+def _kernel_files(root: Path, name: str) -> list[Path]:
+    """The .meta first: once it is gone, readers see no kernel."""
+    paths = (root / "kernels" / f"{name}.{suffix}" for suffix in reversed(binaries.SUFFIXES))
+    return [path for path in paths if path.exists()]
+
+
+def _settled(paths: list[Path]) -> bool:
+    try:
+        return all(time.time() - path.stat().st_mtime > SETTLED_SECONDS for path in paths)
+    except OSError:
+        return False
+
+
+def _is_pass(path: Path) -> bool:
+    try:
+        return json.loads(files.read(path) or b"")["passed"] is True
+    except (ValueError, TypeError, KeyError):
+        return False
+
+
+def _spares(paths: Iterable[Path], reason: Reason) -> list[Spare]:
+    """The cache makes no links, so a link is someone else's."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if not path.is_symlink():
+                found.append(Spare(path, path.stat().st_size, reason))
+    return found

@@ -1,0 +1,178 @@
+"""A Dask worker's side of a search. It has no cache: all that it would store waits for the coordinator to collect it.
+
+The coordinator calls `describe` and `exchange`. Their arguments and results are plain data, so that the scheduler,
+which they pass through, needs no flashgen.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from flashgen import resources
+from flashgen.cache import Cache, Trial, TrialLog, Winner
+from flashgen.compiler import Binary, compile_source
+from flashgen.devices import default_device_name, match_compiler, open_device
+from flashgen.errors import DeviceError, FlashgenError
+from flashgen.gpus import Gpu
+from flashgen.problem import Problem
+from flashgen.tuning.search import Progress, Stopped, versions
+from flashgen.tuning.stations import STOP_SECONDS, LocalStation
+
+POLL_SECONDS = 2.0  # how long an exchange waits for news
+LEASE_SECONDS = 20.0  # a search that nobody has asked about for this long has lost its coordinator
+
+Kind = Literal["progress", "binary", "check", "trial", "winner", "end"]
+Message = tuple[Kind, tuple[Any, ...]]
+
+_shifts: dict[str, "_Shift"] = {}
+_gpu = threading.Lock()  # two commands may share a cluster, but never a GPU at one time
+
+
+class Order(NamedTuple):
+    """A search, with what it would have read from the coordinator's cache."""
+
+    problem: Problem
+    trials: int | None
+    seconds: float | None
+    winners: list[Winner]
+    log: list[Trial]
+
+
+@functools.cache
+def installation() -> dict[str, str]:
+    """What must be the same on every machine. Two checkouts can differ under one version, so the files are hashed."""
+    match_compiler()
+    digest = hashlib.sha256()
+    for folder, pattern in ((Path(resources.__file__).parent, "*.py"), (resources.TEMPLATES, "*.jinja")):
+        for path in sorted(folder.rglob(pattern)):
+            digest.update(path.read_bytes())
+    found = versions()
+    return {"flashgen": f"{found['flashgen']} (files {digest.hexdigest()[:8]})", "NVRTC": found["nvrtc"]}
+
+
+async def describe() -> tuple[dict[str, str], bytes]:
+    """The installation, and the pickled Site, which only the same installation can read. Raises with no GPU."""
+
+    def look() -> tuple[dict[str, str], bytes]:
+        site = LocalStation(open_device(default_device_name())).site
+        return installation(), pickle.dumps(site._replace(name=f"{site.name} of {socket.gethostname()}"))
+
+    return await asyncio.to_thread(look)
+
+
+async def exchange(token: str, order: bytes | None, stop: bool) -> bytes:
+    """Begin the search if there is an order, and return its pickled messages since the last exchange."""
+    if order is not None:
+        _shifts[token] = _Shift(token, pickle.loads(order))
+    if shift := _shifts.get(token):
+        return await asyncio.to_thread(shift.collect, stop)
+    lapsed = DeviceError(f"its search ended, because this command was silent for {LEASE_SECONDS:.0f} s: run it again")
+    return pickle.dumps([("end", (lapsed,))])
+
+
+class _Shift:
+    """One search, in a thread, and a second thread that ends it when the coordinator says so or is gone."""
+
+    def __init__(self, token: str, order: Order) -> None:
+        self._station = LocalStation(open_device(default_device_name()))
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._dismissed = threading.Event()
+        self._asked = time.monotonic()
+        self._thread = threading.Thread(target=self._work, args=(order,), daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, args=(token,), daemon=True).start()
+
+    def collect(self, stop: bool) -> bytes:
+        self._asked = time.monotonic()
+        messages = []
+        with contextlib.suppress(queue.Empty):
+            messages.append(self._outbox.get(timeout=0 if stop else POLL_SECONDS))
+            while True:
+                messages.append(self._outbox.get_nowait())
+        if stop or any(kind == "end" for kind, _ in messages):
+            self._dismissed.set()
+        return pickle.dumps(messages)
+
+    def _post(self, kind: Kind, *arguments: object) -> None:
+        self._outbox.put((kind, arguments))
+
+    def _work(self, order: Order) -> None:
+        report = functools.partial(self._post, "progress")
+        try:
+            while not _gpu.acquire(timeout=POLL_SECONDS):
+                if self._dismissed.is_set():
+                    raise Stopped
+                report(Progress(0, order.trials or 0, 0, float("inf"), "waiting for another command's search to end"))
+            try:
+                cache = _RelayedCache(order, self._post)
+                self._post("end", self._station.search(order.problem, cache, order.trials, order.seconds, report))
+            finally:
+                _gpu.release()
+        except Exception as error:
+            if not (isinstance(error, FlashgenError) or self._dismissed.is_set()):
+                logging.getLogger(__name__).exception("The search for %s failed", order.problem)
+                error = FlashgenError(f"{error!r}: please report this, with the traceback in the worker's log")
+            self._post("end", error)
+
+    def _watch(self, token: str) -> None:
+        while not self._dismissed.wait(1) and time.monotonic() - self._asked < LEASE_SECONDS:
+            pass
+        self._dismissed.set()
+        _shifts.pop(token, None)
+        while self._thread.is_alive():
+            self._station.stop()
+            self._thread.join(STOP_SECONDS)
+
+
+class _RelayedLog(TrialLog):
+    def __init__(self, trials: list[Trial], post: Callable[..., None]) -> None:
+        self._trials, self._post = trials, post
+
+    def read(self) -> list[Trial]:
+        return self._trials
+
+    def append(self, *trials: Trial) -> bool:
+        for trial in trials:
+            self._post("trial", trial)
+        return True
+
+
+class _RelayedCache(Cache):
+    """Reads what came with the order, and posts what is written."""
+
+    def __init__(self, order: Order, post: Callable[..., None]) -> None:
+        super().__init__(os.devnull, strict=False)
+        self._order, self._post = order, post
+        self._built: dict[tuple[str, str], Binary] = {}
+
+    def build(self, source: str, target: str, name: str, config: Mapping[str, object] | None = None) -> Binary:
+        if (source, target) not in self._built:
+            self._built[source, target] = compile_source(source, target)
+            self._post("binary", self._built[source, target], target, name, config)
+        return self._built[source, target]
+
+    def store_winner(self, winner: Winner) -> None:
+        self._post("winner", winner)
+
+    def winners_for(self, problem: Problem, gpu: Gpu) -> list[Winner]:
+        return self._order.winners
+
+    def store_check(self, binary: Binary, gpu: Gpu, executor: str, result: Mapping[str, object]) -> None:
+        self._post("check", binary, gpu, executor, result)
+
+    def check(self, binary: Binary, gpu: Gpu, executor: str) -> None:
+        """None is known here, so every finalist is checked, as it always is on a GPU."""
+
+    def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> TrialLog:
+        return _RelayedLog(self._order.log, self._post)

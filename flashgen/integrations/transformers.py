@@ -97,7 +97,7 @@ def _attention(
     options["sinks"] = s_aux
     if pattern.lengths is not None:
         return attention_with_kvcache(q, k, v, cache_seqlens=pattern.lengths, **options), None
-    options["deterministic"] = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    options["deterministic"] = bool(deterministic)
     if pattern.offsets_q is not None and pattern.visible is None and position_bias is None:
         options.update(max_seqlen_q=pattern.longest or q.shape[1], max_seqlen_k=pattern.longest or q.shape[1])
         out = attention_varlen(

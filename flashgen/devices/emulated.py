@@ -24,7 +24,10 @@ class _PastEvent(Event):
 
 
 class EmulatedDevice(Device):
-    """Each call is finished when it returns, so streams mean nothing here. `stats` describes the last launch."""
+    """Each call is finished when it returns, so streams mean nothing here. `stats` describes the last launch.
+
+    Set `seed` to vary the order in which blocks start and warps run, as a GPU does from one run to the next.
+    """
 
     executor = "emulator"
     has_clock = False
@@ -34,6 +37,7 @@ class EmulatedDevice(Device):
         self.gpu = gpu
         self.memory = Memory(gpu.memory_bytes)
         self.stats: Stats | None = None
+        self.seed: int | None = None
         self._programs: dict[str, Program] = {}
         self._lock = threading.Lock()
 
@@ -86,6 +90,7 @@ class EmulatedDevice(Device):
                     memory=self.memory,
                     gpu=self.gpu,
                     registers=binary.registers,
+                    seed=self.seed,
                 )
 
         return launcher

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from flashgen.emulator.dtypes import U32, Vector, poison
+from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP, Lanes, to_bits
 from flashgen.emulator.memory import Memory
@@ -36,6 +37,7 @@ class Setting:
     """What all the batches of one launch have in common. `shared_bytes` is static and dynamic together.
 
     `registers` is each thread's count at entry, if known. A `coordinated` kernel needs a `Coordinator`.
+    `random` varies the order in which threads run.
     """
 
     capability: int
@@ -49,6 +51,8 @@ class Setting:
     parameters: Vector
     memory: Memory
     stats: Stats
+    random: np.random.Generator | None
+    flags: dict[int, Flag] = field(default_factory=dict)
 
     @property
     def per_cluster(self) -> int:
@@ -80,7 +84,8 @@ class Batch:
         self.local = poison(self.total * setting.local_bytes)
         self.launched = self.live = to_bits(self.thread < prod(setting.block))
         self._at_barriers = 0
-        self.turns = Turns()
+        self.turns = Turns(setting.random)
+        self.flags = Flags(setting.flags, self.block)
         self.sums: dict[int, Vector] = {}  # accumulators on their way from one wgmma to the next, by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}

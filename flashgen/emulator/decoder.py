@@ -81,9 +81,6 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
     for name in kept:
         file.keep(name)
     pipeline = _pipeline([pieces[number] for number in order], source) if any(map(is_product, statements)) else None
-    # A spin yields once a lap, so that all which are let through go on together: at its poll, or else at its sleep.
-    polls = [use for use in uses if use.form and use.form.polls] or [u for u in uses if u.form and u.form.sleeps]
-    yielding = {id(use) for use in polls}
     blocks = []
     for number in order:
         piece, (taken, following) = pieces[number], exits[number]
@@ -96,7 +93,7 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
             collective=any(use.form.collective for use in piece if use.form),
             warpgroup=any(use.form.warpgroup for use in piece if use.form),
             blocking=last.form is not None and last.form.blocking,
-            poll=next((use.statement for use in piece if id(use) in yielding), None),
+            poll=_yields_at(piece, pieces[taken] if taken == following != EXIT else ()),
             condition=file.register(guard, PRED) if guard else None,
             taken=rank[taken],
             following=rank[following],
@@ -104,6 +101,14 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
         blocks.append(block)
     coordinated = any(use.form.coordinated or is_named_barrier(use.statement) for use in uses if use.form)
     return Kernel(entry, blocks, file, shared_end - SHARED_START, local_bytes, parameter_bytes, coordinated, pipeline)
+
+
+def _yields_at(piece: Sequence[_Use], successor: Sequence[_Use]) -> Statement | None:
+    """A spin yields once a lap, so that all which are let through go on together: at its poll, or else at its sleep."""
+    polls = [use.statement for use in piece if use.form and use.form.polls]
+    if not any(use.form and use.form.polls for use in successor):
+        polls += [use.statement for use in piece if use.form and use.form.sleeps]
+    return polls[0] if polls else None
 
 
 def _pipeline(pieces: Iterable[Sequence[_Use]], source: Sequence[str]) -> Pipeline:

@@ -44,10 +44,12 @@ class Program:
         blocks: Iterable[int] | None = None,
         cluster: Dim3 | None = None,
         registers: int | None = None,
+        seed: int | None = None,
     ) -> Stats:
         """Launch a kernel. `blocks` chooses some of the grid by linear index, x fastest, and with them their clusters.
 
         `cluster` is for a kernel that does not fix its own. `registers` is ptxas's count, for `setmaxnreg`.
+        Each `seed` starts the blocks in another order, and interleaves their warps in another way.
         """
         kernel = self._kernel(entry)
         check_target(self._target, gpu)
@@ -75,10 +77,13 @@ class Program:
             parameters,
             memory,
             Stats(),
+            None if seed is None else np.random.default_rng(seed),
         )
         size = setting.per_cluster
         if size > 1:
             chosen = _whole_clusters(chosen, grid, cluster)
+        if setting.random:
+            chosen = setting.random.permutation(np.reshape(chosen, (-1, size))).reshape(-1).tolist()
 
         per_batch = min(_BATCH_LANES // setting.lanes_per_block, _BATCH_SHARED_BYTES // max(shared_bytes, 1))
         clusters = len(chosen) // size

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from flashgen.emulator.batch import Batch
 from flashgen.emulator.decoder import EXIT, Block, Kernel
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.lanes import to_bits
+from flashgen.emulator.lanes import WARP, WARPGROUP, to_bits
 from flashgen.emulator.pipeline import State
 from flashgen.emulator.sync.mbarrier import MBarrier
 from flashgen.emulator.sync.pool import Request
@@ -15,7 +17,9 @@ def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
     batch.registers = kernel.file.initial(batch)
     waiting = {0: batch.live}  # the threads before each basic block
     states = {State(): batch.live}
+    groups = np.arange(batch.total) - batch.thread % (WARPGROUP if kernel.pipeline else WARP)
     while waiting:
+        batch.turns.vary(groups)
         choice = _choose(kernel.blocks, batch, waiting)
         if choice is None:
             raise _deadlock(kernel.blocks, batch, waiting, source)
@@ -48,15 +52,22 @@ def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> t
     Part of a warp or warpgroup is held back from an instruction for all of it while anything else can run. After
     that it is let through, and the instruction decides whether it may do without the others.
     """
-    last_resort, blocked = None, batch.blocked | batch.turns.asleep
+    turns, blocked = batch.turns, batch.blocked
+    while not (choice := _ready(blocks, batch, waiting, blocked | turns.asleep | turns.held)):
+        if not turns.wake():
+            free = ~(blocked | turns.asleep)
+            return min(((number, bits & free) for number, bits in waiting.items() if bits & free), default=None)
+    return choice
+
+
+def _ready(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], blocked: int) -> tuple[int, int] | None:
     for number in sorted(waiting):
         block, bits = blocks[number], waiting[number] & ~blocked
         if bits and (absent := _absent(block, batch, bits)):
-            last_resort = last_resort or (number, bits)
             bits &= ~_together(block, batch, absent)
         if bits:
             return number, bits
-    return _choose(blocks, batch, waiting) if batch.turns.wake() else last_resort
+    return None
 
 
 def _together(block: Block, batch: Batch, bits: int) -> int:

@@ -37,6 +37,14 @@ FUNCTION void store(u32 from, const Map& map, int x = 0, int y = 0) {
       "r"(from), "l"(&map), "r"(x), "r"(y));
   BARE("cp.async.bulk.commit_group;");
 }
+FUNCTION void load_bytes(u32 to, const void* from, u32 bytes, u32 bar) {
+  PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];",
+      "r"(to), "l"(from), "r"(bytes), "r"(bar));
+}
+FUNCTION void add_bytes(float* to, u32 from, u32 bytes) {
+  PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;", "l"(to), "r"(from), "r"(bytes));
+  BARE("cp.async.bulk.commit_group;");
+}
 template <int N = 0> FUNCTION void stored() { PTX("cp.async.bulk.wait_group.read %0;", "n"(N)); }
 FUNCTION void proxy() { BARE("fence.proxy.async.shared::cta;"); }
 FUNCTION void meet(u32 id, u32 threads) { PTX("bar.sync %0, %1;", "r"(id), "r"(threads)); }

@@ -7,6 +7,7 @@ import numpy as np
 
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import S64, TYPES, U64, UNITS, UNSIGNED, Type, Vector
+from flashgen.emulator.flags import Ordering
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.convert import narrow, widen
 from flashgen.emulator.instructions.table import Form, Opcode, elementwise, instruction
@@ -19,7 +20,7 @@ _WINDOW_SHIFT = 60
 _WINDOWS = {"global": 0, "shared": 1, "local": 2, "param": 3}
 PARAMETER_WINDOW = _WINDOWS["param"] << _WINDOW_SHIFT
 _SPACES = {**{name: name for name in _WINDOWS}, "shared::cta": "shared", "param::entry": "param"}
-SCOPES = ("cta", "cluster", "gpu", "sys")
+_SCOPES = ("cta", "cluster", "gpu", "sys", "gl")
 # These steer caches, and change no value.
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 _CACHE_HINTS = {
@@ -141,15 +142,20 @@ _STORES: dict[str, Callable[[Batch, Place, Vector], None]] = {
 }
 
 
-def _is_strong(opcode: Opcode, space: str, ordering: str) -> bool:
-    """Whether blocks may signal each other with this access."""
+def take_ordering(opcode: Opcode, semantics: str | None) -> Ordering:
+    """Takes the scope. One narrower than the GPU orders nothing between any two blocks."""
+    if opcode.choice(_SCOPES) in ("cta", "cluster"):
+        return Ordering()
+    return Ordering(semantics in ("acquire", "acq_rel", "sc"), semantics in ("release", "acq_rel", "sc"))
+
+
+def _strength(opcode: Opcode, space: str, strongest: str) -> Ordering | None:
+    """None for an access by which blocks cannot signal each other."""
     if space not in ("global", "generic"):
         opcode.flag("volatile")
-        return False
-    semantics = opcode.choice(("volatile", "relaxed", ordering))
-    if semantics in ("relaxed", ordering):
-        opcode.one_of(SCOPES)
-    return semantics is not None
+        return None
+    semantics = opcode.choice(("volatile", "relaxed", strongest))
+    return take_ordering(opcode, semantics) if semantics else None
 
 
 def _shape(opcode: Opcode) -> tuple[str, Type, int]:
@@ -166,7 +172,7 @@ def _shape(opcode: Opcode) -> tuple[str, Type, int]:
 @instruction("ld")
 def _load(opcode: Opcode) -> Form:
     space, dtype, count = _shape(opcode)
-    load, width, polls = _LOADS[space], dtype.itemsize * count, _is_strong(opcode, space, "acquire")
+    load, width, ordering = _LOADS[space], dtype.itemsize * count, _strength(opcode, space, "acquire")
 
     def bind(operands: Operands) -> Step:
         operands.expect(2)
@@ -178,15 +184,17 @@ def _load(opcode: Opcode) -> Form:
             registers, lanes = batch.registers, batch.active
             place = Place(lanes, registers[base], offset, width, line)
             values = lanes.spread(load(batch, place)).view(dtype)
-            if polls:
-                batch.turns.observe((lanes.bits, place.addresses().tobytes(), values.tobytes()))
+            if ordering:
+                addresses = place.addresses()
+                batch.turns.observe((lanes.bits, addresses.tobytes(), values.tobytes()))
+                batch.flags.read(lanes, addresses, ordering, line)
             for position, (target, holder) in enumerate(targets):
                 element = values[position::count]
                 registers[target] = np.ascontiguousarray(element) if holder is dtype else widen(element, holder)
 
         return step
 
-    return Form(bind, polls=polls)
+    return Form(bind, polls=ordering is not None)
 
 
 @instruction("st")
@@ -194,7 +202,7 @@ def _store(opcode: Opcode) -> Form:
     space, dtype, count = _shape(opcode)
     if space not in _STORES:
         raise unsupported("function calls")
-    _is_strong(opcode, space, "release")
+    ordering = _strength(opcode, space, "release")
     store, width, bits = _STORES[space], dtype.itemsize * count, UNSIGNED[dtype.itemsize]
 
     def bind(operands: Operands) -> Step:
@@ -207,7 +215,10 @@ def _store(opcode: Opcode) -> Form:
             values = np.empty(batch.total * count, bits)
             for position, source in enumerate(sources):
                 values[position::count] = narrow(registers[source], bits)
-            store(batch, Place(lanes, registers[base], offset, width, line), lanes.pick(values.view(UNITS[width])))
+            place = Place(lanes, registers[base], offset, width, line)
+            store(batch, place, lanes.pick(values.view(UNITS[width])))
+            if ordering:
+                batch.flags.write(lanes, place.addresses(), ordering, line)
 
         return step
 

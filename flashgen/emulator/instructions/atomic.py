@@ -6,9 +6,10 @@ import numpy as np
 
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, INTEGERS, S64, Type, Vector
-from flashgen.emulator.instructions.access import SCOPES
+from flashgen.emulator.instructions.access import take_ordering
 from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
 from flashgen.emulator.instructions.updates import add_floats, update
+from flashgen.emulator.lanes import to_bits
 from flashgen.emulator.registers import Operands
 
 _OPERATIONS: dict[str, Callable[..., Vector]] = {
@@ -19,6 +20,7 @@ _OPERATIONS: dict[str, Callable[..., Vector]] = {
     "exch": lambda old, value: value,
     "cas": lambda old, expected, value: np.where(old == expected, value, old),
 }
+_COUNTING = ("add", "inc")  # these hand out tickets, and nobody waits with them
 
 
 def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
@@ -30,8 +32,7 @@ def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
 
 @instruction("atom", "red")
 def _atomic(opcode: Opcode) -> Form:
-    opcode.choice(("relaxed", "acquire", "release", "acq_rel"))
-    opcode.choice(SCOPES)
+    ordering = take_ordering(opcode, opcode.choice(("relaxed", "acquire", "release", "acq_rel")))
     opcode.flag("global")  # a generic address in any other space is out of bounds
     (name, dtype, count), returns = _arithmetic(opcode), opcode.name == "atom"
     operation, arity = add_floats if dtype is F32 else _OPERATIONS[name], 2 if name == "cas" else 1
@@ -40,20 +41,27 @@ def _atomic(opcode: Opcode) -> Form:
     def bind(operands: Operands) -> Step:
         operands.expect(returns + 1 + arity)
         targets = operands.targets(0, dtype, count) if returns else []
-        base, offset = operands.address(returns)
+        (base, offset), line = operands.address(returns), operands.line
         sources = [operands.sources(position, dtype, count) for position in range(-arity, 0)]
 
         def step(batch: Batch) -> None:
             registers, lanes = batch.registers, batch.active
             addresses = lanes.pick(registers[base]).view(S64) + offset
             rows = [np.stack([lanes.pick(registers[slot]).view(dtype) for slot in slots], 1) for slots in sources]
-            found = update(batch.setting.memory, addresses, operation, *rows)
+            order, found = batch.turns.order(lanes.count), np.empty_like(rows[0])
+            found[order] = update(batch.setting.memory, addresses[order], operation, *(row[order] for row in rows))
             batch.stats.global_bytes_read += found.nbytes
             batch.stats.global_bytes_written += found.nbytes
             for position, target in enumerate(targets):
                 registers[target] = lanes.spread(np.ascontiguousarray(found[:, position]))
             if polls:
                 batch.turns.observe((lanes.bits, addresses.tobytes(), found.tobytes()))
+                if name not in _COUNTING:
+                    batch.flags.read(lanes, addresses, ordering, line)
+            if dtype is F32:
+                batch.flags.add(lanes)
+            elif (changed := (operation(found, *rows) != found)[:, 0]).any():
+                batch.flags.write(batch.lanes(to_bits(lanes.spread(changed))), addresses[changed], ordering, line)
 
         return step
 
@@ -62,10 +70,14 @@ def _atomic(opcode: Opcode) -> Form:
 
 @instruction("membar", "fence")
 def _memory_fence(opcode: Opcode) -> Form:
-    """Global accesses take effect in the order in which they run, so there is nothing to do."""
-    opcode.choice(("sc", "acq_rel", "acquire", "release"))
-    opcode.one_of((*SCOPES, "gl"))
-    return no_effect(0)
+    """Global accesses take effect in the order in which they run, so only the check of flags needs this."""
+    ordering = take_ordering(opcode, opcode.choice(("sc", "acq_rel", "acquire", "release")) or "acq_rel")
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(0)
+        return lambda batch: batch.flags.fence(batch.active, ordering)
+
+    return Form(bind, has_result=False)
 
 
 @instruction("nanosleep")

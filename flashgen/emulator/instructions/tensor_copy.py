@@ -151,6 +151,8 @@ def _store(opcode: Opcode) -> Form:
         copies, line = _Operands(operands, 0, rank, [operands.address(1)]), operands.line
 
         def step(batch: Batch) -> None:
+            if adds:
+                batch.flags.add(batch.active)
             for issue in copies.issues(batch):
                 cta, box = issue.cta, issue.box
                 if min(box.corner, default=0) < 0:
@@ -198,7 +200,7 @@ def _group(opcode: Opcode) -> Form:
                         cta.history.own[cta.first_warp + thread // WARP] |= groups.wait(pending)
                     else:
                         groups.commit()
-                    if lands:
+                    if lands or (not waits and batch.turns.hurries()):
                         groups.land(pending)
 
         return step

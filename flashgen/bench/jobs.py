@@ -28,6 +28,7 @@ class Contest(NamedTuple):
     choice: Choice | None
     cache: Cache
     estimated_ms: float
+    deterministic: bool
 
 
 class _Arena:
@@ -40,13 +41,14 @@ class _Arena:
         self._samples = Samples(workload)
 
     def enter(self, name: str) -> Entry:
-        _, choice, cache, _ = self.contest
+        _, choice, cache, _, deterministic = self.contest
         if name not in self.lanes:
+            shared = self._device, self._compact, self._calls
             if name == FLASHGEN and choice:
-                lane = lanes.flashgen_lane(self._device, self._compact, self._calls, choice, cache, self._allocate)
+                lane = lanes.flashgen_lane(*shared, choice, cache, self._allocate, deterministic)
             else:
                 try:
-                    lane = lanes.peer_lane(self._device, self._compact, self._calls, PEERS[name])
+                    lane = lanes.peer_lane(*shared, PEERS[name], deterministic)
                 except Refusal as refusal:
                     return Entry("refused", str(refusal))
             self.lanes[name] = lane
@@ -54,7 +56,8 @@ class _Arena:
         return self.check(name)
 
     def check(self, name: str) -> Entry:
-        ratio = self._samples.error_ratio(self.lanes[name].output())
+        variant = self.contest.choice.variant if self.contest.choice and name == FLASHGEN else None
+        ratio = self._samples.error_ratio(self.lanes[name].outputs(), variant)
         if ratio <= (1 if name == FLASHGEN else PEER_SLACK):
             return Entry("ok", error_ratio=round(ratio, 3))
         size = "not finite" if math.isinf(ratio) else f"{ratio:.3g} times the tolerance"

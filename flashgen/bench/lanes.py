@@ -1,12 +1,12 @@
 """Each contestant, ready to be timed on the shared buffers."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashgen.bench.peers import Peer, Refusal
+from flashgen.bench.peers import Peer, Refusal, timed_pass
 from flashgen.cache import Cache
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.layout import POISON
@@ -16,12 +16,13 @@ from flashgen.runtime.arrays import Form, Operand
 from flashgen.runtime.arrays.capsule import CUDA, make_capsule
 from flashgen.runtime.plan import make_plan
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import DENSE, KVCACHE, VARLEN, describe
+from flashgen.runtime.signature import describe, function_for
 
-Calls = Sequence[Sequence[int]]  # each has the addresses of `Compact.arrays`, which start with Q, K, V and O
+Calls = Sequence[Sequence[int]]  # each has the addresses of `Compact.arrays`, which start with Q
 WARM_UP_CALLS = 3  # a peer compiles, tunes and plans in its first calls, and none of that can be captured
 _REASON_LENGTH = 300
 _ARGUMENTS = {
+    "o": "out",
     "slopes": "alibi_slopes",
     "q_offsets": "cu_seqlens_q",
     "k_offsets": "cu_seqlens_k",
@@ -31,8 +32,8 @@ _ARGUMENTS = {
 
 class Lane(NamedTuple):
     stopwatch: Callable[[], Timing]
-    output: Callable[[], int]  # the address of what the timed launches made of the first inputs, as a compact array
-    owner: object = None  # of memory whose bare address the graph holds, such as a block mask
+    outputs: Callable[[], Mapping[str, int]]  # where the timed launches' results for the first inputs lie, compact
+    owner: object = None  # of memory whose bare address the graph holds, such as a block mask or a saved LSE
 
 
 def reason(*causes: object) -> str:
@@ -43,28 +44,38 @@ def _form(array: Array) -> Form:
     return Form.compact(array.shape, array.dtype.name)
 
 
-def _small_addresses(compact: Compact, calls: Calls) -> dict[str, int]:
-    """Those of the first copy serve every call, because a peer builds its masks from them once."""
-    return {name: address for name, address in zip(compact.arrays, calls[0], strict=True) if name in compact.small}
+def _by_name(compact: Compact, calls: Calls) -> list[dict[str, int]]:
+    """The small arrays of the first copy serve every call, because a peer builds its masks from them once."""
+    named = [dict(zip(compact.arrays, addresses, strict=True)) for addresses in calls]
+    return [call | {name: named[0][name] for name in compact.small} for call in named]
 
 
 def flashgen_lane(
-    device: Device, compact: Compact, calls: Calls, choice: Choice, cache: Cache, allocate: Callable[[int], int]
+    device: Device,
+    compact: Compact,
+    calls: Calls,
+    choice: Choice,
+    cache: Cache,
+    allocate: Callable[[int], int],
+    deterministic: bool,
 ) -> Lane:
     """All that the public function would launch, with any copies, mask summary, tile counter and combining."""
-    problem, small = compact.problem, _small_addresses(compact, calls)
-    function = VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE
-    names = dict(zip("qkv", function.tensors, strict=False)) | _ARGUMENTS
-    names |= {"o": "out", "lengths": "cache_seqlens" if problem.kvcache else "seqused_k"}
-    forms = {names.get(name, name): _form(compact.arrays[name]) for name in (*"qkvo", *small)}
+    problem, function, named = compact.problem, function_for(compact.problem), _by_name(compact, calls)
+    names = dict(zip("qkv", function.qkv, strict=True)) | _ARGUMENTS
+    names["lengths"] = "cache_seqlens" if problem.kvcache else "seqused_k"
+    given = [*"qkvo", *(("lse", "dout") if problem.backward else ()), *compact.small]
+    forms = {names.get(name, name): _form(compact.arrays[name]) for name in given}
     if problem.sinks:
         forms["sinks"] = Form.compact((problem.heads,), "float32")
-    plan = make_plan(describe(function, forms, {})._replace(problem=problem), choice, device, cache)
-    scratch, out = allocate(plan.scratch_bytes), calls[0][3]
-    arguments = [(scratch, *addresses[:4], *small.values(), 0) for addresses in calls]
+    signature = describe(function, forms, {"deterministic": True} if deterministic else {})
+    plan = make_plan(signature._replace(problem=problem), choice, device, cache)
+    scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
+    arguments = [(scratch, *(call[name] for name in (*given, *plan.allocated)), *no_lse) for call in named]
     plan.run(0, *arguments[0])  # the driver loads a kernel at its first launch
-    device.fill(out, np.uint8(POISON), compact.arrays["o"].nbytes)
-    return Lane(device.stopwatch(plan.run, arguments), lambda: out)
+    outputs = {name: named[0][name] for name in plan.allocated or "o"}
+    for name, address in outputs.items():
+        device.fill(address, np.uint8(POISON), compact.arrays[name].nbytes)
+    return Lane(device.stopwatch(plan.run, arguments), lambda: outputs)
 
 
 def start_pytorch(device: Device) -> int:
@@ -88,35 +99,37 @@ def _lend(array: Array, address: int, gpu: int) -> Any:
     return torch.from_dlpack(make_capsule(Operand(_form(array), address, None), CUDA, gpu))
 
 
-def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer) -> Lane:
+def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, deterministic: bool) -> Lane:
     """Raises Refusal, or KernelError if the peer may have harmed the process."""
     import torch
 
-    gpu, problem, arrays = start_pytorch(device), compact.problem, compact.arrays
+    gpu, problem, arrays, named = start_pytorch(device), compact.problem, compact.arrays, _by_name(compact, calls)
     torch.set_float32_matmul_precision("high" if problem.dtype == "tf32" else "highest")
-    inputs = {
-        addresses[0]: [_lend(arrays[name], address, gpu) for name, address in zip("qkv", addresses, strict=False)]
-        for addresses in calls
-    }
-    small = {name: _lend(arrays[name], address, gpu) for name, address in _small_addresses(compact, calls).items()}
-    first, stream = calls[0][0], torch.cuda.Stream()
+    torch.use_deterministic_algorithms(deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # a peer would pay for filling each new tensor
+    given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", "o")
+    inputs = {call["q"]: [_lend(arrays[name], call[name], gpu) for name in given] for call in named}
+    small = {name: _lend(arrays[name], named[0][name], gpu) for name in compact.small}
+    first, stream = named[0]["q"], torch.cuda.Stream()
     device.synchronize()
+    # Autograd runs a backward pass on its forward's stream, so that has to be the one that is captured.
     with warnings.catch_warnings(record=True) as heard, torch.cuda.stream(stream):
         warnings.simplefilter("always")
         try:
             attend = peer.prepare(problem, small, f"cuda:{gpu}")
+            passes = {q: timed_pass(attend, *tensors) for q, tensors in inputs.items()}
             for _ in range(WARM_UP_CALLS):
-                attend(*inputs[first])
+                passes[first]()
         except Exception as error:
             device.synchronize(stream.cuda_stream)  # a fault on the GPU is no refusal
             raise Refusal(reason(str(error) or repr(error), *_explanations(heard))) from None
     device.synchronize(stream.cuda_stream)
 
-    outputs: dict[int, Any] = {}  # kept, or one block would take every output and stay in L2
-    contiguous: list[Any] = []
+    made: dict[int, Sequence[Any]] = {}  # kept, or one block would take every output and stay in L2
+    contiguous: dict[str, Any] = {}
 
     def launcher(stream: int, q: int, *others: int) -> None:
-        outputs[q] = attend(*inputs[q])
+        made[q] = passes[q]()
 
     def capture(queue: Callable[[int], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -125,18 +138,19 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer) -> Lan
         replay: Callable[[], None] = graph.replay
         return replay
 
-    def output() -> int:
-        out, (shape, dtype) = outputs[first], arrays["o"]
-        if (tuple(out.shape), str(out.dtype).removeprefix("torch.")) != (shape, dtype.name):
-            raise KernelError(f"its output is {tuple(out.shape)} of {out.dtype}, and should be {shape} of {dtype}")
-        contiguous[:] = [out.contiguous()]
-        return int(contiguous[0].data_ptr())
+    def outputs() -> dict[str, int]:
+        for name, tensor in zip(results, made[first], strict=True):
+            (shape, dtype), found = arrays[name], tuple(tensor.shape)
+            if (found, str(tensor.dtype).removeprefix("torch.")) != (shape, dtype.name):
+                raise KernelError(f"its {name} is {found} of {tensor.dtype}, and should be {shape} of {dtype}")
+            contiguous[name] = tensor.contiguous()
+        return {name: int(tensor.data_ptr()) for name, tensor in contiguous.items()}
 
     try:
         stopwatch = device.stopwatch(launcher, calls, capture)
     except Exception as error:
         raise KernelError(reason("it cannot be captured in a graph:", error)) from None
-    return Lane(stopwatch, output, attend)
+    return Lane(stopwatch, outputs, (attend, passes))
 
 
 def _explanations(heard: list[warnings.WarningMessage]) -> list[str]:

@@ -1,12 +1,14 @@
 """What can be compared with no GPU: the instructions that a main loop spends on each score. It is no speed."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from flashgen.bench.suites import standard_problem
 from flashgen.cache import Cache
 from flashgen.checking.statistics import loop_instructions
-from flashgen.gpus import GPUS
+from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels import Config, default_variant
+from flashgen.problem import Problem
 
 QUOTED = "flash-attn-4 4.0.0b43", "Triton 3.9"
 # GPU, head dim, causal, the tile, and the figure of each of QUOTED. They were counted once, in 16-bit forward kernels.
@@ -18,25 +20,47 @@ _TILES = (
     ("a100", 64, False, (128, 64), (None, 9.83)),
     ("a100", 128, False, (128, 64), (None, 15.44)),
 )
+QUOTED_BACKWARD = "Triton 3.9, one loop", "Triton 3.9, two loops"
+# By GPU and head dim, each in its best config without a spill. benchmarks/triton_backward.py counts them.
+BACKWARD_FIGURES = {
+    ("h100", 64): (9.34, 14.20),
+    ("h100", 128): (13.31, 17.92),
+    ("a100", 64): (17.84, 21.24),
+    ("a100", 128): (28.88, 37.41),
+}
 
 
 class Count(NamedTuple):
     target: str
     head_dim: int
     causal: bool
+    backward: bool
     config: Config
     spill_bytes: int
     per_score: float | None
     quoted: dict[str, float | None]
 
 
-def instruction_counts(cache: Cache) -> list[Count]:
+def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Config, quoted: dict[str, float | None]) -> Count:
+    variant, binary = default_variant(problem, gpu, cache.build_kernel, pins)
+    loop = loop_instructions(variant, binary)
+    about = gpu.target, problem.head_dim, bool(problem.causal), problem.backward, variant.config
+    return Count(*about, binary.spill_bytes, loop["per_score"] if loop else None, quoted)
+
+
+def forward_counts(cache: Cache) -> list[Count]:
     """flashgen's default bf16 kernels with only the tile pinned, compiled and counted now."""
     counts = []
     for name, head_dim, causal, (block_m, block_n), figures in _TILES:
-        gpu, tile = GPUS[name], {"block_m": block_m, "block_n": block_n}
-        variant, binary = default_variant(standard_problem(gpu, head_dim, causal), gpu, cache.build_kernel, tile)
-        loop, quoted = loop_instructions(variant, binary), dict(zip(QUOTED, figures, strict=True))
-        per_score = loop["per_score"] if loop else None
-        counts.append(Count(gpu.target, head_dim, causal, variant.config, binary.spill_bytes, per_score, quoted))
+        problem, tile = standard_problem(GPUS[name], head_dim, causal), {"block_m": block_m, "block_n": block_n}
+        counts.append(_count(cache, problem, GPUS[name], tile, dict(zip(QUOTED, figures, strict=True))))
+    return counts
+
+
+def backward_counts(cache: Cache) -> list[Count]:
+    """The same with nothing pinned, because Triton's figures are at its own best tiles."""
+    counts = []
+    for (name, head_dim), figures in BACKWARD_FIGURES.items():
+        problem = replace(standard_problem(GPUS[name], head_dim, False), backward=True)
+        counts.append(_count(cache, problem, GPUS[name], {}, dict(zip(QUOTED_BACKWARD, figures, strict=True))))
     return counts

@@ -43,7 +43,8 @@ def draw(report: Report, kind: str) -> bytes:
     figure = Figure(figsize=(8 * columns, 3.8 * rows + 1), layout="constrained")
     for place, cells in enumerate(panels, 1):
         _draw_panel(figure.add_subplot(rows, columns, place), cells, names)
-    figure.suptitle(f"Forward attention on {report.gpu}\nAbove each group: flashgen's speed over the best peer's")
+    title = f"Attention on {report.gpu}" + ", with deterministic gradients" * report.deterministic
+    figure.suptitle(f"{title}\nAbove each group: flashgen's speed over the best peer's")
     patches = [Patch(color=_COLOURS[name], label=name) for name in names]
     figure.legend(handles=patches, loc="outside lower center", ncols=4 * columns, frameon=False)
     file = io.BytesIO()

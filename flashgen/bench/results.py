@@ -46,6 +46,11 @@ class Cell:
         return time_ms and self.problem.traffic / time_ms / 1e6
 
     @property
+    def category(self) -> str:
+        """Each precision and each pass has peers of its own."""
+        return self.problem.dtype + " backward" * self.problem.backward
+
+    @property
     def unit(self) -> str:
         """Decoding is bound by memory, and the rest by arithmetic."""
         return "GB/s" if self.problem.kvcache else "TFLOP/s"
@@ -97,6 +102,7 @@ class Report:
     method: dict[str, Any]
     cells: list[Cell] = field(default_factory=list)
     left_out: dict[Problem, str] = field(default_factory=dict)
+    deterministic: bool = False  # of the backward passes
 
     @property
     def contestants(self) -> list[str]:
@@ -105,12 +111,12 @@ class Report:
         return list(dict.fromkeys(name for name, entry in entries if entry.status != "absent"))
 
     def summaries(self) -> dict[str, Summary]:
-        """The ratios of each precision apart, because each has its own peers."""
+        """The ratios of each category apart."""
         found = {}
-        for dtype in dict.fromkeys(cell.problem.dtype for cell in self.cells):
-            cells = [cell for cell in self.cells if cell.problem.dtype == dtype]
+        for category in dict.fromkeys(cell.category for cell in self.cells):
+            cells = [cell for cell in self.cells if cell.category == category]
             if ratios := [cell.ratio for cell in cells if cell.ratio]:
-                found[dtype] = Summary(statistics.geometric_mean(ratios), min(ratios), len(ratios), len(cells))
+                found[category] = Summary(statistics.geometric_mean(ratios), min(ratios), len(ratios), len(cells))
         return found
 
     def bandwidth_share(self, cell: Cell, name: str = FLASHGEN) -> float | None:
@@ -133,13 +139,16 @@ class Report:
         """Those that some cell has a figure for."""
         decoding = [cell for cell in self.cells if cell.problem.kvcache and not cell.problem.window]
         long = [cell for cell in decoding if cell.problem.seqlen_k >= LONG_CONTEXT]
-        windowed = [cell for cell in self.cells if cell.problem.window and not cell.problem.kvcache]
-        padded = [cell for cell in self.cells if cell.problem.mask == "bool"]
+        prefill = [cell for cell in self.cells if not (cell.problem.kvcache or cell.problem.backward)]
+        windowed = [cell for cell in prefill if cell.problem.window]
+        padded = [cell for cell in prefill if cell.problem.mask == "bool"]
+        backward = [cell for cell in self.cells if cell.problem.backward and not self.deterministic]
         goals = (
             ("long decoding: share of memory bandwidth", 0.85, [self.bandwidth_share(cell) for cell in long]),
             ("windows: speed over the best peer's", 1.2, [cell.ratio for cell in windowed]),
             ("key-padding mask: speed over no mask's", 1 / 1.1, [self.over_unmasked(cell) for cell in padded]),
             ("FP8: speed over bf16's", 1.4, [self.over_bf16(cell) for cell in self.cells]),
+            ("backward: speed over the best peer's", 0.9, [cell.ratio for cell in backward]),
         )
         found = []
         for figure, goal, maybe in goals:
@@ -156,10 +165,11 @@ class Report:
             "dram_gb_per_s": self.dram_gb_per_s,
             "versions": self.versions,
             "method": self.method,
+            "deterministic": self.deterministic,
             "cells": [cell.to_json() | {figure.__name__: figure(cell) for figure in figures} for cell in self.cells],
             "left_out": [{"problem": dataclasses.asdict(one), "reason": why} for one, why in self.left_out.items()],
             "targets": [target._asdict() for target in self.targets()],
-            "ratios": {dtype: summary._asdict() for dtype, summary in self.summaries().items()},
+            "ratios": {category: summary._asdict() for category, summary in self.summaries().items()},
         }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from flashgen.bench import jobs
 from flashgen.bench.results import FLASHGEN, Cell, Entry, Report
 from flashgen.cache import Cache
-from flashgen.checking import Worker, deadline
+from flashgen.checking import Worker, deadline, sampling_seconds
 from flashgen.devices import Device
 from flashgen.errors import DeviceMemoryError, KernelError
 from flashgen.kernels import variants
@@ -21,13 +21,21 @@ MAX_CRASHES = 3  # each costs a new process, or the whole deadline
 class Session:
     """`report` grows by one cell for each problem measured. `versions` are this machine's, and gain the peers'."""
 
-    def __init__(self, device: Device, cache: Cache, peers: Sequence[str], versions: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        cache: Cache,
+        peers: Sequence[str],
+        versions: Mapping[str, str],
+        deterministic: bool = False,
+    ) -> None:
         self._device, self._cache, self._peers = device, cache, peers
         self._worker = Worker(device.name)
         self._loaded: dict[str, Entry] = {}
         self._crashes: collections.Counter[str] = collections.Counter()
         gpu = device.gpu
         self.report = Report(f"{gpu.name}, {gpu.sms} SMs", gpu.dram_gb_per_s, dict(versions), dict(timer.METHOD))
+        self.report.deterministic = deterministic
 
     def close(self) -> None:
         self._worker.close()
@@ -39,7 +47,8 @@ class Session:
         except KernelError as error:
             entries[FLASHGEN] = Entry("wrong", str(error))
         variant = choice.variant if choice else variants(problem, self._device.gpu)[0]
-        contest = jobs.Contest(problem, choice, self._cache, variant.estimate(problem).ms)
+        deterministic = self.report.deterministic and problem.backward
+        contest = jobs.Contest(problem, choice, self._cache, variant.estimate(problem).ms, deterministic)
         names = [FLASHGEN, *self._peers]
         try:
             self._worker.run(self._seconds(contest), jobs.set_up, contest)
@@ -54,7 +63,8 @@ class Session:
         return cell
 
     def _seconds(self, contest: jobs.Contest, peers: int = 0) -> float:
-        return deadline(self._device, 20 * (1 + peers) * contest.estimated_ms) + peers * PEER_SECONDS
+        on_host = 2 * sampling_seconds(contest.problem) + peers * PEER_SECONDS  # the peers have samples of their own
+        return deadline(self._device, 20 * (1 + peers) * contest.estimated_ms) + on_host
 
     def _load(self, name: str) -> Entry:
         if name not in self._loaded:

@@ -1,8 +1,11 @@
 """Named sets of problems. Each maps a problem to the model that it comes from, or to "" for none."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from flashgen.errors import ArgumentError
 from flashgen.gpus import GIB, Gpu
 from flashgen.problem import Problem
 
@@ -10,7 +13,10 @@ TOKENS, HIDDEN_SIZE = 16384, 2048
 LENGTHS = 512, 1024, 2048, 4096, 8192, 16384
 MIDDLE_LENGTH = 4096
 HEAD_DIMS, ODD_HEAD_DIMS = (64, 128, 256), (72, 80, 96, 160)
-MEMORY_SHARE = 0.4  # for Q, K, V and O; the peers' outputs, masks and workspaces need the rest
+VIDEO_LENGTHS = 32768, 75600, 102400  # the second is 81 frames of 720p in Wan 2.1, and no multiple of a tile
+VIDEO_HEADS = {72: 16, 128: 12}  # by head dim
+PROMPT_TOKENS = 512
+MEMORY_SHARE = 0.4  # for Q, K, V, O and any gradients; the peers' outputs, masks and workspaces need the rest
 
 # Query heads, KV heads and head dim, and what else all layers of that name have.
 _LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
@@ -107,7 +113,19 @@ def _models(gpu: Gpu) -> dict[Problem, str]:
     return dict(layers)
 
 
-_SUITES: dict[str, Callable[[Gpu], dict[Problem, str]]] = {"standard": _standard, "decode": _decode, "models": _models}
+def _video(gpu: Gpu) -> dict[Problem, str]:
+    """A diffusion transformer attends to all its tokens and to a prompt. The cheapest problems come first."""
+    problems = (
+        Problem(heads=heads, seqlen_q=length, seqlen_k=keys, head_dim=dim, dtype=_half(gpu), backward=backward)
+        for length in VIDEO_LENGTHS
+        for dim, heads in VIDEO_HEADS.items()
+        for keys in (length, PROMPT_TOKENS)
+        for backward in (False, True)
+    )
+    return dict.fromkeys(problems, "")
+
+
+_SUITES = {"standard": _standard, "decode": _decode, "models": _models, "video": _video}
 
 
 def obstacle(problem: Problem, gpu: Gpu) -> str | None:
@@ -118,7 +136,19 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     return None
 
 
-def suite_for(name: str, gpu: Gpu, admits: Callable[[Problem], bool] = lambda problem: True) -> Suite:
-    problems = {problem: model for problem, model in _SUITES[name](gpu).items() if admits(problem)}
+def _backward(problems: dict[Problem, str]) -> dict[Problem, str]:
+    """The backward passes of those that have one."""
+    found = {}
+    for problem, model in problems.items():
+        with contextlib.suppress(ArgumentError):
+            found[replace(problem, backward=True)] = model
+    return found
+
+
+def suite_for(
+    name: str, gpu: Gpu, admits: Callable[[Problem], bool] = lambda problem: True, backward: bool = False
+) -> Suite:
+    every = _backward(_SUITES[name](gpu)) if backward else _SUITES[name](gpu)
+    problems = {problem: model for problem, model in every.items() if admits(problem)}
     left_out = {problem: why for problem in problems if (why := obstacle(problem, gpu))}
     return Suite({problem: model for problem, model in problems.items() if problem not in left_out}, left_out)

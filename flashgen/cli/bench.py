@@ -32,6 +32,7 @@ class Suite(enum.StrEnum):
     STANDARD = "standard"
     DECODE = "decode"
     MODELS = "models"
+    VIDEO = "video"
 
 
 @with_problem_options
@@ -46,6 +47,9 @@ def bench(
             metavar="LIST", help="Of cudnn, torch-flash, efficient, flex, fa2, fa3, fa4; or none. Default: all."
         ),
     ] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Ask every backward pass for gradients that repeat bit for bit.")
+    ] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")] = None,
     device: DeviceOption = None,
     cache: CacheOption = None,
@@ -59,7 +63,9 @@ def bench(
     name, store, chosen, kind = machine_device(device), Cache(cache), _peers(peers), plot and plot_format(plot)
     gpu = gpu_of(name)
     problems, left_out = (
-        suite_for(suite, gpu, options.admits) if suite else (dict.fromkeys(options.problems(gpu), ""), {})
+        suite_for(suite, gpu, options.admits, bool(options.backward))
+        if suite
+        else (dict.fromkeys(options.problems(gpu), ""), {})
     )
     if not problems:
         if left_out:
@@ -67,13 +73,16 @@ def bench(
                 f"{gpu.name} can run none of those problems: {'; '.join(dict.fromkeys(left_out.values()))}"
             )
         raise ArgumentError(f"no problem of the {suite} suite has those options: leave some out, or leave out --suite")
+    passes = {problem.backward for problem in problems}
+    if deterministic and True not in passes:
+        raise ArgumentError("--deterministic is for gradients, since a forward pass always repeats: add --backward")
     if name.startswith("emu:"):
         cause = f"{name} has no clock" if device else "No GPU is in use (`flashgen doctor` says why)"
-        note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. Comparing machine code at fixed tiles.")
-        _print_counts(store, json)
+        note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. Comparing machine code at fixed shapes.")
+        _print_counts(store, passes, json)
         return
 
-    with contextlib.closing(Session(open_device(name), store, chosen, versions())) as session:
+    with contextlib.closing(Session(open_device(name), store, chosen, versions(), deterministic)) as session:
         report = session.report
         report.left_out = left_out
         try:
@@ -102,15 +111,17 @@ def print_report(report: "Report") -> None:
     units = {"TFLOP/s": "TFLOP/s", "GB/s": f"GB/s with its share of the memory's {report.dram_gb_per_s:.0f} GB/s"}
     rates = ", or ".join(dict.fromkeys(units[cell.unit] for cell in report.cells))
     print(f"{report.gpu}. Measured: ms and {rates}, the {report.method['method']} in interleaved rounds.")
+    if report.deterministic:
+        print("Every backward pass was asked to be deterministic.")
     print("; ".join(f"{name}: {version}" for name, version in report.versions.items()), end="\n\n")
     rows = [_row(report, cell) for cell in report.cells]
     header = [column for column in rows[0] if any(row[column] for row in rows)]
     print_table(header, ([row[column] or "-" for column in header] for row in rows))
     print()
-    for dtype, summary in report.summaries().items():
+    for category, summary in report.summaries().items():
         print(
-            f"{dtype}: flashgen's speed is {summary.geometric_mean:.3f} times the best peer's (the geometric mean of "
-            f"{summary.compared} of {summary.cells} problems), and at worst {summary.lowest:.3f} times."
+            f"{category}: flashgen's speed is {summary.geometric_mean:.3f} times the best peer's (the geometric mean "
+            f"of {summary.compared} of {summary.cells} problems), and at worst {summary.lowest:.3f} times."
         )
     if not report.summaries():
         print("There is no ratio: no problem has a time from both flashgen and a peer.")
@@ -162,28 +173,30 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
     }
 
 
-def _print_counts(cache: Cache, json: bool) -> None:
-    from flashgen.bench.machine_code import QUOTED, instruction_counts
+def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
+    from flashgen.bench.machine_code import backward_counts, forward_counts
 
-    counts = instruction_counts(cache)
+    tables = [(backward_counts if backward else forward_counts)(cache) for backward in sorted(passes)]
     about = (
         "Instructions per score in the main loop. This is a count, and no speed.\n"
         "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
     )
     if json:
-        print_json({"measured": False, "about": about, "counts": [count._asdict() for count in counts]})
+        print_json({"measured": False, "about": about, "counts": [row._asdict() for table in tables for row in table]})
         return
-    print(about, end="\n\n")
-    rows = (
-        [
-            count.target,
-            count.head_dim,
-            _MASKS[count.causal],
-            "{block_m} x {block_n}".format(**count.config),
-            count.config["family"],
-            f"{count.spill_bytes} bytes" if count.spill_bytes else "none",
-            *(f"{figure:.2f}" if figure else "-" for figure in (count.per_score, *count.quoted.values())),
-        ]
-        for count in counts
-    )
-    print_table(("target", "dim", "mask", "tile", "family", "spills", "flashgen", *QUOTED), rows)
+    print(about)
+    for counts in tables:
+        print("\nBackward, each at its own tile" if counts[0].backward else "\nForward")
+        rows = (
+            [
+                count.target,
+                count.head_dim,
+                _MASKS[count.causal],
+                "{block_m} x {block_n}".format(**count.config),
+                count.config["family"],
+                f"{count.spill_bytes} bytes" if count.spill_bytes else "none",
+                *(f"{figure:.2f}" if figure else "-" for figure in (count.per_score, *count.quoted.values())),
+            ]
+            for count in counts
+        )
+        print_table(("target", "dim", "mask", "tile", "family", "spills", "flashgen", *counts[0].quoted), rows)

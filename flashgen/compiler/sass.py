@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tempfile
 from collections import deque
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -93,3 +94,11 @@ def main_loop(listing: str) -> list[str]:
             seen.update(cycle)
             cycles.append(cycle)
     return [graph[index].opcode for index in min(cycles, key=len, default=[])]
+
+
+def multiply_adds(opcodes: Iterable[str]) -> int:
+    """A thread's share of the 16-bit tensor-core work in these instructions."""
+    listed = " ".join(opcodes)
+    of_warps = sum(16 * 8 * int(depth) for depth in re.findall(r"\bHMMA\.168(16|8)\b", listed))
+    of_warpgroups = sum(64 * int(columns) * 16 for columns in re.findall(r"\bHGMMA\.64x(\d+)x16\b", listed))
+    return of_warps // 32 + of_warpgroups // 128

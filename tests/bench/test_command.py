@@ -1,5 +1,6 @@
 """`flashgen bench` from end to end: on the stand-in driver with doubles of the peers, and with no GPU."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -54,6 +55,15 @@ def test_a_crash_in_the_race_costs_only_that_peer_and_one_that_keeps_crashing_is
     assert [cell["best_peer"] for cell in cells] == ["fa2"] * 4
 
 
+def test_gradients_are_checked_and_timed_without_the_forward_pass():
+    report = json.loads(bench(*SMALL, "--seqlen", "3", "--backward", "--deterministic", "--peers", "fa2,fa3", "--json"))
+    (cell,) = report["cells"]
+    assert [entry["status"] for entry in cell["entries"].values()] == ["ok", "ok", "wrong"]
+    assert cell["entries"]["fa2"]["time_ms"] == pytest.approx(2) and report["deterministic"]
+    assert cell["entries"]["fa2"]["tflops"] == pytest.approx(2.5 * 4 * 4 * 6 * 16 / 2e9)
+    assert list(report["ratios"]) == ["fp16 backward"] and not report["targets"]
+
+
 def test_paged_decoding_is_checked_and_given_in_bytes():
     paged = "--kvcache", "--seqlen-k", "12", "--page-size", "4", "--batch", "2"
     report = json.loads(bench(*SMALL, *paged, "--peers", "fa2", "--json"))
@@ -71,6 +81,8 @@ def test_paged_decoding_is_checked_and_given_in_bytes():
         "--dtype fp8",
         "--varlen --page-size none,2",
         "--kvcache --seqlen-k 9 --sinks",
+        "--backward --window 3 --softcap 2 --alibi --sinks --mask bias --value-dim 11",
+        "--backward --varlen",
     ],
 )
 def test_flashgen_is_timed_with_each_feature(features):
@@ -97,12 +109,17 @@ def test_with_no_gpu_it_counts_instructions_and_says_so(capsys):
     assert found["measured"] is False
     assert [count["config"]["family"] for count in found["counts"]] == ["wgmma"] * 4 + ["mma"] * 2
     assert all(4 < count["per_score"] < 20 and f"{count['per_score']:.2f}" in table for count in found["counts"])
+    assert cli.run(["bench", "--device", "emu:h100", "--suite", "video", "--json"]) == 0
+    both = json.loads(capsys.readouterr().out)["counts"]
+    assert both[:6] == found["counts"] and [count["backward"] for count in both[6:]] == [True] * 4
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--peers", "fa5"], "list some of cudnn"),
+        (["--suite", "standard", "--deterministic"], "add --backward"),
+        (["--suite", "decode", "--backward"], "no problem of the decode suite"),
         (["--plot", "plot.txt"], ".png"),
         (["--plot", "no/such/plot.png"], "no folder"),
         (["--suite", "standard", "--head-dim", "7"], "no problem of the standard suite"),
@@ -121,6 +138,18 @@ def test_the_standard_suite():
     assert {problem.heads * problem.head_dim for problem in suite[:36]} == {2048}
     assert str(fp32) == "batch 16, heads 12, length 64, head dim 64, fp32"
     assert next(iter(suite_for("standard", GPUS["t4"]).problems)).dtype == "fp16"
+
+
+def test_backward_turns_a_suite_into_its_gradients():
+    forward, backward = (suite_for("models", GPUS["h100"], backward=way).problems for way in (False, True))
+    assert list(backward) == [replace(problem, backward=True) for problem in forward if problem.dtype != "fp8"]
+
+
+def test_the_video_suite():
+    problems = suite_for("video", GPUS["h100"]).problems
+    found = [(p.seqlen_q, p.head_dim, p.seqlen_k == p.seqlen_q or p.seqlen_k, p.backward) for p in problems]
+    assert found == list(itertools.product((32768, 75600, 102400), (72, 128), (True, 512), (False, True)))
+    assert list(suite_for("video", GPUS["h100"], backward=True).problems) == list(problems)[1::2]
 
 
 @pytest.mark.parametrize("name", ["decode", "models"])

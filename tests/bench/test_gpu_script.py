@@ -43,15 +43,29 @@ def archived(folder, name):
 
 @pytest.mark.slow
 def test_a_rehearsal_with_peers(tmp_path):
-    outcomes = {"sanitizer": "tool missing", "bench": "passed"}
+    outcomes = {"sanitizer": "tool missing", "bench": "passed", "backward": "passed"}
     assert rehearse(tmp_path, *outcomes, peers=True) == (0, outcomes)
     assert "nothing was checked" in archived(tmp_path, "sanitizer.log")
     assert "geometric mean of 1 of 1" in archived(tmp_path, "bench.txt")
+    assert "The target for an H100 is 0.90" in archived(tmp_path, "backward.txt")
 
 
 def test_the_limits_of_the_stages():
     limits = runpy.run_path(SCRIPT)["LIMITS"]
     assert max(limits.values()) < 8 * 60 and sum(limits.values()) < 24.5 * 60
+
+
+@pytest.mark.parametrize("gpu", ["t4", "h100"])
+def test_the_full_stages_take_both_passes_and_name_tests_that_exist(gpu, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    stages = importlib.import_module("gpu_stages")
+    problems = stages.Problems(GPUS[gpu], tiny=False)
+    for listed in problems.plain(), problems.featured(), problems.to_tune():
+        assert [problem.backward for problem in listed[:2]] == [False, True]
+    assert problems.suite("backward").problems.keys() | problems.suite("video").problems.keys() <= set(
+        problems.to_tune()
+    )
+    assert all((SCRIPT.parents[1] / "tests" / "gpu" / name).exists() for name in stages.INTEGRATION_TESTS)
 
 
 def test_the_tables_vary_the_knobs_that_have_no_published_gain(monkeypatch):
@@ -76,20 +90,28 @@ def test_a_stage_that_hangs_is_ended_and_one_that_fails_stops_no_other(tmp_path)
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 def test_every_stage_passes_and_a_second_run_repeats_no_work(gpu, tmp_path):
     sanitizer = f'echo "tool $4"; while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"'
-    stages = "smoke", "tests", "sanitizer", "tune", "bench", "decode", "models", "table"
+    stages = list(runpy.run_path(SCRIPT)["LIMITS"])
     assert rehearse(tmp_path, "--seconds", "900", sanitizer=sanitizer, gpu=gpu) == (0, dict.fromkeys(stages, "passed"))
     assert "tool racecheck" in archived(tmp_path, "sanitizer.log")
     assert "(measured)" in archived(tmp_path, "bench.txt")
     assert "kvcache-page4: passed" in archived(tmp_path, "smoke.log")
     assert "kvcache-page4" in archived(tmp_path, "sanitizer.log")
     assert "GB/s" in archived(tmp_path, "decode.txt") and "key-padding mask" in archived(tmp_path, "models.txt")
+    assert "backward: passed" in archived(tmp_path, "smoke.log") and "backward, " in archived(tmp_path, "sanitizer.log")
+    assert "(measured)" in archived(tmp_path, "backward.txt") and "test_training" in archived(
+        tmp_path, "integrations.log"
+    )
+    assert [cell["problem"]["backward"] for cell in json.loads(archived(tmp_path, "video.json"))["cells"]] == [
+        False,
+        True,
+    ]
     rows = list(csv.DictReader(archived(tmp_path, "table-2.csv").splitlines()))
     assert len(rows) == json.loads(archived(tmp_path, "table-2.json"))["configs"]
     assert all(float(row["measured_ms"]) > 0 for row in rows)
 
-    names = "tune.log", "bench.log", "bench.json", "decode.json", "models.json", "table-1.jsonl"
+    names = "tune.log", "bench.log", "bench.json", "backward.json", "decode.json", "video.json", "table-1.jsonl"
     before = [archived(tmp_path, name) for name in names]
-    assert rehearse(tmp_path, *stages[3:], gpu=gpu)[0] == 0
+    assert rehearse(tmp_path, *stages[stages.index("tune") :], gpu=gpu)[0] == 0
     assert [archived(tmp_path, name) for name in names] == before
 
 

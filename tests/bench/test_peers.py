@@ -10,7 +10,7 @@ import torch
 import torch.nn.attention.varlen
 
 from flashgen.bench import PEERS, lanes
-from flashgen.bench.peers import Refusal, Sdpa
+from flashgen.bench.peers import Refusal, Sdpa, timed_pass
 from flashgen.bench.samples import Samples
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.workload import Workload
@@ -52,6 +52,14 @@ CASES = [
     ({"kvcache": True, "seqlen_q": 1, "page_size": 2}, "torch-flash fa2 fa3 fa4"),
     ({"kvcache": True, "seqlen_q": 1, "page_size": 2, "dtype": "fp8"}, "fa3 fa4"),
 ]
+# FlexAttention has no gradients on a CPU.
+BACKWARD_CASES = [
+    ({"causal": True}, "sdpa torch-flash fa2 fa3 fa4"),
+    ({"causal": True, "window": (2, 0), "varlen": True}, "torch-flash fa2 fa3 fa4"),
+    pytest.param({"alibi": True, "dtype": "bf16"}, "sdpa fa2", marks=pytest.mark.slow),
+    pytest.param({"sinks": True, "softcap": 1.5, "value_dim": 8}, "fa4", marks=pytest.mark.slow),
+    pytest.param({"mask": "bool", "dtype": "fp16"}, "sdpa", marks=pytest.mark.slow),
+]
 MODULES = {"fa2": "flash_attn.flash_attn_interface", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
 
 
@@ -70,14 +78,17 @@ def error_ratio(peer, **fields):
     problem = Problem(**USUAL | fields)
     device, samples, tensors, small = staged(problem)
     with torch.no_grad():
-        out = peer.prepare(problem, small, "cpu")(*(tensors[name] for name in "qkv"))
-    assert (out.shape, out.dtype) == (tensors["o"].shape, tensors["o"].dtype)
-    return samples.error_ratio(upload(device, out.contiguous().view(torch.uint8).numpy()))
+        given = (tensors[name] for name in (*"qkv", "dout") if name in tensors)
+        timed = timed_pass(peer.prepare(problem, small, "cpu"), *given)
+        timed()
+        results = dict(zip(("dq", "dk", "dv") if problem.backward else "o", timed(), strict=True))
+    assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
+    return samples.error_ratio(
+        {name: upload(device, x.contiguous().view(torch.uint8).numpy()) for name, x in results.items()}
+    )
 
 
-@pytest.mark.parametrize("name", ALL.split())
-@pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
-def test_a_peer_computes_the_problem_or_refuses(name, fields, serving, monkeypatch):
+def assert_right_or_refused(name, fields, serving, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", libraries.varlen_attn)
     if name in MODULES:
@@ -88,6 +99,18 @@ def test_a_peer_computes_the_problem_or_refuses(name, fields, serving, monkeypat
     else:
         with pytest.raises(Refusal):
             error_ratio(peer, **fields)
+
+
+@pytest.mark.parametrize("name", ALL.split())
+@pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
+def test_a_peer_computes_the_problem_or_refuses(name, fields, serving, monkeypatch):
+    assert_right_or_refused(name, fields, serving, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ALL.replace("flex", "").split())
+@pytest.mark.parametrize(("fields", "serving"), BACKWARD_CASES, ids=str)
+def test_a_peer_computes_the_gradients_or_refuses(name, fields, serving, monkeypatch):
+    assert_right_or_refused(name, fields | {"backward": True}, serving, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["cudnn", "efficient"])

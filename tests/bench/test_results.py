@@ -1,6 +1,7 @@
 """The sampled check, the ratios, and the plot."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def test_samples_pass_the_right_output_and_no_other(seqlen_q):
     sampled = samples.Samples(workload)
 
     def ratio(out):
-        return sampled.error_ratio(upload(device, np.ascontiguousarray(out, np.half)))
+        return sampled.error_ratio({"o": upload(device, np.ascontiguousarray(out, np.half))})
 
     right = exact_attention(q, k, v, problem.diagonal)
     assert ratio(right) <= 1
@@ -78,6 +79,15 @@ def test_each_target_stands_beside_its_measured_figure(capsys):
     expected = "900 90%", "over no mask", "over bf16", "The target for an H100 is 1.40", "because it is too large"
     assert all(text in table for text in expected)
     assert "GB/s" in draw(Report("a GPU", 1000, {}, {}, cells[:2]), "svg").decode()
+
+
+def test_the_passes_have_ratios_and_targets_of_their_own():
+    windowed = replace(MODELS[3], backward=True)
+    cells = [cell(SUITE[0], flashgen=1.0, cudnn=2.0), cell(windowed, flashgen=1.0, cudnn=0.8)]
+    report = Report("a GPU", 1000, {}, {}, cells)
+    assert {name: summary.lowest for name, summary in report.summaries().items()} == {"bf16": 2, "bf16 backward": 0.8}
+    (target,) = report.targets()
+    assert target == ("backward: speed over the best peer's", 0.9, pytest.approx(0.8), 0.8, 0, 1)
 
 
 def test_the_plot_names_each_contestant_and_each_gap():

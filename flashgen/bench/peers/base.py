@@ -2,7 +2,7 @@
 
 import importlib.metadata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flashgen.problem import Problem, Window
@@ -23,6 +23,18 @@ class Peer(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         """Do what a model would do once, outside the timed span. Here or in the call, any exception is a refusal."""
+
+
+def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Callable[[], Sequence[Any]]:
+    """A function that gives O. With `dout` the forward pass runs now, and the function gives dQ, dK and dV."""
+    import torch
+
+    if dout is None:
+        return lambda: [attend(q, k, v)]
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    with torch.enable_grad():
+        out = attend(*leaves)
+    return lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)
 
 
 def version(distribution: str) -> str:

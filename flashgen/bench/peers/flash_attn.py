@@ -41,6 +41,8 @@ class FlashAttn(Peer):
         return f"{self._distribution} {version(self._distribution)}"
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
+        import torch
+
         require_bottom_right(problem)
         function, own = self._call(self._module(), problem, small, device)
         options: dict[str, Any] = {"causal": is_causal(problem)}
@@ -48,6 +50,8 @@ class FlashAttn(Peer):
             options["window_size"] = problem.window
         if problem.softcap:
             options["softcap"] = problem.softcap
+        if torch.are_deterministic_algorithms_enabled():  # PyTorch's own kernels read this switch themselves
+            options["deterministic"] = True
         options |= own
 
         def attend(q: Any, k: Any, v: Any) -> Any:

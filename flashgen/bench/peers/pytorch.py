@@ -110,7 +110,7 @@ class Flex(Peer):
         return f"torch {torch.__version__}, triton {version('triton')}"
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
-        import torch
+        import torch._functorch.config
         from torch.nn.attention import flex_attention as flex
 
         refuse(problem, "fp8", "page_size")
@@ -140,5 +140,6 @@ class Flex(Peer):
             return (out * torch.sigmoid(aux.lse - sinks)[..., None]).to(out.dtype)
 
         torch.compiler.reset()  # PyTorch stops compiling a function after a few shapes
+        torch._functorch.config.donated_buffer = False  # a backward pass that reuses saved tensors runs only once
         batched = _heads_first(torch.compile(attend, dynamic=False, fullgraph=True))
-        return (lambda q, k, v: batched(q[None], k[None], v[None])[0]) if problem.varlen else batched
+        return (lambda q, k, v: batched(q[None], k[None], v[None]).squeeze(0)) if problem.varlen else batched

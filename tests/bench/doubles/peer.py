@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.bench.exact import exact_attention
+from tests.bench.exact import exact_attention, exact_gradients
 from tests.standin.arrays import current_stream
 
 
@@ -13,16 +13,30 @@ def _values(tensor):
     return tensor.context.memory.read(tensor.address, nbytes).view(tensor.numpy_dtype).reshape(tensor.shape)
 
 
-def queue_attention(q, k, v, causal, ms, spoil=np.asarray, table=None):
-    out = type(q).allocate(q.shape, q.numpy_dtype)
+def _queue(compute, shaped_like, ms, spoil):
+    outputs = [type(x).allocate(x.shape, x.numpy_dtype) for x in shaped_like]
 
     def run():
+        for out, result in zip(outputs, compute(), strict=True):
+            out.context.memory.write(out.address, spoil(result).astype(out.numpy_dtype).tobytes())
+        out.context.clock_ms += ms
+
+    current_stream(0).enqueue(run)
+    return outputs
+
+
+def queue_attention(q, k, v, causal, ms, spoil=np.asarray, table=None, backward_ms=1.25):
+    def inputs():
         keys, values = _values(k), _values(v)
         if table is not None:
             keys, values = (x[_values(table)].reshape(q.shape[0], -1, *x.shape[2:]) for x in (keys, values))
-        result = exact_attention(_values(q), keys, values, keys.shape[1] - q.shape[1] if causal else None)
-        q.context.memory.write(out.address, spoil(result).astype(q.numpy_dtype).tobytes())
-        q.context.clock_ms += ms
+        return _values(q), keys, values, keys.shape[1] - q.shape[1] if causal else None
 
-    current_stream(0).enqueue(run)
+    def backward(dout):
+        assert current_stream(0) is stream, "autograd would leave the capture for the forward pass's stream"
+        return _queue(lambda: exact_gradients(*inputs(), _values(dout)), [q, k, v], backward_ms, spoil)
+
+    (out,), stream = _queue(lambda: [exact_attention(*inputs())], [q], ms, spoil), current_stream(0)
+    if q.requires_grad:
+        out.backward = backward
     return out

@@ -13,6 +13,13 @@ class Tensor(arrays.Tensor):
     def contiguous(self):
         return self
 
+    def detach(self):
+        return self.view(self.shape, self.steps)
+
+    def requires_grad_(self):
+        self.requires_grad = True
+        return self
+
 
 def from_dlpack(capsule):
     form, address, _ = read_capsule("a lent tensor", capsule)
@@ -42,6 +49,21 @@ def _ignore(setting):
     return None
 
 
+def _grad(out, leaves, dout, retain_graph=False):
+    return (out.backward if retain_graph else vars(out).pop("backward"))(dout)
+
+
+def use_deterministic_algorithms(mode):
+    _settings.deterministic = mode
+
+
+def are_deterministic_algorithms_enabled():
+    return _settings.deterministic
+
+
+_settings = SimpleNamespace(deterministic=False)
+autograd, enable_grad = SimpleNamespace(grad=_grad), contextlib.nullcontext
+utils = SimpleNamespace(deterministic=SimpleNamespace())
 set_grad_enabled = set_float32_matmul_precision = _ignore
 cuda = SimpleNamespace(
     is_available=lambda: True,

@@ -93,7 +93,7 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
             instructions=products / (2048 if self.gpu.capability >= 80 else 1024)
             + ((6.5 + self.feature_instructions) * scores + self.dq_floats) / 32
             + (read + 3 * self.query_bytes) / 512
-            + 60 * self.warps,
+            + 150 * self.warps,
             shared_bytes=read + self.query_bytes + self.exchange_bytes,
             loaded_bytes=self.query_bytes + 8 * self.dq_floats,  # an addition is a read and a write
             barriers=3 if self.stages == 1 and self.slices > 1 else 2,

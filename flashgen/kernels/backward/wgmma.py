@@ -101,7 +101,7 @@ class WgmmaBackward(TensorCoreBackward):
 
     @property
     def register_split(self) -> tuple[int, int, int]:
-        return split_for_two(self.registers + 8)
+        return split_for_two(self.registers + 16)
 
     @property
     def register_limit(self) -> int:

@@ -142,29 +142,33 @@ def _read(function: Function, hints: dict[str, Any]) -> tuple[Pattern, bool]:
             return Pattern(), False
     elif packed := _packed(function):
         function, offsets = packed
-        causal, window, complete = _flags(function)
-        if not complete:  # the rest is a function of positions, whose flags hold here only within a sequence
-            return Pattern(causal, window), False
-        return Pattern(causal, window, offsets_q=offsets, offsets_k=offsets, longest=int(offsets.diff().max())), True
-    causal, window, complete = _flags(function)
-    return Pattern(causal, window), complete
+        pattern, complete = _flags(function)  # within a sequence, positions differ as indices do
+        return pattern._replace(offsets_q=offsets, offsets_k=offsets, longest=int(offsets.diff().max())), complete
+    return _flags(function)
+
+
+def _flags(function: Function) -> tuple[Pattern, bool]:
+    left, right, complete = _reach(function)
+    return Pattern(right == 1, (left - 1, right - 1) if left else None), complete
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _flags(function: Function) -> tuple[bool, tuple[int, int] | None, bool]:
-    causal, complete = False, True
-    lefts, rights = [], []
+def _reach(function: Function) -> tuple[int, int, bool]:
+    """How many keys a query sees to each side, counting its own, or 0 for all. Then whether that is all it says."""
+    lefts, rights, complete = [], [], True
     for term in _terms(function):
         code = getattr(term, "__code__", None)
         size = _captured(term)["sliding_window"] if code in (_LAST_KEYS, _NEAR_KEYS) else None
         if term is masking.causal_mask_function:
-            causal = True
-        elif isinstance(size, int) and size > 0:
-            lefts.append(size - 1 if code is _LAST_KEYS else size)
-            rights += [size] if code is _NEAR_KEYS else []
-        elif term is not masking.bidirectional_mask_function:
-            complete = False
-    return causal, (min(lefts), min(rights, default=-1)) if lefts else None, complete
+            rights.append(1)
+        elif not isinstance(size, int) or size < 1:
+            complete &= term is masking.bidirectional_mask_function
+        elif code is _LAST_KEYS:
+            lefts.append(size)
+        else:
+            lefts.append(size + 1)
+            rights.append(size + 1)
+    return min(lefts, default=0), min(rights, default=0), complete
 
 
 def _packed(function: Function) -> tuple[Function, Tensor] | None:

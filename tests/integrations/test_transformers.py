@@ -45,7 +45,7 @@ def test_a_padded_batch_needs_no_dense_mask(name, side, calls):
     for call in calls:
         assert call["causal"] == (name in ("llama", "mistral"))
         assert call["mask"] is None if side is None else call["mask"].shape == (2, 1, 1, 9)
-    windows = {"mistral": [(WINDOW - 1, -1)] * 2, "modernbert": [None, (WINDOW // 2, WINDOW // 2)]}
+    windows = {"mistral": [(WINDOW - 1, 0)] * 2, "modernbert": [None, (WINDOW // 2, WINDOW // 2)]}
     assert [call["window"] for call in calls] == windows.get(name, [None, None])
 
 
@@ -168,7 +168,7 @@ def test_checkpointed_packed_training(reentrant, calls):
     inputs, _ = packed_inputs()
     models = [tiny("llama", how) for how in BOTH]
     for model in models:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(*(gradients(model, **inputs, use_cache=False) for model in models), rtol=1e-4, atol=1e-5)
     assert all(call["cu_seqlens_q"] is not None for call in calls)
 

@@ -16,6 +16,7 @@ MAX_VALUE_DIM = 512
 MAX_BACKWARD_DIM = 256
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
+SOFTCAPS = 2.0**-100, 2.0**100  # a cap and its inverse both fit fp32
 
 ITEMSIZE = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp8": 1}
 _DTYPE_SPELLINGS = {
@@ -70,7 +71,7 @@ def parse_softcap(softcap: Any) -> float:
     if softcap is None:
         return 0.0
     cap = real("softcap", softcap)
-    if cap != 0 and not 2.0**-100 <= cap <= 2.0**100:
+    if cap != 0 and not SOFTCAPS[0] <= cap <= SOFTCAPS[1]:
         raise ArgumentError(f"softcap is {cap}: it must be positive and finite, or 0 for none")
     return cap
 

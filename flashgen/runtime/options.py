@@ -13,7 +13,7 @@ from flashgen.scalars import plain, real, whole
 # Where each layout keeps its (batch, row, head, column) axes.
 AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3)}
 DESCALES = "q_descale", "k_descale", "v_descale"
-_MAX_FACTOR = 2.0**127  # kernels multiply a scale by log2(e) in fp32
+MAX_FACTOR = 2.0**127  # kernels multiply a scale by log2(e) in fp32
 # Of streams that lack `__cuda_stream__`: older PyTorch's, older CuPy's, and a generic `torch.Stream`.
 _HANDLE_ATTRIBUTES = "cuda_stream", "ptr", "native_handle"
 
@@ -35,7 +35,7 @@ def stream_handle(stream: Any) -> int:
 
 def parse_factor(name: str, factor: Any) -> float:
     value = real(name, factor)
-    if math.isnan(value) or abs(value) > _MAX_FACTOR:
+    if math.isnan(value) or abs(value) > MAX_FACTOR:
         raise ArgumentError(f"{name} is {value}: it must be finite and fit fp32")
     return value
 

@@ -41,7 +41,7 @@ def write_table(device, folder, name, problem, seconds, most):
         knob: sorted({variant.config[knob] for variant in chosen}) for knob in chosen[0].config if knob not in pins
     }
     about = {"gpu": gpu.name, "problem": dataclasses.asdict(problem), "configs": len(chosen)}
-    about |= {"pinned": pins, "varied": varied}
+    about |= {"pinned": pins, "varied": varied, "limits": dataclasses.asdict(gpu)}
     print(json.dumps(about))
     (folder / f"{name}.json").write_text(json.dumps({**about, "versions": versions()}, indent=1))
 

@@ -27,12 +27,12 @@ class Trial:
 
 class TrialLog:
     def __init__(self, root: Path, path: Path) -> None:
-        self._root, self._path = root, path
+        self._root, self.path = root, path
 
     def read(self) -> list[Trial]:
         """The whole lines, oldest first. A kill can cut the last one short."""
         trials = []
-        for line in (files.read(self._path) or b"").splitlines():
+        for line in (files.read(self.path) or b"").splitlines():
             try:
                 fields = json.loads(line)
                 time_ms = float(fields["time_ms"]) if fields["outcome"] == "ok" else math.inf
@@ -40,7 +40,7 @@ class TrialLog:
                 trial = Trial(config, fields["key"], fields["outcome"], time_ms, fields["reason"], serial)
                 if time_ms > 0:
                     trials.append(trial)
-            except (ValueError, TypeError, KeyError):
+            except (ValueError, TypeError, KeyError, OverflowError):
                 continue
         return trials
 
@@ -48,8 +48,8 @@ class TrialLog:
         """Whether the disk took them."""
         lines = b"".join(map(_line, trials))
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a+b", buffering=0) as file:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a+b", buffering=0) as file:
                 file.seek(max(file.tell() - 1, 0))
                 cut_short = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" * cut_short + lines)  # one write, so that two searches never mix their lines

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -62,10 +62,10 @@ def parse(text: bytes) -> Winner | None:
             isinstance(winner.config["family"], str)
             and isinstance(winner.check["on"], str)
             and isinstance(winner.default["config"]["family"], str)
-            and (winner.default["time_ms"] is None or 0 < winner.default["time_ms"] < math.inf)
+            and (winner.default["time_ms"] is None or 0 < winner.default["time_ms"] <= sys.float_info.max)
             and isinstance(winner.trials, int)
             and winner.origin in ("measured", "estimated")
-            and 0 < winner.time_ms < math.inf
+            and 0 < winner.time_ms <= sys.float_info.max
             and winner.gpu.model
         )
     except NewerFormat:

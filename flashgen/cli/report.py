@@ -1,0 +1,71 @@
+"""`flashgen report`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flashgen.cache import Cache
+from flashgen.cli.listing import winners_on_hand
+from flashgen.cli.options import (
+    CacheOption,
+    DeviceOption,
+    JsonOption,
+    ProblemOptions,
+    gpu_of,
+    machine_device,
+    with_problem_options,
+)
+from flashgen.cli.output import note, print_json, write_file
+from flashgen.errors import ArgumentError, CacheError, FlashgenWarning
+
+
+@with_problem_options
+def report(
+    options: ProblemOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
+    device: DeviceOption = None,
+    cache: CacheOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write one HTML page that shows every search in the cache, and what it found. Options narrow it."""
+    from flashgen.report import as_json, histories, render_page  # other commands have no use for its lexer
+
+    store = Cache(cache)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FlashgenWarning)
+        found = histories(store, winners_on_hand(store, options, device), _wanted_logs(store, options, device))
+    troubles = [str(warning.message) for warning in caught]
+    for trouble in troubles:
+        note(f"warning: {trouble}")
+    if not found and options.values():
+        raise CacheError(
+            f"nothing in {store.path} matches these options: run `flashgen tune` with them, or leave some out"
+        )
+    write_file(output, render_page(store, found, troubles))
+
+    own = sum(not history.shipped for history in found)
+    if not own:
+        note(f"No searches of your own in {store.path}: run `flashgen tune`.")
+    if json:
+        print_json({"output": str(output), "warnings": troubles, "searches": [as_json(history) for history in found]})
+    else:
+        print(f"Wrote {output}: {own} of your searches, and {len(found) - own} of the shipped winners")
+
+
+def _wanted_logs(store: Cache, options: ProblemOptions, device: str | None) -> Callable[[Path], bool]:
+    """A log with no record has only its name to go by. Options choose those that `tune` would write with them."""
+    if device is None and not options.values():
+        return lambda path: True
+    gpu, names = gpu_of(machine_device(device)), set()
+    with contextlib.suppress(ArgumentError):  # a filter need not make a whole problem
+        logs = (
+            store.trial_log(p, gpu, executor) for p in options.problems(gpu) for executor in ("hardware", "emulator")
+        )
+        names = {log.path.name for log in logs}
+    return lambda path: (
+        (device is None or path.parent.name == gpu.model) and (path.name in names or not options.values())
+    )

@@ -1,0 +1,89 @@
+"""The page, and the same findings as JSON."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+
+from flashgen.cache import Cache
+from flashgen.report import charts
+from flashgen.report.history import History, label
+from flashgen.report.sources import Source, Sources, highlight
+from flashgen.resources import TEMPLATES
+from flashgen.version import __version__
+
+MAX_SHIPPED_SECTIONS = 12
+MAX_SOURCES = 48  # each takes some 60 kB
+
+
+class Section(NamedTuple):
+    number: int
+    history: History
+    source: Source | None
+    source_at: int  # the section that prints it: the first with that source
+
+
+def render_page(cache: Cache, found: Sequence[History], warnings: Sequence[str]) -> bytes:
+    """Each of the user's own searches has a section. Shipped winners are rows, unless a few are all there is."""
+    own, shipped = ([history for history in found if history.shipped == place] for place in (False, True))
+    if not own and len(shipped) <= MAX_SHIPPED_SECTIONS:
+        own, shipped = shipped, []
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES / "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(label=label, setting=charts.setting, highlight=highlight, ms="{:.4g} ms".format)
+    environment.filters["percent"] = _percent
+    environment.globals.update(charts=charts)
+    page = environment.get_template("page.html.jinja").render(
+        sections=_sections(cache, own), shipped=shipped, warnings=warnings, cache=cache.path, version=__version__
+    )
+    return page.encode(errors="backslashreplace")  # a file's name need not be valid Unicode
+
+
+def _sections(cache: Cache, shown: Sequence[History]) -> list[Section]:
+    sources, sections = Sources(cache), []
+    printed: dict[str, int] = {}
+    for number, history in enumerate(shown, 1):
+        source = None
+        if history.winner and len(printed) < MAX_SOURCES:
+            source = sources.of(history.winner)
+        elif history.winner:
+            source = Source("", f"A page holds {MAX_SOURCES} sources. To see this one, give its problem's options.")
+        at = printed.setdefault(source.text, number) if source and source.text else number
+        sections.append(Section(number, history, source, at))
+    return sections
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:,.0%}"
+
+
+def as_json(history: History) -> dict[str, Any]:
+    """Times are measured or estimated, as `origin` says."""
+    found = {
+        "title": history.title,
+        "gpu": history.gpu,
+        "origin": history.origin,
+        "place": "shipped" if history.shipped else "cache",
+        "files": [str(path) for path in history.paths],
+        "winner": history.winner and history.winner.to_json(),
+        "trials": [dataclasses.asdict(trial) for trial in history.trials],
+        "knobs": [effect._asdict() for effect in charts.effects(history.timed)],
+        "notes": history.notes,
+    }
+    return {key: _finite(value) for key, value in found.items()}
+
+
+def _finite(value: object) -> object:
+    """JSON has no infinity, which is a rejected trial's time, and no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flashgen.cli import bench, cache, doctor, inspect, listing, report, tune, verify
+from flashgen.cli import bench, cache, doctor, export, inspect, listing, report, tune, verify
 from flashgen.cli.output import note
 from flashgen.errors import ArgumentError, FlashgenError
 from flashgen.version import __version__
@@ -19,6 +19,7 @@ app.command("tune")(tune.tune)
 app.command("inspect")(inspect.inspect)
 app.command("list")(listing.list_winners)
 app.command("verify")(verify.verify)
+app.command("export")(export.export)
 app.command("bench")(bench.bench)
 app.command("report")(report.report)
 app.command("doctor")(doctor.doctor)

@@ -14,6 +14,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import traceback
 from pathlib import Path
@@ -59,6 +60,14 @@ def environment(*, driver=(13, 0), gpu="a100", gpus=2, memory_bytes=None, l2_byt
     for name, folder in (("LD_LIBRARY_PATH", _build(driver and driver[0])), ("PYTHONPATH", _HERE.parents[1])):
         variables[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
     return variables
+
+
+def environment_for_c(**options):
+    """The same for a program that is not Python. The stand-in then starts this Python's shared library."""
+    library = Path(*map(sysconfig.get_config_var, ("LIBDIR", "INSTSONAME")))
+    variables = environment(**options)
+    path = os.pathsep.join([variables["PYTHONPATH"], *filter(None, sys.path)])
+    return {**variables, "LD_PRELOAD": str(library), "PYTHONHOME": sys.base_prefix, "PYTHONPATH": path}
 
 
 def on_standin(*, verify=False, **options):

@@ -49,6 +49,7 @@ _STATUSES = {
     "STREAM_CAPTURE_WRONG_THREAD": 908,
     "INVALID_CLUSTER_SIZE": 912,
 }
+_STATUS_NAMES = {status: f"CUDA_ERROR_{name}".encode() for name, status in _STATUSES.items()}
 _IDLE = (
     *("cuLaunchKernel", "cuMemsetD32Async", "cuTensorMapEncodeTiled"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"),
@@ -119,6 +120,11 @@ def cuInit(flags):
         THREAD.contexts.append(contexts()[0])
 
 
+@entry(c_int, ctypes.POINTER(c_char_p))
+def cuGetErrorName(status, name):
+    name[0] = _STATUS_NAMES[status]
+
+
 @entry(_INT_OUT)
 def cuDriverGetVersion(version):
     major, minor = options()["driver"]
@@ -177,8 +183,15 @@ def cuDeviceGetAttribute(value, attribute, index):
 @entry(_WORD_OUT, c_int)
 def cuDevicePrimaryCtxRetain(handle, index):
     _gpu(index)
-    contexts()[index].retained = True
+    contexts()[index].retained += 1
     handle[0] = contexts()[index].handle
+
+
+@entry(c_int)
+def cuDevicePrimaryCtxRelease(index):
+    _gpu(index)
+    require(contexts()[index].retained, "INVALID_CONTEXT")
+    contexts()[index].retained -= 1
 
 
 @entry(_WORD)
@@ -269,6 +282,13 @@ for _element in (ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32):
 def cuModuleLoadData(handle, image):
     unsafe_call()
     handle[0] = Module(current(), image).handle
+
+
+@entry(_WORD)
+def cuModuleUnload(module):
+    unsafe_call()
+    require(Module.find(module).context is current(), "INVALID_HANDLE")
+    del HANDLES[module]
 
 
 @entry(_WORD_OUT, _WORD, c_char_p)

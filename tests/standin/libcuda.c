@@ -1,7 +1,10 @@
 // The stand-in libcuda.so.1. The bindings find every driver function through cuGetProcAddress_v2, and this one asks
-// tests/standin/entries.py, in the interpreter that loaded the library.
+// tests/standin/entries.py, in the interpreter that loaded the library. A C program gets an interpreter of its own.
 
 // Declared here, so that building needs no Python headers.
+int Py_IsInitialized(void);
+void Py_InitializeEx(int signals);
+void* PyEval_SaveThread(void);
 int PyGILState_Ensure(void);
 void PyGILState_Release(int state);
 void* PyImport_ImportModule(const char* name);
@@ -18,6 +21,10 @@ int cuGetExportTable(const void** table, const void* id) { return 801; }
 
 #if DRIVER_MAJOR >= 12
 int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long long flags, int* status) {
+    if (!Py_IsInitialized()) {
+        Py_InitializeEx(0);
+        PyEval_SaveThread();
+    }
     int state = PyGILState_Ensure();
     void* module = PyImport_ImportModule("tests.standin.entries");
     void* address = module ? PyObject_CallMethod(module, "resolve", "sin", name, version, (long)succeed) : 0;

@@ -240,7 +240,7 @@ class Context(Resource):
         self.allocations = set()
         self.streams = []
         self.default_stream = Stream(self, blocking=False)
-        self.retained = False
+        self.retained = 0
         self.fault = None
         self.clock_ms = 0.0
         self.launched = []  # the entry name of every launch

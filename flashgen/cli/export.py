@@ -1,0 +1,98 @@
+"""`flashgen export`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flashgen import checking
+from flashgen.cache import Cache
+from flashgen.cli import parsing
+from flashgen.cli.edits import SourceOption, device_for, problems_for
+from flashgen.cli.options import (
+    CacheOption,
+    DeviceOption,
+    JsonOption,
+    ProblemOptions,
+    SetOption,
+    chosen_device,
+    with_problem_options,
+)
+from flashgen.cli.output import note, print_json
+from flashgen.devices import Device, open_device
+from flashgen.errors import ArgumentError, KernelError
+from flashgen.export import Folder, bundle, check_name
+from flashgen.kernels.edited import EditedSource
+from flashgen.problem import Problem
+from flashgen.runtime.edits import build_edit
+from flashgen.runtime.selection import Choice, copy_binary, look_up, with_keys_split
+from flashgen.version import __version__
+
+
+@with_problem_options
+def export(
+    options: ProblemOptions,
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="A C identifier, for the files and functions.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Several exports may share one.")],
+    force: Annotated[bool, typer.Option("--force", help="Overwrite files that you wrote or edited.")] = False,
+    source: SourceOption = None,
+    pins: SetOption = None,
+    device: DeviceOption = None,
+    cache: CacheOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write a kernel as CUDA, a cubin, and a C launcher that needs only the driver."""
+    check_name(name)
+    edit, store, knobs = EditedSource.read(source) if source else None, Cache(cache), parsing.pins(pins)
+    opened = open_device(device_for(edit, device) if edit else chosen_device(device))
+    problem, *others = problems_for(edit, options, opened.gpu) if edit else options.problems(opened.gpu)
+    if others:
+        raise ArgumentError("export writes one kernel: give one value for each option, not a list")
+    if edit:
+        choice = Choice(edit.variant(problem, opened.gpu, knobs), build_edit(edit, store), "pinned")
+    else:
+        choice = look_up(problem, opened.gpu, store, knobs)
+    variant, folder = choice.variant, Folder(output.expanduser(), name, force)
+    files = bundle(name, variant, problem, choice.binary, copy_binary(opened, store))
+    folder.check(files)
+
+    verdict = _whole_gate(choice, problem, opened, store)
+    if not verdict.passed:
+        reason = edit.located(verdict.reason) if edit else verdict.reason
+        remedy = f"correct {edit.path}" if edit else "pin another kernel with --set, and please report this"
+        raise KernelError(f"nothing was exported, because `{variant}` failed the gate ({reason}): {remedy}")
+    about = {
+        "name": name,
+        "flashgen": __version__,
+        "problem": dataclasses.asdict(problem),
+        "gpu": opened.gpu.name,
+        "target": opened.gpu.target,
+        "config": variant.config,
+        "origin": choice.origin,
+        "check": dataclasses.asdict(verdict),
+    }
+    paths = folder.write(files, about, users=[f"{name}.cu"] if edit else [])
+
+    if (variant.width, variant.value_width) != (problem.head_dim, problem.value_dim):
+        note(
+            f"warning: this kernel needs rows padded with zeros, to {variant.width} and {variant.value_width} elements"
+        )
+    if json:
+        print_json({**about, "files": list(map(str, paths))})
+    else:
+        print(f"{problem} on {opened.gpu.name}: {variant} ({choice.origin})")
+        print(
+            f"It passed the gate on {'the emulator' if verdict.on == 'emulator' else 'this GPU'}. Written to {output}:"
+        )
+        print("  " + " ".join(path.name for path in paths))
+
+
+def _whole_gate(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:
+    """A stored pass serves, unless there are splits, which it may not have seen."""
+    verdict = checking.stored_verdict(cache, device, choice.binary)
+    if verdict and verdict.passed and verdict.level == "full" and choice.variant.splits == 1:
+        return verdict
+    note(f"Running the gate on {device.name}.")
+    with checking.Worker(device.name) as worker:
+        return checking.verify(worker, cache, device, with_keys_split(choice.variant), choice.binary, "full", problem)

@@ -1,0 +1,156 @@
+"""The numbers that a C caller passes, and the Problem that they describe."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flashgen.arithmetic import ceil_div, minimum, named, select
+from flashgen.export.program import Program
+from flashgen.export.symbols import Either, Type
+from flashgen.kernels import Variant
+from flashgen.problem import MAX_SIZE, SOFTCAPS, Problem
+from flashgen.runtime.options import MAX_FACTOR
+
+_MAX_SMS, _MAX_L2_BYTES = 2**16, 2**40
+
+
+class Field(NamedTuple):
+    name: str
+    type: Type
+    low: float
+    high: float
+    default: object
+    comment: str
+
+
+class _RunTimeProblem(Problem):
+    """Its sizes are symbols, which the constructor's checks would not take."""
+
+    def __init__(self, example: Problem, **symbols: Any) -> None:
+        vars(self).update(vars(example), **symbols)
+
+    def __str__(self) -> str:
+        return "these sizes"
+
+
+class Arguments:
+    """The fields of one class's argument struct, as symbols of a new program. Their defaults are the example's.
+
+    With `filled`, the program runs only when there is a score to compute, so that no size is 0.
+    """
+
+    def __init__(self, variant: Variant, example: Problem, filled: bool = False) -> None:
+        self.program, self.kind, self._least = Program(), variant.kind, int(filled)
+        self.fields: list[Field] = []
+        sms = self.program.given("kernel->sms", "int64_t", 1, _MAX_SMS)
+        l2_bytes = self.program.given("kernel->l2_bytes", "int64_t", 0, _MAX_L2_BYTES)
+        self.variant = replace(variant, gpu=replace(variant.gpu, sms=sms, l2_bytes=l2_bytes))
+        self.numbers: dict[str, Any] = {}  # of a Call
+        self.problem = _RunTimeProblem(example, **self._sizes(example), **self._options(example))
+        self._switches(example)
+
+    def _field(self, name: str, kind: Type, low: float, high: float, default: object, comment: str = "") -> Any:
+        self.fields.append(Field(name, kind, low, high, default, comment))
+        return self.program.given(f"a->{name}", kind, low, high)
+
+    def _count(self, name: str, default: int, comment: str = "", low: int | None = None) -> Any:
+        return self._field(name, "int64_t", self._least if low is None else low, MAX_SIZE, default, comment)
+
+    def _switch(self, name: str, default: bool, comment: str) -> Any:
+        return self._field(name, "bool", False, True, default, comment)
+
+    def _sizes(self, example: Problem) -> dict[str, Any]:
+        """Also sets `queries` and `keys`, the outer two sizes of those tensors, and `empty`."""
+        kind, group = self.kind, self.kind.group
+        batch = self._count("batch", example.batch, "sequences" if kind.ragged else "")
+        heads = self._count("heads", example.heads, f"{group} for each KV head" if group > 1 else "", low=group)
+        kv_heads = self._count("kv_heads", example.kv_heads, "" if group > 1 else "as many as heads", low=1)
+        self.program.settle(heads // kv_heads, group)
+        if kind.varlen:
+            queries = self._count("total_q", example.batch * example.seqlen_q, "the rows of Q")
+            self.numbers["total_q"], self.queries = queries, (1, queries)
+        else:
+            queries = self._count("seqlen_q", example.seqlen_q)
+            self.queries = batch, queries
+        keys = self._keys(example, batch)
+        self.empty = (batch == 0) | (queries == 0) | (keys == 0) | (self.numbers.get("pages", 1) == 0)
+        if kind.varlen:
+            queries = self._bounded("seqlen_q", queries, "the longest sequence, or 0 if unknown")
+        if kind.ragged:
+            self.numbers["capacity"] = keys
+            also = "; without `lengths`, every sequence's length" if kind.kvcache else ""
+            keys = self._bounded("seqlen_k", keys, f"the most keys of a sequence, or 0 for all{also}")
+        if kind.kvcache:
+            self.numbers["appended"] = self._count(
+                "appended", 0, "rows of new_k and new_v, which go after `lengths`", 0
+            )
+        return {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seqlen_q": queries, "seqlen_k": keys}
+
+    def _keys(self, example: Problem, batch: int) -> Any:
+        """The most that one sequence can have."""
+        if size := self.kind.page_size:
+            width = ceil_div(example.seqlen_k, size)
+            pages = self.numbers["pages"] = self._count("pages", example.batch * width, f"of {size} rows each")
+            self.keys, self.table_width = (
+                (pages, size),
+                self._count("table_width", width, "entries in a row of `table`"),
+            )
+            return named("capacity", minimum(self.table_width * size, MAX_SIZE))
+        if self.kind.varlen:
+            self.keys = 1, self._count("total_k", example.batch * example.seqlen_k, "the rows of K and V")
+        elif self.kind.kvcache:
+            self.keys = batch, self._count("capacity", example.seqlen_k, "the rows of one sequence's cache")
+        else:
+            self.keys = batch, self._count("seqlen_k", example.seqlen_k)
+        return self.keys[1]
+
+    def _bounded(self, name: str, bound: int, comment: str) -> int:
+        """Beside lengths that the device holds, a wrong maximum only costs time."""
+        stated = self._count(f"max_{name}", 0, comment, low=0)
+        return named(name, select(stated > 0, minimum(stated, bound), bound))
+
+    def _options(self, example: Problem) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        self.numbers["scale"] = self._factor("scale", example.head_dim**-0.5, "of Q K^T")
+        if example.causal:
+            top_left = self._switch("top_left", example.causal == "top_left", "the causal mask's alignment")
+            options["causal"] = Either(top_left, "top_left", True)
+        if example.window:
+            left = self._side("left", example.window[0])
+            options["window"] = left, 0 if example.causal else self._side("right", example.window[1])
+        if example.softcap:
+            options["softcap"] = self._field("softcap", "double", *SOFTCAPS, example.softcap)
+        return options
+
+    def _factor(self, name: str, default: float, comment: str) -> Any:
+        return self._field(name, "double", -MAX_FACTOR, MAX_FACTOR, default, comment)
+
+    def _side(self, side: str, default: int) -> int:
+        comment = f"the keys that a query sees to its {side}, or -1 for all"
+        given = self._field(f"window_{side}", "int64_t", -1, 2**63 - 1, default, comment)
+        return named(f"window_{side}", minimum(given, MAX_SIZE - 1))
+
+    def _switches(self, example: Problem) -> None:
+        if example.mask == "bias" and example.dtype in ("fp16", "bf16"):
+            self.numbers["bias_is_fp32"] = self._switch("bias_is_fp32", True, f"or else it is {example.dtype}")
+        if example.dtype == "fp8":
+            self.numbers["value_scale"] = self._factor("value_scale", 1.0, "of V, times any v_descale")
+            self.numbers["out_dtype"] = Either(self._switch("out_is_fp16", False, "or else bf16"), "fp16", "bf16")
+        if example.backward:
+            self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
+        elif not self.variant.strided:
+            self.numbers["sm_margin"] = self._count("sm_margin", 0, "SMs to leave free", low=0)
+
+    def check_together(self) -> None:
+        """What the fields' ranges do not say."""
+        problem, numbers = self.problem, self.numbers
+
+        def refuse(condition: bool, message: str, *values: object) -> None:
+            self.program.refuse(condition, message, *values, status="ARGUMENT")
+
+        message = "heads is {} and kv_heads is {}: this kernel takes {} for each KV head"
+        group = self.kind.group
+        refuse(problem.heads != problem.kv_heads * group, message, problem.heads, problem.kv_heads, group)
+        if "appended" in numbers:
+            rows, capacity = numbers["appended"], numbers["capacity"]
+            refuse(rows > capacity, "appended is {}, and a sequence's cache holds {} rows", rows, capacity)
+        problem.check_size()

@@ -1,0 +1,89 @@
+"""Writing an export without losing anyone's work. NAME.flashgen.json lists the checksum of each file as written."""
+
+import contextlib
+import hashlib
+import json
+import uuid
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from flashgen.errors import ArgumentError
+
+_SUFFIX = ".flashgen.json"
+_SHARED = "CMakeLists.txt"  # by every export in the folder
+
+
+class Folder:
+    def __init__(self, path: Path, name: str, force: bool = False) -> None:
+        self._path, self._manifest, self._force = path, name + _SUFFIX, force
+
+    def check(self, files: Mapping[str, bytes]) -> None:
+        """Raises unless each file is absent, is what would be written, or is as the last export left it."""
+        nearest = next(folder for folder in (self._path, *self._path.parents) if folder.exists())
+        if not nearest.is_dir():
+            raise ArgumentError(f"{nearest} is not a folder: give -o a folder, which need not exist yet")
+        if folders := [name for name in (*files, self._manifest) if (self._path / name).is_dir()]:
+            raise ArgumentError(f"{self._path / folders[0]} is a folder: move it, or use another --name or -o")
+        manifest = self._path / self._manifest
+        written = _checksums(manifest)
+        foreign = [self._manifest] if written is None and _is_there(manifest) else []
+        edited = []
+        for name, data in files.items():
+            path = self._path / name
+            if not _is_there(path) or _holds(path, {_checksum(data), *self._known(name)}):
+                continue
+            (edited if name in (written or {}) else foreign).append(name)
+        if (edited or foreign) and not self._force:
+            causes = {"changed since the last export": edited, "not written by an export of this name": foreign}
+            listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in causes.items() if names)
+            raise ArgumentError(f"exporting to {self._path} would overwrite {listed}: use another -o, or pass --force")
+
+    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any], users: Collection[str] = ()) -> list[Path]:
+        """No file is replaced until all have been written. The `users` files hold the user's own edits, so a later
+        export does not take them for its own."""
+        self.check(files)
+        checksums = {name: None if name in users else _checksum(data) for name, data in files.items()}
+        manifest = json.dumps({**about, "sha256": checksums}, indent=1) + "\n"
+        every = {**files, self._manifest: manifest.encode()}
+        changed = [name for name, data in every.items() if not _holds(self._path / name, {_checksum(data)})]
+        drafts = {name: self._path / f".{uuid.uuid4().hex}.tmp" for name in changed}
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            for name, draft in drafts.items():
+                draft.write_bytes(every[name])
+            for name, draft in drafts.items():
+                draft.replace(self._path / name)
+        except OSError as error:
+            raise ArgumentError(f"cannot write to {self._path} ({error.strerror}): name a writable folder") from None
+        finally:
+            for draft in drafts.values():
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+        return [self._path / name for name in every]
+
+    def _known(self, name: str) -> list[object]:
+        manifests = self._path.glob(f"*{_SUFFIX}") if name == _SHARED else [self._path / self._manifest]
+        return [str((_checksums(manifest) or {}).get(name)) for manifest in manifests]
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_there(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def _holds(path: Path, checksums: Collection[object]) -> bool:
+    try:
+        return _checksum(path.read_bytes()) in checksums
+    except OSError:
+        return False
+
+
+def _checksums(manifest: Path) -> dict[str, object] | None:
+    try:
+        return dict(json.loads(manifest.read_bytes())["sha256"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return None

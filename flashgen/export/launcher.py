@@ -1,0 +1,159 @@
+"""The launcher's two plans, made by running Python's own planning on symbols."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flashgen.arithmetic import ceil_div, named, possibly, select
+from flashgen.devices.tensor_maps import driver_codes
+from flashgen.export.arguments import Arguments
+from flashgen.export.arrays import MAX_STRIDE, Arrays
+from flashgen.export.program import Program
+from flashgen.export.symbols import HUGE, Level, Symbol
+from flashgen.kernels import Strides, Variant
+from flashgen.kernels.append import plan_append
+from flashgen.kernels.copy import View, plan_copy, plan_sum_for_sinks
+from flashgen.launch import Launch, Schedule
+from flashgen.problem import MAX_SIZE, Problem
+
+_C_TYPES = {"i": "int32_t", "q": "int64_t", "f": "float"}
+_MINUS_INFINITY = 0xFF800000
+
+
+class Member(NamedTuple):
+    """Of a parameter struct. Strides have several values."""
+
+    name: str
+    type: str
+    values: list[Any]
+
+
+class Struct(NamedTuple):
+    type: str
+    name: str
+    pointers: list[str]
+    members: list[Member]
+
+
+class Fill(NamedTuple):
+    pointer: str
+    word: int
+    words: Any
+
+
+class Step(NamedTuple):
+    launch: Launch
+    own: bool  # whether its kernel is in the attention binary, and not in that of the copies
+    params: Struct
+    maps: list[Any]  # for each: its pointer, the map, and the driver's enums
+    fill: Fill | None
+
+
+def addressable(variant: Variant) -> Any:
+    """The condition of the C function of this name, or True if the kernel takes any strides."""
+    given = Program().given
+    strides = Strides(*(given(f"stride.{axis}", "int64_t", -MAX_STRIDE, MAX_STRIDE) for axis in Strides._fields))
+    return variant.can_address(strides, *(given(size, "int64_t", 1, MAX_SIZE) for size in ("rows", "heads", "batch")))
+
+
+class Plan:
+    """What one C function does: its refusals, its scratch, the words that it fills, and then its launches."""
+
+    def __init__(self, variant: Variant, example: Problem, filled: bool) -> None:
+        self._arguments = arguments = Arguments(variant, example, filled)
+        self._arrays, self.program = Arrays(arguments), arguments.program
+        self.structs: list[Struct] = []
+        self.steps: list[Step] = []
+        self.fills: list[Fill] = []
+        self._made: dict[object, Struct] = {}
+
+        copies = [*self._append()]
+        schedule = self._attend() if filled else Schedule((), {})
+        copies += () if filled else self._clear_gradients() if example.backward else self._clear()
+        sizes = [named(f"{name}_bytes", size) for name, size in schedule.scratch.items()]
+        *offsets, total = schedule.offsets()
+        self.scratch = {
+            name: (named(f"{name}_offset", offset), size)
+            for name, offset, size in zip(schedule.scratch, offsets, sizes, strict=True)
+        }
+        self.workspace_bytes = named("workspace_bytes", total)
+        self.program.refuse(total > HUGE - 1, "no GPU can hold this call's workspace: split the batch")
+        for own, launches in (False, copies), (True, schedule.launches):
+            self.steps += [self._step(launch, own) for launch in launches]
+
+    def _attend(self) -> Schedule:
+        variant, call = self._arguments.variant, self._arrays.call()
+        for name, array in self._arrays.items():
+            if array.tensor and addressable(variant) is not True:
+                form = f"!addressable(a->{array.stride_field}, {{}}, {{}}, {{}})"
+                unfit = self.program.make(form, self._arrays.view(name).shape[:3], Level.ATOM, "bool", (False, True))
+                self.program.refuse(
+                    unfit, "TMA needs {}'s strides to be positive, and below 2^39", name, status="LAYOUT"
+                )
+        message = "sm_margin is {}, and the GPU has {} SMs"
+        too_wide = call.sm_margin > variant.gpu.sms - 1
+        self.program.refuse(too_wide, message, call.sm_margin, variant.gpu.sms, status="ARGUMENT")
+        return variant.schedule(self._arguments.problem, call)
+
+    def _append(self) -> Iterator[Launch]:
+        if self._arguments.kind.kvcache:
+            names, call = ("k", "v", "new_k", "new_v"), self._arrays.call()
+            views = [self._arrays.view(name) for name in names]
+            launch = plan_append(views, self._arguments.variant.itemsize, call.capacity, call.table_stride)
+            yield replace(launch, buffers=(*names, "lengths", "table"))
+
+    def _zeros(self, name: str) -> Launch:
+        view = self._arrays.view(name)
+        launch = plan_copy(view, View((*view.shape[:-1], 0), (0, 0, 0, 0)), self._arrays[name].itemsize)
+        return replace(launch, buffers=(name, ""))
+
+    def _if_given(self, name: str, count: int) -> int:
+        return select(self.program.given(f"a->{name}", "bool", False, True), count, 0)
+
+    def _clear(self) -> Iterator[Launch]:
+        """Any rows that there are see no key. Their output is 0, and their LSE is the sink."""
+        yield self._zeros("o")
+        batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
+        if self._arguments.kind.sinks:
+            shape = self._if_given("lse", batch), heads, 1, rows
+            launch = plan_copy(View(shape, (heads * rows, rows, 0, 1)), View(shape, (0, 1, 0, 0)), 4)
+            yield replace(launch, buffers=("lse", "sinks"))
+        else:
+            self.fills.append(Fill("a->lse", _MINUS_INFINITY, self._if_given("lse", batch * heads * rows)))
+
+    def _clear_gradients(self) -> Iterator[Launch]:
+        """Q, K and V have no effect. Each LSE is its sink, whose gradient is the LSEs'."""
+        yield from map(self._zeros, ("dq", "dk", "dv"))
+        if self._arguments.kind.sinks:
+            batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
+            self.fills.append(Fill("a->dsinks", 0, heads))
+            yield plan_sum_for_sinks((batch, 1, self._if_given("dlse", heads), rows))
+
+    def _pointer(self, buffer: str) -> str:
+        return buffer if buffer in self.scratch else f"a->{buffer}" if buffer in self._arrays else "NULL"
+
+    def _step(self, launch: Launch, own: bool) -> Step:
+        pointers = [*map(self._pointer, launch.buffers)]
+        maps = [(pointer, m, *driver_codes(m)) for pointer, m in zip(pointers, launch.maps, strict=False)]
+        key = id(launch.scalars), *pointers[len(maps) :]
+        kind = "attention" if own else launch.entry.rstrip("0123456789_")
+        label = launch.entry if own else launch.buffers[0] if kind == "copy" else kind
+        if key not in self._made:
+            name = "params" if own else f"for_{label}"
+            self._made[key] = Struct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
+            self.structs.append(self._made[key])
+        named(f"{label}_blocks", launch.blocks)
+        fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if possibly(launch.zeroed_bytes) else None
+        return Step(launch, own, self._made[key], maps, fill)
+
+    def _members(self, launch: Launch) -> Iterator[Member]:
+        for name, group in itertools.groupby(launch.scalars, lambda scalar: scalar.name.partition(".")[0]):
+            scalars = list(group)
+            values: list[Any] = [scalar.value for scalar in scalars]
+            if len(values) == 1 and isinstance(value := values[0], Symbol):
+                value.named(name)
+                if scalars[0].code == "i":
+                    too_large = (value > 2**31 - 1) | (value < -(2**31))
+                    self.program.refuse(too_large, "{} is too large for the kernel: split the call", name)
+            yield Member(name, _C_TYPES[scalars[0].code], values)

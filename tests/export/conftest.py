@@ -1,0 +1,1 @@
+from tests.cli.conftest import caches, flashgen  # noqa: F401

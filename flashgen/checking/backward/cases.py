@@ -32,8 +32,9 @@ class BackwardMaker(Maker):
     def short_numerics(self) -> Iterator[Case]:
         m, n = self.m, self.n
         yield self.case("varied", max(self.wrapped, n) + 1, n + 1, align="top_left")
-        yield self.case("shifted", m - 1, n + 2, sizes=(2, 2, 1), scale=0.07, heads_first=True)
-        yield self.case("far", 3, 5, sizes=(1, 4, 2), scale=0.07)
+        yield self.case("normal", m + 1, n + 2, sizes=(1, 2, 1), heads_first=True, backward={"splits": 3})
+        yield self.case("shifted", 7, 5, sizes=(2, 4, 2), scale=0.07, align="top_left")
+        yield self.case("far", 3, 5, scale=0.07)
 
     def more_numerics(self) -> Iterator[Case]:
         case, m, n, wrapped = self.case, self.m, self.n, self.wrapped

@@ -1,0 +1,155 @@
+"""The gate against real backward kernels, as they are and with faults planted in their source."""
+
+from dataclasses import replace
+
+import pytest
+
+from flashgen.checking.cases import cases
+from flashgen.checking.gate import check_cases
+from flashgen.checking.statistics import loop_bank_conflicts
+from flashgen.compiler import compile_source
+from flashgen.errors import KernelError
+from flashgen.gpus import GPUS
+from flashgen.kernels import variants
+from tests.checking.backward_kernels import CLASSES, PINS, device_of, kernel
+from tests.kernels.targets import TARGETS, build, large
+
+TENSOR_CORES = ("wgmma", "mma")
+LAST_TILE = "(end - 1) / BLOCK_M"
+FIRST_QUERY = "max(0, key - p.diagonal"
+NO_KEY = "return key >= p.seqlen_k ?"
+CLEAR_BEGIN = "keys.key + BLOCK_N - 1) + BLOCK_M - 1)"
+DELTA = "stats.delta[r] = delta;"
+SINK = "dsink -= "
+
+
+def everywhere(old, new):
+    return dict.fromkeys(PINS, (old, new))
+
+
+def on_tensor_cores(old, new):
+    return dict.fromkeys(TENSOR_CORES, (old, new))
+
+
+# The class, and for each family the text to replace and what takes its place.
+CHIEF_FAULTS = {
+    "no row sum": ("causal", everywhere("? dot(o, dout,", "? 0.f * dot(o, dout,")),
+    "no scale on dQ": ("causal", everywhere("p.scale * __ldg(sums", "__ldg(sums")),
+    "no scale on dK": (
+        "causal",
+        on_tensor_cores("p.dk_stride, 0, p.scale", "p.dk_stride, 0, 1.f") | {"simt": ("p.scale * dk[", "dk[")},
+    ),
+    "a lost head of a group": ("causal", everywhere("h += p.group) --m;", "h += max(p.group - 1, 1)) --m;")),
+    "no tail tile of queries": ("causal", everywhere(LAST_TILE, "max(end / BLOCK_M - 1, 0)")),
+    "no tail tile of keys": (
+        "causal",
+        everywhere("last = begin < end", "last = begin < end && (!tile.key || tile.key + BLOCK_N <= p.seqlen_k)"),
+    ),
+}
+OTHER_FAULTS = {
+    "a row sum 2% too large": ("causal", everywhere("? dot(o, dout,", "? 1.02f * dot(o, dout,")),
+    "a scale 2% too large on dQ": ("causal", everywhere("p.scale * __ldg(sums", "1.02f * p.scale * __ldg(sums")),
+    "the LSE's gradient ignored": ("causal", everywhere("delta -= p.dlse", "delta -= 0.f * p.dlse")),
+    "dO read with O's strides": ("causal", everywhere("query_offset(p.dout_stride", "query_offset(p.o_stride")),
+    "the diagonal hidden": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} + 1")),
+    "a key past the diagonal seen": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} - 1")),
+    "a padding key unmasked": ("causal", on_tensor_cores(NO_KEY, "return key > p.seqlen_k ?")),
+    "a head lost in the first step": ("causal", everywhere("h = p.group - 1;", "h = max(p.group - 2, 0);")),
+    "a lost split": ("causal", everywhere("split = 0; split < p.splits", "split = 1; split < p.splits")),
+    "sums of dQ not cleared": ("causal", everywhere("i < DQ_FLOATS / 4;", "i < DQ_FLOATS / 8;")),
+    "no tile for a key's first query": ("scores", everywhere("first = begin /", "first = (begin + 1) /")),
+    "no tile for a key's last query": (
+        "scores",
+        everywhere(LAST_TILE, "(end - 1 - (end < p.seqlen_q)) / BLOCK_M - (end == 1)"),
+    ),
+    "no mask for one score on the right": ("scores", on_tensor_cores(CLEAR_BEGIN, CLEAR_BEGIN[:-2] + "2)")),
+    "no mask for one score on the left": (
+        "scores",
+        on_tensor_cores("query_end(p, keys, keys.key) /", "(query_end(p, keys, keys.key) + 1) /"),
+    ),
+    "a window one key short": ("scores", everywhere("+ p.left + 1", "+ p.left")),
+    "no derivative of the cap": ("scores", everywhere("fmaf(-t, t, 1.f)", "1.f")),
+    "the first head's slope": ("scores", everywhere("* p.slope_stride.head", "* 0")),
+    "the wrong sign of dsinks": ("scores", everywhere(SINK, "dsink += ")),
+    "the first batch's dsinks": ("scores", everywhere("pair += p.heads", "pair += 1 << 30")),
+    "a row of the lowest bias not renormalised": ("bias", everywhere("stats.share[r] = share", "stats.share[r] = 1")),
+    "padding read from K and V": ("bias", everywhere("if (p.mask_stride.row) return true;", "return true;")),
+    "seqused ignored": ("varlen", everywhere("p.lengths ? clamp", "false ? clamp")),
+    "unused packed rows left unwritten": ("varlen", everywhere("k.start(b), k.length(b)", "k.start(b), seqlen_k")),
+}
+FAULTS = CHIEF_FAULTS | OTHER_FAULTS
+
+
+def planted(fault, family):
+    name, edits = FAULTS[fault]
+    variant, (old, new) = kernel(family, name), edits[family]
+    found = old in variant.source
+    assert found, "the template has changed"
+    return variant, compile_source(variant.source.replace(old, new), variant.gpu.target)
+
+
+@pytest.mark.parametrize(
+    ("fault", "family"),
+    [
+        pytest.param(fault, family, marks=() if fault in CHIEF_FAULTS else pytest.mark.slow)
+        for fault, (_, edits) in FAULTS.items()
+        for family in edits
+    ],
+)
+def test_the_short_gate_rejects(fault, family):
+    variant, binary = planted(fault, family)
+    with pytest.raises(KernelError, match="wrong result"):
+        check_cases(device_of(variant), variant, binary, "short")
+
+
+@pytest.mark.parametrize("family", PINS)
+def test_a_correct_kernel_passes_the_whole_gate(family):
+    variant = kernel(family, "causal")
+    assert 0.1 < check_cases(device_of(variant), variant, build(variant), "full") <= 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "family", "name"),
+    [("h100", "wgmma", "varlen"), ("rtx4090", "mma", "scores"), ("t4", "mma", "bias"), ("t4", "simt", "varlen")],
+)
+def test_a_correct_kernel_with_features_passes_the_short_gate(gpu, family, name):
+    pins = {"family": family, **PINS[family]} | ({"stages": 1} if (gpu, family) == ("t4", "mma") else {})
+    variant = variants(large("fp16", 16, backward=True, **CLASSES[name]), GPUS[gpu], pins)[0]
+    assert 0.1 < check_cases(device_of(variant), variant, build(variant), "short") <= 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("tile.row + r < p.seqlen_q; r +=", "tile.row + r <= p.seqlen_q; r +=", "wrote outside its output"),
+        (DELTA, f"{DELTA} ((float*)p.lse)[0] = 0;", "changed its inputs"),
+    ],
+)
+def test_a_misplaced_write_is_rejected(old, new, message):
+    variant = kernel("simt", "causal")
+    with pytest.raises(KernelError, match=message):
+        check_cases(device_of(variant), variant, compile_source(variant.source.replace(old, new), "sm_80"), "short")
+
+
+def test_bank_conflicts_are_counted_in_the_main_kernel():
+    variant = kernel("mma", "causal")
+    assert loop_bank_conflicts(variant, build(variant)) == 0
+    unswizzled = variant.source.replace("L::swizzled(lane % 16, lane / 16)", "(lane % 4 * 128)")
+    assert loop_bank_conflicts(variant, compile_source(unswizzled, variant.gpu.target)) > 0
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_cases_sit_at_the_edges_of_any_variant_and_ignore_its_splits(target):
+    feasible = variants(large(causal=True, backward=True), GPUS[target.gpu], {"family": target.family})
+    for variant in {(v.block_m, v.block_n, v.tiles_in_flight): v for v in feasible}.values():
+        m, n, every = variant.block_m, variant.block_n, cases(variant, "full")
+        problems = [case.problem for case in every]
+        assert {1, m - 1, m, m + 1} <= {problem.seqlen_q for problem in problems}
+        assert {1, n - 1, n, n + 1} <= {problem.seqlen_k for problem in problems}
+        assert any(problem.seqlen_q + problem.diagonal - n > (variant.tiles_in_flight + 1) * m for problem in problems)
+        assert any(problem.diagonal <= -m for problem in problems), "no tile of queries is left without a key"
+        assert {1, 2, 3} <= {problem.kind.group for problem in problems}
+        shared = [case.backward for case in cases(variant, "short") if case.problem.seqlen_k > n]
+        for both in ([f.deterministic for f in shared], [f.dlse for f in shared], [f.splits > 1 for f in shared]):
+            assert set(both) == {False, True}
+        assert every == cases(replace(variant, splits=1), "full") == cases(replace(variant, splits=8), "full")

@@ -27,6 +27,7 @@ OPERAND_SHARE = 0.25
 BACKGROUND_SHARE = 0.15
 BLOCK_CLOCKS = 1500  # to start a block, fill its pipeline and write its output
 LAUNCH_MS = 0.003
+UNPROVEN = 1.06  # the handicap for each departure from what FlashAttention's authors measured to be best
 
 
 class Footprint(NamedTuple):

@@ -9,14 +9,13 @@ from flashgen.arithmetic import maximum, minimum, round_up, select
 from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
 from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
-from flashgen.kernels.estimator import Footprint, Work
+from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
 from flashgen.kernels.variant import Space, Tile, Variant
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
-UNPROVEN = 1.06
 BARRIER_BYTES = 512  # the barriers, and the notes of which tile each Q stage holds
 
 

@@ -6,14 +6,24 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flashgen.arithmetic import ceil_div
-from flashgen.gpus import Gpu
+from flashgen.gpus import KIB, Gpu
 from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
-from flashgen.kernels.estimator import Work
+from flashgen.kernels.estimator import UNPROVEN, Work
 from flashgen.kernels.mma import Mma
 from flashgen.kernels.variant import Space, StridedVariant
 from flashgen.problem import ProblemClass
 
 PIECE_REGISTERS = 32
+
+# FlashAttention-2's tiles, by the largest head dim that they serve: with an A100's shared memory, and with less.
+_PUBLISHED_TILES = {
+    32: ((128, 128), (128, 128)),
+    64: ((128, 128), (64, 128)),
+    96: ((64, 128), (64, 128)),
+    128: ((64, 128), (64, 64)),
+    192: ((64, 64), (64, 64)),
+    256: ((64, 64), (64, 32)),
+}
 
 
 @functools.cache
@@ -38,6 +48,8 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         "slices": (1, 2, 4),
         "stages": (1, 2),
     }
+
+    overlap: ClassVar[bool] = False  # ptxas mixes the exponentials with the products by itself
 
     slices: int
 
@@ -81,6 +93,12 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
             return f"{self.gpu.name} has no asynchronous copies, so stages must be 1"
         return super().broken_limit()
 
+    @property
+    def _is_published(self) -> bool:
+        """The model is too coarse to overrule measured choices by a few percent."""
+        roomy, tight = next(tiles for depth, tiles in _PUBLISHED_TILES.items() if self.depth <= depth)
+        return (self.block_m, self.block_n) == (roomy if self.gpu.sm.shared_per_block > 128 * KIB else tight)
+
     def work(self) -> Work:
         dims, piece, scores = self.depth + self.value_depth, self.piece, self.block_m * self.block_n
         pieces = ceil_div(self.pieces, self.warps) * self.warps  # an idle warp waits for the others
@@ -98,4 +116,5 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
             loaded_bytes=self.query_bytes + 8 * self.dq_floats,  # an addition is a read and a write
             barriers=3 if self.stages == 1 and self.slices > 1 else 2,
             lookahead=0 if self.gpu.capability < 80 else 1 if self.stages > 1 else 0.2,
+            handicap=1 if self._is_published else UNPROVEN,
         )

@@ -10,9 +10,9 @@ from flashgen.gpus import Gpu
 from flashgen.kernels import tma
 from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
 from flashgen.kernels.call import Call, Strides
-from flashgen.kernels.estimator import Footprint, Work
+from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.variant import Space
-from flashgen.kernels.wgmma import POWER_LIMIT, UNPROVEN, Wgmma, split_for_two
+from flashgen.kernels.wgmma import POWER_LIMIT, Wgmma, split_for_two
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass
 
@@ -27,11 +27,13 @@ class WgmmaBackward(TensorCoreBackward):
         "block_m": (64, 80, 96, 128),
         "block_n": (64, 128),
         "stages": (1, 2, 3),
+        "overlap": (True, False),
         "bulk_add": (True, False),
     }
     strided: ClassVar[bool] = False
     warp_m: ClassVar[int] = 16
 
+    overlap: bool  # whether the exponentials are held under the product that makes dP
     bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the consumers from their registers
 
     @classmethod
@@ -39,6 +41,11 @@ class WgmmaBackward(TensorCoreBackward):
         if gpu.capability == 90 and kind.dtype == "tf32":
             return "its backward pass has fp16 and bf16; use the simt family"
         return Wgmma.refusal(kind, gpu)
+
+    @classmethod
+    def space_for(cls, kind: ProblemClass) -> Space:
+        space = super().space_for(kind)
+        return {**space, "overlap": (False,)} if kind.softcap or kind.alibi or kind.mask == "bias" else space
 
     @property
     def threads(self) -> int:
@@ -93,7 +100,7 @@ class WgmmaBackward(TensorCoreBackward):
         """A consumer's. dQ is made while dS waits, rounded, for dK."""
         kept, scores = self._tile_registers(128 * CONSUMERS)
         later = self.dq_floats // (128 * CONSUMERS) + (scores // 2 if self.slice_count == 1 else 0)
-        return kept + max(scores, later) + 32 + self.feature_registers // 4
+        return kept + max(scores, later) + 32 + 8 * self.overlap + self.feature_registers // 4
 
     @property
     def blocks_per_sm(self) -> int:
@@ -127,7 +134,7 @@ class WgmmaBackward(TensorCoreBackward):
             loaded_bytes=self.query_bytes + 8 * self.dq_floats,
             barriers=2,
             lookahead=self.stages - 1,
-            streams=1.4 * CONSUMERS,
+            streams=CONSUMERS * (1.4 if self.overlap else 1.2),
             exposed_start=2,
             # FlashAttention-3's authors settled on two stages and on TMA's additions.
             handicap=POWER_LIMIT * UNPROVEN ** ((self.stages != 2) + (not self.bulk_add)),

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from flashgen.bench.suites import standard_problem
 from flashgen.cache import Cache
 from flashgen.checking.statistics import loop_instructions
+from flashgen.compiler import Binary, sass
 from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels import Config, default_variant
+from flashgen.kernels.backward import WgmmaBackward
 from flashgen.problem import Problem
 
 QUOTED = "flash-attn-4 4.0.0b43", "Triton 3.9"
@@ -38,14 +40,27 @@ class Count(NamedTuple):
     config: Config
     spill_bytes: int
     per_score: float | None
+    producers_per_score: float | None  # more, in the warps of a backward kernel that only move data
     quoted: dict[str, float | None]
+
+    @property
+    def figure(self) -> str:
+        return " + ".join(f"{part:.2f}" for part in (self.per_score, self.producers_per_score) if part) or "-"
 
 
 def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Config, quoted: dict[str, float | None]) -> Count:
     variant, binary = default_variant(problem, gpu, cache.build_kernel, pins)
     loop = loop_instructions(variant, binary)
     about = gpu.target, problem.head_dim, bool(problem.causal), problem.backward, variant.config
-    return Count(*about, binary.spill_bytes, loop["per_score"] if loop else None, quoted)
+    producers = _producers_per_score(variant, binary) if isinstance(variant, WgmmaBackward) else None
+    return Count(*about, binary.spill_bytes, loop["per_score"] if loop else None, producers, quoted)
+
+
+def _producers_per_score(variant: WgmmaBackward, binary: Binary) -> float:
+    """One warp loads each step's tiles, and others may add its dQ. One thread of each works, and costs a whole warp."""
+    listing = sass.disassemble(binary.cubin)
+    loading, adding = (len(sass.loop_through(listing, mnemonic)) for mnemonic in ("UTMALDG", "UBLKRED"))
+    return round(32 * (loading + variant.adders * adding) / (variant.block_m * variant.block_n), 2)
 
 
 def forward_counts(cache: Cache) -> list[Count]:

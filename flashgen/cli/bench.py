@@ -186,7 +186,11 @@ def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
         return
     print(about)
     for counts in tables:
-        print("\nBackward, each at its own tile" if counts[0].backward else "\nForward")
+        print(
+            "\nBackward, each at its own tile. After a + is what the producer warps add"
+            if counts[0].backward
+            else "\nForward"
+        )
         rows = (
             [
                 count.target,
@@ -195,7 +199,8 @@ def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
                 "{block_m} x {block_n}".format(**count.config),
                 count.config["family"],
                 f"{count.spill_bytes} bytes" if count.spill_bytes else "none",
-                *(f"{figure:.2f}" if figure else "-" for figure in (count.per_score, *count.quoted.values())),
+                count.figure,
+                *(f"{figure:.2f}" if figure else "-" for figure in count.quoted.values()),
             ]
             for count in counts
         )

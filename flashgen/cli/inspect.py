@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json as jsonlib
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -93,6 +94,7 @@ def _statistics(problem: Problem, choice: Choice) -> dict[str, Any]:
         loop = None
     return {
         "target": variant.gpu.target,
+        "entries": sorted(re.findall(r"\.entry (\w+)", binary.ptx), key=lambda name: not name.startswith("attention")),
         "threads": variant.threads,
         "registers": binary.registers,
         "spill_bytes": binary.spill_bytes,
@@ -114,6 +116,9 @@ def _format_statistics(problem: Problem, figures: dict[str, Any]) -> str:
         "occupancy": f"{estimate['blocks_per_sm']} blocks an SM, {estimate['waves']:.2f} waves",
         "bank conflicts": f"{figures['bank_conflicts']} in the main loop (counted on the emulator)",
     }
+    main, *helpers = figures["entries"]
+    if helpers:
+        lines["entries"] = f"{main}, the main one, and {', '.join(helpers)}. Registers and spills are the most of any"
     if loop:
         lines["main loop"] = (
             f"{loop['per_score']:.2f} instructions per score, {loop['instructions']} in all (a count, no speed)"

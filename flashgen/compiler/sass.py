@@ -21,10 +21,6 @@ class Instruction(NamedTuple):
     opcode: str  # with its modifiers: "MUFU.EX2"
     successors: tuple[int, ...]
 
-    @property
-    def is_product(self) -> bool:
-        return self.opcode.partition(".")[0].endswith("MMA")
-
 
 def _nvdisasm() -> str:
     nvidia = find_spec("nvidia")
@@ -81,19 +77,25 @@ def _shortest_cycle(graph: list[Instruction], start: int) -> list[int]:
     return cycle[::-1]
 
 
-def main_loop(listing: str) -> list[str]:
-    """The opcodes of the shortest cycle through a tensor-core instruction; empty if there is none.
+def loop_through(listing: str, mnemonics: str) -> list[str]:
+    """The opcodes of the shortest cycle through an instruction that this pattern names; empty if there is none.
 
-    That is the unmasked loop, without its rare branches: rescaling, and the exact form for huge scores.
+    It may lie in any entry of the listing.
     """
     graph = _flow_graph(listing)
     seen: set[int] = set()
     cycles = []
     for index, instruction in enumerate(graph):
-        if instruction.is_product and index not in seen and (cycle := _shortest_cycle(graph, index)):
+        named = re.fullmatch(mnemonics, instruction.opcode.partition(".")[0])
+        if named and index not in seen and (cycle := _shortest_cycle(graph, index)):
             seen.update(cycle)
             cycles.append(cycle)
     return [graph[index].opcode for index in min(cycles, key=len, default=[])]
+
+
+def main_loop(listing: str) -> list[str]:
+    """The unmasked tensor-core loop, without its rare branches: rescaling, and the exact form for huge scores."""
+    return loop_through(listing, r"\w*MMA")
 
 
 def multiply_adds(opcodes: Iterable[str]) -> int:

@@ -73,6 +73,12 @@ def test_inspect_prints_each_form_of_the_stored_kernel(flashgen, caches):
     assert f"{figures['main_loop']['per_score']:.2f} instructions per score" in text and "(estimated)" in text
 
 
+def test_inspect_counts_a_backward_kernels_main_entry(flashgen):
+    lines = flashgen(f"inspect {SHAPE} --backward --emit stats").out
+    assert "attention_backward, the main one, and " in lines and "prepare_rows" in lines
+    assert "instructions per score" in lines and "HMMA" in lines and "RED" in lines
+
+
 def test_inspect_warns_of_a_stored_failure(flashgen, caches):
     caches[0].store_winner(winner())
     assert "warning" not in flashgen(f"inspect {SHAPE}").err

@@ -15,11 +15,15 @@ HAYSTACK_TILES = 12
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
 
 
+def _may_pack(kind: ProblemClass) -> bool:
+    return kind.ragged and not kind.backward
+
+
 def problem_of(kind: ProblemClass, **fields: Any) -> Problem:
     """A problem of the class. By default it has one KV head, and a window and a cap that change next to nothing."""
     defaults = {
         **{name: value for name, value in kind._asdict().items() if name != "group"},
-        "heads": kind.group if kind.ragged else 1,  # any other kernel serves every group size
+        "heads": kind.group if _may_pack(kind) else 1,  # any other kernel serves every group size
         "kv_heads": 1,
         "window": WIDE_WINDOW if kind.window else None,
         "softcap": LOOSE_CAP if kind.softcap else 0,
@@ -69,7 +73,7 @@ class Maker:
         problem = problem_of(
             kind,
             batch=len(lengths) or batch,
-            heads=kv_heads * kind.group if kind.ragged and self.variant.strided else heads,
+            heads=kv_heads * kind.group if _may_pack(kind) and self.variant.strided else heads,
             kv_heads=kv_heads,
             seqlen_q=seqlen_q,
             seqlen_k=seqlen_k,

@@ -37,7 +37,7 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
     for tiles in (1, 2):
         if kind.backward:
             queries = (tiles + kind.causal * -(-n // m)) * m
-            problem = problem_of(kind, heads=1, seqlen_q=queries, seqlen_k=n, causal=kind.causal and "top_left")
+            problem = problem_of(kind, seqlen_q=queries, seqlen_k=n, causal=kind.causal and "top_left")
             inputs = (case := Case("normal", problem, 1.0)).inputs()
             run_backward_case(device, variant, binary, case, inputs, given_for(case, inputs))
         else:

@@ -138,9 +138,10 @@ def test_bank_conflicts_are_counted_in_the_main_kernel():
     assert loop_bank_conflicts(variant, compile_source(unswizzled, variant.gpu.target)) > 0
 
 
+@pytest.mark.parametrize("varlen", [False, True])
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_the_cases_sit_at_the_edges_of_any_variant_and_ignore_its_splits(target):
-    feasible = variants(large(causal=True, backward=True), GPUS[target.gpu], {"family": target.family})
+def test_the_cases_sit_at_the_edges_of_any_variant_and_ignore_its_splits(target, varlen):
+    feasible = variants(large(causal=True, varlen=varlen, backward=True), GPUS[target.gpu], {"family": target.family})
     for variant in {(v.block_m, v.block_n, v.tiles_in_flight): v for v in feasible}.values():
         m, n, every = variant.block_m, variant.block_n, cases(variant, "full")
         problems = [case.problem for case in every]

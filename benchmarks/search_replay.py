@@ -38,6 +38,11 @@ SHAPES = {
     "a100 causal d128": Problem(**LLAMA, seqlen_q=4096),
     "rtx4090 d64": Problem(**SMALL_HEADS),
     "h100 decoding": Problem(**LLAMA, batch=4, seqlen_q=1, seqlen_k=8192, kvcache=True),
+    # The search was not worked on with these.
+    "h100 causal d256": Problem(heads=16, kv_heads=8, seqlen_q=8192, head_dim=256, causal=True, softcap=50),
+    "a100 paged decoding": Problem(**LLAMA, batch=32, seqlen_q=1, seqlen_k=2048, kvcache=True, page_size=16),
+    "h100 backward": Problem(**LLAMA, seqlen_q=4096, backward=True),
+    "a100 backward d64": Problem(**SMALL_HEADS, backward=True),
 }
 
 
@@ -96,7 +101,7 @@ def replay(table, trials, seed, ahead=AHEAD):
     }
 
 
-def tables(folders, seeds):
+def tables(folders, seeds, roughness):
     """For each row of the result, a table for each seed."""
     paths = [path for folder in folders or [TABLES] for path in sorted(folder.rglob("table-*.csv"))]
     if folders and not paths:
@@ -105,7 +110,7 @@ def tables(folders, seeds):
         yield [read_table(path)] * len(seeds)
     for name, problem in {} if paths else SHAPES.items():
         ranked = variants(problem, GPUS[name.split()[0]])
-        yield [synthetic_table(name, problem, ranked, seed) for seed in seeds]
+        yield [synthetic_table(name, problem, ranked, seed, roughness) for seed in seeds]
 
 
 def summary(drawn, seeds, trials, ahead):
@@ -137,10 +142,12 @@ def main(arguments):
     parser.add_argument("--seeds", type=positive, default=41, help="how many")
     parser.add_argument("--first-seed", type=int, default=1000, help="those below 1000 are for working on the search")
     parser.add_argument("--ahead", type=positive, default=AHEAD, help="how many compiles run ahead of the timer")
+    parser.add_argument("--roughness", type=positive, default=1, help="multiplies the synthetic effects")
     options = parser.parse_args(arguments)
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     try:
-        rows = [summary(drawn, seeds, options.trials, options.ahead) for drawn in tables(options.folders, seeds)]
+        drawings = tables(options.folders, seeds, options.roughness)
+        rows = [summary(drawn, seeds, options.trials, options.ahead) for drawn in drawings]
     except ArgumentError as error:
         parser.error(str(error))
     print(f"Time above the table's best after {options.trials} trials: the median of {len(seeds)} seeds")

@@ -52,8 +52,8 @@ def read_table(path):
     return Table(f"{path.parent.name}/{path.stem}", "measured", problem, times)
 
 
-def synthetic_table(name, problem, ranked, seed):
-    """The estimator's times, and effects drawn from `seed`. `ranked` holds the feasible variants."""
+def synthetic_table(name, problem, ranked, seed, roughness=1.0):
+    """The estimator's times for the `ranked` variants, with effects drawn from `seed` and scaled by `roughness`."""
     chance = random.Random(f"{name} {seed}")
     knobs = {knob: sorted({getattr(variant, knob) for variant in ranked}) for knob in ranked[0].knobs}
     places = {
@@ -75,22 +75,28 @@ def synthetic_table(name, problem, ranked, seed):
         return random.Random(f"{name} {seed} {key}").gauss(0, 1)
 
     def time_ms(variant):
+        binary, handicap = _facts(variant)
         # Most of ptxas's surprise belongs to the tile, and the rest to the binary.
-        surprise = 0.8 * fixed("registers", variant.tile) + 0.6 * fixed("registers", variant.summary)
+        surprise = 0.8 * fixed("registers", variant.tile) + 0.6 * fixed("registers", binary)
         registers = variant.registers + round(REGISTERS * surprise)
         if registers > variant.register_limit:
             return math.inf
         model = variant.estimate(problem, registers)
         at = {knob: values[getattr(variant, knob)] for knob, values in places.items()}
         effects = (
-            (earned - 1) * math.log(variant.work().handicap),
             UNIT * fixed("unit", model.bound),
             sum(bias[getattr(variant, knob)] for knob, bias in biases.items()),
             sum(2 * weight * at[a] * at[b] for (a, b), weight in pairs.items()),
             cliff * (variant.shared_bytes * model.blocks_per_sm > edge),
             wave * math.log(math.ceil(model.waves) / model.waves) * (model.waves > 1),
-            BINARY * fixed("schedule", variant.summary),
+            BINARY * fixed("schedule", binary),
         )
-        return model.ms * math.exp(math.fsum(effects))
+        return model.ms * handicap ** (earned - 1) * math.exp(roughness * math.fsum(effects))
 
     return Table(name, "synthetic", problem, {variant: time_ms(variant) for variant in ranked})
+
+
+@functools.cache
+def _facts(variant):
+    """These are the same for every seed, and slow to find."""
+    return variant.summary, variant.work().handicap

@@ -23,6 +23,7 @@ class Point(NamedTuple):
     y: float | None  # None for a rejected trial
     best_y: float | None  # of the best so far
     next_x: float
+    leads: bool
 
 
 class Progress(NamedTuple):
@@ -79,7 +80,7 @@ def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | No
 
     bests = itertools.accumulate((trial.time_ms for trial in trials), min)
     points = [
-        Point(number, trial, x(number), y(trial.time_ms), y(best), min(x(number + 1), 100))
+        Point(number, trial, x(number), y(trial.time_ms), y(best), min(x(number + 1), 100), trial.time_ms == best)
         for number, (trial, best) in enumerate(zip(trials, bests, strict=True), 1)
     ]
     step = next(size for power in itertools.count() for m in (1, 2, 5) if len(trials) <= 8 * (size := m * 10**power))

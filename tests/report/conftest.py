@@ -1,0 +1,3 @@
+from tests.cli.conftest import caches, flashgen
+
+__all__ = ["caches", "flashgen"]

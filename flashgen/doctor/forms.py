@@ -1,4 +1,4 @@
-"""Each matrix, copy and barrier instruction form that the templates use, as a tiny kernel.
+"""Each matrix, copy, barrier and atomic instruction form that the templates use, as a tiny kernel.
 
 The gate trusts the emulator wherever there is no GPU, so a form on which the two disagree explains a wrong kernel.
 """
@@ -21,7 +21,7 @@ from flashgen.launch import Launch, TensorMap
 
 SEED = 1
 INPUT_BYTES = SHARED_BYTES = 2**15
-COUNTER_BYTES = 4
+COUNTER_BYTES = 8
 TOLERANCE = 0.5  # every result is a whole number that even the 14 bits of an FP8 sum hold exactly
 
 
@@ -35,7 +35,8 @@ class Form:
     threads: int = 32
     capabilities: range = range(75, 1000)
     words: int = 4  # of each thread's result
-    blocks: int = 1  # if more, they are one cluster
+    blocks: int = 1
+    clustered: bool = True  # several blocks are one cluster
     swizzle: int = 0  # bytes
     itemsize: int = 2  # of a tensor map
 
@@ -84,6 +85,8 @@ def _swizzled_forms(swizzle: int, precision: str) -> Iterator[Form]:
     yield product(32, "A in registers", "wgmma_registers", "fp8")
     yield product(32, "A and B in shared memory", "wgmma_shared")
     yield product(swizzle, "A in registers, B transposed", "wgmma_registers")
+    yield product(swizzle, "A in shared memory, B transposed", "wgmma_transposed")
+    yield product(swizzle, "A and B transposed", "wgmma_transposed")
 
 
 # A form comes after those that its probe relies on.
@@ -92,7 +95,13 @@ FORMS = (
     Form("bar.warp.sync", "barrier"),
     Form("bar.sync", "barrier", threads=128),
     Form("shfl.sync.bfly.b32", "shuffle"),
+    Form("shfl.sync.idx.b32", "broadcast"),
     Form("vote.sync.any.pred", "vote"),
+    Form("atom.global.add.u32", "atomic", threads=64),
+    Form("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
+    Form("atom.global.add.f32", "float_atomic", "fp32", threads=64),
+    Form("red.global.add.f32", "float_atomic", "fp32", threads=64),
+    Form("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
     Form("cp.async.cg.shared.global", "cp_async", capabilities=_FROM_AMPERE),
     Form("ldmatrix.sync.aligned.m8n8.x4.shared.b16", "ldmatrix"),
     Form("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "ldmatrix"),
@@ -102,15 +111,15 @@ FORMS = (
     Form("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "mma", "tf32", capabilities=_FROM_AMPERE),
     Form("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma", "fp8", capabilities=_FROM_ADA),
     Form("cvt.rn.satfinite.e4m3x2.f32", "round_to_e4m3", capabilities=_FROM_ADA),
-    _hopper("shfl.sync.idx.b32", "broadcast"),
     _hopper("elect.sync", "elect"),
-    _hopper("atom.global.add.u32", "atomic", threads=64),
     _hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
     _hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
     _hopper("setmaxnreg", "setmaxnreg", threads=384),
     _hopper("mbarrier.arrive.shared::cta.b64, mbarrier.try_wait.parity", "mbarrier", threads=64),
     _hopper("barrier.cluster", "cluster_barrier", blocks=2),
     _hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
+    _hopper("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes", "bulk_load"),
+    _hopper("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32", "bulk_add", "fp32"),
     *_swizzled_forms(128, "bf16"),
     *_swizzled_forms(64, "fp16"),
     *_swizzled_forms(32, "fp16"),
@@ -133,7 +142,7 @@ def run(device: Device, form: Form, binary: Binary) -> NDArray[np.float64]:
     source, target, counter = (device.allocate(nbytes) for nbytes in (inputs.nbytes, out.nbytes, COUNTER_BYTES))
     device.upload(source, inputs)
     device.fill(target, np.uint8(POISON), out.nbytes)
-    buffers, maps = {"in": source, "out": target, "counter": counter}, (form.tensor_map,) if form.tensor_map else ()
+    buffers, maps = {"in": source, "out": target, "counters": counter}, (form.tensor_map,) if form.tensor_map else ()
     if maps:
         buffers = {"map": target if form.template == "tma_store" else source, **buffers}
     launch = Launch("probe", form.blocks, form.threads, SHARED_BYTES, tuple(buffers), (), maps, COUNTER_BYTES)

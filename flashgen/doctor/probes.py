@@ -21,13 +21,16 @@ from flashgen.errors import FlashgenError
 from flashgen.kernels import Variant, default_variant, families
 from flashgen.problem import Problem
 
-PROBLEM = Problem(heads=32, seqlen_q=4096, head_dim=64, dtype="fp16", causal=True)
+PROBLEMS = [
+    Problem(heads=32, seqlen_q=4096, head_dim=64, dtype="fp16", causal=True, backward=backward)
+    for backward in (False, True)
+]
 DRIVER_CALLS = "driver calls"
 PYTORCH_SECONDS = 300.0  # its first import can take minutes on a network disk
 
 
 def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding]:
-    """Driver calls and each family; when thorough, the instruction forms and PyTorch too."""
+    """Driver calls and each family's two passes; when thorough, the instruction forms and PyTorch too."""
     with Worker(device.name) as worker:
         driver = _attempt(worker, deadline(device), Finding(DRIVER_CALLS, "failed", ""), _driver_calls)
         yield driver
@@ -36,8 +39,9 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
         for form in forms.FORMS if thorough else ():
             if device.gpu.capability in form.capabilities:
                 yield _form(worker, device, form)
-        for family in reversed(families(PROBLEM.kind, device.gpu)):
-            yield _family(worker, device, family)
+        for problem in PROBLEMS:
+            for family in reversed(families(problem.kind, device.gpu)):
+                yield _family(worker, device, problem, family)
         for name in pytorch.SCENARIOS if thorough else ():
             if device.executor == "emulator":
                 yield Finding(name, "skipped", "it needs a GPU")
@@ -68,12 +72,12 @@ def _form(worker: Worker, device: Device, form: forms.Form) -> Finding:
     return _attempt(worker, deadline(device), failure, forms.compare, form, binary)
 
 
-def _family(worker: Worker, device: Device, family: str) -> Finding:
+def _family(worker: Worker, device: Device, problem: Problem, family: str) -> Finding:
     """Compiled afresh, so that nothing in the cache can be the cause."""
-    name = f"{family} family"
+    name = f"{family} family" + (", backward" if problem.backward else "")
     try:
         variant, binary = default_variant(
-            PROBLEM, device.gpu, lambda variant: compile_source(variant.source, device.gpu.target), {"family": family}
+            problem, device.gpu, lambda variant: compile_source(variant.source, device.gpu.target), {"family": family}
         )
     except FlashgenError as error:
         return Finding(name, "failed", str(error))

@@ -39,7 +39,7 @@ def doctor_process(*arguments, **machine):
 def test_without_a_gpu_it_says_so_and_probes_the_emulator(tmp_path):
     child = doctor_process("--cache", tmp_path / "cache", driver=None)
     assert child.returncode == 0 and "No GPU found" in child.stderr, child.stdout + child.stderr
-    for start in ("warning driver: no NVIDIA", "ok      NVRTC", "ok      GPU: emu:h100", "ok      simt"):
+    for start in ("warning driver: no NVIDIA", "ok      NVRTC", "ok      GPU: emu:h100", "ok      simt family, back"):
         assert f"\n{start}" in f"\n{child.stdout}"
     assert str(tmp_path / "cache") in child.stdout and not list(tmp_path.iterdir())
 
@@ -61,12 +61,13 @@ def test_a_driver_that_shows_no_gpu_is_no_fault():
 
 @on_standin()
 def test_a_report_on_a_sound_gpu(tmp_path):
-    probes.PROBLEM = SMALL
+    probes.PROBLEMS = [SMALL, dataclasses.replace(SMALL, backward=True)]
     status, out, err = doctor("--report", tmp_path / "report.json", "--json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, report["first_failure"], report["device"], json.loads(out)) == (0, None, "cuda:0", report), err
     assert report["versions"]["driver"] == "13.0" and {"flashgen", "nvrtc", "python"} <= set(report["versions"])
-    kernels = [*(form.name for form in forms.FORMS if 80 in form.capabilities), "simt family", "mma family"]
+    kernels = [form.name for form in forms.FORMS if 80 in form.capabilities]
+    kernels += ["simt family", "mma family", "simt family, backward", "mma family, backward"]
     names = ["driver", "NVRTC", "GPU", "cache", "driver calls", *kernels]
     statuses = [(finding["name"], finding["status"]) for finding in report["findings"]]
     skipped = [("PyTorch side stream", "skipped"), ("PyTorch graph replay", "skipped")]
@@ -82,7 +83,7 @@ def test_a_gpu_that_differs_from_the_emulator_is_named_by_its_first_form(tmp_pat
         cubin = compile_source(source.replace(".trans.", "."), target).cubin
         return dataclasses.replace(compile_source(source, target), cubin=cubin)
 
-    probes.PROBLEM, probes.compile_source = SMALL, compile_unfaithfully
+    probes.PROBLEMS, probes.compile_source = [SMALL], compile_unfaithfully
     probes.pytorch.SCENARIOS.clear()
     status, out, err = doctor("--report", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
@@ -101,7 +102,7 @@ def test_a_probe_that_crashes_or_hangs_does_not_stop_the_next(monkeypatch, tmp_p
     limits = iter([120, 1 if fault == "hang" else 120, 120])
     monkeypatch.setattr(probes, "deadline", lambda device: next(limits))
     monkeypatch.setattr(probes, "compile_source", compile_badly)
-    monkeypatch.setattr(probes, "PROBLEM", SMALL)
+    monkeypatch.setattr(probes, "PROBLEMS", [SMALL])
     (tmp_path / "file").touch()
     status, out, err = doctor("--device", "emu:t4", "--cache", tmp_path / "file" / "cache")
     *_, cache, _, simt, mma = out.splitlines()

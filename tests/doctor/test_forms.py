@@ -15,9 +15,10 @@ from flashgen.problem import Problem
 from tests.standin import on_standin
 
 INSTRUCTIONS = re.compile(
-    r"\b(?:w?g?mma|ldmatrix|stmatrix|cp\.async|m?bar(?:rier)?|fence|shfl|vote|elect|setmaxnreg|atom|red|mapa|prefetch)"
-    r"\.[\w.:]+|\bcvt[\w.]+e4m3[\w.]+"
+    r"\b(?:w?g?mma|ldmatrix|stmatrix|cp|m?bar(?:rier)?|fence|shfl|vote|elect|setmaxnreg|atom|red|mapa|prefetch|nanosleep)"
+    r"\.[\w.:]+|\b(?:ld\.acquire|st\.release)[\w.]+|\bcvt[\w.]+e4m3[\w.]+"
 )
+PRODUCT = re.compile(r"(wgmma\.mma_async\S+)\s+\{[^}]*\},\s*(\{[^}]*\}|\S+),([^;]*);")
 PLAIN = (
     {"dtype": "fp16", "causal": False},
     {"dtype": "bf16", "causal": True},
@@ -29,6 +30,10 @@ FEATURED = (
     {"dtype": "bf16", "varlen": True, "causal": True},
     {"dtype": "fp8", "kvcache": True, "page_size": 7},
 )
+BACKWARD = (
+    {"dtype": "fp16", "causal": True, "backward": True},
+    {"dtype": "bf16", "varlen": True, "sinks": True, "backward": True},
+)
 HOPPER_FORMS = [form for form in forms.FORMS if 80 not in form.capabilities and 90 in form.capabilities]
 
 # For a probe's template: a misreading of its instruction, as the text to replace and what takes its place.
@@ -39,8 +44,14 @@ MISREADINGS = {
     "stmatrix": (".x4.", ".x4.trans."),
     "round_to_e4m3": ("%1, %2;", "%2, %1;"),
     "mma": ("{%8, %9}", "{%9, %8}"),
-    "atomic": ("p.counter, 1", "p.counter, 2"),
+    "atomic": ("p.counters, 1", "p.counters, 2"),
+    "turns": ("done >= ticket", "done >= 0"),
+    "float_atomic": ("thread % 5", "thread % 4"),
+    "bulk_load": ("in + 12", "in + 16"),
+    "bulk_add": ("wait_group 0", "wait_group.read 0"),
+    "wgmma_transposed": ("32 * PANEL)", "8 * PANEL)"),
 }
+MISREAD_FORMS = [form for form in forms.FORMS if form.template in MISREADINGS and 90 in form.capabilities]
 
 
 def run(form, source=None):
@@ -54,6 +65,15 @@ def serves(form, gpu):
     return gpu.capability in form.capabilities
 
 
+def with_operand_forms(product):
+    """Where A is, and the flags that transpose, as if they were modifiers."""
+    opcode, a, others = product.groups()
+    return (
+        ".".join([opcode, "registers" if a.startswith("{") else "shared", *others.replace(" ", "").split(",")[4:]])
+        + ";"
+    )
+
+
 def kernel_sources(gpu, kernels):
     for fields in kernels:
         problem = Problem(heads=1, seqlen_q=16, head_dim=32 if fields["dtype"] == "fp8" else 16, **fields)
@@ -61,6 +81,10 @@ def kernel_sources(gpu, kernels):
             pins = {"block_m": 64, "block_n": 32} if family == "mma" else {}
             if family == "wgmma":
                 pins = {"block_m": 128, "block_n": 32, "ping_pong": True, "cluster": 2 if fields is PLAIN[0] else 1}
+            if family == "wgmma" and problem.backward:
+                pins = (
+                    {"block_n": 128, "bulk_add": True} if fields is BACKWARD[0] else {"block_n": 64, "bulk_add": False}
+                )
             yield variants(problem, gpu, {"family": family, **pins})[0].source
 
 
@@ -70,7 +94,9 @@ def kernel_sources(gpu, kernels):
         ("t4", PLAIN, 7, 0),
         ("a100", PLAIN, 7, 0),
         ("rtx4090", FEATURED, 13, 2),
-        ("h100", PLAIN + FEATURED, 38, 3),
+        ("h100", PLAIN + FEATURED, 38, 4),
+        ("h100", BACKWARD[:1], 38, 0),
+        *(pytest.param(gpu, BACKWARD, 12, 0, marks=pytest.mark.slow) for gpu in ("t4", "a100", "h100", "b200")),
         pytest.param("t4", FEATURED, 7, 0, marks=pytest.mark.slow),
         pytest.param("a100", FEATURED, 7, 0, marks=pytest.mark.slow),
     ],
@@ -78,7 +104,7 @@ def kernel_sources(gpu, kernels):
 def test_every_form_in_the_kernels_has_a_probe(gpu, kernels, least, fp8):
     def found_in(sources):
         ptx = "".join(compile_source(source, GPUS[gpu].target).ptx for source in sources)
-        return set(INSTRUCTIONS.findall(re.sub(r"m64n\d+k", "m64nNk", ptx)))
+        return set(INSTRUCTIONS.findall(re.sub(r"m64n\d+k", "m64nNk", PRODUCT.sub(with_operand_forms, ptx))))
 
     used = found_in(kernel_sources(GPUS[gpu], kernels))
     probed = found_in(form.source for form in forms.FORMS if serves(form, GPUS[gpu]))
@@ -96,7 +122,7 @@ def test_a_probe_writes_all_of_its_result(form):
     assert (abs(out) < 2**32 - 1).all() and out.min() < out.max()  # the poison is a NaN, or the largest word
 
 
-@pytest.mark.parametrize("form", [f for f in HOPPER_FORMS if f.template in MISREADINGS], ids=lambda form: form.name)
+@pytest.mark.parametrize("form", MISREAD_FORMS, ids=lambda form: form.name)
 def test_a_misread_instruction_changes_the_result(form):
     assert not np.array_equal(run(form, form.source.replace(*MISREADINGS[form.template])), run(form), equal_nan=True)
 

@@ -42,9 +42,8 @@ def microseconds(call):
 def measure():
     import torch
 
+    from flashgen import Problem, attention, attention_backward, attention_with_kvcache, load
     from flashgen.devices import open_device
-    from flashgen.problem import Problem
-    from flashgen.runtime import attention, attention_with_kvcache, load
     from flashgen.runtime.arrays.libraries import PyTorch
 
     # The same two attribute reads as for a CUDA tensor, and a builtin where a CUDA build has its own.
@@ -79,6 +78,11 @@ def measure():
     def step(**rows):
         attention_with_kvcache(token, k_pages, v_pages, causal=True, **paged, **rows)
 
+    lse, learned = torch.zeros(1, 8, 64), q.clone().requires_grad_()
+
+    def train():
+        torch.autograd.grad(attention(learned, k, v, causal=True, device="cuda"), learned, out)
+
     print(f"{open_device(0).gpu.name}, {kernel.config['family']}")
     cases = {
         "attention": lambda: attention(q, k, v, causal=True),
@@ -90,6 +94,8 @@ def measure():
         "attention, at a new length each call": decode,
         "decoding from a paged cache": step,
         "decoding, with an append": lambda: step(k=new_k, v=new_v),
+        "attention_backward": lambda: attention_backward(out, q, k, v, out, lse, causal=True),
+        "both passes, through autograd": train,
         "for scale, adding two small tensors": lambda: token + token,
     }
     for name, call in cases.items():

@@ -8,8 +8,14 @@ from flashgen.problem import Problem
 from flashgen.version import __version__
 
 if TYPE_CHECKING:
-    from flashgen.integrations.routing import attention, attention_backward, attention_varlen, attention_with_kvcache
-    from flashgen.runtime import Gradients, load, warmup
+    from flashgen.integrations.routing import (
+        attention,
+        attention_backward,
+        attention_varlen,
+        attention_with_kvcache,
+        warmup,
+    )
+    from flashgen.runtime import Gradients, load
     from flashgen.tuning import tune
 
 __all__ = [
@@ -29,8 +35,11 @@ __all__ = [
 
 # Imported on first use: a process that only runs kernels never loads Optuna, and the import itself is quick.
 _HOMES = {
-    **dict.fromkeys([name for name in __all__ if name.startswith("attention")], "integrations.routing"),
-    **dict.fromkeys(("Gradients", "load", "warmup"), "runtime"),
+    **dict.fromkeys(
+        ("attention", "attention_backward", "attention_varlen", "attention_with_kvcache", "warmup"),
+        "integrations.routing",
+    ),
+    **dict.fromkeys(("Gradients", "load"), "runtime"),
     "tune": "tuning",
 }
 

@@ -6,7 +6,7 @@ from flashgen.problem import Causal
 from flashgen.runtime.dispatch import BestKernel, Gradients
 from flashgen.runtime.signature import BACKWARD, DENSE, KVCACHE, VARLEN
 
-_dense, _varlen, _kvcache, _backward = map(BestKernel, (DENSE, VARLEN, KVCACHE, BACKWARD))
+DISPATCHERS = {function.name: BestKernel(function) for function in (DENSE, VARLEN, KVCACHE, BACKWARD)}
 
 
 def attention(
@@ -62,7 +62,7 @@ def attention(
         stream: where to queue the work, after what the library's current stream holds. By default, that stream.
         device: where host arrays are computed: "cuda:N" or "emu:NAME". By default FLASHGEN_DEVICE, else "cuda:0".
     """
-    return _dense.call(locals())
+    return DISPATCHERS[DENSE.name].call(locals())
 
 
 def attention_varlen(
@@ -107,7 +107,7 @@ def attention_varlen(
 
     The other options are those of `attention`.
     """
-    return _varlen.call(locals())
+    return DISPATCHERS[VARLEN.name].call(locals())
 
 
 def attention_with_kvcache(
@@ -149,7 +149,7 @@ def attention_with_kvcache(
 
     The other options are those of `attention`.
     """
-    return _kvcache.call(locals())
+    return DISPATCHERS[KVCACHE.name].call(locals())
 
 
 def attention_backward(
@@ -190,5 +190,5 @@ def attention_backward(
 
     Give the other options the values that they had in that call.
     """
-    gradients: Gradients = _backward.call(locals())
+    gradients: Gradients = DISPATCHERS[BACKWARD.name].call(locals())
     return gradients

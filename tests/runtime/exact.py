@@ -46,9 +46,31 @@ def packed(q, offsets, keys, values, **options):
     return np.concatenate(outs), np.concatenate(lses, 1)
 
 
+def gradients(dout, q, k, v, dlse=None, **options):
+    """dQ, dK, dV and the sinks' gradient (or None) for (rows, heads, dim) arrays."""
+    heads, group, scale = q.shape[1], q.shape[1] // k.shape[1], q.shape[-1] ** -0.5
+    out, lse = sequence(q, k, v, **options)
+    weights, _ = sequence(q, k, np.eye(len(k))[:, None].repeat(k.shape[1], 1), **options)
+    dout, q, k, v = dout.astype(float), q.astype(float), *(x.astype(float).repeat(group, 1) for x in (k, v))
+    delta = (dout * out).sum(-1) - (0 if dlse is None else dlse.T)
+    ds = weights * (np.einsum("qhd,khd->qhk", dout, v) - delta[..., None]) * scale
+    if cap := options.get("softcap"):
+        ds /= np.cosh(np.einsum("qhd,khd->qhk", q, k) * scale / cap) ** 2
+    dk, dv = (
+        np.einsum("qhk,qhd->khd", left, right).reshape(len(k), heads // group, group, right.shape[-1]).sum(2)
+        for left, right in ((ds, q), (weights, dout))
+    )
+    sinks = options.get("sinks")
+    dsinks = None if sinks is None else -(np.exp(np.asarray(sinks, float) - lse.T) * delta).sum(0)
+    return np.einsum("qhk,khd->qhd", ds, k), dk, dv, dsinks
+
+
 def assert_close(actual, expected, tolerance=4e-3):
-    """Both are (output, LSE). The inputs are of unit size, so this is a few roundings of fp16."""
+    """Both are (output, LSE), or gradients. The inputs are of unit size, so this is a few roundings of fp16."""
     for got, wanted in zip(actual, expected, strict=True):
+        if wanted is None:
+            assert got is None
+            continue
         assert got.shape == wanted.shape
         np.testing.assert_allclose(np.asarray(got).astype(float), wanted, tolerance, tolerance, equal_nan=False)
 

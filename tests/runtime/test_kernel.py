@@ -23,7 +23,7 @@ def choices(monkeypatch):
         return choose(problem, *arguments, **options)
 
     monkeypatch.setattr(selection, "choose", spy)
-    monkeypatch.setattr(functions, "_dense", dispatch.BestKernel(DENSE))
+    monkeypatch.setitem(functions.DISPATCHERS, "attention", dispatch.BestKernel(DENSE))
     return problems
 
 

@@ -45,7 +45,7 @@ def nothing_slow():
     sys.addaudithook(lambda event, details: event in SLOW_EVENTS and heard.append((event, details[0])))
     store.compile_source = nvrtc.compile_source = None
     yield
-    assert not tuple(heard)
+    assert not tuple(heard), tuple(heard)
     assert not [
         handle for handle in set(HANDLES) - before if isinstance(HANDLES[handle], kernels.Module | kernels.Function)
     ]

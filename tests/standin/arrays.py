@@ -28,7 +28,7 @@ _TYPE_CODES = {
     "float64": 2,
     "bfloat16": 4,
 }
-_TORCH_STATES = "_len_torch_dispatch_stack", "_is_tracing", "_is_any_autocast_enabled", "_any_requires_grad"
+_TORCH_STATES = "_len_torch_dispatch_stack", "_is_tracing", "_is_any_autocast_enabled"
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -263,7 +263,7 @@ def _zeros(shape, dtype, *, device):
     return JaxArray.of(np.zeros(shape, dtype), device.local_hardware_id)
 
 
-def _never(*arguments, **options):
+def _never():
     return False
 
 
@@ -275,7 +275,7 @@ def install_doubles():
             **{name: f"torch.{name}" for name in _TYPE_CODES},
             "is_grad_enabled": lambda: True,
             "are_deterministic_algorithms_enabled": _never,
-            "compiler": SimpleNamespace(is_compiling=_never),
+            "compiler": SimpleNamespace(is_dynamo_compiling=_never),
             "autograd": SimpleNamespace(
                 graph=SimpleNamespace(increment_version=Tensor.increment_version),
                 forward_ad=SimpleNamespace(_current_level=-1),

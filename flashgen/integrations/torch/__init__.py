@@ -6,7 +6,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from flashgen.integrations.torch import ops as ops
+from flashgen.integrations.torch import autograd as autograd
 
 if TYPE_CHECKING:
     from flashgen.integrations.sdpa import scaled_dot_product_attention

@@ -8,7 +8,9 @@ from flashgen import runtime
 from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
 from flashgen.integrations.routing import is_traced
-from flashgen.integrations.torch.ops import check_differentiable, run_op, wanting_gradients
+from flashgen.integrations.torch.autograd import check_differentiable, differentiable_call, wanting_gradients
+from flashgen.integrations.torch.ops import run_op
+from flashgen.runtime.functions import DISPATCHERS
 from flashgen.runtime.options import OPTIONS
 from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, host_values
 
@@ -16,12 +18,12 @@ _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
 
 
-def call_with_pytorch(name: str, given: dict[str, Any], required: tuple[str, ...]) -> Any:
+def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     """The public function of that name, under autograd, autocast or a tracer."""
     backward = name == "attention_backward"
     arguments = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():
-        if value is None and key in required:
+        if value is None and key in DISPATCHERS[name].function.tensors and key != "cu_seqlens_k":
             raise ArgumentError(f"{key} is None: pass an array")
         if value is not None and key in ARRAYS and key not in SMALL_ARRAYS and not isinstance(value, torch.Tensor):
             raise ArgumentError(f"{key} is a {type(value).__name__}, among PyTorch tensors: pass a tensor")
@@ -29,8 +31,9 @@ def call_with_pytorch(name: str, given: dict[str, Any], required: tuple[str, ...
     if not backward:
         arguments |= _autocast(arguments)
     wanting = wanting_gradients(arguments) if torch.is_grad_enabled() else []
-    if not wanting and not is_traced(torch):
-        return getattr(runtime, name)(**arguments)
+    traced = is_traced(torch)
+    if not wanting and not traced:
+        return DISPATCHERS[name].call(arguments)
 
     out = None if backward else arguments.pop("out", None)
     if wanting and out is not None:
@@ -44,11 +47,11 @@ def call_with_pytorch(name: str, given: dict[str, Any], required: tuple[str, ...
         arguments.setdefault("device", default_device_name())
     appends = name == "attention_with_kvcache" and ("k" in arguments or "v" in arguments)
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
-    results = run_op("append_and_attend" if appends else name, plain)
-
     if backward:
-        return runtime.Gradients(*results[: 4 if "sinks" in arguments else 3])
-    result, lse = results
+        return runtime.Gradients(*run_op(name, plain)[: 4 if "sinks" in arguments else 3])
+    result, lse = (
+        run_op("append_and_attend" if appends else name, plain) if traced else differentiable_call(name, plain)
+    )
     if out is not None:
         if out.shape != result.shape or out.dtype != result.dtype:
             raise ArgumentError(
@@ -59,7 +62,7 @@ def call_with_pytorch(name: str, given: dict[str, Any], required: tuple[str, ...
 
 
 def _refuse_tangents(arguments: dict[str, Any]) -> None:
-    """A custom op would drop them without a word."""
+    """An op would drop them without a word."""
     if torch.autograd.forward_ad._current_level >= 0:
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from flashgen import runtime
-from flashgen.errors import ArgumentError
-from flashgen.problem import MAX_BACKWARD_DIM
+from flashgen.runtime.functions import DISPATCHERS
 from flashgen.runtime.request import ARRAYS
 
 Arguments = Mapping[str, Any]
@@ -21,14 +20,13 @@ _TYPES = {
     "window": "SymInt[]",
     "deterministic": "bool",
 }
-_DIFFERENTIABLE = "q", "k", "v", "sinks"
 
 
 def _define(
     name: str, function: Callable[..., Any], without: Collection[str] = (), mutated: Collection[str] = ()
 ) -> tuple[Any, tuple[str, ...]]:
     """The op, and the names of its arguments. It returns new, compact tensors, on PyTorch's current stream."""
-    backward = function is runtime.attention_backward
+    backward, dispatcher = function is runtime.attention_backward, DISPATCHERS[function.__name__]
     without = "workspace", "stream", "return_lse", *without, *(() if backward else ("out",))
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in without]
     names = tuple(parameter.name for parameter in parameters)
@@ -40,8 +38,8 @@ def _define(
     def run(*values: Any) -> Any:
         arguments = dict(zip(names, values, strict=False))
         if not backward:
-            return function(**arguments, return_lse=True)
-        dq, dk, dv, dsinks = function(**arguments)
+            return dispatcher.call(arguments | {"return_lse": True})
+        dq, dk, dv, dsinks = dispatcher.call(arguments)
         return dq, dk, dv, dq.new_empty(0, dtype=torch.float32) if dsinks is None else dsinks
 
     def fake(*values: Any) -> Any:
@@ -81,62 +79,3 @@ OPS = {
 def run_op(name: str, arguments: Arguments) -> Any:
     op, names = OPS[name]
     return op(*[arguments.get(name) for name in names])
-
-
-def wanting_gradients(arguments: Arguments) -> list[str]:
-    return [name for name, value in arguments.items() if isinstance(value, torch.Tensor) and value.requires_grad]
-
-
-def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
-    """So that the forward call fails, and not the backward pass long after it."""
-    q, remedy = arguments["q"], "detach the inputs, or call under torch.no_grad()"
-    for name in ("k_cache", "block_table"):
-        if arguments.get(name) is not None:
-            raise ArgumentError(
-                f"{wanting[0]} requires gradients, and a call with {name} has no backward pass: {remedy}"
-            )
-    if q.dtype == torch.float8_e4m3fn:
-        raise ArgumentError(f"{wanting[0]} requires gradients, and FP8 has no backward pass: {remedy}")
-    for name in wanting:
-        if name not in _DIFFERENTIABLE:
-            raise ArgumentError(f"{name} requires gradients, and only q, k, v and sinks get them: pass {name}.detach()")
-    for name in "qv":
-        if arguments[name].ndim and arguments[name].shape[-1] > MAX_BACKWARD_DIM:
-            raise ArgumentError(
-                f"{wanting[0]} requires gradients, and {name}'s head dim is over {MAX_BACKWARD_DIM}, "
-                f"the most that has a backward pass: {remedy}"
-            )
-
-
-def _make_differentiable(op: Any, names: tuple[str, ...]) -> None:
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-        arguments = dict(zip(names, inputs, strict=True))
-        check_differentiable(arguments, wanting_gradients(arguments))
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        ctx.options = {name: value for name, value in arguments.items() if name not in tensors}
-        ctx.names = *tensors, "out", "lse"
-        ctx.save_for_backward(*tensors.values(), *output)
-        ctx.set_materialize_grads(False)
-
-    def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
-        arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
-        dout = torch.zeros_like(arguments["out"]) if dout is None else dout
-        results = run_op("attention_backward", {**arguments, "dout": dout, "dlse": dlse})
-        gradients = dict(zip(_DIFFERENTIABLE, results, strict=True))
-        # The sinks may be of another dtype, and on the host.
-        needs = zip(names, ctx.needs_input_grad, strict=False)
-        return tuple([gradients[name].to(arguments[name]) if needed else None for name, needed in needs])
-
-    op.register_autograd(backward, setup_context=save)
-
-
-def _refuse_double_backward(ctx: Any, *gradients: Any) -> None:
-    raise ArgumentError(
-        "flashgen has no double backward, so its gradients cannot be differentiated: "
-        "use PyTorch's own attention where second derivatives are needed"
-    )
-
-
-for _name in ("attention", "attention_varlen", "attention_with_kvcache"):
-    _make_differentiable(*OPS[_name])
-OPS["attention_backward"][0].register_autograd(_refuse_double_backward)

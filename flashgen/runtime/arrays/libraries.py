@@ -15,6 +15,10 @@ from flashgen.runtime.arrays.dlpack import DLPackLibrary
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
 
 
+class GradientsRequired(ArgumentError):
+    """The runtime records none. The public calls take this as their cue to go through autograd."""
+
+
 @functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # the same for either byte order
@@ -62,7 +66,7 @@ class PyTorch(Library):
 
     def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArgumentError(
+            raise GradientsRequired(
                 f"{name} requires gradients, and this call would record none: detach it, call under torch.no_grad(), "
                 "or pass tensors to flashgen.attention or flashgen.attention_varlen, which are differentiable"
             )

@@ -60,7 +60,10 @@ def tune(
         ),
     ] = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Spread the problems over a Dask cluster's workers.")
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Spread the problems over a Dask cluster: tcp://HOST:PORT, or its .json file."
+        ),
     ] = None,
     cache: CacheOption = None,
     json: JsonOption = False,

@@ -1,6 +1,7 @@
 """A Dask cluster's workers, as stations. Dask finds them and carries the messages; the fleet shares out the work."""
 
 import contextlib
+import json
 import logging
 import pickle
 import time
@@ -8,6 +9,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 from flashgen.cache import Cache, Trial, Winner
@@ -18,7 +20,7 @@ from flashgen.tuning.search import Progress, Stopped, warn_if_rejected
 from flashgen.tuning.stations import Site, Station
 
 CONNECT_SECONDS = 10.0
-FIRST_WORKER_SECONDS = 30.0
+START_SECONDS = 60.0  # for a scheduler's file, and then for its first worker
 ANSWER_SECONDS = 60.0  # a worker that is silent for this long is lost
 SCOUT_SECONDS = 1.0  # between looks for new workers
 _MAX_GREETINGS = 64
@@ -26,6 +28,9 @@ _MAX_GREETINGS = 64
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator["Cluster"]:
+    """`address` may be the .json file that `dask scheduler --scheduler-file` writes."""
+    if address.endswith(".json"):
+        address = _address_in(Path(address))
     if not address.strip():  # Dask would start a cluster of its own
         raise ArgumentError("--scheduler is empty: give the scheduler's address, such as tcp://head-node:8786")
     try:
@@ -54,6 +59,19 @@ def connect(address: str) -> Iterator["Cluster"]:
         log.setLevel(level)
 
 
+def _address_in(path: Path) -> str:
+    end = time.monotonic() + START_SECONDS
+    while True:
+        try:
+            return str(json.loads(path.read_bytes())["address"])
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            if time.monotonic() > end:
+                raise ArgumentError(
+                    f"{path} names no scheduler ({_brief(error)}): write it with `dask scheduler --scheduler-file`"
+                ) from None
+            time.sleep(SCOUT_SECONDS)
+
+
 class Cluster:
     def __init__(self, client: Any, address: str, pool: ThreadPoolExecutor) -> None:
         self._client, self._address, self._pool = client, address, pool
@@ -64,14 +82,14 @@ class Cluster:
 
     def first_stations(self) -> list[Station]:
         """The workers that are there now, or else the first to come."""
-        end = time.monotonic() + FIRST_WORKER_SECONDS
+        end = time.monotonic() + START_SECONDS
         stations = self.arrivals()
         while self._greetings or (not self._seen and time.monotonic() < end):
             wait(list(self._greetings.values()) or [self._scouting], ANSWER_SECONDS)
             stations += self.arrivals()
         if not self._seen:
             raise DeviceError(
-                f"the scheduler at {self._address} has had no worker for {FIRST_WORKER_SECONDS:.0f} s: "
+                f"the scheduler at {self._address} has had no worker for {START_SECONDS:.0f} s: "
                 f"start one for each GPU with `CUDA_VISIBLE_DEVICES=N dask worker {self._address}`"
             )
         if not stations:

@@ -85,7 +85,7 @@ class Search:
         found = {}
         for trial in self._log.read():
             variant = by_config.get(describe({"family": "", **trial.config}))
-            # Two GPUs of one model differ by more than good configs do, so another's times are taken again.
+            # Two GPUs of a model can differ by more than good configs do, so another's times are taken again.
             if variant and trial.key == self._key(variant) and trial.serial in ("", self._serial):
                 found[variant] = trial
         for variant, trial in found.items():

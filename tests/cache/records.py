@@ -3,10 +3,11 @@
 import dataclasses
 
 from flashgen import resources
-from flashgen.cache import Cache, Winner
+from flashgen.cache import Cache, Trial, Winner
 from flashgen.checking import GATE_VERSION
+from flashgen.compiler import Binary
 from flashgen.gpus import GPUS
-from flashgen.kernels import variants
+from flashgen.kernels import stored_variant, variants
 from flashgen.problem import Problem
 
 GPU = GPUS["a100"]
@@ -49,3 +50,19 @@ def only(folder, pattern):
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def snapshot(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def fill(cache, gpu=GPU, **changes):
+    """A winner with a made-up binary, its verdict and a trial: one of each kind of file, with no compile."""
+    record = winner(gpu=gpu, **changes)
+    source = stored_variant(record.problem, gpu, record.config).source
+    binary = Binary("key", source, "ptx", f"{gpu.target} {record.config}".encode(), "")
+    cache.store_binary(binary, gpu.target, "mma", record.config)
+    cache.store_check(binary, gpu, "hardware", {"passed": True, "level": "full", "gate": GATE_VERSION})
+    cache.trial_log(record.problem, gpu, "hardware").append(Trial(record.config, "key", "ok", record.time_ms))
+    cache.store_winner(dataclasses.replace(record, cubin_sha256=binary.checksum))
+    return binary

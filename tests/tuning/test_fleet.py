@@ -1,0 +1,153 @@
+"""Who tunes what. The stations are scripted; tests/cli has real ones."""
+
+import dataclasses
+import threading
+
+import pytest
+
+from flashgen.cache import Trial
+from flashgen.errors import DeviceError, FlashgenWarning, KernelError
+from flashgen.gpus import GPUS
+from flashgen.tuning import Fleet, Progress, Station
+from flashgen.tuning.search import Stopped
+from flashgen.tuning.stations import Site
+from tests.cache.records import GPU, PROBLEM, empty_caches, winner
+
+PROBLEMS = [dataclasses.replace(PROBLEM, batch=batch) for batch in (1, 2, 4, 8)]
+
+
+class Scripted(Station):
+    def __init__(self, serial, gpu=GPU, act=lambda problem: None, executor="hardware"):
+        self.site = Site(f"gpu-{serial}", gpu, executor, "measured", serial)
+        self.act, self.given, self.stopped = act, {}, threading.Event()
+
+    def search(self, problem, cache, trials, seconds, report):
+        self.given[problem] = seconds
+        report(Progress(0, 1, 0, 1.0, "scripted"))
+        self.act(problem)
+        return dataclasses.replace(winner(), problem=problem, gpu=self.site.gpu)
+
+    def stop(self):
+        self.stopped.set()
+
+
+class Heard:
+    def __init__(self):
+        self.winners, self.failures, self.running, self.most_at_once = [], {}, set(), 0
+
+    def problems_for(self, gpu):
+        return PROBLEMS
+
+    def planned(self, jobs):
+        pass
+
+    def started(self, job):
+        self.running.add(job)
+        self.most_at_once = max(self.most_at_once, len(self.running))
+
+    def progressed(self, job, progress):
+        assert job in self.running
+
+    def finished(self, job, winner, searched):
+        self.running.remove(job)
+        self.winners.append((winner.gpu.capability, winner.problem.batch))
+
+    def failed(self, job, error):
+        self.failures[job.problem.batch] = str(error)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    return empty_caches(tmp_path, monkeypatch)[0]
+
+
+def run(cache, *stations, seconds=None, arrivals=list, heard=None):
+    heard = heard or Heard()
+    Fleet(cache, heard, 5, seconds, skip_tuned=False).run(stations, arrivals)
+    return heard
+
+
+def raising(error, *batches):
+    def act(problem):
+        if not batches or problem.batch in batches:
+            raise error
+
+    return act
+
+
+def test_each_model_gets_every_problem_once_and_its_gpus_work_side_by_side(cache):
+    meeting = threading.Barrier(2, timeout=30)
+    pair = [Scripted(serial, act=lambda problem: meeting.wait()) for serial in "ab"]
+    late = [Scripted("c", GPUS["t4"])]
+    heard = run(cache, *pair, arrivals=lambda: [late.pop()] if late else [])
+    assert sorted(heard.winners) == [(capability, batch) for capability in (75, 80) for batch in (1, 2, 4, 8)]
+    assert [len(station.given) for station in pair] == [2, 2]
+
+
+def test_an_emulated_gpu_takes_no_work_from_a_real_one_of_its_model(cache):
+    stations = Scripted("a"), Scripted("", executor="emulator")
+    run(cache, *stations)
+    assert [list(station.given) for station in stations] == [PROBLEMS, PROBLEMS]
+
+
+def test_one_gpu_never_runs_two_searches(cache):
+    heard = run(cache, Scripted("a"), Scripted("a"))
+    assert (len(heard.winners), heard.most_at_once) == (4, 1)
+
+
+def test_a_half_done_search_goes_back_to_its_gpu(cache):
+    for problem, serial in zip(PROBLEMS, ("b", "gone", "b", "a"), strict=True):
+        cache.trial_log(problem, GPU, "hardware").append(Trial({}, "key", "ok", 1.0, serial=serial))
+    stations = [Scripted(serial) for serial in "cab"]
+    run(cache, *stations)
+    assert [next(iter(station.given)).batch for station in stations] == [2, 8, 1]
+
+
+def test_the_budget_is_divided_by_the_turns_that_are_left(cache):
+    meeting = threading.Barrier(2, timeout=30)
+    stations = [Scripted(serial, act=lambda problem: meeting.wait()) for serial in "ab"]
+    run(cache, *stations, seconds=10000)
+    for station in stations:
+        assert list(station.given.values()) == pytest.approx([5000, 10000], rel=0.01)
+
+
+def test_a_failing_problem_spares_the_rest(cache):
+    heard = run(cache, Scripted("a", act=raising(KernelError("none passed"), 2)))
+    assert ([batch for _, batch in heard.winners], heard.failures) == ([1, 4, 8], {2: "none passed"})
+
+
+def test_a_lost_gpus_problem_moves_to_another(cache):
+    with pytest.warns(FlashgenWarning, match="going on without gpu-a: it fell off the bus"):
+        heard = run(cache, Scripted("a", act=raising(DeviceError("it fell off the bus"))), Scripted("b"))
+    assert (len(heard.winners), heard.failures) == (4, {})
+
+
+def test_losing_the_last_gpu_fails_what_is_left(cache):
+    heard = run(cache, Scripted("a", act=raising(DeviceError("gone"), 4)))
+    assert (len(heard.winners), heard.failures) == (2, {4: "gone", 8: "gone"})
+
+
+def test_a_problem_that_takes_gpus_down_gets_only_two(cache):
+    with pytest.warns(FlashgenWarning) as caught:
+        heard = run(cache, *(Scripted(serial, act=raising(DeviceError("gone"), 1)) for serial in "abcd"))
+    assert (len(caught), len(heard.winners), heard.failures) == (2, 3, {1: "gone"})
+
+
+def test_ctrl_c_stops_every_station_and_waits_for_it(cache):
+    class Interrupted(Heard):
+        def progressed(self, job, progress):
+            raise KeyboardInterrupt
+
+    ended = []
+
+    def until_stopped(index):
+        def act(problem):
+            ended.append(stations[index].stopped.wait(30))
+            raise Stopped
+
+        return act
+
+    stations = [Scripted(serial, act=until_stopped(index)) for index, serial in enumerate("ab")]
+    with pytest.raises(KeyboardInterrupt):
+        run(cache, *stations, heard=Interrupted())
+    assert ended == [True, True]

@@ -22,6 +22,10 @@ _NEAR_KEYS = masking.sliding_window_bidirectional_overlay(1).__code__
 _SAME_SEQUENCE = masking.packed_sequence_mask_function(None).__code__
 _BY_POSITION = masking.remap_positions_for_packed_sequence(None, None).__code__
 
+# What can be asked of a mask without reading it. The second row is for torch.compile, which inspects its inputs.
+_METADATA = frozenset(("shape", "size", "ndim", "dim", "numel", "dtype", "device", "requires_grad"))
+_METADATA |= {"layout", "stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "_base", "_version"}
+
 
 class Pattern(NamedTuple):
     """Which keys each query sees: those that every field allows."""
@@ -57,19 +61,16 @@ class Mask(torch.Tensor):  # type: ignore[misc]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-            if name in _METADATA:
+            if name in _METADATA or name.startswith(("is_", "_is_")):
                 return func(*args, **kwargs)
             if name in ("contiguous", "detach", "to") and isinstance(args[0], Mask) and args[0].built is None:
                 if name != "to":
                     return args[0]
-                target = args[0].new_empty(0).to(*args[1:], **kwargs)
-                if target.dtype == args[0].dtype:
-                    return _moved(args[0], target.device)
+                like = args[0].new_empty(0, 0, 0, 0).to(*args[1:], **kwargs)
+                if like.is_floating_point():
+                    return _moved(args[0], like)
         args, kwargs = torch.utils._pytree.tree_map_only(Mask, Mask.dense, (args, kwargs))
         return func(*args, **kwargs)
-
-
-_METADATA = frozenset("shape size ndim dim numel dtype device requires_grad is_floating_point".split())
 
 
 def _lazy(
@@ -80,12 +81,12 @@ def _lazy(
     return mask
 
 
-def _moved(mask: Mask, device: torch.device) -> Mask:
-    """For a model that is spread over several GPUs."""
-    if device == mask.device:
+def _moved(mask: Mask, like: Tensor) -> Mask:
+    """For a model that is spread over several GPUs, or whose layers cast their inputs."""
+    if (like.device, like.dtype) == (mask.device, mask.dtype):
         return mask
-    pattern = Pattern(*(field.to(device) if isinstance(field, torch.Tensor) else field for field in mask.pattern))
-    return _lazy(pattern, lambda: mask.build().to(device), mask.shape, mask.dtype, device)
+    fields = (field.to(like.device) if isinstance(field, torch.Tensor) else field for field in mask.pattern)
+    return _lazy(Pattern(*fields), lambda: mask.build().to(like), mask.shape, like.dtype, like.device)
 
 
 def make_mask(

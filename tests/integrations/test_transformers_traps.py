@@ -130,8 +130,8 @@ def test_a_mask_that_the_model_reads_or_edits_has_eager_values():
 
 def test_a_mask_is_not_built_to_be_inspected_or_moved():
     mask = make_mask(8, 2**20, 2**20, attention_mask=torch.ones(8, 2**20, dtype=torch.bool))  # 32 TB
-    moved = mask.contiguous().detach().to("cpu").to(torch.float32).to("meta")
-    assert (moved.shape, moved.ndim, moved.dtype) == ((8, 1, 2**20, 2**20), 4, torch.float32)
+    moved = mask.contiguous().detach().to("cpu").to(torch.float16).to("meta")
+    assert (moved.shape, moved.ndim, moved.dtype) == ((8, 1, 2**20, 2**20), 4, torch.float16)
     assert moved.pattern.visible.is_meta
 
 

@@ -34,7 +34,7 @@ def _best_piece(block_m: int, depth: int, warps: int) -> Piece:
         each = piece.queries * piece.columns / 128 + (piece.queries + piece.columns) / 8
         return ceil_div(piece.count(block_m, depth), warps) * each, -math.gcd(piece.columns, 64)
 
-    pieces = (Piece(queries, columns) for queries in (16, 32) for columns in range(16, depth + 1, 16))
+    pieces = (Piece(queries, columns) for queries in (16, min(block_m, 32)) for columns in range(16, depth + 1, 16))
     return min((piece for piece in pieces if piece.queries * piece.columns <= 32 * PIECE_REGISTERS), key=cost)
 
 
@@ -42,7 +42,7 @@ def _best_piece(block_m: int, depth: int, warps: int) -> Piece:
 class MmaBackward(TensorCoreBackward, StridedVariant):
     family: ClassVar[str] = "mma"
     space: ClassVar[Space] = {
-        "block_m": (32, 64, 128),
+        "block_m": (16, 32, 64, 128),
         "block_n": (16, 32, 64, 128, 256),
         "warps": (2, 4, 8),
         "slices": (1, 2, 4),
@@ -78,17 +78,20 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
 
     @property
     def shared_bytes(self) -> int:
-        return self.key_bytes + self.stages * (self.query_bytes + self.stats_bytes) + self.exchange_bytes + 16
+        tiles = self.key_bytes + self.stages * (self.query_bytes + self.stats_bytes) + self.exchange_bytes
+        return tiles + self.job_bytes + 16
 
     @property
     def registers(self) -> int:
         kept, scores = self._tile_registers(self.threads)
-        copies = self.tiles["Q"].nbytes // self.threads // 8 if self.gpu.capability < 80 else 0
+        copies = self.tiles["Q"].nbytes // self.threads // 4 if self.gpu.capability < 80 else 0
         return kept + max(scores, PIECE_REGISTERS) + copies + 56 + self.feature_registers // 4
 
     def broken_limit(self) -> str | None:
         if self.slices > self.warps or self.warp_m not in (16, 32, 64):
             return "a warp takes block_n x slices / warps keys, which must be 16, 32 or 64"
+        if self.queries * self.slices > 2 * self.block_m:
+            return "with more slices than an eighth of block_m, too many warps would repeat each other's scores"
         if self.stages > 1 and self.gpu.capability < 80:
             return f"{self.gpu.name} has no asynchronous copies, so stages must be 1"
         return super().broken_limit()
@@ -103,7 +106,7 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         dims, piece, scores = self.depth + self.value_depth, self.piece, self.block_m * self.block_n
         pieces = ceil_div(self.pieces, self.warps) * self.warps  # an idle warp waits for the others
         products = self.multiply_adds + (pieces - self.pieces) * piece.queries * piece.columns * self.block_n
-        for_scores = (self.warp_m + self.block_m // self.slices) * dims
+        for_scores = (self.warp_m + self.queries) * dims
         for_keys = self.block_m * (dims // self.slices + (2 * self.warp_m if self.slices > 1 else 0))
         read = 2 * (self.warps * (for_scores + for_keys) + pieces * self.block_n * (piece.queries + piece.columns))
         return Work(

@@ -29,6 +29,7 @@ class Piece(NamedTuple):
 class TensorCoreBackward(BackwardVariant):
     polynomial_eighths: ClassVar[int] = 0
     ping_pong: ClassVar[bool] = False
+    job_bytes: ClassVar[int] = 96  # room for the templates' Job
 
     stages: int
 
@@ -58,6 +59,11 @@ class TensorCoreBackward(BackwardVariant):
         return round_up(self.kind.value_dim, 16 * self.slice_count)
 
     @property
+    def queries(self) -> int:
+        """A team's, in S and dP. Where there are too few to go round, teams repeat each other's work."""
+        return max(self.block_m // self.slice_count, 16)
+
+    @property
     def pieces(self) -> int:
         return self.piece.count(self.block_m, self.depth)
 
@@ -74,7 +80,7 @@ class TensorCoreBackward(BackwardVariant):
             "O": Tile(self.block_m, value_row, value_row // slices),
             "K": Tile(self.block_n, row, math.gcd(row // slices, 2 * piece.columns)),
             "V": Tile(self.block_n, value_row, value_row // slices),
-            "S": Tile(self.block_n, 2 * self.block_m, 2 * math.gcd(self.block_m // slices, piece.queries)),
+            "S": Tile(self.block_n, 2 * self.block_m, 2 * math.gcd(self.queries, piece.queries)),
         }
 
     @property
@@ -93,14 +99,17 @@ class TensorCoreBackward(BackwardVariant):
 
     def _tile_registers(self, threads: int) -> tuple[int, int]:
         """Of each of so many threads: for dK and dV, and for S and dP."""
-        return self.block_n * (self.depth + self.value_depth) // threads, 2 * self.block_m * self.block_n // threads
+        return self.block_n * (
+            self.depth + self.value_depth
+        ) // threads, 2 * self.queries * self.slice_count * self.block_n // threads
 
     @property
     def multiply_adds(self) -> int:
         """In a step's five products."""
-        return self.block_n * (2 * self.block_m * (self.depth + self.value_depth) + self.dq_floats)
+        rows = self.queries * self.slice_count + self.block_m
+        return self.block_n * (rows * (self.depth + self.value_depth) + self.dq_floats)
 
     def broken_limit(self) -> str | None:
-        if self.block_m % (16 * self.slice_count):
+        if self.queries % 16:
             return f"each of {self.slice_count} slices takes a multiple of 16 queries, and block_m is {self.block_m}"
         return super().broken_limit()

@@ -17,7 +17,7 @@ from flashgen.launch import TensorMap
 from flashgen.problem import Problem, ProblemClass
 
 CONSUMERS = 2
-BARRIER_BYTES = 128  # the barriers, and the block's ticket
+BARRIER_BYTES = 96  # the barriers, and the block's ticket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ class WgmmaBackward(TensorCoreBackward):
 
     @property
     def shared_bytes(self) -> int:
-        return self.offsets["barriers"] + BARRIER_BYTES
+        return self.offsets["barriers"] + BARRIER_BYTES + self.job_bytes
 
     @property
     def registers(self) -> int:
@@ -124,7 +124,7 @@ class WgmmaBackward(TensorCoreBackward):
 
     def work(self) -> Work:
         dims, slices, piece = self.depth + self.value_depth, self.slice_count, self.piece
-        for_scores = (64 + self.block_m // slices) * dims
+        for_scores = (64 + self.queries) * dims
         for_keys = self.block_m * (dims // slices + (128 if slices > 1 else 0))
         read = 2 * CONSUMERS * (for_scores + for_keys + self.block_n * (piece.queries + piece.columns))
         return Work(

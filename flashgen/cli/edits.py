@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flashgen.cli.options import ProblemOptions, gpu_of, machine_device
+from flashgen.cli.options import ProblemOptions, chosen_device, gpu_of, machine_device
 from flashgen.cli.output import note
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
@@ -28,9 +28,8 @@ def emulator_for(gpu: Gpu | str) -> str | None:
 
 def device_for(edit: EditedSource, named: str | None) -> str:
     """The device that the user named, else the usual one if the file is for its architecture, else an emulated one."""
-    usual = machine_device(named)
-    if named or gpu_of(usual).target == edit.target:
-        return usual
+    if named or gpu_of(machine_device(None)).target == edit.target:
+        return chosen_device(named)
     if (emulator := emulator_for(edit.target)) is None:
         raise ArgumentError(f"{edit.path} is for {edit.target}, which is not emulated: name such a GPU with --device")
     note(f"{edit.path} is for {edit.target}: using {emulator}.")

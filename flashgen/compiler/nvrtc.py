@@ -112,6 +112,15 @@ def _fetch_text(program: object, part: str) -> str:
     return _fetch(program, part).rstrip(b"\0").decode(errors="replace")
 
 
+def _in_source(message: str, program: object) -> str:
+    """ptxas names a line of the PTX, as for a slip in inline assembly. The last `.loc` before it names the source's."""
+    if not (place := re.match(r"ptxas .*?, line (\d+); ", message)):
+        return message
+    before = "\n".join(_fetch_text(program, "PTX").split("\n")[: int(place[1])])
+    lines = re.findall(r"\.loc\s+1 (\d+)", before)
+    return (f"kernel.cu({lines[-1]}): " if lines else "") + "ptxas " + message[place.end() :]
+
+
 @functools.lru_cache(maxsize=64)
 def compile_source(source: str, target: str) -> Binary:
     """Compile for a real architecture such as "sm_80". Threads may call this side by side."""
@@ -126,7 +135,7 @@ def compile_source(source: str, target: str) -> Binary:
         except CompileError as error:
             lines = _fetch_text(program, "ProgramLog").splitlines()
             cause = next((line.strip("/ ") for line in lines if "error" in line or "fatal" in line), str(error))
-            raise CompileError(f"NVRTC refused the kernel for {target}: {cause}") from None
+            raise CompileError(f"NVRTC refused the kernel for {target}: {_in_source(cause, program)}") from None
         ptx, log = _fetch_text(program, "PTX"), _fetch_text(program, "ProgramLog")
         return Binary(binary_key(source, target), source, ptx, _fetch(program, "CUBIN"), log)
     finally:

@@ -18,9 +18,9 @@ from flashgen.problem import ITEMSIZE, Problem
 from flashgen.version import __version__
 
 MAX_NAME = 64
-_KEYWORDS = """auto bool break case char const continue default do double else enum extern false float for goto if inline
-int long register restrict return short signed sizeof static struct switch true typedef union unsigned void volatile
-while"""
+_KEYWORDS = """auto bool break case char const continue default do double else enum extern false float for goto if
+inline int long register restrict return short signed sizeof static struct switch true typedef union unsigned void
+volatile while"""
 # NAME.h would hide a system header from all that links to the library, and CMake keeps some targets for itself.
 _TAKEN = """alloca assert complex ctype cuda cuda_runtime dlfcn endian errno features fenv inttypes limits locale math
 memory pthread sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings time unistd wchar wctype

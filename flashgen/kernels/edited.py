@@ -53,7 +53,7 @@ class EditedSource:
         fields = {
             "dtype": summary["dtype"],
             "head_dim": int(summary["head_dim"]),
-            "value_dim": int(summary["value_dim"] or summary["head_dim"]),
+            "value_dim": summary["value_dim"] and int(summary["value_dim"]),
             "window": _WINDOW if "window" in flags else None,
             "softcap": _SOFTCAP if "softcap" in flags else 0,
             "mask": next((mask for mask in ("bool", "bias") if mask in flags), None),
@@ -94,9 +94,11 @@ class EditedSource:
 
     def located(self, report: object) -> str:
         """What NVRTC or the emulator said, with each line as FILE:LINE."""
-        return re.sub(
-            r"\bline (\d+)|\bkernel\.cu\((\d+)\)", lambda place: f"{self.path}:{place[1] or place[2]}", str(report)
-        )
+        places = r"\blines? (\d+(?:(?: >|,| and) \d+)*)|\bkernel\.cu\((\d+)\)"
+        return re.sub(places, lambda found: re.sub(r"\d+", self._place, found[1] or found[2]), str(report))
+
+    def _place(self, line: re.Match[str]) -> str:
+        return f"{self.path}:{line[0]}"
 
 
 def _read_text(path: str) -> str:

@@ -1,0 +1,178 @@
+"""The C launcher beside Python's planning, over random sizes and strides. Overflow in C traps."""
+
+import dataclasses
+import random
+import struct
+
+import pytest
+
+from flashgen.emulator import encode_tensor_map
+from flashgen.errors import ArgumentError
+from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
+from flashgen.kernels.append import plan_append
+from flashgen.kernels.copy import View
+from flashgen.problem import MAX_SIZE
+from tests.export.exported import stride_field
+from tests.export.recorder import Recorder, Seen, launcher, with_addresses
+from tests.standin import on_standin
+
+CALLS = 120
+FEATURES = {"window": (9, 5), "softcap": 30, "alibi": True, "sinks": True}
+MMA, SIMT = {"family": "mma"}, {"family": "simt", "block_m": 32, "block_n": 32}
+FORWARD = [
+    ({"persistent": True, "cluster": 2}, {}),
+    ({"persistent": False}, {"mask": "bias", **FEATURES}),
+    ({"persistent": True}, {"varlen": True, "causal": True, "value_dim": 32}),
+    (MMA, {"varlen": True, "page_size": 16, "dtype": "fp8", "causal": True, "window": (9, 0)}),
+    (SIMT, {"mask": "bool", "dtype": "fp32", "head_dim": 5, "causal": True}),
+]
+DECODING = [({"splits": 8}, {"kvcache": True, **FEATURES}), ({"splits": 128}, {"kvcache": True, "page_size": 48})]
+BACKWARD = [
+    ({"splits": 4}, {"backward": True, "causal": True}),
+    ({"splits": 1}, {"backward": True, "varlen": True, "dtype": "bf16", **FEATURES}),
+    ({**MMA, "splits": 32}, {"backward": True, "varlen": True, "causal": True}),
+    ({**SIMT, "splits": 2}, {"backward": True, "mask": "bias", **FEATURES}),
+]
+
+
+def draw(library, variant, rng):
+    """Mostly sizes that a GPU could hold, and now and then some at the limits."""
+    bits = rng.choice((4, 8, 13, 30))
+
+    def size(most=bits):
+        return rng.choice((2 ** rng.randint(0, most), rng.randint(1, 2 ** rng.randint(0, most))))
+
+    kv_heads = size(min(bits // 2, 29))
+    choices = {
+        **{name: size() for name in ("seqlen_q", "seqlen_k", "total_q", "total_k", "capacity", "pages", "table_width")},
+        **{name: rng.choice((0, size())) for name in ("max_seqlen_q", "max_seqlen_k")},
+        **{name: rng.choice((-1, 0, size(), 2**62)) for name in ("window_left", "window_right")},
+        **{name: rng.choice((0.0, 1e-50, -0.3, rng.random(), 2.0**127)) for name in ("scale", "value_scale")},
+        **{name: rng.random() < 0.5 for name in ("top_left", "bias_is_fp32", "out_is_fp16", "deterministic")},
+        "batch": size(bits // 2 + 1),
+        "kv_heads": kv_heads,
+        "heads": 2 * kv_heads,
+        "softcap": rng.uniform(0.1, 90),
+        "sm_margin": rng.choice((0, 0, rng.randint(1, 100))),
+    }
+    choices["appended"] = rng.randint(0, min(choices["capacity"], choices["table_width"], 3))
+    args = library.args()
+    for name in choices.keys() & dict(args._fields_).keys():
+        setattr(args, name, choices[name])
+
+    for name, array in library.arrays.items():
+        if name == "table":
+            args.table_stride = size()
+        elif array.strided:
+            strides = getattr(args, stride_field(name))
+            for axis, _ in strides._fields_:
+                step = 16 * (4 + size(20)) * (rng.choice((1, 1, -1)) if variant.strided else 1)
+                setattr(
+                    strides,
+                    axis,
+                    step if hasattr(strides, "head") and len(strides._fields_) == 3 else rng.choice((0, size())),
+                )
+    return with_addresses(library, args)
+
+
+def python_schedule(library, variant, example, args):
+    """What the same call means in Python's terms."""
+    given = {name: getattr(args, name) for name, _ in args._fields_}
+    shapes = {name: array.shape_for(args) for name, array in library.arrays.items()}
+
+    def strides(name, kind):
+        """0 along an axis that is never stepped along."""
+        if name not in shapes:
+            return kind(*[0] * len(kind._fields))
+        shape = (1, *shapes[name])[-4:] if kind is Strides else shapes[name]
+        steps = (getattr(given[stride_field(name)], axis) for axis in kind._fields)
+        return kind(*(step if size > 1 and all(shape) else 0 for step, size in zip(steps, shape, strict=False)))
+
+    capacity = given.get("capacity") or given.get("total_k") or 0
+    if example.page_size:
+        capacity = min(args.table_width * example.page_size, MAX_SIZE)
+    problem = dataclasses.replace(
+        example,
+        **{name: given[name] for name in ("batch", "heads", "kv_heads", "softcap") if name in given},
+        seqlen_q=given.get("seqlen_q") or min(args.max_seqlen_q or args.total_q, args.total_q),
+        seqlen_k=given.get("seqlen_k") or min(args.max_seqlen_k or capacity, capacity),
+        causal="top_left" if given.get("top_left") else example.causal,
+    )
+    if example.window:  # a window that hides nothing would make it a problem of another class
+        sides = args.window_left, given.get("window_right", 0)
+        vars(problem)["window"] = tuple(-1 if side >= MAX_SIZE else min(side, MAX_SIZE - 1) for side in sides)
+    numbers = "scale sm_margin bias_is_fp32 value_scale total_q appended pages deterministic".split()  # noqa: SIM905
+    call = Call(
+        [strides(name, Strides) for name in "qkvo"],
+        mask_strides=strides("mask", MaskStrides),
+        slope_strides=strides("slopes", HeadStrides),
+        descale_strides=[strides(f"{name}_descale", HeadStrides) for name in "qkv"],
+        gradient_strides=[strides(name, Strides) for name in ("dout", "dq", "dk", "dv")],
+        out_dtype="fp16" if given.get("out_is_fp16") else "bf16",
+        capacity=capacity,
+        table_stride=given.get("table_stride", 0) if args.batch > 1 else 0,
+        **{name: given[name] for name in numbers if name in given},
+    )
+    schedule = variant.schedule(problem, call)
+    if call.appended:
+        names = "k", "v", "new_k", "new_v"
+        views = [View(shapes[name], (*strides(name, Strides), 1)) for name in names]
+        append = plan_append(views, variant.itemsize, capacity, call.table_stride)
+        append = dataclasses.replace(append, buffers=(*names, "lengths", "table"))
+        schedule = dataclasses.replace(schedule, launches=(append, *schedule.launches))
+    for launch in schedule.launches:
+        launch.pack_scalars()
+    return schedule
+
+
+def python_launches(schedule, library, args, recorder):
+    expected = []
+
+    def bind(launch):
+        def queue(stream, *addresses):
+            maps = [encode_tensor_map(address=a, **m._asdict()) for m, a in zip(launch.maps, addresses, strict=False)]
+            size = struct.calcsize("Q" * (len(addresses) - len(maps)) + "".join(s.code for s in launch.scalars))
+            recorder.layouts[launch.entry] = len(maps), size  # the padding after it holds anything
+            if launch.zeroed_bytes:
+                expected.append((addresses[-1], bytes(launch.zeroed_bytes)))
+            params = launch.pack(*addresses[len(maps) :])[:size]
+            expected.append(Seen(launch.entry, launch.blocks, launch.threads, launch.shared_bytes, maps, params))
+
+        return queue
+
+    schedule.bind(bind, list(library.arrays))(0, args.workspace, *(getattr(args, name) for name in library.arrays))
+    return expected
+
+
+@pytest.mark.parametrize("classes", [FORWARD, DECODING, BACKWARD], ids=["forward", "decoding", "backward"])
+@on_standin(gpu="h100", l2_bytes=3 * 2**20 + 1)
+def test_c_and_python_make_the_same_launches(classes, tmp_path):
+    recorder, rng = Recorder(), random.Random(0)
+    for index, (pins, fields) in enumerate(classes):
+        variant, example, library = launcher(tmp_path / str(index), "h100", pins, **fields)
+        # The launcher asks the GPU for its figures, and does not keep those of the one that it was exported for.
+        recorder.context.gpu = dataclasses.replace(recorder.context.gpu, sms=114)
+        variant = dataclasses.replace(variant, gpu=recorder.context.gpu)
+        assert library.load() == "OK"
+        entries, refused = set(), 0
+        for _ in range(CALLS):
+            args = draw(library, variant, rng)
+            try:
+                schedule = python_schedule(library, variant, example, args)
+            except ArgumentError:
+                assert library.run(args) == library.workspace_bytes(args) == "TOO_LARGE"
+                assert recorder.take() == []
+                refused += 1
+                continue
+            expected = python_launches(schedule, library, args, recorder)
+            assert library.workspace_bytes(args) == schedule.scratch_bytes, library.error
+            args.workspace_bytes = schedule.scratch_bytes
+            assert library.run(args) == "OK", library.error
+            assert recorder.take() == expected, (variant, fields)
+            entries |= {launch.entry for launch in schedule.launches}
+        text = (tmp_path / str(index) / "attn.c").read_text()
+        assert refused < CALLS // 3 and all(
+            entry in entries
+            for entry in ("summarise_mask", "combine_splits", "append_16", "finish_keys", "finish_sinks")
+            if f'"{entry}"' in text
+        )

@@ -148,9 +148,3 @@ def test_a_model_with_its_own_attention_says_so_and_stays_right(name, calls):
     with pytest.warns(FlashgenWarning, match=f"no effect on {name}"):
         assert_matches_eager(name, padding("left"), input_ids=tokens(), attention_mask=padding("left"))
     assert not calls
-
-
-def test_continuous_batching_is_refused():
-    config = transformers.GenerationConfig(max_new_tokens=1, eos_token_id=2)
-    with pytest.raises(ValueError, match=f"{NAME} is not supported for continuous batching"):
-        tiny("llama").init_continuous_batching(config)

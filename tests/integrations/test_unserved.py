@@ -1,0 +1,142 @@
+"""Every row of the docs' table of what is not served raises an error that names it, wherever the row says."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.autograd import forward_ad
+
+import flashgen
+from flashgen.integrations import flash_attn as fa
+from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
+from flashgen.integrations.transformers import NAME, register
+from tests.integrations.models import tiny, tokens
+
+pytestmark = pytest.mark.usefixtures("emulated")
+register()
+
+PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+OFFSETS = torch.tensor([0, 2], dtype=torch.int32)
+ZERO = OFFSETS[:1]
+
+
+class Layer(torch.nn.Module):
+    """Of a model whose source file this one stands for."""
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, sinks=None, **kwargs):
+    raise NotImplementedError
+
+
+def in_a_layer(q, k, v, mask=None, **keywords):
+    return transformers.AttentionInterface()[NAME](Layer(), q, k, v, mask, **keywords)
+
+
+FUNCTIONS = {"flashgen": flashgen.attention, "SDPA": sdpa, "flash-attn": fa.flash_attn_func, "Transformers": in_a_layer}
+
+
+def ones(*shape, dtype=torch.float32, learned=False):
+    return torch.ones(shape or (2, 2, 2, 16)).to(dtype).requires_grad_(learned)
+
+
+def call(tensor=None, *args, **options):
+    """Of the function for that place, with the tensor as Q, K and V."""
+    return lambda where: FUNCTIONS[where](*[ones() if tensor is None else tensor] * 3, *args, **options)
+
+
+def cached(tensor=None, **options):
+    functions = {"flashgen": flashgen.attention_with_kvcache, "flash-attn": fa.flash_attn_with_kvcache}
+    return lambda where: functions[where](*[ones() if tensor is None else tensor] * 3, **options)
+
+
+def paged(where):
+    tensors = ones(2, 2, 16, learned=True), ones(), ones(), OFFSETS, OFFSETS
+    if where == "flashgen":
+        return flashgen.attention_varlen(*tensors, block_table=ZERO[None])
+    return fa.flash_attn_varlen_func(*tensors, 2, 2, block_table=ZERO[None])
+
+
+def double_backward(_):
+    q = ones(learned=True)
+    torch.autograd.grad(flashgen.attention(q, q, q).sum(), q, create_graph=True)[0].sum().backward()
+
+
+def forward_mode(_):
+    with forward_ad.dual_level():
+        flashgen.attention(forward_ad.make_dual(ones(), ones()), ones(), ones())
+
+
+def continuous_batching(_):
+    tiny("llama").init_continuous_batching(transformers.GenerationConfig(max_new_tokens=1, eos_token_id=2))
+
+
+LEARNED = ones(learned=True)
+KEYWORDS = "head_mask", "alibi_slopes", "block_indices", "block_table", "k_cache", "v_cache"
+# For each row: a word of the message, and the call that draws it.
+CASES = {
+    "a gradient for `mask`": {"mask": call(mask=ones(2, learned=True))},
+    "a gradient for `alibi_slopes`": {"alibi_slopes": call(alibi_slopes=ones(2, learned=True))},
+    "double backward": {"double backward": double_backward},
+    "forward-mode derivatives": {"forward-mode": forward_mode},
+    "gradients through `torch.func`": {
+        "torch.func": lambda _: torch.func.grad(lambda q: flashgen.attention(q, q, q).sum())(ones())
+    },
+    "gradients of a call with `k_cache`": {"k_cache": cached(LEARNED)},
+    "gradients of a call with `block_table`": {"block_table": paged},
+    "gradients in FP8": {"FP8": call(ones(dtype=torch.float8_e4m3fn, learned=True))},
+    "gradients at a head dim over 256": {"256": call(ones(2, 2, 2, 264, learned=True))},
+    "`out=` under autograd": {"out=": call(LEARNED, out=ones())},
+    "`stream=` under autograd or tracing": {"stream=": call(LEARNED, stream=0)},
+    "`workspace=` under autograd or tracing": {"workspace=": call(LEARNED, workspace=ones(8, dtype=torch.uint8))},
+    "float64": {"float64": call(ones(dtype=torch.float64))},
+    "a head dim over 576, or a value dim over 512": {
+        "head_dim is 584": call(ones(2, 2, 2, 584)),
+        "value_dim .* is 520": call(ones(2, 2, 2, 520)),
+    },
+    "`dropout_p` above 0": {"dropout_p": call(dropout_p=0.1)},
+    "a gradient for `attn_mask`": {"attn_mask": call(attn_mask=ones(2, learned=True))},
+    "a nested tensor": {
+        "nested": lambda _: sdpa(*[torch.nested.nested_tensor([ones(2, 2, 16)], layout=torch.jagged)] * 3)
+    },
+    "`rotary_cos`, `rotary_sin`": {name: cached(**{name: ones(2, 8)}) for name in ("rotary_cos", "rotary_sin")},
+    "`num_splits` above 1": {"num_splits": cached(num_splits=2)},
+    "`cache_leftpad` on a cache that is head-major, or cut along its length": {
+        "cache_leftpad": cached(ones().transpose(1, 2), cache_leftpad=OFFSETS),
+        "cache_leftpad needs": cached(ones(2, 3, 2, 16)[:, :2], cache_leftpad=OFFSETS),
+    },
+    "attention dropout in training": {"dropout": lambda _: tiny("llama", attention_dropout=0.1).train()(tokens())},
+    "a gradient for `position_bias`, as in T5": {"position_bias": lambda _: tiny("t5")(tokens(), labels=tokens())},
+    "a gradient for `attention_mask`": {"attention_mask": call(None, ones(2, 1, 2, 2, learned=True))},
+    "`output_attentions`": {"output_attentions": lambda _: tiny("llama")(tokens(), output_attentions=True)},
+    ", ".join(f"`{name}`" for name in KEYWORDS): {name: call(**{name: ones(2)}) for name in KEYWORDS},
+    "any other keyword that the model's eager attention takes, such as per-token `sinks`": {
+        "sinks": call(sinks=ones(2, 2, 2, 1))
+    },
+    "`cu_seq_lens_q` with cached keys, or across two lengths": {
+        "cu_seq_lens_q": lambda _: in_a_layer(
+            ones(2, 2, 1, 16), ones(), ones(), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
+        )
+    },
+    "continuous batching": {f"{NAME} is not supported for continuous batching": continuous_batching},
+}
+ROWS = [line.split(" | ") for line in PAGE.read_text().split("## What is not served")[1].splitlines() if "|" in line][
+    2:
+]
+
+
+def test_the_table_has_a_row_for_each_case():
+    assert [what for _, what, _ in ROWS] == list(CASES)
+
+
+@pytest.mark.parametrize("places, what", [(places[2:], what) for places, what, _ in ROWS])
+def test_row(places, what):
+    for where in FUNCTIONS if places == "all" else places.split(", "):
+        for word, attempt in CASES[what].items():
+            with pytest.raises(ValueError, match=word):
+                attempt(where)
+
+
+def test_a_2d_mask_that_bypasses_the_model_is_not_guessed_at():
+    with pytest.raises(ValueError, match=r"attention_mask is torch.bool of shape \(2, 2\)"):
+        in_a_layer(ones(), ones(), ones(), ones(2, 2, dtype=torch.bool))

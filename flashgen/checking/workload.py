@@ -225,7 +225,7 @@ def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Pro
     with Workload(device, Compact(problem, (variant.width, variant.value_width))) as workload:
         for deterministic in (False, True) if problem.backward else (True,):
             steady = [name for name in workload.compact.outputs if deterministic or name != "dq"]
-            launcher, digests = workload.bind(variant, binary, deterministic), set()
+            launcher, digests = workload.bind(variant, binary, deterministic), set[bytes]()
             for _ in range(repeats + 1):
                 workload.run_fresh(launcher)
                 if not digests or not deterministic:

@@ -123,17 +123,17 @@ def shares(problem: Problem, head: Head, rows: Rows, arithmetic: Arithmetic) -> 
         bent, slip = with_sink(logits.tanh, 0), with_sink(logits.tanh_slip, 0)
         ds, ds_error = _times(ds, ds_error, 1 - bent**2, slip * (2 * np.abs(bent) + slip) + FP32_ULP)
 
-    def narrowed(values: Floats, error: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+    def narrowed(values: Floats, error: Floats) -> Floats:
         error = error + UNIT[dtype] * (np.abs(values) + error) + TINY[dtype]
-        return values[:, :-1], (error * counts)[:, :-1], counts[:, :-1]
+        return np.stack([values, error * counts, counts])[..., :-1]
 
     scores = narrowed(ds, ds_error)
-    sink = (x[:, -1] for x in (ds, ds_error * counts, counts))
+    sink = np.stack([ds, ds_error * counts, counts])[..., -1:]
     return Shares(
-        _summed(*scores, k),
-        _summed(*(x.T for x in scores), q),
-        _summed(*(x.T for x in narrowed(p, p_error)), rows.dout),
-        _summed(*(x[None] for x in sink), np.ones((len(q), 1))),
+        _summed(scores, k),
+        _summed(scores.mT, q),
+        _summed(narrowed(p, p_error).mT, rows.dout),
+        _summed(sink.mT, np.ones((len(q), 1))),
     )
 
 
@@ -157,9 +157,10 @@ def _times(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> tuple[Floa
     return a * b, error + FP32_ULP * (np.abs(a * b) + error)
 
 
-def _summed(weights: Floats, error: Floats, counts: NDArray[np.bool_], values: Floats) -> Sum:
-    size = np.abs(values)
-    return Sum(weights @ values, error @ size, np.abs(weights) @ size, counts.sum(axis=1, keepdims=True, dtype=float))
+def _summed(factors: Floats, values: Floats) -> Sum:
+    """`factors` stacks the weights, their errors, and whether each counts."""
+    (weights, error, counts), size = factors, np.abs(values)
+    return Sum(weights @ values, error @ size, np.abs(weights) @ size, counts.sum(axis=1, keepdims=True))
 
 
 def finished(name: str, sums: Sequence[Sum], scale: float, arithmetic: Arithmetic) -> Bounded:

@@ -11,7 +11,8 @@ from flashgen.compiler import compile_source
 FAULTS = {
     "wrong": "if (blockIdx.x == 0) return;",
     "crash": "*(volatile int*)16 = 0;",
-    "hang": "while (*(volatile int*)p.q != 12345) {}",
+    # With a volatile load, the emulator would see the spin and report a deadlock.
+    "hang": 'for (int x = 0; x != 12345;) asm volatile("ld.global.cv.s32 %0, [%1];" : "=r"(x) : "l"(p.q));',
 }
 
 

@@ -94,7 +94,7 @@ def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | No
 
 
 def heat_map(trials: Sequence[Trial]) -> HeatMap | None:
-    """The best trial of each tile size."""
+    """The best trial of each tile size. block_n has more values, so it runs down the page."""
     tiles: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         tiles.setdefault((setting(trial.config.get("block_m")), setting(trial.config.get("block_n"))), []).append(trial)
@@ -107,8 +107,8 @@ def heat_map(trials: Sequence[Trial]) -> HeatMap | None:
         above = excess(best.time_ms, best_ms)
         return Cell(len(tried), best, above, sum(above > step for step in SHADES))
 
-    rows, columns = (_in_order(sizes) for sizes in zip(*tiles, strict=True))
-    return HeatMap(columns, {m: [cell(tiles[m, n]) if (m, n) in tiles else None for n in columns] for m in rows})
+    columns, rows = (_in_order(sizes) for sizes in zip(*tiles, strict=True))
+    return HeatMap(columns, {n: [cell(tiles[m, n]) if (m, n) in tiles else None for m in columns] for n in rows})
 
 
 def effects(timed: Sequence[Trial]) -> list[Effect]:

@@ -26,6 +26,6 @@ def test_the_best_so_far_skips_rejections_and_the_scale_skips_outliers():
 def test_a_tile_shows_its_best_trial_and_sizes_sort_as_numbers():
     trials = [trial(ms, block_m=m, block_n=n) for ms, m, n in [(3, 128, 96), (2, 128, 96), (1, 64, 112), ("", 64, 96)]]
     columns, rows = charts.heat_map(trials)
-    assert (columns, list(rows), rows["128"][1]) == (["96", "112"], ["64", "128"], None)
-    assert (rows["128"][0].tried, rows["128"][0].excess, rows["64"][1].excess) == (2, pytest.approx(1), 0)
-    assert rows["64"][0].best.outcome == "flawed"
+    assert (columns, list(rows), rows["112"][1]) == (["64", "128"], ["96", "112"], None)
+    assert (rows["96"][1].tried, rows["96"][1].excess, rows["112"][0].excess) == (2, pytest.approx(1), 0)
+    assert rows["96"][0].best.outcome == "flawed"

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
-from flashgen.emulator import Program
+from flashgen.emulator import Hazard, Program
 from tests.emulator.harness import Tiled, launch
 
 STORAGE = {"fp16": np.float16, "bf16": bfloat16, "fp32": np.float32, "fp8e4nv": float8_e4m3fn}
@@ -35,10 +35,21 @@ def described(kernel, *arrays):
     return values
 
 
-def run(kernel, *values, uses, blocks=1, edit=str):
+def run(kernel, *values, uses, blocks=1, edit=str, seed=None):
     """Launch a Triton kernel. `uses` lists what the test is there to exercise."""
     ptx, metadata = kernel.asm["ptx"], kernel.metadata
     assert_uses(ptx, uses)
     shape = {"blocks": blocks, "threads": 32 * metadata.num_warps, "shared_bytes": metadata.shared}
     gpu = {80: "a100", 89: "rtx4090", 90: "h100"}[metadata.target.arch]
-    launch(Program(edit(ptx)), *values, entry=metadata.name, gpu=gpu, **shape)
+    launch(Program(edit(ptx)), *values, entry=metadata.name, gpu=gpu, seed=seed, **shape)
+
+
+def passes(check):
+    try:
+        return check()
+    except Hazard:
+        return False
+
+
+def swap_offsets(read_descriptor):
+    return lambda bits: (read := read_descriptor(bits))._replace(leading=read.stride, stride=read.leading)

@@ -109,6 +109,7 @@ def gluon_descriptor(rows, **layout):
     return f"tensordesc<fp16[{rows},64],{gl.NVMMASharedLayout(128, 16, **layout)!r}>"
 
 
-def compile_gluon(kernel, types, **options):
-    source = GluonASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)))
+def compile_gluon(kernel, types, constants=None, **options):
+    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants or ())], strict=True))
+    source = GluonASTSource(kernel, signature, constants)
     return triton.compile(source, GPUTarget("cuda", 90, 32), options)

@@ -29,7 +29,7 @@ ADDS = {
     "v2": 'if (t % 2 == 0) PTX("red.global.add.v2.f32 [%0], {%1, %2};", "l"(sums + t), "f"(x[t]), "f"(x[t + 1]));',
     "v4": 'if (t % 4 == 0) PTX("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};",'
     '"l"(sums + t), "f"(x[t]), "f"(x[t + 1]), "f"(x[t + 2]), "f"(x[t + 3]));',
-    "bulk": "s[t] = __float_as_int(x[t]); proxy(); __syncthreads(); if (t == 0) { add_bytes(sums, tile, 32); stored(); }",
+    "bulk": "s[t] = __float_as_int(x[t]); proxy(); __syncthreads(); if (!t) { add_bytes(sums, tile, 32); stored(); }",
 }
 
 

@@ -1,4 +1,4 @@
-"""The shapes that Triton cannot emit, as nvcc compiles them from NVIDIA's CuTe."""
+"""The forms that Triton cannot emit, as nvcc compiles them from NVIDIA's CuTe, CUTLASS and libcu++."""
 
 import functools
 import importlib.metadata
@@ -17,14 +17,14 @@ pytestmark = pytest.mark.slow
 
 
 @functools.cache
-def cute_ptx(architecture):
+def cute_ptx(architecture, source="cute_products.cu"):
     nvcc = shutil.which("nvcc") or pytest.fail("these tests need nvcc on PATH: install the CUDA toolkit")
     try:
         headers = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     except importlib.metadata.PackageNotFoundError:
         pytest.fail("these tests need CuTe's headers: pip install --no-deps nvidia-cutlass")
     options = ["-ptx", f"-arch={architecture}", "-std=c++17", "--expt-relaxed-constexpr", "-DNDEBUG", f"-I{headers}"]
-    command = [nvcc, *options, "-o", "-", Path(__file__).with_name("cute_products.cu")]
+    command = [nvcc, *options, "-o", "-", Path(__file__).with_name(source)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -47,3 +47,13 @@ def test_turing_mma():
     ptx = cute_ptx("sm_75")
     assert_uses(ptx, ["mma m16n8k8 f16", "ldmatrix x4", "ldmatrix x4 trans"])
     assert_product(ptx, "turing", 32, "t4")
+
+
+@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+def test_bulk_copies_and_adds_in_turn(seed):
+    ptx, rows = cute_ptx("sm_90a", "library_sums.cu"), np.random.default_rng(0).normal(size=(6, 128)).astype(np.float32)
+    copies = ["cp bulk mbarrier::complete_tx::bytes", "cp reduce bulk add f32", "fence proxy async global"]
+    assert_uses(ptx, [*copies, "ld acquire gpu", "fence acq_rel gpu", "red relaxed gpu", "nanosleep"])
+    sums = np.zeros(128, np.float32)
+    launch(Program(ptx), rows, sums, np.zeros(2, np.int32), blocks=6, threads=128, gpu="h100", seed=seed)
+    np.testing.assert_array_equal(sums, (2 * rows).cumsum(axis=0)[-1])

@@ -7,7 +7,7 @@ import pytest
 
 from flashgen.emulator import Hazard
 from tests.emulator import hopper_kernels, triton_kernels
-from tests.emulator.foreign import described, run, whole_numbers
+from tests.emulator.foreign import described, passes, run, swap_offsets, whole_numbers
 from tests.emulator.hopper_kernels import compile_gluon, gluon_descriptor
 from tests.emulator.triton_kernels import compile_triton
 
@@ -155,19 +155,9 @@ def test_multicast_and_remote_arrival():
     np.testing.assert_array_equal(out, a.astype(float).reshape(3, 64, 64).sum(axis=0))
 
 
-def passes(check):
-    try:
-        return check()
-    except Hazard:
-        return False
-
-
 @pytest.mark.parametrize("name", [name for name in POINTER_DOTS if "K-major" in name or "panels" in name])
 def test_swapped_offsets_are_noticed(plant, name):
-    def swapped(right):
-        return lambda bits: (read := right(bits))._replace(leading=read.stride, stride=read.leading)
-
-    plant("read_descriptor", swapped)
+    plant("read_descriptor", swap_offsets)
     assert not passes(lambda: pointer_dot_is_right(*POINTER_DOTS[name]))
 
 

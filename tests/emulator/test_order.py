@@ -18,9 +18,10 @@ __syncthreads();
 const int mine = {mine};
 for (int step = 0, seen; step < {steps}; ++step) {{
   int* turn = turns + step;
+  auto poll = [&] {{ asm volatile("{read} %0, [%1];" : "=r"(seen) : "l"(turn) : "memory"); return seen; }};
   float* to = sums + {threads} * step;
   const float addend = x[{threads} * ({steps} * mine + step) + t];
-  if ({pollers}) do {{ {pause} asm volatile("{read} %0, [%1];" : "=r"(seen) : "l"(turn) : "memory"); }} while (seen < mine);
+  if ({pollers}) do {{ {pause} seen = poll(); }} while (seen < mine);
   {before} __syncthreads();
   {add}
   {after}

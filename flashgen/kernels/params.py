@@ -37,6 +37,9 @@ class Line(NamedTuple):
         return f"{text}  // {self.comment}" if self.comment else text
 
 
+ORDER = Line("int", "heads group pairs tiles section", "query heads; those that share K and V; see seat_of")
+
+
 @dataclass(frozen=True)
 class Params:
     lines: tuple[Line, ...]
@@ -68,9 +71,8 @@ class Params:
 @functools.cache
 def params_for(kind: ProblemClass, *, strided: bool, logits: bool, counter: bool) -> Params:
     """`strided` kernels take pointers to Q, K and V; those that form `logits` take the scale as it is."""
-    if kind.backward:
-        return Params((*_backward_buffers(kind, strided), *_backward_sizes(kind, strided), *_factors(kind, logits)))
-    return Params((*_buffers(kind, strided, counter), *_strides(kind, strided), *_sizes(kind), *_factors(kind, logits)))
+    buffers = _buffers(kind, strided, counter)
+    return Params((*buffers, *_strides(kind, strided), ORDER, *sizes(kind), *factors(kind, logits)))
 
 
 def _buffers(kind: ProblemClass, strided: bool, counter: bool) -> Iterator[Line]:
@@ -78,8 +80,8 @@ def _buffers(kind: ProblemClass, strided: bool, counter: bool) -> Iterator[Line]
         yield Line("const elem*", "q k v")
     if strided or kind.varlen:
         yield Line("out_elem*" if kind.dtype == "fp8" else "elem*", "o")
-    yield Line("float*", "lse", f"{_lse_shape(kind)}, or null")
-    yield from _feature_buffers(kind)
+    yield Line("float*", "lse", f"{lse_shape(kind)}, or null")
+    yield from feature_buffers(kind)
     if kind.kvcache:
         yield Line("float*", "partial_o", "for each row and split")
         yield Line("float2*", "partial_sums", "see combine_splits")
@@ -87,23 +89,11 @@ def _buffers(kind: ProblemClass, strided: bool, counter: bool) -> Iterator[Line]
         yield Line("u32*", "counter", "of the tiles handed out since the first round, or null")
 
 
-def _backward_buffers(kind: ProblemClass, strided: bool) -> Iterator[Line]:
-    yield Line("const elem*", "q k v o dout" if strided else "q k o dout" if kind.mask == "bias" else "o dout")
-    yield Line("elem*", "dq dk dv")
-    yield Line("const float*", "lse dlse", f"{_lse_shape(kind)}; the second may be null")
-    yield from _feature_buffers(kind)
-    if kind.sinks:
-        yield Line("float*", "dsinks sink_sums", "the gradient, and each warp's share of it")
-    yield Line("float*", "stats dq_sums", "for each tile of queries: its RowStats, and its dQ in fp32")
-    yield Line("float*", "key_sums", "with several splits, each block's dK and dV in fp32")
-    yield Line("int*", "tickets turns", "null unless deterministic")
-
-
-def _lse_shape(kind: ProblemClass) -> str:
+def lse_shape(kind: ProblemClass) -> str:
     return "(heads, total_q)" if kind.varlen else "(batch, heads, seqlen_q)"
 
 
-def _feature_buffers(kind: ProblemClass) -> Iterator[Line]:
+def feature_buffers(kind: ProblemClass) -> Iterator[Line]:
     if kind.mask:
         yield Line("const unsigned char*" if kind.mask == "bool" else "const void*", "mask")
     if kind.mask and not kind.backward:
@@ -125,10 +115,10 @@ def _feature_buffers(kind: ProblemClass) -> Iterator[Line]:
 def _strides(kind: ProblemClass, strided: bool) -> Iterator[Line]:
     if strided or kind.varlen:
         yield Line("Strides", "q_stride k_stride v_stride o_stride" if strided else "o_stride")
-    yield from _feature_strides(kind)
+    yield from feature_strides(kind)
 
 
-def _feature_strides(kind: ProblemClass) -> Iterator[Line]:
+def feature_strides(kind: ProblemClass) -> Iterator[Line]:
     if kind.mask:
         yield Line("MaskStrides", "mask_stride")
     if kind.mask and not kind.backward:
@@ -141,16 +131,7 @@ def _feature_strides(kind: ProblemClass) -> Iterator[Line]:
         yield Line("i64", "table_stride")
 
 
-def _backward_sizes(kind: ProblemClass, strided: bool) -> Iterator[Line]:
-    tensors = (line for line in _backward_buffers(kind, strided) if line.type.endswith("elem*"))
-    yield from (Line("Strides", " ".join(f"{name}_stride" for name in line.names.split())) for line in tensors)
-    yield from _feature_strides(kind)
-    yield from _sizes(kind)
-    yield Line("int", "query_tiles splits", "slots for each head; blocks that share a tile of keys")
-
-
-def _sizes(kind: ProblemClass) -> Iterator[Line]:
-    yield Line("int", "heads group pairs tiles section", "query heads; those that share K and V; see seat_of")
+def sizes(kind: ProblemClass) -> Iterator[Line]:
     if kind.varlen:
         yield Line("int", "batch total_q capacity top_left", "capacity: the most keys that the buffers can give")
     elif kind.kvcache:
@@ -165,7 +146,7 @@ def _sizes(kind: ProblemClass) -> Iterator[Line]:
         yield Line("int", "bias_is_fp32")
 
 
-def _factors(kind: ProblemClass, logits: bool) -> Iterator[Line]:
+def factors(kind: ProblemClass, logits: bool) -> Iterator[Line]:
     if logits:
         yield Line("float", "scale")
     elif kind.backward:

@@ -10,6 +10,7 @@ from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
 if TYPE_CHECKING:
+    from flashgen.kernels.backward.tiling import TensorCoreBackward
     from flashgen.kernels.backward.variant import BackwardVariant
 
 ENTRY = "attention_backward"
@@ -25,11 +26,34 @@ def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
     return splits_for(variant, blocks, steps)
 
 
-def schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
-    values = _values(variant, problem, call)
-    buffers, scalars = variant.params.buffers, variant.params.scalars(values)
-    blocks, splits = values["pairs"] * values["tiles"], values["splits"]
-    slots = named("slots", (1 if problem.varlen else problem.batch) * problem.heads * values["query_tiles"])
+def simt_schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
+    sequences, query_tiles, key_tiles = _tiles(problem, call, variant.block_n, variant.block_n)
+    rows, pairs = call.total_q if problem.varlen else problem.seqlen_q, sequences * problem.heads
+    values = {"query_tiles": query_tiles, "key_tiles": key_tiles, "sink_pairs": pairs, "sink_terms": rows}
+    buffers, scalars = variant.params.buffers, variant.params.scalars(_values(problem, call) | values)
+    grids = {"query_gradients": pairs * query_tiles, ENTRY: sequences * problem.kv_heads * key_tiles}
+    launches = [Launch(name, n, variant.threads, variant.shared_bytes, buffers, scalars) for name, n in grids.items()]
+    if problem.sinks:
+        launches.append(Launch("finish_sinks", problem.heads, 32, 0, buffers, scalars))
+    scratch = {name: 4 * pairs * rows for name in ("delta", "share", "sink_sums") if name in buffers}
+    return Schedule(tuple(launches), scratch)
+
+
+def tensor_core_schedule(variant: "TensorCoreBackward", problem: Problem, call: Call) -> Schedule:
+    sequences, query_tiles, tiles = _tiles(problem, call, variant.block_m, variant.block_n)
+    splits, warps = splits_used(variant, problem), variant.row_threads // 32
+    pairs = named("pairs", sequences * problem.kv_heads * splits)
+    blocks, slots = pairs * tiles, named("slots", sequences * problem.heads * query_tiles)
+    values = {
+        "pairs": pairs,
+        "tiles": tiles,
+        "section": minimum(_section(variant, problem) * splits, pairs),
+        "query_tiles": query_tiles,
+        "splits": splits,
+        "sink_pairs": sequences * problem.heads,
+        "sink_terms": query_tiles * warps,
+    }
+    buffers, scalars = variant.params.buffers, variant.params.scalars(_values(problem, call) | values)
 
     def small(entry: str, count: int, threads: int = variant.row_threads) -> Launch:
         return Launch(entry, count, threads, 0, buffers, scalars)
@@ -40,36 +64,31 @@ def schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedu
     launches = [small("prepare_rows", slots), main, small("finish_queries", slots)]
     scratch = {"stats": slots * variant.stats_bytes, "dq_sums": 4 * slots * variant.dq_floats}
     if possibly(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
-        launches.append(small("finish_keys", sharing // splits * (variant.block_n // variant.finished_keys)))
+        launches.append(small("finish_keys", sharing // splits * (variant.block_n // warps)))
         scratch["key_sums"] = 4 * sharing * variant.block_n * (variant.width + variant.value_width)
     if problem.sinks:
         launches.append(small("finish_sinks", problem.heads, 32))
-        scratch["sink_sums"] = 4 * slots * (variant.row_threads // 32)
+        scratch["sink_sums"] = 4 * slots * warps
     if possibly(ordered := call.deterministic):
         scratch |= {"tickets": select(ordered, 4, 0), "turns": select(ordered, 4 * slots * variant.adders, 0)}
     return Schedule(tuple(launches), scratch)
 
 
-def _values(variant: "BackwardVariant", problem: Problem, call: Call) -> dict[str, Any]:
-    splits, scale = splits_used(variant, problem), scale_of(problem, call)
-    pairs = problem.kv_heads * splits
-    if problem.varlen:
-        rows = maximum(call.total_q, call.capacity)
-        refuse(rows > MAX_SIZE, "the packed rows are more than a kernel counts: split the batch")
-        query_tiles = ceil_div(call.total_q, variant.block_m) + problem.batch
-        tiles = ceil_div(call.capacity, variant.block_n) + problem.batch
-    else:
-        pairs *= problem.batch
-        query_tiles, tiles = ceil_div(problem.seqlen_q, variant.block_m), ceil_div(problem.seqlen_k, variant.block_n)
-    gradients = zip(("dout", "dq", "dk", "dv"), call.gradient_strides, strict=True)
+def _tiles(problem: Problem, call: Call, queries: int, keys: int) -> tuple[int, int, int]:
+    """The sequences, of which a packed batch counts as one; and for each, its tiles of so many queries and keys."""
+    if not problem.varlen:
+        return problem.batch, ceil_div(problem.seqlen_q, queries), ceil_div(problem.seqlen_k, keys)
+    rows = maximum(call.total_q, call.capacity)
+    refuse(rows > MAX_SIZE, "the packed rows are more than a kernel counts: split the batch")
+    return 1, ceil_div(call.total_q, queries) + problem.batch, ceil_div(call.capacity, keys) + problem.batch
+
+
+def _values(problem: Problem, call: Call) -> dict[str, Any]:
+    """The fields that depend on no kernel."""
+    scale, gradients = scale_of(problem, call), zip(("dout", "dq", "dk", "dv"), call.gradient_strides, strict=True)
     return {
         **common_values(problem, call),
         **{f"{name}_stride": strides for name, strides in gradients},
-        "pairs": pairs,
-        "tiles": tiles,
-        "section": minimum(_section(variant, problem) * splits, pairs),
-        "query_tiles": query_tiles,
-        "splits": splits,
         "scale": scale,
         "exponent_scale": scale * math.log2(math.e),
     }

@@ -11,8 +11,16 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from flashgen.arithmetic import ceil_div, round_up
+from flashgen.kernels.backward import planning
+from flashgen.kernels.backward.params import tensor_core_params
 from flashgen.kernels.backward.variant import BackwardVariant
-from flashgen.kernels.variant import Tile
+from flashgen.kernels.call import Call
+from flashgen.kernels.params import Params
+from flashgen.kernels.variant import Space, Tile
+from flashgen.launch import Schedule
+from flashgen.problem import Problem, ProblemClass
+
+SPLITS = (1, 2, 3, 4, 8, 16, 32)
 
 
 class Piece(NamedTuple):
@@ -27,11 +35,23 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCoreBackward(BackwardVariant):
+    """Its `splits` are the most blocks that share the steps of one tile of keys."""
+
+    row_threads: ClassVar[int] = 256  # in a block of the small kernels around the main one
     polynomial_eighths: ClassVar[int] = 0
     ping_pong: ClassVar[bool] = False
     job_bytes: ClassVar[int] = 96  # room for the templates' Job
 
     stages: int
+
+    @classmethod
+    def space_for(cls, kind: ProblemClass) -> Space:
+        return {**cls.space, "splits": SPLITS}
+
+    @property
+    @abstractmethod
+    def adders(self) -> int:
+        """How many parts of a block add to a tile of dQ, each taking turns of its own."""
 
     @property
     @abstractmethod
@@ -68,7 +88,13 @@ class TensorCoreBackward(BackwardVariant):
         return self.piece.count(self.block_m, self.depth)
 
     @property
+    def stats_bytes(self) -> int:
+        """Of the templates' RowStats."""
+        return 4 * self.block_m * (3 if self.kind.mask == "bias" else 2) + (0 if self.logits else 16)
+
+    @property
     def dq_floats(self) -> int:
+        """The fp32 sums of one tile of dQ."""
         return self.pieces * self.piece.queries * self.piece.columns
 
     @functools.cached_property
@@ -113,3 +139,10 @@ class TensorCoreBackward(BackwardVariant):
         if self.queries % 16:
             return f"each of {self.slice_count} slices takes a multiple of 16 queries, and block_m is {self.block_m}"
         return super().broken_limit()
+
+    @functools.cached_property
+    def params(self) -> Params:
+        return tensor_core_params(self.kind, strided=self.strided, logits=self.logits)
+
+    def schedule(self, problem: Problem, call: Call) -> Schedule:
+        return planning.tensor_core_schedule(self, problem, call)

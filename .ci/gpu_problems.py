@@ -12,7 +12,7 @@ TINY_SUITES = {
     "backward": [TINY_BACKWARD],
     "decode": [replace(TINY, heads=2, seqlen_q=1, kvcache=True, page_size=4)],
     "models": [TINY, replace(TINY, mask="bool")],
-    "video": [replace(problem, seqlen_k=16) for problem in (TINY, TINY_BACKWARD)],
+    "video": [TINY, TINY_BACKWARD],
 }
 SCORE_FEATURES = {"window": (1023, 0), "softcap": 50.0, "alibi": True, "sinks": True}
 # Between them, these few kernels have every feature of both passes. Each changes a causal problem with head dim 128.

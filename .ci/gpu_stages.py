@@ -18,7 +18,7 @@ from gpu_table import write_table
 
 from flashgen import tuning
 from flashgen.cache import Cache
-from flashgen.checking import Worker, deadline, run_gate
+from flashgen.checking import Worker, deadline, run_gate, verdicts
 from flashgen.devices import open_device
 from flashgen.errors import FlashgenError
 from flashgen.kernels import default_variant, families
@@ -26,7 +26,7 @@ from flashgen.tuning.compiling import compile_threads
 
 WIND_DOWN_SECONDS = 15  # before the limit: for the start-up that came before the clock, and for writing results
 TABLE_CONFIGS = 150  # for each of two shapes
-INTEGRATION_TESTS = ("test_training.py",)
+INTEGRATION_TESTS = "test_training.py", "test_integrations.py"
 
 
 def run(*command):
@@ -36,7 +36,8 @@ def run(*command):
 
 def gpu_tests(integrations):
     """Files with no such test are left alone, because they import tools that a GPU machine need not have."""
-    files = (path for path in sorted(Path("tests").rglob("test_*.py")) if "mark.gpu" in path.read_text())
+    every = sorted(Path("tests").rglob("test_*.py"))
+    files = (path for path in every if path.parent.name == "gpu" or "mark.gpu" in path.read_text())
     chosen = [path for path in files if (path.name in INTEGRATION_TESTS) == integrations]
     for tool in ("pytest", "torch") if integrations else ("pytest",):
         if not importlib.util.find_spec(tool):
@@ -53,6 +54,8 @@ class Stages:
         self.seconds = max(int(seconds) - WIND_DOWN_SECONDS, int(seconds) / 2)
         self.device, self.cache = open_device("cuda:0"), Cache()
         self.problems = Problems(self.device.gpu, self.tiny)
+        if self.tiny:  # behind a rehearsal's driver there may be the emulator
+            verdicts.GPU_SECONDS = verdicts.EMULATOR_SECONDS
 
     def _default(self, problem, family=None):
         return default_variant(problem, self.device.gpu, self.cache.build_kernel, family and {"family": family})

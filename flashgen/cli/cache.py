@@ -83,9 +83,7 @@ def export(
     counts = bundles.export_bundle(store.path, file, gpu)
     own = [(path, winner) for path, winner in store.winners(f"{gpu.model if gpu else '*'}/*") if store.owns(path)]
     if unbuilt := sum(not _is_built(store, variant) for variant in _kernels_of(own).values()):
-        note(
-            f"{unbuilt} of the winners' kernels are not built: for a strict process, run `flashgen cache build` first."
-        )
+        note(f"Not built: {unbuilt} of the winners' kernels. For a strict process, run `flashgen cache build` first.")
     if json:
         print_json({part: counts[part] for part in _PARTS})
     else:
@@ -115,7 +113,7 @@ def import_(
         fates = {part: [f"{count} {fate}" for fate, count in sorted(tally[part].items())] for part in _PARTS}
         print_table(None, [(words, ", ".join(fates[part]) or "none") for part, words in _PARTS.items()])
     if kept := tally["winners"]["kept"]:
-        note(f"{kept} of your winners differ from the bundle's, and are kept: --replace takes the bundle's.")
+        note(f"Kept {kept} of your winners over the bundle's: --replace takes the bundle's.")
     note(f"Cache: {store.path}")
 
 
@@ -140,8 +138,9 @@ def prune(
     store, gpu = Cache(cache), _only(device)
     guesses = pruning.estimates(store.path, gpu)
     leaving = {spare.path for spare in guesses if estimates}
-    needed = set(_kernels_of(record for record in store.winners("*/*") if record[0] not in leaving))
-    needed |= {(copy_source(), target) for target in store.built_targets()}
+    targets = store.built_targets()
+    staying = [(path, w) for path, w in store.winners("*/*") if path not in leaving and w.gpu.target in targets]
+    needed = {*_kernels_of(staying), *((copy_source(), target) for target in targets)}
     spares = [  # a record goes before its kernel
         *guesses,
         *pruning.debris(store.path, gpu),
@@ -159,7 +158,7 @@ def prune(
         print_json([{"path": str(path), "bytes": nbytes, "reason": reason} for path, nbytes, reason in chosen])
     for reason, words in _REASONS.items():
         if sizes := [spare.nbytes for spare in spares if spare.reason == reason]:
-            amount = f"{len(sizes)} files, {_size(sum(sizes))}: {words}"
+            amount = f"{len(sizes)} file{'s' * (len(sizes) > 1)}, {_size(sum(sizes))}: {words}"
             verb = "Would remove" if dry_run else "Removed"
             note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
     if not chosen:

@@ -85,7 +85,8 @@ class Cluster:
         end = time.monotonic() + START_SECONDS
         stations = self.arrivals()
         while self._greetings or (not self._seen and time.monotonic() < end):
-            wait(list(self._greetings.values()) or [self._scouting], ANSWER_SECONDS)
+            awaited: list[Future[Any]] = [*self._greetings.values()] or [self._scouting]
+            wait(awaited, ANSWER_SECONDS)
             stations += self.arrivals()
         if not self._seen:
             raise DeviceError(

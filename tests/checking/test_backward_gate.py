@@ -20,47 +20,74 @@ FIRST_QUERY = "max(0, key - p.diagonal"
 NO_KEY = "return key >= p.seqlen_k ?"
 CLEAR_BEGIN = "keys.key + BLOCK_N - 1) + BLOCK_M - 1)"
 DELTA = "stats.delta[r] = delta;"
-SINK = "dsink -= "
 
 
 def everywhere(old, new):
     return dict.fromkeys(PINS, (old, new))
 
 
-def on_tensor_cores(old, new):
-    return dict.fromkeys(TENSOR_CORES, (old, new))
+def on_tensor_cores(old, new, simt=None):
+    return dict.fromkeys(TENSOR_CORES, (old, new)) | ({"simt": simt} if simt else {})
+
+
+def row_sum_times(factor):
+    return on_tensor_cores("? dot(o, dout,", f"? {factor} * dot(o, dout,", ("delta += ", f"delta += {factor} * "))
+
+
+def scale_on_dq(scale):
+    simt = "p.scale * sum[", f"(KEYS ? p.scale : {scale}) * sum["
+    return on_tensor_cores("p.scale * __ldg(sums", f"{scale} * __ldg(sums", simt)
+
+
+def no_tail(passing):
+    """In the simt kernel that meets such rows."""
+    return "start < end;", f"start < end && ({passing} == KEYS || start == begin || start + PASSING <= end);"
 
 
 # The class, and for each family the text to replace and what takes its place.
 CHIEF_FAULTS = {
-    "no row sum": ("causal", everywhere("? dot(o, dout,", "? 0.f * dot(o, dout,")),
-    "no scale on dQ": ("causal", everywhere("p.scale * __ldg(sums", "__ldg(sums")),
+    "no row sum": ("causal", row_sum_times("0.f")),
+    "no scale on dQ": ("causal", scale_on_dq("1.f")),
     "no scale on dK": (
         "causal",
-        on_tensor_cores("p.dk_stride, 0, p.scale", "p.dk_stride, 0, 1.f") | {"simt": ("p.scale * dk[", "dk[")},
+        on_tensor_cores(
+            "p.dk_stride, 0, p.scale", "p.dk_stride, 0, 1.f", ("p.scale * sum[", "(KEYS ? 1.f : p.scale) * sum[")
+        ),
     ),
-    "a lost head of a group": ("causal", everywhere("h += p.group) --m;", "h += max(p.group - 1, 1)) --m;")),
-    "no tail tile of queries": ("causal", everywhere(LAST_TILE, "max(end / BLOCK_M - 1, 0)")),
+    "a lost head of a group": (
+        "causal",
+        on_tensor_cores(
+            "h += p.group) --m;", "h += max(p.group - 1, 1)) --m;", ("0; h < heads;", "0; h < max(heads - 1, 1);")
+        ),
+    ),
+    "no tail tile of queries": ("causal", on_tensor_cores(LAST_TILE, "max(end / BLOCK_M - 1, 0)", no_tail("false"))),
     "no tail tile of keys": (
         "causal",
-        everywhere("last = begin < end", "last = begin < end && (!tile.key || tile.key + BLOCK_N <= p.seqlen_k)"),
+        on_tensor_cores(
+            "last = begin < end",
+            "last = begin < end && (!tile.key || tile.key + BLOCK_N <= p.seqlen_k)",
+            no_tail("true"),
+        ),
     ),
 }
 OTHER_FAULTS = {
-    "a row sum 2% too large": ("causal", everywhere("? dot(o, dout,", "? 1.02f * dot(o, dout,")),
-    "a scale 2% too large on dQ": ("causal", everywhere("p.scale * __ldg(sums", "1.02f * p.scale * __ldg(sums")),
-    "the LSE's gradient ignored": ("causal", everywhere("delta -= p.dlse", "delta -= 0.f * p.dlse")),
+    "a row sum 2% too large": ("causal", row_sum_times("1.02f")),
+    "a scale 2% too large on dQ": ("causal", scale_on_dq("1.02f * p.scale")),
+    "the LSE's gradient ignored": ("causal", everywhere("p.dlse[", "0.f * p.dlse[")),
     "dO read with O's strides": ("causal", everywhere("query_offset(p.dout_stride", "query_offset(p.o_stride")),
     "the diagonal hidden": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} + 1")),
     "a key past the diagonal seen": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} - 1")),
     "a padding key unmasked": ("causal", on_tensor_cores(NO_KEY, "return key > p.seqlen_k ?")),
-    "a head lost in the first step": ("causal", everywhere("h = p.group - 1;", "h = max(p.group - 2, 0);")),
-    "a lost split": ("causal", everywhere("split = 0; split < p.splits", "split = 1; split < p.splits")),
-    "sums of dQ not cleared": ("causal", everywhere("i < DQ_FLOATS / 4;", "i < DQ_FLOATS / 8;")),
-    "no tile for a key's first query": ("scores", everywhere("first = begin /", "first = (begin + 1) /")),
+    "a head lost in the first step": ("causal", on_tensor_cores("h = p.group - 1;", "h = max(p.group - 2, 0);")),
+    "a lost split": ("causal", on_tensor_cores("split = 0; split < p.splits", "split = 1; split < p.splits")),
+    "sums of dQ not cleared": ("causal", on_tensor_cores("i < DQ_FLOATS / 4;", "i < DQ_FLOATS / 8;")),
+    "no tile for a key's first query": (
+        "scores",
+        on_tensor_cores("first = begin /", "first = (begin + 1) /", ("KEYS ? query_begin", "KEYS ? 1 + query_begin")),
+    ),
     "no tile for a key's last query": (
         "scores",
-        everywhere(LAST_TILE, "(end - 1 - (end < p.seqlen_q)) / BLOCK_M - (end == 1)"),
+        on_tensor_cores(LAST_TILE, "(end - 1 - (end < p.seqlen_q)) / BLOCK_M - (end == 1)"),
     ),
     "no mask for one score on the right": ("scores", on_tensor_cores(CLEAR_BEGIN, CLEAR_BEGIN[:-2] + "2)")),
     "no mask for one score on the left": (
@@ -70,12 +97,23 @@ OTHER_FAULTS = {
     "a window one key short": ("scores", everywhere("+ p.left + 1", "+ p.left")),
     "no derivative of the cap": ("scores", everywhere("fmaf(-t, t, 1.f)", "1.f")),
     "the first head's slope": ("scores", everywhere("* p.slope_stride.head", "* 0")),
-    "the wrong sign of dsinks": ("scores", everywhere(SINK, "dsink += ")),
+    "the wrong sign of dsinks": ("scores", on_tensor_cores("dsink -= ", "dsink += ", (": -sink *", ": sink *"))),
     "the first batch's dsinks": ("scores", everywhere("pair += p.heads", "pair += 1 << 30")),
-    "a row of the lowest bias not renormalised": ("bias", everywhere("stats.share[r] = share", "stats.share[r] = 1")),
-    "padding read from K and V": ("bias", everywhere("if (p.mask_stride.row) return true;", "return true;")),
+    "a row of the lowest bias not renormalised": (
+        "bias",
+        on_tensor_cores("stats.share[r] = share", "stats.share[r] = 1", ("p.share[at] = share", "p.share[at] = 1")),
+    ),
+    "padding read from K and V": (
+        "bias",
+        on_tensor_cores("if (p.mask_stride.row) return true;", "return true;", ("p.mask_stride.row == 0", "false")),
+    ),
     "seqused ignored": ("varlen", everywhere("p.lengths ? clamp", "false ? clamp")),
-    "unused packed rows left unwritten": ("varlen", everywhere("k.start(b), k.length(b)", "k.start(b), seqlen_k")),
+    "unused packed rows left unwritten": (
+        "varlen",
+        on_tensor_cores(
+            "k.start(b), k.length(b)", "k.start(b), seqlen_k", ("first >= length)", "first >= length || b == p.batch)")
+        ),
+    ),
 }
 FAULTS = CHIEF_FAULTS | OTHER_FAULTS
 
@@ -126,7 +164,7 @@ def test_a_correct_kernel_with_features_passes_the_short_gate(gpu, family, name)
     ],
 )
 def test_a_misplaced_write_is_rejected(old, new, message):
-    variant = kernel("simt", "causal")
+    variant = kernel("mma", "causal")
     with pytest.raises(KernelError, match=message):
         check_cases(device_of(variant), variant, compile_source(variant.source.replace(old, new), "sm_80"), "short")
 

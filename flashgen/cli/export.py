@@ -72,7 +72,7 @@ def export(
         "origin": choice.origin,
         "check": dataclasses.asdict(verdict),
     }
-    paths = folder.write(files, about, users=[f"{name}.cu"] if edit else [])
+    paths = folder.write(files, about, source)
 
     if (variant.width, variant.value_width) != (problem.head_dim, problem.value_dim):
         note(

@@ -28,7 +28,7 @@ class Folder:
         manifest = self._path / self._manifest
         written = _checksums(manifest)
         foreign = [self._manifest] if written is None and _is_there(manifest) else []
-        edited = []
+        edited: list[str] = []
         for name, data in files.items():
             path = self._path / name
             if not _is_there(path) or _holds(path, {_checksum(data), *self._known(name)}):
@@ -39,10 +39,11 @@ class Folder:
             listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in causes.items() if names)
             raise ArgumentError(f"exporting to {self._path} would overwrite {listed}: use another -o, or pass --force")
 
-    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any], users: Collection[str] = ()) -> list[Path]:
-        """No file is replaced until all have been written. The `users` files hold the user's own edits, so a later
-        export does not take them for its own."""
+    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any], source: Path | None = None) -> list[Path]:
+        """No file is replaced until all have been written. If the user's edited `source` is one of them, it stays the
+        user's: a later export does not take it for its own."""
         self.check(files)
+        users = [name for name in files if source and source.resolve() == (self._path / name).resolve()]
         checksums = {name: None if name in users else _checksum(data) for name, data in files.items()}
         manifest = json.dumps({**about, "sha256": checksums}, indent=1) + "\n"
         every = {**files, self._manifest: manifest.encode()}

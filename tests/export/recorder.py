@@ -11,7 +11,7 @@ from flashgen.kernels import variants
 from flashgen.problem import Problem
 from tests.export.exported import Library
 
-_NO_KERNELS = Binary("", "", "", b"nothing", "")
+NO_KERNELS = Binary("", "", "", b"nothing", "")
 MAP_BYTES = 128
 
 
@@ -29,7 +29,7 @@ def launcher(folder, gpu="a100", pins=None, **fields):
     problem = Problem(**{"heads": 4, "kv_heads": 2, "seqlen_q": 64, "head_dim": 64} | fields)
     variant = variants(problem, GPUS[gpu], {"block_m": 64, "block_n": 64} | (pins or {}))[0]
     folder.mkdir(exist_ok=True)
-    for name, data in bundle("attn", variant, problem, _NO_KERNELS, _NO_KERNELS).items():
+    for name, data in bundle("attn", variant, problem, NO_KERNELS, NO_KERNELS).items():
         (folder / name).write_bytes(data)
     return variant, problem, Library(folder, "attn")
 

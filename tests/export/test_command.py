@@ -69,6 +69,11 @@ def test_an_edited_source_is_exported_and_stays_the_users(flashgen, open_gate):
     assert (about["origin"], about["problem"]["causal"], source.read_text()) == ("pinned", True, edited)
     assert "attn.cu (changed" in flashgen(EXPORT).err and source.read_text() == edited
 
+    for text in edited, edited + "// more\n":  # elsewhere it is only a copy, which the next edit replaces
+        Path("k.cu").write_text(text)
+        assert flashgen("export --name attn -o copy --source k.cu").status == 0
+        assert Path("copy/attn.cu").read_text() == text
+
 
 def test_a_kernel_that_fails_the_gate_is_not_exported(flashgen, monkeypatch):
     monkeypatch.setattr(store, "compile_source", lambda *given: compile_with_fault("wrong", *given))

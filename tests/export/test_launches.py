@@ -8,12 +8,14 @@ import pytest
 
 from flashgen.emulator import encode_tensor_map
 from flashgen.errors import ArgumentError
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
+from flashgen.export import bundle
+from flashgen.gpus import GPUS
+from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides, families, variants
 from flashgen.kernels.append import plan_append
 from flashgen.kernels.copy import View
-from flashgen.problem import MAX_SIZE
-from tests.export.exported import stride_field
-from tests.export.recorder import Recorder, Seen, launcher, with_addresses
+from flashgen.problem import MAX_SIZE, Problem
+from tests.export.exported import STRICT, run, stride_field
+from tests.export.recorder import NO_KERNELS, Recorder, Seen, launcher, with_addresses
 from tests.standin import on_standin
 
 CALLS = 120
@@ -31,7 +33,7 @@ BACKWARD = [
     ({"splits": 4}, {"backward": True, "causal": True}),
     ({"splits": 1}, {"backward": True, "varlen": True, "dtype": "bf16", **FEATURES}),
     ({**MMA, "splits": 32}, {"backward": True, "varlen": True, "causal": True}),
-    ({**SIMT, "splits": 2}, {"backward": True, "mask": "bias", **FEATURES}),
+    (SIMT, {"backward": True, "mask": "bias", **FEATURES}),
 ]
 
 
@@ -176,3 +178,31 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
             for entry in ("summarise_mask", "combine_splits", "append_16", "finish_keys", "finish_sinks")
             if f'"{entry}"' in text
         )
+
+
+@pytest.mark.slow
+def test_any_class_of_any_family_exports_as_clean_c(tmp_path):
+    rng, exported = random.Random(0), 0
+    choices = {
+        "dtype": ("fp16", "bf16", "tf32", "fp32", "fp8"),
+        "heads": (1, 7, 128),
+        "head_dim": (1, 40, 128, 576),
+        "value_dim": (8, 128),
+        "causal": (False, True, "top_left"),
+        "window": (None, (5, -1), (-1, 7)),
+        "softcap": (0, 30),
+        "mask": (None, None, "bool", "bias"),
+        "page_size": (None, None, 1, 2**30),
+        **dict.fromkeys(("alibi", "sinks", "varlen", "kvcache", "backward"), (False, True)),
+    }
+    while exported < 40:
+        gpu = GPUS[rng.choice(("t4", "l40s", "h100", "h100"))]
+        try:
+            problem = Problem(kv_heads=1, seqlen_q=3, seqlen_k=4096, **{k: rng.choice(v) for k, v in choices.items()})
+        except ArgumentError:
+            continue
+        variant = rng.choice(variants(problem, gpu, {"family": rng.choice(families(problem.kind, gpu)[:2])}))
+        for name, data in bundle("attn", variant, problem, NO_KERNELS, NO_KERNELS).items():
+            (tmp_path / name).write_bytes(data)
+        run("gcc", "-std=c99", "-O2", *STRICT, "-c", "attn.c", "attn_example.c", cwd=tmp_path)
+        exported += 1

@@ -138,6 +138,8 @@ def _check_packing(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, q
 
 def _combined(pattern: Pattern, bias: Tensor | None, q: Tensor) -> Tensor | None:
     """One mask with four axes, for all that the flags do not say."""
+    if bias is not None and bias.stride(-1) > 1:  # T5's has its heads innermost, and kernels read along the keys
+        bias = bias.contiguous()
     parts = [part[..., : pattern.keys] for part in (pattern.visible, bias) if part is not None]
     if pattern.offsets_q is not None:
         rows = torch.arange(q.shape[0] * q.shape[1], device=q.device).view(q.shape[:2])

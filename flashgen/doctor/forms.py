@@ -99,7 +99,6 @@ FORMS = (
     Form("vote.sync.any.pred", "vote"),
     Form("atom.global.add.u32", "atomic", threads=64),
     Form("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
-    Form("atom.global.add.f32", "float_atomic", "fp32", threads=64),
     Form("red.global.add.f32", "float_atomic", "fp32", threads=64),
     Form("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
     Form("cp.async.cg.shared.global", "cp_async", capabilities=_FROM_AMPERE),

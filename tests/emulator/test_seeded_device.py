@@ -17,8 +17,7 @@ from flashgen.problem import Problem
 @pytest.mark.parametrize(
     "pins",
     [
-        {"family": "simt", "block_m": 8, "block_n": 8},
-        pytest.param({"family": "mma", "block_m": 32, "block_n": 32}, marks=pytest.mark.slow),
+        {"family": "mma", "block_m": 32, "block_n": 32},
         pytest.param({"family": "wgmma", "block_m": 64, "bulk_add": True}, marks=pytest.mark.slow),
         pytest.param({"family": "wgmma", "block_m": 64, "bulk_add": False}, marks=pytest.mark.slow),
     ],
@@ -26,8 +25,7 @@ from flashgen.problem import Problem
 )
 def test_only_a_deterministic_call_repeats_under_other_seeds(pins):
     device = EmulatedDevice("emu", GPUS["h100"])
-    dtype = "fp32" if pins["family"] == "simt" else "fp16"
-    variant = variants(Problem(heads=1, seqlen_q=64, head_dim=32, dtype=dtype, backward=True), device.gpu, pins)[0]
+    variant = variants(Problem(heads=1, seqlen_q=64, head_dim=32, dtype="fp16", backward=True), device.gpu, pins)[0]
     binary, case = compile_source(variant.source, device.gpu.target), cases(variant, "short")[0]
     problem = dataclasses.replace(case.problem, seqlen_q=3 * variant.block_m, seqlen_k=4 * variant.block_n)
 

@@ -18,7 +18,7 @@ _OPERATIONS: dict[str, Callable[..., Vector]] = {
     "max": np.maximum,
     "inc": lambda old, limit: (old + 1) * (old < limit),
     "exch": lambda old, value: value,
-    "cas": lambda old, expected, value: np.where(old == expected, value, old),
+    "cas": lambda old, expected, value: old + (value - old) * (old == expected),
 }
 _COUNTING = ("add", "inc")  # these hand out tickets, and nobody waits with them
 

@@ -26,7 +26,7 @@ from flashgen.tuning.compiling import compile_threads
 
 WIND_DOWN_SECONDS = 15  # before the limit: for the start-up that came before the clock, and for writing results
 TABLE_CONFIGS = 150  # for each of two shapes
-INTEGRATION_TESTS = "test_training.py", "test_integrations.py"
+INTEGRATION_TESTS = {"test_training.py": "torch", "test_integrations.py": "transformers"}  # with what each imports
 
 
 def run(*command):
@@ -39,11 +39,14 @@ def gpu_tests(integrations):
     every = sorted(Path("tests").rglob("test_*.py"))
     files = (path for path in every if path.parent.name == "gpu" or "mark.gpu" in path.read_text())
     chosen = [path for path in files if (path.name in INTEGRATION_TESTS) == integrations]
-    for tool in ("pytest", "torch") if integrations else ("pytest",):
-        if not importlib.util.find_spec(tool):
-            print(f"{tool} is not installed, so these gpu tests did not run.")
-            return TOOL_MISSING
-    return run(sys.executable, "-m", "pytest", "-v", "-ra", "-m", "gpu", "-p", "no:cacheprovider", *chosen)
+    needs = {path: {"pytest", INTEGRATION_TESTS.get(path.name, "pytest")} for path in chosen}
+    missing = {tool for tools in needs.values() for tool in tools if not importlib.util.find_spec(tool)}
+    for tool in missing:
+        print(f"{tool} is not installed, so the gpu tests that need it did not run.")
+    statuses = [TOOL_MISSING] if missing else []
+    if ready := [path for path in chosen if not needs[path] & missing]:
+        statuses.append(run(sys.executable, "-m", "pytest", "-v", "-ra", "-m", "gpu", "-p", "no:cacheprovider", *ready))
+    return worst(statuses)
 
 
 class Stages:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from flashgen.runtime.validation import check_sm_margin, check_workspace
 
 MAX_PLANS = 1024  # decoding over a growing tensor makes a new one for each length
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
+# Every call looks, and `os.environ.get` takes over a microsecond to decode a value or to find none.
+_raw_environment = getattr(os.environ, "_data", os.environ)
+_RAW_CACHE_NAME = getattr(os.environ, "encodekey", str)("FLASHGEN_CACHE")
 
 
 class Gradients(NamedTuple):
@@ -62,6 +66,8 @@ class Dispatcher(ABC):
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
         """An argument that is None counts as left out."""
+        if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
+            return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
         request, return_lse = Request(arguments), bool(arguments.get("return_lse"))
         run = run_on_host if request.gpu is None else run_on_gpu
         results = run(self.plan(request), request, arguments, return_lse)
@@ -121,7 +127,7 @@ class BestKernel(Dispatcher):
     """Gives each call the best kernel on hand for its problem."""
 
     def state(self, gpu: int | None) -> Hashable:
-        return selection.generation(), os.environ.get("FLASHGEN_CACHE"), gpu is None and default_device_name()
+        return selection.generation(), _raw_environment.get(_RAW_CACHE_NAME), gpu is None and default_device_name()
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
         if gpu is None:

@@ -1,7 +1,6 @@
 """Running a plan: on host arrays by copying them there and back, and on GPU arrays in place and in stream order."""
 
 import contextlib
-import operator
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -20,7 +19,6 @@ from flashgen.runtime.request import Request
 # memory as soon as they were dropped. Each call lets go of those whose work is done.
 _held: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
 _holding = threading.Lock()
-_address_of = operator.attrgetter("address")
 
 
 def _stored_shape(name: str, form: Form) -> tuple[int, ...]:
@@ -87,7 +85,7 @@ def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], retur
     if request.held:
         _check_uploads(request, device)
 
-    addresses = [*map(_address_of, arrays.values())]
+    addresses = [operand.address for operand in arrays.values()]
     results = [arguments["out"]] if plan.fills_out else []
     for form in (*plan.allocated.values(), plan.lse) if return_lse and plan.lse else plan.allocated.values():
         array, address = request.empty(form.shape, form.dtype, device)

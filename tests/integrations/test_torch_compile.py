@@ -13,7 +13,7 @@ import flashgen
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch.ops import OPS
 from tests.integrations.tensors import assert_equal, gradients_of, leaves, tensors_of
-from tests.runtime.cases import SHAPE, everything, ragged
+from tests.runtime.cases import PROBLEM, SHAPE, everything, ragged
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 LENGTHS = 5, 7, 11  # PyTorch ties together sizes that are equal in the first call, so no other size is 5
@@ -119,7 +119,7 @@ def test_lengths_share_one_graph(backend, training):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_so_do_ragged_batches_and_their_maxima(backend):
     def block(q, k, v, sinks, offsets, longest):
-        options = {"max_seqlen_q": longest, "max_seqlen_k": longest, "causal": True, "sinks": sinks}
+        options = {"max_seqlen_q": longest, "max_seqlen_k": offsets[-1], "causal": True, "sinks": sinks}
         return flashgen.attention_varlen(q, k, v, offsets, offsets, **options)
 
     attend, graphs = compiled(block, backend)
@@ -175,6 +175,15 @@ def test_a_compiled_call_gets_the_runtimes_own_errors():
         compiled(flashgen.attention)[0](q, k, v[:, :3])
     with pytest.raises(ArgumentError, match="mask requires gradients"):
         torch.compile(flashgen.attention, backend="eager")(q, k, v, mask=torch.zeros(5, 5, requires_grad=True))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_no_op_serves_breaks_the_graph_and_runs_eagerly():
+    def block(q, k, v):
+        return kernel(q, k, v) + flashgen.attention(q, k, v, stream=0)
+
+    kernel, tensors = flashgen.load(PROBLEM), [tensor.detach() for tensor in leaves()]
+    assert_equal([torch.compile(block, backend="eager")(*tensors)], [block(*tensors)])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

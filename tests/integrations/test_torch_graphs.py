@@ -72,7 +72,7 @@ def test_a_training_step_is_captured_with_its_backward_pass_on_another_thread():
 
 
 @pytest.mark.slow
-@on_standin(idle=True)
+@on_standin()
 def test_after_a_warm_up_a_training_step_does_nothing_slow():
     Mirror(new_stream())
     flashgen.warmup(iter([PROBLEM, BACKWARD]))

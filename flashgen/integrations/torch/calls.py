@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from flashgen import runtime
@@ -99,9 +100,15 @@ def _for_the_op(name: str, value: Any, wants_gradients: bool) -> Any:
     if value is None or (name in ARRAYS and isinstance(value, torch.Tensor)):
         return value
     if name in ARRAYS:  # a copy, so the backward pass sees what this call saw
-        return torch.tensor(value if torch.compiler.is_compiling() else host_values(name, value), device="cpu")
+        if not torch.compiler.is_dynamo_compiling():
+            return torch.tensor(host_values(name, value), device="cpu")
+        return torch.from_numpy(value).clone() if isinstance(value, np.ndarray) else torch.tensor(value, device="cpu")
     if wants_gradients:
         raise ArgumentError(f"{name} requires gradients, and gets none: pass {name}.detach()")
+    if isinstance(value, torch.Tensor) and torch.compiler.is_dynamo_compiling():
+        if not value.is_cpu:
+            raise ArgumentError(f"{name} is a tensor that is not on the host: pass a Python number")
+        value = value.tolist()
     # A number may be symbolic, and a parser would pin it to its present value. The runtime checks it in any case.
     plain, parse = OPTIONS[name]
     if plain in (int, float) and _is_number(value, plain):
@@ -119,5 +126,5 @@ def _for_the_op(name: str, value: Any, wants_gradients: bool) -> Any:
 def _is_number(value: Any, kind: type | None) -> bool:
     """Whether the schema takes it as that kind of number."""
     if type(value) is int:
-        return torch.compiler.is_compiling() or abs(value) < 2**63
+        return torch.compiler.is_dynamo_compiling() or abs(value) < 2**63
     return isinstance(value, torch.SymInt) or (kind is float and type(value) in (float, torch.SymFloat))

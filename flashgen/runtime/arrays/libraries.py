@@ -55,7 +55,7 @@ class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
-        self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        self._known = {dtype: (ITEMSIZES[name], name) for name, dtype in self._dtypes.items()}
 
     def gpu(self, name: str, array: Any) -> int | None:
         if array.is_cuda:
@@ -81,8 +81,8 @@ class PyTorch(Library):
                 f"{name} has no strided memory (it is sparse, nested, fake or being traced): "
                 "pass a dense tensor, outside torch.compile and torch.func"
             )
-        dtype = self._names.get(array.dtype) or str(array.dtype)
-        form = _new(Form, (shape, strides, array.itemsize, dtype, gcd(address, ALIGNMENT), True))
+        itemsize, dtype = self._known.get(array.dtype) or (array.itemsize, str(array.dtype))
+        form = _new(Form, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
         return _new(Operand, (form, address, array))
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:

@@ -20,14 +20,16 @@ _PAIRS = (Target(gpu, family) for gpu in ("t4", "a100", "rtx4090", "rtx5090") fo
 SWEPT = [target for target in dict.fromkeys((*_PAIRS, *TARGETS)) if target.dtypes]
 
 
-def spread(target):
+def spread(target, backward=False):
     """Variants that each add the most knob values not yet seen, as the classes take turns; and all feasible values."""
     chance = random.Random(str(target))
     masks = itertools.cycle((False, True, True, False, True))
-    dtypes = itertools.cycle(chance.sample(target.dtypes, len(target.dtypes)))
+    served = [dtype for dtype in target.dtypes if not backward or dtype != "tf32"]
+    dtypes = itertools.cycle(chance.sample(served, len(served)))
     pins = {"family": target.family}
     head_dims = *HEAD_DIMS, *MORE_HEAD_DIMS.get(target.family, ())
-    pools = [variants(large(next(dtypes), dim, next(masks)), GPUS[target.gpu], pins) for dim in head_dims]
+    problems = (large(next(dtypes), dim, next(masks), backward=backward) for dim in head_dims)
+    pools = [variants(problem, GPUS[target.gpu], pins) for problem in problems]
     feasible = {setting for pool in pools for variant in pool for setting in variant.config.items()}
     chosen, unseen = [], set(feasible)
     for pool in itertools.cycle(pools):

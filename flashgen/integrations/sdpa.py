@@ -1,6 +1,7 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ def scaled_dot_product_attention(
     q = q.expand(-1, heads, -1, -1)
     if k.shape[1] != v.shape[1]:
         k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v))
-    options = {"mask": attn_mask, "causal": causal, "scale": scale}
+    options: dict[str, Any] = {"mask": attn_mask, "causal": causal, "scale": scale}
     if q.stride(1) < q.stride(2):  # the output is laid out as the query is, so that the same views of it work
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         return attend(q, k, v, **options).transpose(1, 2).view(shape)

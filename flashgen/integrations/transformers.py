@@ -10,8 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
-from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
 from flashgen.integrations.routing import attention_varlen, attention_with_kvcache
+from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
 
 __all__ = ["register"]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as masking
 
 from flashgen.integrations.common import Tensor
@@ -69,7 +70,7 @@ class Mask(torch.Tensor):  # type: ignore[misc]
                 like = args[0].new_empty(0, 0, 0, 0).to(*args[1:], **kwargs)
                 if like.is_floating_point():
                     return _moved(args[0], like)
-        args, kwargs = torch.utils._pytree.tree_map_only(Mask, Mask.dense, (args, kwargs))
+        args, kwargs = tree_map_only(Mask, Mask.dense, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -85,8 +86,8 @@ def _moved(mask: Mask, like: Tensor) -> Mask:
     """For a model that is spread over several GPUs, or whose layers cast their inputs."""
     if (like.device, like.dtype) == (mask.device, mask.dtype):
         return mask
-    fields = (field.to(like.device) if isinstance(field, torch.Tensor) else field for field in mask.pattern)
-    return _lazy(Pattern(*fields), lambda: mask.build().to(like), mask.shape, like.dtype, like.device)
+    pattern = tree_map_only(torch.Tensor, lambda field: field.to(like.device), mask.pattern)
+    return _lazy(pattern, lambda: mask.build().to(like), mask.shape, like.dtype, like.device)
 
 
 def make_mask(

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from flashgen.runtime.dispatch import Dispatcher
 from tests.runtime.cases import EMULATED
 
 
@@ -8,17 +10,10 @@ def _on_the_emulator(monkeypatch):
     """CPU tensors run there, and skip the check before a kernel's first use, which starts a process."""
     monkeypatch.setenv("FLASHGEN_DEVICE", EMULATED)
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")
-import pytest
-import torch
-
-from flashgen.runtime.dispatch import Dispatcher
 
 
-@pytest.fixture
-def emulated(monkeypatch):
-    """CPU tensors go to an emulated GPU, with no check before a kernel's first use, and random ones repeat."""
-    monkeypatch.setenv("FLASHGEN_DEVICE", "emu:a100")
-    monkeypatch.setenv("FLASHGEN_VERIFY", "0")
+@pytest.fixture(autouse=True)
+def _seeded():
     torch.manual_seed(0)
 
 

@@ -9,13 +9,12 @@ from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 from flashgen.integrations.transformers import register
 from tests.integrations.models import assert_close, generate, padding, tiny, tokens
 
-pytestmark = pytest.mark.usefixtures("emulated")
 register()
 
 
-def compiled(function, **options):
+def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def masked_sdpa(q, kv):
@@ -123,3 +122,15 @@ def test_decoding_from_a_static_cache_compiles_once(side, calls):
     assert_close(logits, generate(tiny("llama", "eager"), tokens(), 5, **options)[1])
     assert len(graphs) == 1
     assert calls[-1]["function"] == ("attention" if side else "attention_with_kvcache")
+
+
+@pytest.mark.slow
+def test_a_step_over_a_static_cache_under_inductor(calls):
+    model = tiny("llama", num_hidden_layers=1).requires_grad_(False)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=20)
+    prompt, *steps = tokens().split([7, 1, 1], 1)
+    logits = [model(prompt, cache=cache).logits]
+    step = compiled(model, "inductor")
+    logits += [step(token, cache=cache).logits for token in steps]
+    assert_close(torch.cat(logits, 1), tiny("llama", "eager", num_hidden_layers=1)(tokens()).logits)
+    assert calls[-1]["function"] == "attention_with_kvcache"

@@ -9,8 +9,6 @@ from flashgen.errors import ArgumentError
 from flashgen.integrations import flash_attn as fa
 from tests.integrations.flash_rule import assert_passes, plain
 
-pytestmark = pytest.mark.usefixtures("emulated")
-
 OPTIONS = {"softmax_scale": None, "causal": False, "window_size": (-1, -1), "softcap": 0.0}
 TRAINING = {"dropout_p": 0.0, **OPTIONS, "alibi_slopes": None, "deterministic": False, "return_attn_probs": False}
 RAGGED = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"

@@ -10,8 +10,6 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from flashgen.errors import ArgumentError
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 
-pytestmark = pytest.mark.usefixtures("emulated")
-
 pytorch_sdpa = torch.nn.functional.scaled_dot_product_attention
 
 

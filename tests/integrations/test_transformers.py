@@ -17,7 +17,6 @@ from tests.integrations.models import (
     tokens,
 )
 
-pytestmark = pytest.mark.usefixtures("emulated")
 register()
 
 LENGTHS = 4, 7, 2

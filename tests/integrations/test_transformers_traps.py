@@ -12,7 +12,6 @@ from flashgen import FlashgenWarning
 from flashgen.integrations.transformers import NAME, register
 from tests.integrations.models import BOTH, assert_close, assert_matches_eager, padding, tiny, tokens
 
-pytestmark = pytest.mark.usefixtures("emulated")
 register()
 
 attention = transformers.AttentionInterface()[NAME]

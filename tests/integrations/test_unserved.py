@@ -13,7 +13,6 @@ from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 from flashgen.integrations.transformers import NAME, register
 from tests.integrations.models import tiny, tokens
 
-pytestmark = pytest.mark.usefixtures("emulated")
 register()
 
 PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"

@@ -138,8 +138,11 @@ def _check_edit(
         note(f"warning: only {name} checks {edit.path}, so a race may go unseen ({why})")
     else:
         yield emulated
-        if not (emulated.verdict.passed and opened.has_clock):
+        if not emulated.verdict.passed:
             return
+    if not opened.has_clock:
+        note(f"{name} has no clock: on a GPU, {edit.path} is also timed beside the original.")
+        return
     for problem, variant in jobs:
         found = check(name, problem, variant)
         if found.verdict.passed:

@@ -193,3 +193,7 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
         write("__syncwarp();  // each lane now reads", "//")
     status, out = verify("--json")
     assert status == 1 and [check["on"] for check in json.loads(out)] == ["emulator"]
+
+    with contextlib.chdir(tmp_path):
+        write(BARRIER, f'asm volatile("pmevent 1;"); {BARRIER}')  # the emulator does not know it, so the GPU judges
+    assert [check["on"] for check in json.loads(verify("--json")[1])] == ["hardware"]

@@ -109,7 +109,7 @@ class ProblemClass(NamedTuple):
     def __str__(self) -> str:
         dims = f"d{self.head_dim}" + (f"v{self.value_dim}" if self.value_dim != self.head_dim else "")
         flags = [name for name in ("window", "softcap", "alibi", "sinks", "varlen", "kvcache") if getattr(self, name)]
-        extras = (self.mask, f"page{self.page_size}" if self.page_size else None, self.backward and "backward")
+        extras = (self.mask, f"page{self.page_size}" if self.page_size else None, "backward" * self.backward)
         return "-".join(
             (self.dtype, dims, "causal" if self.causal else "full", f"g{self.group}", *flags, *filter(None, extras))
         )

@@ -32,7 +32,7 @@ def _best_piece(block_m: int, depth: int, warps: int) -> Piece:
 
     def cost(piece: Piece) -> tuple[float, int]:
         each = piece.queries * piece.columns / 128 + (piece.queries + piece.columns) / 8
-        return ceil_div(piece.count(block_m, depth), warps) * each, -math.gcd(piece.columns, 64)
+        return ceil_div(piece.total(block_m, depth), warps) * each, -math.gcd(piece.columns, 64)
 
     pieces = (Piece(queries, columns) for queries in (16, min(block_m, 32)) for columns in range(16, depth + 1, 16))
     return min((piece for piece in pieces if piece.queries * piece.columns <= 32 * PIECE_REGISTERS), key=cost)

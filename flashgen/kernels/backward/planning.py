@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from flashgen.kernels.backward.variant import BackwardVariant
 
 ENTRY = "attention_backward"
+SETUP_STEPS = 4  # assumed: loading K and V, and storing dK and dV, take as long as this many steps
 
 
 def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
@@ -23,7 +24,20 @@ def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
     queries = named("queries", minimum(problem.seqlen_q, sum(problem.reach) + variant.block_n))
     steps = ceil_div(queries, variant.block_m) * (problem.heads // problem.kv_heads)
     blocks = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, variant.block_n)
-    return splits_for(variant, blocks, steps)
+    most = splits_for(variant, blocks, steps)
+    if variant.uneven:
+        return most
+
+    # Equal blocks run in waves, and a size bucket is too coarse to say which number leaves the last wave fullest.
+    def duration(splits: int) -> int:
+        waves = ceil_div(blocks * splits, variant.gpu.sms * variant.blocks_per_sm)
+        return waves * (ceil_div(steps, splits) + SETUP_STEPS)
+
+    best = most
+    for fewer in (4, 3, 2, 1):
+        splits = minimum(fewer, most)
+        best = named("best_splits", select(duration(splits) <= duration(best), splits, best))
+    return best
 
 
 def simt_schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
@@ -35,7 +49,7 @@ def simt_schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> S
     launches = [Launch(name, n, variant.threads, variant.shared_bytes, buffers, scalars) for name, n in grids.items()]
     if problem.sinks:
         launches.append(Launch("finish_sinks", problem.heads, 32, 0, buffers, scalars))
-    scratch = {name: 4 * pairs * rows for name in ("delta", "share", "sink_sums") if name in buffers}
+    scratch: dict[str, int] = {name: 4 * pairs * rows for name in ("delta", "share", "sink_sums") if name in buffers}
     return Schedule(tuple(launches), scratch)
 
 

@@ -20,7 +20,7 @@ from flashgen.kernels.variant import Space, Tile
 from flashgen.launch import Schedule
 from flashgen.problem import Problem, ProblemClass
 
-SPLITS = (1, 2, 3, 4, 8, 16, 32)
+SPLITS = (32, 16, 8, 4, 3, 2, 1)  # a tie goes to the first, which leaves the bucket's other sizes the most choice
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     queries: int
     columns: int
 
-    def count(self, block_m: int, depth: int) -> int:
+    def total(self, block_m: int, depth: int) -> int:
         return block_m // self.queries * ceil_div(depth, self.columns)
 
 
@@ -85,7 +85,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     def pieces(self) -> int:
-        return self.piece.count(self.block_m, self.depth)
+        return self.piece.total(self.block_m, self.depth)
 
     @property
     def stats_bytes(self) -> int:

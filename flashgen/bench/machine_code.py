@@ -1,5 +1,6 @@
 """What can be compared with no GPU: the instructions that a main loop spends on each score. It is no speed."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Count(NamedTuple):
         return " + ".join(f"{part:.2f}" for part in (self.per_score, self.producers_per_score) if part) or "-"
 
 
-def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Config, quoted: dict[str, float | None]) -> Count:
+def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Mapping[str, int], quoted: dict[str, float | None]) -> Count:
     variant, binary = default_variant(problem, gpu, cache.build_kernel, pins)
     loop = loop_instructions(variant, binary)
     about = gpu.target, problem.head_dim, bool(problem.causal), problem.backward, variant.config

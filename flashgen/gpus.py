@@ -1,5 +1,6 @@
 """The published limits of each GPU: what a kernel may use, and what the estimator divides by."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,6 +52,8 @@ class Gpu:
     def __post_init__(self) -> None:
         if self.capability < min(_ARCHITECTURES):
             raise DeviceError(f"{self.name} is sm_{self.capability}: flashgen needs sm_75 (Turing) or later")
+        if not all(0 < figure < math.inf for figure in (self.sms, self.clock_ghz, self.dram_gb_per_s)):
+            raise DeviceError(f"{self.name} reports no SMs, clock or bandwidth: run `flashgen doctor`")
 
     @property
     def sm(self) -> Architecture:

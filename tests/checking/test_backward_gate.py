@@ -80,7 +80,10 @@ OTHER_FAULTS = {
     "a padding key unmasked": ("causal", on_tensor_cores(NO_KEY, "return key > p.seqlen_k ?")),
     "a head lost in the first step": ("causal", on_tensor_cores("h = p.group - 1;", "h = max(p.group - 2, 0);")),
     "a lost split": ("causal", on_tensor_cores("split = 0; split < p.splits", "split = 1; split < p.splits")),
-    "sums of dQ not cleared": ("causal", on_tensor_cores("i < DQ_FLOATS / 4;", "i < DQ_FLOATS / 8;")),
+    "sums of dQ not cleared": (
+        "causal",
+        on_tensor_cores("threadIdx.x; i < DQ_FLOATS", "threadIdx.x + 1; i < DQ_FLOATS"),
+    ),
     "no tile for a key's first query": (
         "scores",
         on_tensor_cores("first = begin /", "first = (begin + 1) /", ("KEYS ? query_begin", "KEYS ? 1 + query_begin")),

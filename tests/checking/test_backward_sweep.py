@@ -16,6 +16,7 @@ FEATURES = {
     "bias": {"mask": "bias"},
     "varlen": {"varlen": True, "causal": True, "kv_heads": 16},
     "varlen-scores": {"varlen": True, "window": (9, 9), "softcap": 30, "alibi": True, "sinks": True},
+    "bias-scores": {"mask": "bias", "causal": True, "softcap": 30, "alibi": True, "sinks": True},
 }
 DIMS = ((128, 128), (256, 256), (64, 64), (72, 72), (3, 3), (192, 128), (32, 80), (20, 20))
 TENSOR_CORES = [Target("h100", "wgmma"), Target("a100", "mma"), Target("rtx4090", "mma"), Target("t4", "mma")]
@@ -26,7 +27,12 @@ def sweep():
     for i, features in enumerate(FEATURES):
         for turn, target in enumerate(TENSOR_CORES):
             yield target, target.prefer(("bf16", "fp16")[(i + turn) % 2]), DIMS[(i + 3 * turn) % len(DIMS)], features
-        yield Target(TENSOR_CORES[i % 4].gpu, "simt"), ("fp32", "bf16", "tf32", "fp16")[i // 2], DIMS[-i], features
+        yield (
+            Target(TENSOR_CORES[i % 4].gpu, "simt"),
+            ("fp32", "bf16", "tf32", "fp16")[i // 2 % 4],
+            DIMS[-i % len(DIMS)],
+            features,
+        )
 
 
 @pytest.mark.slow

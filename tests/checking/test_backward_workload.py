@@ -22,7 +22,7 @@ from flashgen.kernels import variants
 from flashgen.problem import Problem
 from flashgen.tuning import timer
 from tests.checking import autograd
-from tests.checking.backward_kernels import CLASSES, device_of, kernel
+from tests.checking.backward_kernels import CLASSES, PINS, device_of, kernel
 from tests.kernels.targets import build
 from tests.standin import on_standin
 from tests.tuning import jobs
@@ -35,10 +35,16 @@ def sized(variant):
     return problem_of(variant.kind, **SIZES, **window)
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_a_correct_kernel_passes_the_sampled_check(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        pytest.param(*pair, marks=() if pair[0] == "simt" else pytest.mark.slow)
+        for pair in itertools.product(PINS, CLASSES)
+    ],
+)
+def test_a_correct_kernel_passes_the_sampled_check(family, name, monkeypatch):
     monkeypatch.setattr(samples, "PIECE_TOKENS", 8)
-    variant = kernel("simt", name)
+    variant = kernel(family, name)
     device = device_of(variant)
     assert 0.1 < check_at_size(device, variant, build(variant), sized(variant), 0) <= 1
     assert device.memory.used == 0

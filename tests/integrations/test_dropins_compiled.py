@@ -109,8 +109,8 @@ def test_compiled_layers_train_on_packed_rows_as_a_ragged_batch(calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("side", [None, "left"])
-def test_decoding_from_a_static_cache_compiles_once(side, calls):
+@pytest.mark.parametrize("name, side", [("llama", None), ("llama", "left"), ("gemma2", None)])
+def test_decoding_from_a_static_cache_is_not_compiled_for_each_step(name, side, calls):
     torch.compiler.reset()
     graphs = []
     config = transformers.CompileConfig(
@@ -118,9 +118,9 @@ def test_decoding_from_a_static_cache_compiles_once(side, calls):
     )
     config._compile_all_devices = True
     options = {"attention_mask": padding(side), "cache_implementation": "static"}
-    logits = generate(tiny("llama"), tokens(), 5, compile_config=config, **options)[1]
-    assert_close(logits, generate(tiny("llama", "eager"), tokens(), 5, **options)[1])
-    assert len(graphs) == 1
+    logits = generate(tiny(name), tokens(), 5, compile_config=config, **options)[1]
+    assert_close(logits, generate(tiny(name, "eager"), tokens(), 5, **options)[1])
+    assert len(graphs) == (1 if name == "llama" else 2)  # a sliding cache counts in an int, which then turns dynamic
     assert calls[-1]["function"] == ("attention" if side else "attention_with_kvcache")
 
 

@@ -36,7 +36,7 @@ def row_sum_times(factor):
 
 def scale_on_dq(scale):
     simt = "p.scale * sum[", f"(KEYS ? p.scale : {scale}) * sum["
-    return on_tensor_cores("p.scale * __ldg(sums", f"{scale} * __ldg(sums", simt)
+    return on_tensor_cores("x, p.scale);", f"x, {scale});", simt)
 
 
 def no_tail(passing):

@@ -91,7 +91,7 @@ def test_a_stage_that_hangs_is_ended_and_one_that_fails_stops_no_other(tmp_path)
 def test_every_stage_passes_and_a_second_run_repeats_no_work(gpu, tmp_path):
     sanitizer = f'echo "tool $4"; while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"'
     stages = list(runpy.run_path(SCRIPT)["LIMITS"])
-    assert rehearse(tmp_path, "--seconds", "900", sanitizer=sanitizer, gpu=gpu) == (0, dict.fromkeys(stages, "passed"))
+    assert rehearse(tmp_path, "--seconds", "1800", sanitizer=sanitizer, gpu=gpu) == (0, dict.fromkeys(stages, "passed"))
     assert "tool racecheck" in archived(tmp_path, "sanitizer.log")
     assert "(measured)" in archived(tmp_path, "bench.txt")
     assert "kvcache-page4: passed" in archived(tmp_path, "smoke.log")

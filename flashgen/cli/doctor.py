@@ -25,7 +25,7 @@ def doctor(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Check the GPU, the driver, NVRTC and the cache, and run each kernel family once."""
+    """Check the GPU, the driver, NVRTC and the cache, and run each kernel family forward and backward."""
     from flashgen import doctor  # it loads the emulator
 
     named = device or os.environ.get("FLASHGEN_DEVICE")

@@ -73,6 +73,21 @@ def test_every_knob_value_passes_the_gate(target):
         assert check_cases(target.device(), variant, build(variant), "short") <= 1, f"{variant.kind} {variant}"
 
 
+def test_every_tile_on_hopper_starts_where_its_swizzle_does():
+    """TMA and wgmma swizzle by address, and hardware need not report a tile that starts elsewhere."""
+    for head_dim, value_dim in itertools.product(range(16, 257, 16), repeat=2):
+        for variant in variants(
+            large("bf16", head_dim, value_dim=value_dim, backward=True), GPUS["h100"], {"splits": 1}
+        ):
+            stages = [("Q", "O")] * variant.stages
+            exchange = "S" * (2 * variant.slice_count)
+            start = 0
+            for tile in map(variant.tiles.get, itertools.chain("KV", *stages, exchange)):
+                assert start % (8 * tile.panel) == 0, (head_dim, value_dim, str(variant))
+                start += tile.nbytes
+            assert start == variant.offsets["dq"]
+
+
 def source(family, **features):
     problem = large("bf16", 64, backward=True, **features)
     return variants(problem, GPUS["h100"], {"family": family, **PINS[family]})[0].source

@@ -81,7 +81,7 @@ class WgmmaBackward(TensorCoreBackward):
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
-        """Where each part of shared memory starts. K and V are first, and every tile is whole swizzle periods."""
+        """Where each part of shared memory starts. K and V are first."""
         sizes = {
             "queries": self.key_bytes,
             "exchange": self.stages * self.query_bytes,
@@ -117,6 +117,9 @@ class WgmmaBackward(TensorCoreBackward):
     def broken_limit(self) -> str | None:
         if self.flipped and not 64 < self.depth <= 128:
             return "a block_m that 64 does not divide needs a head dim from 65 to 128"
+        q, dout = self.tiles["Q"], self.tiles["O"]
+        if q.nbytes % (8 * dout.panel) or self.query_bytes % (8 * max(q.panel, dout.panel)):
+            return f"with these head dims, {self.block_m} rows of Q or dO would end inside the next tile's swizzle"
         return super().broken_limit()
 
     def _footprint(self, registers: int | None = None) -> Footprint:

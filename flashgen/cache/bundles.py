@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import stat
 import tempfile
 import zipfile
@@ -26,6 +27,9 @@ MAX_FILES = 200_000
 # What zipfile raises for a file that is cut short or garbled.
 _UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError
 
+# What a file manager leaves in a folder that it has shown or zipped.
+_LITTER = re.compile(r"(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\.ini)$")
+
 
 class _Refused(Exception):
     """Why a bundle is not imported."""
@@ -33,10 +37,11 @@ class _Refused(Exception):
 
 def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, int]:
     """Write the cache's files, or one GPU model's, and count them by part. A failure leaves `path` as it was."""
-    if path.exists() and not path.is_file():
-        raise ArgumentError(f"{path} is not a file: name the zip file to write, such as kernels.zip")
     sums: dict[str, str] = {}
     try:
+        if path.exists() and not (path.is_file() and _is_replaceable(path)):
+            what = "exists and is not a bundle" if path.is_file() else "is not a file"
+            raise ArgumentError(f"{path} {what}: name a new zip file to write, such as kernels.zip")
         with files.replacing(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
             for name, data in _contents(root, gpu):
                 sums[name] = binaries.checksum(data)
@@ -51,6 +56,16 @@ def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, i
     except OSError as error:
         raise CacheError(f"cannot write {path} ({error.strerror}): name a file in a writable folder") from None
     return collections.Counter(name.partition("/")[0] for name in sums if not name.endswith((".cu", ".ptx", ".meta")))
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An earlier bundle, one that was cut short, or an empty file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(MANIFEST) for name in archive.namelist())
+    except _UNREADABLE:
+        with path.open("rb") as file:
+            return file.read(2) in (b"", b"PK")
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
@@ -92,9 +107,8 @@ def import_bundle(
     try:
         file = path.open("rb")
     except OSError as error:
-        raise ArgumentError(
-            f"cannot read {path} ({error.strerror}): name a file from `flashgen cache export`"
-        ) from None
+        remedy = "zip the folder" if files.read(path / MANIFEST) else "name a file from `flashgen cache export`"
+        raise ArgumentError(f"cannot read {path} ({error.strerror}): {remedy}") from None
     with file, tempfile.TemporaryDirectory(prefix="flashgen-bundle-") as folder:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -113,9 +127,11 @@ def _damaged(how: str) -> _Refused:
 
 
 def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
-    entries = _entries(archive)
+    entries = _without_top_folder(_entries(archive))
     if MANIFEST not in entries:
-        raise _Refused(f"has no {MANIFEST}: make a bundle with `flashgen cache export`")
+        inner = [name for name in entries if name.endswith(".zip")]
+        remedy = f"unzip it, and import {inner[0]!r}" if inner else "make a bundle with `flashgen cache export`"
+        raise _Refused(f"has no {MANIFEST}: {remedy}")
     left = max_bytes
 
     def read(name: str) -> bytes:
@@ -143,15 +159,27 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
         (folder / name).write_bytes(data)
 
 
+def _without_top_folder(entries: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+    """A bundle that was unpacked and zipped again has one around all its files."""
+    top = next((name.removesuffix(MANIFEST) for name in entries if name.endswith(f"/{MANIFEST}")), "")
+    if all(name.startswith(top) for name in entries):
+        return {name.removeprefix(top): entry for name, entry in entries.items()}
+    return entries
+
+
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The plain files. A folder's own entry, as other zip programs add, is passed over."""
+    """The plain files, without the folders and the litter that other zip programs add."""
     if len(archive.infolist()) > MAX_FILES:
         raise _Refused(f"holds more than {MAX_FILES} files: export one GPU model at a time, with --device")
     entries, seen = {}, set()
     for entry in archive.infolist():
-        name = entry.orig_filename  # `filename` is cut at a NUL
+        # `filename` is cut at a NUL. PowerShell writes backslashes, and bsdtar starts with ./
+        name = entry.orig_filename.replace("\\", "/")
+        if name == "./":
+            continue
+        name = name.removeprefix("./")
         steps = name.removesuffix("/").split("/")
-        if {"", ".", ".."} & set(steps) or {"\\", ":", "\0"} & set(name):
+        if {"", ".", ".."} & set(steps) or {":", "\0"} & set(name):
             raise _Refused(f"has the path {name!r}, which leads outside the cache: do not trust it")
         if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
             raise _Refused(f"holds {name!r} as a link or a device, and not as a file: do not trust it")
@@ -161,7 +189,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
             raise _Refused(f"holds {name!r} encrypted, or compressed by a method other than deflate: export it again")
         seen.add(name.lower())
-        if not entry.is_dir():
+        if not (name.endswith("/") or _LITTER.search(name)):
             entries[name] = entry
     return entries
 

@@ -81,9 +81,7 @@ def export(
     """Write your winners, kernels, verdicts and trial logs to one file. --device narrows it to one GPU model."""
     store, gpu = Cache(cache, strict=True), _only(device)
     counts = bundles.export_bundle(store.path, file, gpu)
-    own = [(path, winner) for path, winner in store.winners(f"{gpu.model if gpu else '*'}/*") if store.owns(path)]
-    if unbuilt := sum(not _is_built(store, variant) for variant in _kernels_of(own).values()):
-        note(f"Not built: {unbuilt} of the winners' kernels. For a strict process, run `flashgen cache build` first.")
+    _note_unbuilt(store, gpu)
     if json:
         print_json({part: counts[part] for part in _PARTS})
     else:
@@ -105,8 +103,8 @@ def import_(
     json: JsonOption = False,
 ) -> None:
     """Merge a bundle into your cache. Its kernels will run on your GPU, so import only what you trust."""
-    store = Cache(cache)
-    tally = bundles.import_bundle(store.path, file, _only(device), max_bytes=max_mib * MIB, replace=replace)
+    store, gpu = Cache(cache, strict=True), _only(device)
+    tally = bundles.import_bundle(store.path, file, gpu, max_bytes=max_mib * MIB, replace=replace)
     if json:
         print_json(tally)
     else:
@@ -114,6 +112,9 @@ def import_(
         print_table(None, [(words, ", ".join(fates[part]) or "none") for part, words in _PARTS.items()])
     if kept := tally["winners"]["kept"]:
         note(f"Kept {kept} of your winners over the bundle's: --replace takes the bundle's.")
+    if gpu and not tally["winners"]:
+        note(f"warning: {file} has no winner for {gpu.name}: leave out --device to take those of every model.")
+    _note_unbuilt(store, gpu)
     note(f"Cache: {store.path}")
 
 
@@ -178,6 +179,13 @@ def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str],
         else:
             note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
     return wanted
+
+
+def _note_unbuilt(strict: Cache, gpu: Gpu | None) -> None:
+    """Those of another flashgen's templates are among them."""
+    own = [(path, winner) for path, winner in strict.winners(f"{gpu.model if gpu else '*'}/*") if strict.owns(path)]
+    if unbuilt := sum(not _is_built(strict, variant) for variant in _kernels_of(own).values()):
+        note(f"Not built: {unbuilt} of the winners' kernels. For a strict process, run `flashgen cache build` first.")
 
 
 def _is_built(strict: Cache, variant: Variant) -> bool:

@@ -133,7 +133,7 @@ def test_a_disk_that_fills_leaves_no_record_without_its_cubin(theirs, ours, move
 
 
 def test_a_failed_export_leaves_the_old_file(theirs, bundle, monkeypatch, tmp_path):
-    bundle.write_text("old")
+    bundle.write_text("PK, and cut short")
     with pytest.raises(CacheError, match="nothing to export"):
         export_bundle(theirs.path, bundle)
     fill(theirs)
@@ -147,7 +147,57 @@ def test_a_failed_export_leaves_the_old_file(theirs, bundle, monkeypatch, tmp_pa
         export_bundle(theirs.path, bundle)
     with pytest.raises(ArgumentError, match="not a file"):
         export_bundle(theirs.path, tmp_path)
-    assert snapshot(tmp_path) == before and bundle.read_text() == "old"
+    assert snapshot(tmp_path) == before and bundle.read_text() == "PK, and cut short"
+
+
+def test_export_replaces_only_a_bundle(theirs, bundle, tmp_path):
+    fill(theirs)
+    notes, project = tmp_path / "notes.txt", tmp_path / "project.zip"
+    notes.write_text("mine")
+    with zipfile.ZipFile(project, "w") as archive:
+        archive.write(notes)
+    before = snapshot(tmp_path)
+    for path in notes, project:
+        with pytest.raises(ArgumentError, match="is not a bundle"):
+            export_bundle(theirs.path, path)
+    assert snapshot(tmp_path) == before
+    bundle.touch()
+    assert export_bundle(theirs.path, bundle) == export_bundle(theirs.path, bundle)
+
+
+@pytest.mark.parametrize(
+    ("top", "slash", "extras"),
+    [
+        ("kernels/", "/", ["kernels/", "kernels/.DS_Store", "__MACOSX/", f"__MACOSX/kernels/._{MANIFEST}"]),
+        ("my kernels/", "\\", ["my kernels/winners/", "my kernels/Thumbs.db"]),
+        ("./", "/", ["./", "./kernels/", "./._kernels"]),
+        ("home/me/kernels/", "/", ["home/", "home/me/"]),
+    ],
+    ids=["finder", "powershell", "bsdtar", "zip"],
+)
+def test_a_bundle_that_was_zipped_again_imports(theirs, ours, bundle, tmp_path, top, slash, extras):
+    fill(theirs)
+    export_bundle(theirs.path, bundle)
+    with zipfile.ZipFile(bundle) as archive, zipfile.ZipFile(tmp_path / "again.zip", "w") as again:
+        for name, data in [
+            *((name, b"") for name in extras),
+            *((top + n, archive.read(n)) for n in archive.namelist()),
+        ]:
+            again.writestr(name.replace("/", slash), data)
+    import_bundle(ours.path, tmp_path / "again.zip")
+    assert snapshot(ours.path) == snapshot(theirs.path)
+
+
+def test_a_bundle_in_a_zip_or_unpacked_gets_its_remedy(theirs, ours, bundle, tmp_path):
+    fill(theirs)
+    export_bundle(theirs.path, bundle)
+    with zipfile.ZipFile(tmp_path / "artifact.zip", "w") as outer, zipfile.ZipFile(bundle) as archive:
+        outer.write(bundle, bundle.name)
+        archive.extractall(tmp_path / "unpacked")
+    with pytest.raises(CacheError, match="unzip it, and import 'bundle"):
+        import_bundle(ours.path, tmp_path / "artifact.zip")
+    with pytest.raises(ArgumentError, match="zip the folder"):
+        import_bundle(ours.path, tmp_path / "unpacked")
 
 
 def test_export_leaves_a_damaged_kernel_out_and_says_so(theirs, ours, move):
@@ -175,7 +225,7 @@ def link(name):
     return entry
 
 
-OUTSIDE = "../escaped", "kernels/../../escaped", "kernels\\..\\..\\escaped", "C:/escaped", "./escaped"
+OUTSIDE = "../escaped", "kernels/../../escaped", "kernels\\..\\..\\escaped", "C:/escaped", "./../escaped"
 BAD = {
     **{name: ("leads outside", lambda path, good, name=name: write(path, [*good, (name, b"")])) for name in OUTSIDE},
     "absolute": ("leads outside", lambda path, good: write(path, [*good, (str(path.with_name("escaped")), b"")])),

@@ -99,6 +99,8 @@ def test_export_and_import_say_what_they_did(flashgen, caches, tmp_path):
         "present": 1,
         "replaced": 1,
     }
+    assert "flashgen cache build" in err
+    assert "no winner for NVIDIA H100" in flashgen("cache import b.zip --cache other --device emu:h100").err
     truncate(tmp_path / "b.zip")
     status, _, err = flashgen("cache import b.zip --cache third")
     assert (status, len(err.splitlines())) == (1, 1) and not (tmp_path / "third").exists()

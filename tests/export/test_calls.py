@@ -58,6 +58,12 @@ def test_a_bad_argument_is_named_and_queues_nothing(tmp_path):
         assert (library.run(args), words in library.error) == (status, True), (field, library.error)
         assert recorder.take() == THREAD.contexts == []
 
+    for grown in {"seqlen_q": 9}, {"heads": 8, "kv_heads": 4}:  # after the strides were set
+        args = with_addresses(library, library.args(batch=2, seqlen_q=8))
+        for name, value in grown.items():
+            setattr(args, name, value)
+        assert library.run(args) == "LAYOUT" and "o is written, and its rows overlap" in library.error
+
     args = good()
     args.lse, args.q_stride.batch = None, 3  # there is only one batch
     assert library.run(args) == "OK" and len(recorder.take()) == 2

@@ -9,6 +9,7 @@ import pytest
 from flashgen.emulator import encode_tensor_map
 from flashgen.errors import ArgumentError
 from flashgen.export import bundle
+from flashgen.export.arrays import MAX_STRIDE
 from flashgen.gpus import GPUS
 from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides, families, variants
 from flashgen.kernels.append import plan_append
@@ -65,6 +66,14 @@ def draw(library, variant, rng):
     for name, array in library.arrays.items():
         if name == "table":
             args.table_stride = size()
+        elif name in ("o", "dq", "dk", "dv") or (name in ("k", "v") and variant.kind.kvcache):
+            shape, step = (1, *array.shape_for(args))[-4:], 16 * (4 + size(4))
+            for axis in rng.sample(range(3), 3):  # what is written may not overlap itself
+                sign = rng.choice((1, 1, -1)) if variant.strided else 1
+                setattr(getattr(args, stride_field(name)), Strides._fields[axis], sign * step)
+                step = step * max(shape[axis], 1) + 16 * rng.randrange(3)
+                if (step >= 2**39 and not variant.strided) or step > MAX_STRIDE:
+                    return draw(library, variant, rng)
         elif array.strided:
             strides = getattr(args, stride_field(name))
             for axis, _ in strides._fields_:

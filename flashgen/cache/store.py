@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 from flashgen import resources
 from flashgen.cache import binaries, files, winners
-from flashgen.cache.layout import CHECK_DIGITS
+from flashgen.cache.layout import CHECK_DIGITS, part_of
 from flashgen.cache.trials import TrialLog
 from flashgen.cache.winners import Winner
 from flashgen.compiler import Binary, binary_key, compile_source
@@ -71,6 +71,12 @@ class Cache:
 
     def build_kernel(self, variant: Buildable) -> Binary:
         return self.build(variant.source, variant.gpu.target, str(variant.config["family"]), variant.config)
+
+    def would_rebuild(self, path: Path) -> bool:
+        """Whether a file belongs to a kernel of this folder that fails its checksums."""
+        path = path.resolve()
+        inside = path.is_relative_to(self.path) and part_of(path.relative_to(self.path).as_posix()) == "kernels"
+        return inside and not binaries.vouched(binaries.read(self.path, path.stem))
 
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
         """The configs of the attention kernels on disk, of whatever class."""

@@ -41,10 +41,11 @@ def problems_for(edit: EditedSource, options: ProblemOptions, gpu: Gpu) -> list[
     implied: dict[str, Any] = {name: value for name, value in edit.fields.items() if value}
     if "window" in implied:
         implied["window"] = "{}:{}".format(*implied["window"])
-    if edit.group > 1:
-        given = options.values()
-        kv_heads = given["heads"][0] // edit.group if "heads" in given else given.get("kv_heads", [_KV_HEADS])[0]
-        implied |= {"kv_heads": kv_heads or 1, "heads": kv_heads * edit.group}
     spelt = {name: value if value is True else str(value) for name, value in implied.items()}
     missing: dict[str, Any] = {name: value for name, value in spelt.items() if getattr(options, name) is None}
-    return dataclasses.replace(options, **missing).problems(gpu)
+    filled, given = dataclasses.replace(options, **missing), options.values()
+    if edit.group == 1 or {"heads", "kv_heads"} <= given.keys():
+        return filled.problems(gpu)
+    counts = given.get("heads") or [count * edit.group for count in given.get("kv_heads", [_KV_HEADS])]
+    each = (dataclasses.replace(filled, heads=str(count), kv_heads=str(count // edit.group or 1)) for count in counts)
+    return [problem for one in each for problem in one.problems(gpu)]

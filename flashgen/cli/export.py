@@ -22,7 +22,8 @@ from flashgen.cli.options import (
 from flashgen.cli.output import note, print_json
 from flashgen.devices import Device, open_device
 from flashgen.errors import ArgumentError, KernelError
-from flashgen.export import Folder, bundle, check_name
+from flashgen.export import Folder, bundle, check_name, exported_for
+from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import build_edit
@@ -46,14 +47,16 @@ def export(
     check_name(name)
     edit, store, knobs = EditedSource.read(source) if source else None, Cache(cache), parsing.pins(pins)
     opened = open_device(device_for(edit, device) if edit else chosen_device(device))
-    problem, *others = problems_for(edit, options, opened.gpu) if edit else options.problems(opened.gpu)
+    (problem, *others), knobs = (
+        _edit_sizes(edit, options, opened.gpu, knobs) if edit else (options.problems(opened.gpu), knobs)
+    )
     if others:
         raise ArgumentError("export writes one kernel: give one value for each option, not a list")
     if edit:
         choice = Choice(edit.variant(problem, opened.gpu, knobs), build_edit(edit, store), "pinned")
     else:
         choice = look_up(problem, opened.gpu, store, knobs)
-    variant, folder = choice.variant, Folder(output.expanduser(), name, force)
+    variant, folder = choice.variant, Folder(output.expanduser(), name, force, source)
     files = bundle(name, variant, problem, choice.binary, copy_binary(opened, store))
     folder.check(files)
 
@@ -72,7 +75,7 @@ def export(
         "origin": choice.origin,
         "check": dataclasses.asdict(verdict),
     }
-    paths = folder.write(files, about, source)
+    paths = folder.write(files, about)
 
     if (variant.width, variant.value_width) != (problem.head_dim, problem.value_dim):
         note(
@@ -86,6 +89,20 @@ def export(
             f"It passed the gate on {'the emulator' if verdict.on == 'emulator' else 'this GPU'}. Written to {output}:"
         )
         print("  " + " ".join(path.name for path in paths))
+
+
+def _edit_sizes(
+    edit: EditedSource, options: ProblemOptions, gpu: Gpu, pins: dict[str, object]
+) -> tuple[list[Problem], dict[str, object]]:
+    """The problems and the pins. They become the launcher's defaults, so no window or cap is made up."""
+    if not options.values() and (earlier := exported_for(Path(edit.path))):
+        problem, config = earlier
+        return [problem], config | pins if edit.config.items() <= config.items() else pins
+    if missing := [f"--{name}" for name in ("window", "softcap") if edit.fields[name] and not getattr(options, name)]:
+        raise ArgumentError(
+            f"{edit.path} does not hold the value that the launcher needs: give {' and '.join(missing)}"
+        )
+    return problems_for(edit, options, gpu), pins
 
 
 def _whole_gate(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:

@@ -86,7 +86,7 @@ def verify(
         raise ArgumentError(
             f"--all checks the stored winners as they are: leave out {'--set' if pins else '--source'} or --all"
         )
-    store, knobs = Cache(cache), parsing.pins(pins)
+    store, knobs = Cache(cache, strict=False if source else None), parsing.pins(pins)
     if source:
         checks = _check_edit(EditedSource.read(source), store, options, device, knobs)
     else:

@@ -1,22 +1,26 @@
 """Writing an export without losing anyone's work. NAME.flashgen.json lists the checksum of each file as written."""
 
 import contextlib
-import hashlib
 import json
 import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from flashgen.cache.binaries import checksum
 from flashgen.errors import ArgumentError
+from flashgen.problem import Problem
 
 _SUFFIX = ".flashgen.json"
 _SHARED = "CMakeLists.txt"  # by every export in the folder
 
 
 class Folder:
-    def __init__(self, path: Path, name: str, force: bool = False) -> None:
-        self._path, self._manifest, self._force = path, name + _SUFFIX, force
+    """If the user's edited `source` is one of the files, it stays the user's: it is not written, and a later export
+    does not take it for its own."""
+
+    def __init__(self, path: Path, name: str, force: bool = False, source: Path | None = None) -> None:
+        self._path, self._manifest, self._force, self._source = path, name + _SUFFIX, force, source
 
     def check(self, files: Mapping[str, bytes]) -> None:
         """Raises unless each file is absent, is what would be written, or is as the last export left it."""
@@ -31,7 +35,7 @@ class Folder:
         edited: list[str] = []
         for name, data in files.items():
             path = self._path / name
-            if not _is_there(path) or _holds(path, {_checksum(data), *self._known(name)}):
+            if not _is_there(path) or self._is_source(name) or _holds(path, {checksum(data), *self._known(name)}):
                 continue
             (edited if name in (written or {}) else foreign).append(name)
         if (edited or foreign) and not self._force:
@@ -39,16 +43,14 @@ class Folder:
             listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in causes.items() if names)
             raise ArgumentError(f"exporting to {self._path} would overwrite {listed}: use another -o, or pass --force")
 
-    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any], source: Path | None = None) -> list[Path]:
-        """No file is replaced until all have been written. If the user's edited `source` is one of them, it stays the
-        user's: a later export does not take it for its own."""
+    def write(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> list[Path]:
+        """No file is replaced until all have been written."""
         self.check(files)
-        users = [name for name in files if source and source.resolve() == (self._path / name).resolve()]
-        checksums = {name: None if name in users else _checksum(data) for name, data in files.items()}
+        checksums = {name: None if self._is_source(name) else checksum(data) for name, data in files.items()}
         manifest = json.dumps({**about, "sha256": checksums}, indent=1) + "\n"
         every = {**files, self._manifest: manifest.encode()}
-        changed = [name for name, data in every.items() if not _holds(self._path / name, {_checksum(data)})]
-        drafts = {name: self._path / f".{uuid.uuid4().hex}.tmp" for name in changed}
+        changed = [name for name, data in every.items() if not _holds(self._path / name, {checksum(data)})]
+        drafts = {name: self._path / f".{uuid.uuid4().hex}.tmp" for name in changed if not self._is_source(name)}
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             for name, draft in drafts.items():
@@ -63,13 +65,22 @@ class Folder:
                     draft.unlink()
         return [self._path / name for name in every]
 
+    def _is_source(self, name: str) -> bool:
+        path = self._path / name
+        return self._source is not None and path.suffix == ".cu" and self._source.resolve() == path.resolve()
+
     def _known(self, name: str) -> list[object]:
         manifests = self._path.glob(f"*{_SUFFIX}") if name == _SHARED else [self._path / self._manifest]
         return [str((_checksums(manifest) or {}).get(name)) for manifest in manifests]
 
 
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def exported_for(source: Path) -> tuple[Problem, dict[str, object]] | None:
+    """The problem and the config of the export that a .cu file is part of."""
+    try:
+        about = json.loads(source.with_suffix(_SUFFIX).read_bytes())
+        return Problem(**about["problem"]), dict(about["config"])
+    except (OSError, ValueError, TypeError, KeyError, ArgumentError):
+        return None
 
 
 def _is_there(path: Path) -> bool:
@@ -78,7 +89,7 @@ def _is_there(path: Path) -> bool:
 
 def _holds(path: Path, checksums: Collection[object]) -> bool:
     try:
-        return _checksum(path.read_bytes()) in checksums
+        return checksum(path.read_bytes()) in checksums
     except OSError:
         return False
 

@@ -15,14 +15,13 @@ from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
 
 _SUMMARY = re.compile(
-    r"^// *(?P<kind>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]+)); "
-    r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\w+) *$",
-    re.MULTILINE,
+    r"\b(?P<kind>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]+)); "
+    r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\w+)"
 )
 _SWITCHES = "causal", "alibi", "sinks", "varlen", "kvcache", "backward"
 # The source holds neither the window nor the cap, so these stand in until a caller names its own.
 _WINDOW, _SOFTCAP = (1023, 0), 50.0
-_AGAIN = "write it again with `flashgen inspect -o FILE`"
+_AGAIN = "write a new file with `flashgen inspect -o NEW.cu`"
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,10 @@ class EditedSource:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"source is a {type(path).__name__}: pass the path of a .cu file")
         name, text = os.fspath(path), _read_text(os.fspath(path))
-        if (summary := _SUMMARY.search(text)) is None:
+        comments = " ".join(
+            re.findall(r"//(.*)", text)
+        )  # a formatter may have wrapped the line, or joined it to another
+        if (summary := _SUMMARY.search(" ".join(comments.split()))) is None:
             raise ArgumentError(
                 f"{name} does not say which kernel it is: put back its second line, which looks like "
                 f"`// fp16-d64-causal; mma block_m=64 ...; sm_80`, or {_AGAIN}"

@@ -75,6 +75,29 @@ def test_an_edited_source_is_exported_and_stays_the_users(flashgen, open_gate):
         assert Path("copy/attn.cu").read_text() == text
 
 
+def test_a_source_in_the_folder_keeps_the_bytes_that_its_editor_gave_it(flashgen, open_gate):
+    assert flashgen(EXPORT).status == 0
+    source = Path("out/attn.cu")
+    source.write_bytes(edited := ("// caf\xe9\n" + source.read_text()).replace("\n", "\r\n").encode("cp1252"))
+    for force in "", "--force":
+        assert flashgen(f"export --name attn -o out --source {source} {force}").status == 0
+        assert source.read_bytes() == edited
+
+
+def test_exporting_an_edit_makes_up_no_default_of_the_launcher(flashgen, open_gate):
+    first = flashgen(f"{EXPORT} --top-left --window 9 --softcap 30 --json").json
+    launcher = Path("out/attn.c").read_text()
+    again = flashgen("export --name attn -o out --source out/attn.cu --json").json
+    assert (again["problem"], again["config"]) == (first["problem"], first["config"])
+    assert Path("out/attn.c").read_text() == launcher
+
+    Path("out/attn.cu").rename("k.cu")
+    status, _, err = flashgen("export --name attn -o other --source k.cu")
+    assert status == 2 and "give --window and --softcap" in err
+    assert flashgen("export --name attn -o other --source k.cu --window 5 --softcap 3").status == 0
+    assert ".softcap = 3.0" in Path("other/attn.c").read_text()
+
+
 def test_a_kernel_that_fails_the_gate_is_not_exported(flashgen, monkeypatch):
     monkeypatch.setattr(store, "compile_source", lambda *given: compile_with_fault("wrong", *given))
     monkeypatch.setattr("flashgen.cli.export.copy_binary", lambda *given: store.Binary("", "", "", b"", ""))

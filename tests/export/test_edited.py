@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from flashgen.cache import Cache
 from flashgen.checking import verdicts
 from flashgen.cli.edits import problems_for
 from flashgen.cli.options import ProblemOptions
-from flashgen.errors import ArgumentError, CompileError, KernelError
+from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import families, variants
 from flashgen.kernels.edited import EditedSource
@@ -90,7 +91,7 @@ def test_a_compile_error_is_placed_at_its_line(flashgen):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("// fp16-d16", "// a note: fp16-d16", "k.cu does not say which kernel it is"),
+        ("// fp16-d16-causal;", "// a note:", "k.cu does not say which kernel it is"),
         ("BLOCK_N = 32", "BLOCK_N = 64", "k.cu:{line}: BLOCK_N is 64 where flashgen wrote 32"),
         ("THREADS = 64", "THREADS=2 * 64", "k.cu:{line}: THREADS is 2 * 64"),
         ("block_n=32", "block_n=64", "BLOCK_N is 32 where flashgen wrote 64"),
@@ -143,6 +144,16 @@ def test_comments_spacing_and_encoding_are_the_users_own(flashgen):
     assert edit.text == "// a licence\n" + text and PINS.items() <= edit.variant(PROBLEM, GPUS["a100"]).config.items()
 
 
+@pytest.mark.parametrize("width", [40, 80, 400])
+def test_a_formatter_may_reflow_the_first_comment(flashgen, width):
+    write()
+    before = EditedSource.read("k.cu")
+    *comments, code = before.text.split("\n", 2)
+    lines = textwrap.wrap(" ".join(line[3:] for line in comments), width, break_on_hyphens=False)
+    Path("k.cu").write_text("".join(f"// {line}\t\n" for line in lines) + code)
+    assert dataclasses.replace(EditedSource.read("k.cu"), text=before.text) == before
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -165,12 +176,31 @@ def test_every_source_names_its_own_variant(flashgen, fields):
             assert edit.variant(problem, gpu, {"splits": 3}).splits == 3
 
 
+def test_either_list_of_head_counts_follows_the_files_group(flashgen):
+    write(problem=dataclasses.replace(PROBLEM, heads=4, kvcache=True))
+    for options in ProblemOptions(heads="4,8"), ProblemOptions(kv_heads="1,2"):
+        problems = problems_for(EditedSource.read("k.cu"), options, GPUS["a100"])
+        assert [(problem.heads, problem.kv_heads) for problem in problems] == [(4, 1), (8, 2)]
+
+
+def test_verify_builds_an_edit_for_a_strict_process(flashgen, open_gate, monkeypatch):
+    monkeypatch.setenv("FLASHGEN_STRICT", "1")
+    write()
+    with pytest.raises(CacheError, match="run `flashgen verify --source k"):
+        load()
+    assert flashgen("verify --source k.cu").status == 0
+    assert load().origin == "pinned"
+
+
 def test_a_source_from_the_cache_loads(flashgen, caches, monkeypatch):
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")
     original = package.load(PROBLEM, config=PINS)
     (stored,) = caches[0].path.glob("kernels/mma-*.cu")
     assert load(source=stored).cubin == original.cubin
     assert load(source=stored, cache=Cache(caches[0].path, strict=True)).config == original.config
+    stored.write_text(edited := stored.read_text() + "// mine\n")
+    status, _, err = flashgen(f"verify --source {stored}")
+    assert status == 2 and "move it to another folder" in err and stored.read_text() == edited
 
 
 @pytest.mark.slow

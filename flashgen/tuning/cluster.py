@@ -21,6 +21,7 @@ from flashgen.tuning.stations import Site, Station
 
 CONNECT_SECONDS = 10.0
 START_SECONDS = 60.0  # for a scheduler's file, and then for its first worker
+NOTICE_SECONDS = 5.0
 ANSWER_SECONDS = 60.0  # a worker that is silent for this long is lost
 SCOUT_SECONDS = 1.0  # between looks for new workers
 _MAX_GREETINGS = 64
@@ -59,13 +60,27 @@ def connect(address: str) -> Iterator["Cluster"]:
         log.setLevel(level)
 
 
+class _Patience:
+    """A wait of START_SECONDS. Once it is longer than a cluster takes to start, it says what it is for."""
+
+    def __init__(self, awaited: str) -> None:
+        self._start, self._unsaid = time.monotonic(), awaited
+
+    def lasts(self) -> bool:
+        waited = time.monotonic() - self._start
+        if self._unsaid and NOTICE_SECONDS < waited < START_SECONDS:
+            _warn(f"waiting up to {START_SECONDS:.0f} s for {self._unsaid}")
+            self._unsaid = ""
+        return waited < START_SECONDS
+
+
 def _address_in(path: Path) -> str:
-    end = time.monotonic() + START_SECONDS
+    patience = _Patience(f"{path} to name a scheduler")
     while True:
         try:
             return str(json.loads(path.read_bytes())["address"])
         except (OSError, ValueError, TypeError, KeyError) as error:
-            if time.monotonic() > end:
+            if not patience.lasts():
                 raise ArgumentError(
                     f"{path} names no scheduler ({_brief(error)}): write it with `dask scheduler --scheduler-file`"
                 ) from None
@@ -82,9 +97,9 @@ class Cluster:
 
     def first_stations(self) -> list[Station]:
         """The workers that are there now, or else the first to come."""
-        end = time.monotonic() + START_SECONDS
+        patience = _Patience(f"a worker to join {self._address}")
         stations = self.arrivals()
-        while self._greetings or (not self._seen and time.monotonic() < end):
+        while self._greetings or (not self._seen and patience.lasts()):
             awaited: list[Future[Any]] = [*self._greetings.values()] or [self._scouting]
             wait(awaited, ANSWER_SECONDS)
             stations += self.arrivals()

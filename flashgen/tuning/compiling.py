@@ -1,18 +1,34 @@
 """Compiling ahead of the timer. NVRTC releases the GIL, so threads are enough."""
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 from flashgen.compiler import Binary, compile_source
 from flashgen.errors import CompileError
 from flashgen.kernels import Variant
 
 COMPILE_SECONDS = 120.0
+MAX_THREADS = 8
+
+_searching: set[int] = set()  # the threads that run a search
 
 
 def compile_threads() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+    """For one search. Those that run side by side in this process divide its cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // max(len(_searching), 1), 1), MAX_THREADS)
+
+
+@contextlib.contextmanager
+def sharing_cores() -> Iterator[None]:
+    _searching.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _searching.discard(threading.get_ident())
 
 
 class Compilation:

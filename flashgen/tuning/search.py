@@ -19,7 +19,7 @@ from flashgen.gpus import GIB, Gpu
 from flashgen.kernels import Variant, default_variant, describe, stored_variant, variants
 from flashgen.kernels.copy import COPY_NAME, copy_source
 from flashgen.problem import Problem
-from flashgen.tuning.compiling import Compilation, compile_threads
+from flashgen.tuning.compiling import Compilation, compile_threads, sharing_cores
 from flashgen.tuning.judges import Built, Ranking, judge_for
 from flashgen.version import __version__
 
@@ -62,7 +62,7 @@ class Search:
         """Search until there are that many trials in all, or the time is up, and store the winner."""
         end = time.monotonic() + (math.inf if seconds is None else seconds)
         self._planned = max(min(trials or len(self._ranked), len(self._ranked)), len(self._trials))
-        with self._worker:
+        with self._worker, sharing_cores():
             self._progress("compiling the default")
             default = default_variant(self._problem, self._device.gpu, self._cache.build_kernel)
             self._tolerates_flaws = default[1].flaw is not None  # there must still be a winner
@@ -96,7 +96,7 @@ class Search:
         pending: collections.deque[Compilation] = collections.deque()
         try:
             while time.monotonic() < end:
-                room = min(compile_threads(), self._planned - len(self._trials)) - len(pending)
+                room = max(min(compile_threads(), self._planned - len(self._trials)) - len(pending), 0)
                 pending.extend(map(Compilation, itertools.islice(iter(self._proposer.propose, None), room)))
                 if not pending:
                     break

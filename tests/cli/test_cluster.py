@@ -80,6 +80,14 @@ def test_a_scheduler_that_does_not_answer_gets_one_line(flashgen, monkeypatch):
             assert status == 1 and len(err.splitlines()) == 1 and f"no Dask scheduler answers at {address}" in err
 
 
+def test_a_long_wait_says_once_what_it_is_for(flashgen, monkeypatch):
+    for name, seconds in {"START_SECONDS": 0.3, "NOTICE_SECONDS": 0, "SCOUT_SECONDS": 0.01}.items():
+        monkeypatch.setattr(cluster, name, seconds)
+    status, _, err = flashgen("tune --scheduler typo.json")
+    waiting, error = err.splitlines()
+    assert status == 2 and waiting.endswith("for typo.json to name a scheduler") and "names no scheduler" in error
+
+
 def test_a_scheduler_needs_an_address_dask_and_no_device(flashgen, monkeypatch):
     assert "--scheduler is empty" in flashgen("tune --scheduler ''").err
     monkeypatch.setattr(cluster, "START_SECONDS", -1)

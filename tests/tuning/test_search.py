@@ -8,10 +8,11 @@ import pytest
 import flashgen
 from flashgen.checking import Verdict
 from flashgen.compiler import compile_source
+from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, DeviceMemoryError, FlashgenWarning, KernelError
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
-from flashgen.tuning import compiling, judges, search
+from flashgen.tuning import LocalStation, compiling, judges, search
 from tests.cache.records import GPU, PROBLEM, empty_caches, only, winner
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -170,3 +171,24 @@ def test_bad_arguments_are_refused_before_anything_is_written(cache, problem, op
     with pytest.raises(error, match=words):
         flashgen.tune(problem, device="emu:a100", cache=cache.path, **options)
     assert not cache.path.exists()
+
+
+def test_searches_side_by_side_divide_the_cores(cache, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(12))
+    meeting, shares = threading.Barrier(4), []
+
+    def verify(worker, cache, device, *rest):
+        meeting.wait(60)
+        shares.append(compiling.compile_threads())
+        meeting.wait(60)
+        return Verdict(True, "full", device.executor)
+
+    tune(cache, trials=1)
+    monkeypatch.setattr(search, "verify", verify)
+    job = PROBLEM, cache, 1, None, lambda progress: None
+    threads = [threading.Thread(target=LocalStation(open_device("emu:a100")).search, args=job) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert shares == [3] * 4 and compiling.compile_threads() == 8

@@ -82,4 +82,7 @@ def _read(log: TrialLog) -> tuple[list[Trial], list[str]]:
         latest[label(trial.config)] = trial
     damaged = sum(bool(line.strip()) for line in (files.read(log.path) or b"").splitlines()) - len(lines)
     counts = {"Damaged lines of the log": damaged, "Earlier trials, of other templates or on another GPU,": lapsed}
-    return list(latest.values()), [f"{what} left out: {count}." for what, count in counts.items() if count > 0]
+    notes = [f"{what} left out: {count}." for what, count in counts.items() if count > 0]
+    if (gpus := len({trial.serial for trial in latest.values()} - {""})) > 1:
+        notes.append(f"These times are from {gpus} GPUs of this model, as after an import, and may not compare.")
+    return list(latest.values()), notes

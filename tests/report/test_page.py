@@ -141,8 +141,6 @@ def test_damage_is_named_and_the_rest_is_shown(cache, report, flashgen):
     [
         {"time_ms": 5e-324},
         {"time_ms": 1e308, "timing": float("nan"), "versions": [], "cubin_sha256": []},
-        {"gpu": dataclasses.replace(GPU, clock_ghz=0)},
-        {"gpu": dataclasses.replace(GPU, clock_ghz="fast")},
         {"gpu": dataclasses.replace(GPU, l2_bytes=[])},
     ],
 )
@@ -152,6 +150,16 @@ def test_absurd_figures(cache, flashgen, changes):
     cache.trial_log(PROBLEM, GPU, "hardware").append(*(trial(ms, block_n=n) for n, ms in enumerate(times)))
     assert len(flashgen("report --json").json["searches"][0]["knobs"]) == 1
     assert len(Page()["circle"]) == 4
+
+
+@pytest.mark.parametrize("clock", [0, "fast"])
+def test_a_record_whose_gpu_has_no_clock_is_damaged(cache, flashgen, clock):
+    cache.store_winner(winner())
+    record = only(cache.path, "*.json")
+    fields = json.loads(record.read_text())
+    record.write_text(json.dumps(fields | {"gpu": fields["gpu"] | {"clock_ghz": clock}}))
+    found = flashgen("report --json").json
+    assert found["searches"] == [] and "is damaged" in found["warnings"][0]
 
 
 def test_lapsed_trials_are_left_out_and_a_rejected_finalist_has_no_time(cache, flashgen):
@@ -206,3 +214,12 @@ def test_a_page_holds_only_so_many_sources(cache, report, monkeypatch):
     cache.store_winner(winner(OTHER, block_n=64))
     page = report()
     assert len(page["pre"]) == 1 and "give its problem's options" in page[".source"][1]
+
+
+def test_times_from_two_gpus_are_said_to_be(flashgen, caches):
+    log = caches[0].trial_log(PROBLEM, GPU, "hardware")
+    log.append(trial(2.0, serial="a"), trial(1.0, serial="a", stages=2))
+    assert flashgen("report --json").json["searches"][0]["notes"] == []
+    log.append(trial(1.5, serial="b", block_m=64))
+    (note,) = flashgen("report --json").json["searches"][0]["notes"]
+    assert "from 2 GPUs" in note

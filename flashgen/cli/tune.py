@@ -107,7 +107,7 @@ def _stations(
         names = device_names(text) if names_several(text) else [chosen_device(device)]
         yield [LocalStation(open_device(name)) for name in names], list
     else:
-        with cluster.connect(scheduler) as workers:
+        with cluster.connect(scheduler, note) as workers:
             yield workers.first_stations(), workers.arrivals
 
 

@@ -28,10 +28,10 @@ _MAX_GREETINGS = 64
 
 
 @contextlib.contextmanager
-def connect(address: str) -> Iterator["Cluster"]:
-    """`address` may be the .json file that `dask scheduler --scheduler-file` writes."""
+def connect(address: str, say: Callable[[str], None]) -> Iterator["Cluster"]:
+    """`address` may be the .json file that `dask scheduler --scheduler-file` writes. `say` hears of long waits."""
     if address.endswith(".json"):
-        address = _address_in(Path(address))
+        address = _address_in(Path(address), say)
     if not address.strip():  # Dask would start a cluster of its own
         raise ArgumentError("--scheduler is empty: give the scheduler's address, such as tcp://head-node:8786")
     try:
@@ -51,7 +51,7 @@ def connect(address: str) -> Iterator["Cluster"]:
             ) from None
         pool = ThreadPoolExecutor(_MAX_GREETINGS)
         try:
-            yield Cluster(client, address, pool)
+            yield Cluster(client, address, pool, say)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             with contextlib.suppress(Exception):  # the scheduler may be gone
@@ -63,19 +63,19 @@ def connect(address: str) -> Iterator["Cluster"]:
 class _Patience:
     """A wait of START_SECONDS. Once it is longer than a cluster takes to start, it says what it is for."""
 
-    def __init__(self, awaited: str) -> None:
-        self._start, self._unsaid = time.monotonic(), awaited
+    def __init__(self, awaited: str, say: Callable[[str], None]) -> None:
+        self._start, self._unsaid, self._say = time.monotonic(), awaited, say
 
     def lasts(self) -> bool:
         waited = time.monotonic() - self._start
         if self._unsaid and NOTICE_SECONDS < waited < START_SECONDS:
-            _warn(f"waiting up to {START_SECONDS:.0f} s for {self._unsaid}")
+            self._say(f"Waiting up to {START_SECONDS:.0f} s for {self._unsaid}")
             self._unsaid = ""
         return waited < START_SECONDS
 
 
-def _address_in(path: Path) -> str:
-    patience = _Patience(f"{path} to name a scheduler")
+def _address_in(path: Path, say: Callable[[str], None]) -> str:
+    patience = _Patience(f"{path} to name a scheduler", say)
     while True:
         try:
             return str(json.loads(path.read_bytes())["address"])
@@ -88,8 +88,8 @@ def _address_in(path: Path) -> str:
 
 
 class Cluster:
-    def __init__(self, client: Any, address: str, pool: ThreadPoolExecutor) -> None:
-        self._client, self._address, self._pool = client, address, pool
+    def __init__(self, client: Any, address: str, pool: ThreadPoolExecutor, say: Callable[[str], None]) -> None:
+        self._client, self._address, self._pool, self._say = client, address, pool, say
         self._seen: set[str] = set()
         self._sites: dict[str, Site] = {}  # of the usable workers that are still there
         self._greetings: dict[str, Future[Site]] = {}
@@ -97,7 +97,7 @@ class Cluster:
 
     def first_stations(self) -> list[Station]:
         """The workers that are there now, or else the first to come."""
-        patience = _Patience(f"a worker to join {self._address}")
+        patience = _Patience(f"a worker to join {self._address}", self._say)
         stations = self.arrivals()
         while self._greetings or (not self._seen and patience.lasts()):
             awaited: list[Future[Any]] = [*self._greetings.values()] or [self._scouting]

@@ -85,7 +85,11 @@ def test_a_long_wait_says_once_what_it_is_for(flashgen, monkeypatch):
         monkeypatch.setattr(cluster, name, seconds)
     status, _, err = flashgen("tune --scheduler typo.json")
     waiting, error = err.splitlines()
-    assert status == 2 and waiting.endswith("for typo.json to name a scheduler") and "names no scheduler" in error
+    assert (
+        status == 2
+        and waiting == "Waiting up to 0 s for typo.json to name a scheduler"
+        and "names no scheduler" in error
+    )
 
 
 def test_a_scheduler_needs_an_address_dask_and_no_device(flashgen, monkeypatch):

@@ -28,7 +28,7 @@ def rehearse(folder, *arguments, sanitizer=None, peers=False, **options):
     if sanitizer:
         (tools / "compute-sanitizer").write_text(f"#!/bin/sh\n{sanitizer}\n")
         (tools / "compute-sanitizer").chmod(0o755)
-    variables = {**environment(gpus=1, l2_bytes=1024, **options), "PATH": str(tools), "CUDA_HOME": str(folder)}
+    variables = {**environment(gpus=1, l2_bytes=1024, sms=4, **options), "PATH": str(tools), "CUDA_HOME": str(folder)}
     if peers:
         variables["PYTHONPATH"] = os.pathsep.join([str(DOUBLES), variables["PYTHONPATH"]])
     done = subprocess.run([sys.executable, SCRIPT, folder, "--tiny", *arguments], env=variables, cwd=folder)

@@ -38,12 +38,15 @@ def _build(driver_major):
     return folder
 
 
-def environment(*, driver=(13, 0), gpu="a100", gpus=2, memory_bytes=None, l2_bytes=None, pools=True, idle=False):
+def environment(
+    *, driver=(13, 0), gpu="a100", gpus=2, memory_bytes=None, l2_bytes=None, sms=None, pools=True, idle=False
+):
     """This process's environment, changed so that children and their children find the stand-in.
 
     driver: the CUDA version that it reports, or None for a machine with no driver.
     gpu, gpus: a key of `flashgen.gpus.GPUS`, and how many of them there are.
-    memory_bytes, l2_bytes: in place of that model's. A small L2 keeps a timer's rotating buffers few.
+    memory_bytes, l2_bytes, sms: in place of that model's. A small L2 keeps a timer's rotating buffers few, and few SMs
+        keep the gate's crowded grid small.
     pools: whether it has the stream-ordered allocator.
     idle: launches do nothing and cost nothing, for measuring the caller.
     """
@@ -53,6 +56,7 @@ def environment(*, driver=(13, 0), gpu="a100", gpus=2, memory_bytes=None, l2_byt
         "gpus": gpus,
         "memory_bytes": memory_bytes,
         "l2_bytes": l2_bytes,
+        "sms": sms,
         "pools": pools,
         "idle": idle,
     }

@@ -292,7 +292,7 @@ def options():
 
 @functools.cache
 def contexts():
-    sizes = {name: options()[name] for name in ("memory_bytes", "l2_bytes") if options()[name]}
+    sizes = {name: options()[name] for name in ("memory_bytes", "l2_bytes", "sms") if options()[name]}
     return [Context(index, dataclasses.replace(GPUS[options()["gpu"]], **sizes)) for index in range(options()["gpus"])]
 
 

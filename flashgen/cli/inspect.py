@@ -13,6 +13,7 @@ import typer
 from flashgen.cache import Cache
 from flashgen.checking import stored_verdict
 from flashgen.cli import parsing
+from flashgen.cli.edits import back_up_edits
 from flashgen.cli.options import (
     CacheOption,
     DeviceOption,
@@ -71,6 +72,7 @@ def inspect(
             text = _format_statistics(problem, content) if emit is Emit.STATS else content[emit.value]
         data = text.encode()
     if output:
+        back_up_edits(output, gpu)
         write_file(output, data)
     note(f"{problem} on {gpu.name}: {choice.variant} ({choice.origin})")
     if not output:

@@ -227,3 +227,16 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
     with contextlib.chdir(tmp_path):
         write(BARRIER, f'asm volatile("pmevent 1;"); {BARRIER}')  # the emulator does not know it, so the GPU judges
     assert [check["on"] for check in json.loads(verify("--json")[1])] == ["hardware"]
+
+
+def test_inspect_keeps_the_edits_of_a_file_that_it_overwrites(flashgen):
+    command = "inspect --heads 2 --kv-heads 1 --seqlen 40 --head-dim 16 --causal --set block_m=32,block_n=32 -o k.cu"
+    write(gpu="t4")
+    assert flashgen(command).status == 0
+    assert not list(Path().glob("*.bak"))
+
+    for number, edit in enumerate(("> 4.f", "> 2.f"), 1):
+        write("> 8.f", edit)
+        assert f"k.cu.{number}.bak" in flashgen(command).err
+        assert "> 8.f" in Path("k.cu").read_text()
+    assert "> 4.f" in Path("k.cu.1.bak").read_text() and "> 2.f" in Path("k.cu.2.bak").read_text()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from flashgen import runtime
-from flashgen.runtime.arrays.libraries import GradientsRequired
+from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.functions import DISPATCHERS
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ def _call(name: str, arguments: dict[str, Any]) -> Any:
     if not (is_traced(torch) or torch._C._is_any_autocast_enabled() or torch.autograd.forward_ad._current_level >= 0):
         try:
             return DISPATCHERS[name].call(arguments)
-        except GradientsRequired:  # nothing has run yet
+        except PyTorchRequired:  # nothing has run yet
             pass
 
     from flashgen.integrations.torch.calls import call_with_pytorch

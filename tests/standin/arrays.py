@@ -230,6 +230,9 @@ class Tensor(Array):
     def stride(self):
         return self.steps
 
+    def storage_offset(self):
+        return 0
+
     def data_ptr(self):
         return self.address
 

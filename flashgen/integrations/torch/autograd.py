@@ -1,5 +1,6 @@
 """The backward formula, for the ops and for eager calls."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from flashgen.errors import ArgumentError
 from flashgen.integrations.routing import is_traced
 from flashgen.integrations.torch.ops import OPS, Arguments, run_op
 from flashgen.problem import MAX_BACKWARD_DIM
+from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.functions import DISPATCHERS
 
 _DIFFERENTIABLE = "q", "k", "v", "sinks"
@@ -50,18 +52,27 @@ def _save(ctx: Any, arguments: Arguments, results: tuple[Any, Any]) -> None:
 
 
 def _gradients(ctx: Any, dout: Any, dlse: Any, inputs: Sequence[str]) -> tuple[Any, ...]:
-    """One for each of the inputs. Only the op can be traced, or refuse a second derivative when one is taken."""
+    """One for each of the inputs."""
     arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
     arguments |= {"dout": torch.zeros_like(arguments["out"]) if dout is None else dout, "dlse": dlse}
-    if is_traced(torch) or torch.is_grad_enabled():
-        dq, dk, dv, dsinks = run_op("attention_backward", arguments)
-    else:
-        dq, dk, dv, dsinks = DISPATCHERS["attention_backward"].call(arguments)
+    dq, dk, dv, dsinks = _backward(arguments)
     sinks = arguments.get("sinks")  # they may be of another dtype, and on the host
     gradients = {"q": dq, "k": dk, "v": dv, "sinks": None if sinks is None else dsinks.to(sinks)}
     return tuple(
         [gradients[name] if needed else None for name, needed in zip(inputs, ctx.needs_input_grad, strict=False)]
     )
+
+
+def _backward(arguments: Arguments) -> Any:
+    """Only the op can be traced, or refuse a second derivative when one is taken.
+
+    It also gets real memory for whatever autograd hands over: lazy zeros, a negated view, a wrapper or a batch.
+    """
+    if not (is_traced(torch) or torch.is_grad_enabled()):
+        with contextlib.suppress(PyTorchRequired):  # nothing has run yet
+            return DISPATCHERS["attention_backward"].call(arguments)
+    sparse = [name for name in ("dout", "dlse") if getattr(arguments[name], "is_sparse", False)]
+    return run_op("attention_backward", {**arguments, **{name: arguments[name].to_dense() for name in sparse}})
 
 
 class FlashgenAttention(torch.autograd.Function):  # type: ignore[misc]

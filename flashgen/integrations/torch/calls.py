@@ -32,7 +32,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     if not backward:
         arguments |= _autocast(arguments)
     wanting = wanting_gradients(arguments) if torch.is_grad_enabled() else []
-    traced = is_traced(torch)
+    traced = is_traced(torch) or any(map(_is_wrapper, arguments.values()))
     if not wanting and not traced:
         return DISPATCHERS[name].call(arguments)
 
@@ -60,6 +60,11 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
             )
         result = out.copy_(result)
     return (result, lse) if return_lse else result
+
+
+def _is_wrapper(value: Any) -> bool:
+    """Such as the result of a collective that is still under way. It hands an op the tensor within."""
+    return isinstance(value, torch.Tensor) and value._python_dispatch and not value.is_nested
 
 
 def _refuse_tangents(arguments: dict[str, Any]) -> None:

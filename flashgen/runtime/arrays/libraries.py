@@ -15,8 +15,8 @@ from flashgen.runtime.arrays.dlpack import DLPackLibrary
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
 
 
-class GradientsRequired(ArgumentError):
-    """The runtime records none. The public calls take this as their cue to go through autograd."""
+class PyTorchRequired(ArgumentError):
+    """The tensor is more than its memory. The public calls take this as their cue to go through PyTorch."""
 
 
 @functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
@@ -66,22 +66,22 @@ class PyTorch(Library):
 
     def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise GradientsRequired(
+            raise PyTorchRequired(
                 f"{name} requires gradients, and this call would record none: detach it, call under torch.no_grad(), "
                 "or pass tensors to flashgen.attention or flashgen.attention_varlen, which are differentiable"
             )
         if array.is_neg():
-            raise ArgumentError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
-        try:
-            shape, strides, address = array.shape, array.stride(), array.data_ptr()
-        except RuntimeError:
-            shape, strides, address = (1,), (), 0
-        if not address and 0 not in shape:
-            raise ArgumentError(
-                f"{name} has no strided memory (it is sparse, nested, fake or being traced): "
-                "pass a dense tensor, outside torch.compile and torch.func"
-            )
+            raise PyTorchRequired(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
         itemsize, dtype = self._known.get(array.dtype) or (array.itemsize, str(array.dtype))
+        try:
+            shape, strides, address, offset = array.shape, array.stride(), array.data_ptr(), array.storage_offset()
+        except RuntimeError:
+            shape, strides, address, offset = (1,), (), 0, 0
+        if address <= offset * itemsize and 0 not in shape:  # a view adds its offset even to a null pointer
+            raise PyTorchRequired(
+                f"{name} has no strided memory (it is sparse, nested, fake, freed, a wrapper or being traced): "
+                "pass a dense tensor, outside torch.vmap and torch.func"
+            )
         form = _new(Form, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
         return _new(Operand, (form, address, array))
 

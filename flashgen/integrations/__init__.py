@@ -2,10 +2,14 @@
 
 import importlib
 import importlib.util
-from types import ModuleType
+from typing import Any
 
 
-def __getattr__(name: str) -> ModuleType:
-    if not name.isidentifier() or name.startswith("_") or not importlib.util.find_spec(f"{__name__}.{name}"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+def __getattr__(name: str) -> Any:
+    """A module, or one of the drop-in functions."""
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    for prefix, module in (("scaled_dot_product_attention", "sdpa"), ("flash_attn_", "flash_attn")):
+        if name.startswith(prefix):
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,7 @@ def refuse_dropout(name: str, probability: float) -> None:
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return bool(torch.is_grad_enabled()) and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return bool(torch.is_grad_enabled()) and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
 
 
 def refuse_gradient(name: str, bias: Tensor | None) -> None:
@@ -30,9 +30,18 @@ def refuse_gradient(name: str, bias: Tensor | None) -> None:
 def autocast(tensor: Tensor) -> Tensor:
     """As autocast would pass it to PyTorch's own attention."""
     place = tensor.device.type
-    if torch.is_autocast_enabled(place) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+    enabled = place in ("cuda", "cpu") and torch.is_autocast_enabled(place)
+    if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(place))
     return tensor
+
+
+def _fit_together(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """If not, the error is to speak of the caller's k and v, and not of a cache."""
+    if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 4 for tensor in (q, k, v)):
+        return False
+    typed = q.dtype == k.dtype == v.dtype or torch._C._is_any_autocast_enabled()
+    return bool(typed and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3])
 
 
 def attend(
@@ -50,7 +59,7 @@ def attend(
     A mask has four axes. Nothing here depends on a length, other than on whether there is one query.
     """
     options["deterministic"] = deterministic
-    decoding = q.ndim == k.ndim == v.ndim == 4 and q.shape[1 if layout == "bshd" else 2] == 1
+    decoding = _fit_together(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
     if not decoding or options.get("causal") == "top_left" or needs_gradient(q, k, v, options.get("sinks")):
         return attention(q, k, v, layout=layout, mask=mask, **options)
     if layout == "bhsd":

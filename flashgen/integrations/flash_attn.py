@@ -188,6 +188,8 @@ def _options(
     scale: float | None, causal: bool, window: tuple[int, int], softcap: float, slopes: Tensor | None, return_lse: bool
 ) -> dict[str, Any]:
     refuse_gradient("alibi_slopes", slopes)
+    if not isinstance(window, (tuple, list)) or len(window) != 2 or any(side is None for side in window):
+        raise ArgumentError(f"window_size is {window!r}: pass (left, right), with -1 for no limit")
     return {
         "scale": scale,
         "causal": bool(causal),

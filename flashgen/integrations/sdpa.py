@@ -38,6 +38,8 @@ def scaled_dot_product_attention(
     """
     refuse_dropout("dropout_p", dropout_p)
     refuse_gradient("attn_mask", attn_mask)
+    if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
+        raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
     q, k, v = _checked(query=query, key=key, value=value)
     causal: Causal = "top_left" if is_causal else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set

@@ -1,12 +1,13 @@
 """flashgen as an attention implementation of Hugging Face Transformers."""
 
+import functools
 import inspect
 import sys
 import warnings
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
@@ -25,19 +26,27 @@ _UNSERVED = "output_attentions", "head_mask", "alibi_slopes", "block_indices", "
 def register() -> None:
     """Makes `attn_implementation="fgen"` available to every model. Calling it again changes nothing."""
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(NAME, make_mask)
+    _watch_new_models()
 
 
-def _mask(*args: Any, **kwargs: Any) -> Mask:
-    config = kwargs.get("config")
-    if not torch.compiler.is_compiling() and _has_its_own_attention(type(config)):
+@functools.cache
+def _watch_new_models() -> None:
+    """Transformers accepts the name for any model, even one that will call neither of the two functions."""
+    torch.nn.modules.module.register_module_module_registration_hook(_warn_if_unused)
+
+
+def _warn_if_unused(model: torch.nn.Module, name: str, part: torch.nn.Module | None) -> None:
+    if not isinstance(model, PreTrainedModel) or model._modules:  # its first part is enough
+        return
+    config: Any = getattr(model, "config", None)
+    if getattr(config, "_attn_implementation", None) == NAME and _has_its_own_attention(type(config)):
         warnings.warn(
-            f"attn_implementation={NAME!r} has no effect on {config.model_type} models, "  # type: ignore[union-attr]
+            f"attn_implementation={NAME!r} has no effect on {config.model_type} models, "
             "which never call Transformers' attention interface: they run their own attention",
             FlashgenWarning,
             stacklevel=1,
         )
-    return make_mask(*args, **kwargs)
 
 
 def _has_its_own_attention(config: type) -> bool:
@@ -79,8 +88,8 @@ def _attention(
             raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
 
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if q.shape[0] != k.shape[0]:  # learned queries are shared by the batch
-        q = q.expand(k.shape[0], -1, -1, -1)
+    if q.shape[0] != k.shape[0]:  # learned queries or keys are shared by the batch
+        q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
     if attention_mask is None:
         window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
         pattern = Pattern(getattr(module, "is_causal", False) if is_causal is None else is_causal, window)
@@ -89,7 +98,7 @@ def _attention(
         pattern = _pattern(attention_mask, q, k, plain)
     if pattern.keys is not None:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    if (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and not _is_a_tower(module, attention_mask, pattern):
         _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
         pattern = pattern._replace(offsets_q=cu_seq_lens_q, offsets_k=cu_seq_lens_k, longest=max_length_q)
 
@@ -126,6 +135,12 @@ def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> Pattern
             "or a 4D mask of bools or floats"
         )
     return Pattern(visible=mask)
+
+
+def _is_a_tower(module: torch.nn.Module, mask: Tensor | None, pattern: Pattern) -> bool:
+    """Whether the layer encodes images or sound. A multimodal model hands such layers the offsets of its text too."""
+    config = getattr(module, "config", None)
+    return config is not None and not pattern.causal and (mask is None or not hasattr(config, "vocab_size"))
 
 
 def _check_packing(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, q: Tensor, k: Tensor) -> None:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as masking
+from transformers.utils.versions import require_version
 
 from flashgen.integrations.common import Tensor
+
+require_version("transformers>=5.27", "flashgen reads the masks of that version: pip install -U transformers")
 
 Function = Callable[..., Any]
 
@@ -23,8 +26,9 @@ _NEAR_KEYS = masking.sliding_window_bidirectional_overlay(1).__code__
 _SAME_SEQUENCE = masking.packed_sequence_mask_function(None).__code__
 _BY_POSITION = masking.remap_positions_for_packed_sequence(None, None).__code__
 
-# What can be asked of a mask without reading it. The second row is for torch.compile, which inspects its inputs.
-_METADATA = frozenset(("shape", "size", "ndim", "dim", "numel", "dtype", "device", "requires_grad"))
+# What can be asked of a mask without reading it. Checkpointing and torch.compile inspect their inputs in these ways.
+_METADATA = frozenset(("shape", "size", "ndim", "dim", "numel", "dtype", "device", "get_device", "requires_grad"))
+_METADATA |= {"__len__", "ndimension", "nelement", "element_size", "itemsize", "nbytes"}
 _METADATA |= {"layout", "stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "_base", "_version"}
 
 
@@ -61,14 +65,14 @@ class Mask(torch.Tensor):  # type: ignore[misc]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+            name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
             if name in _METADATA or name.startswith(("is_", "_is_")):
                 return func(*args, **kwargs)
             if name in ("contiguous", "detach", "to") and isinstance(args[0], Mask) and args[0].built is None:
                 if name != "to":
                     return args[0]
                 like = args[0].new_empty(0, 0, 0, 0).to(*args[1:], **kwargs)
-                if like.is_floating_point():
+                if like.is_floating_point() and not kwargs.get("copy"):
                     return _moved(args[0], like)
         args, kwargs = tree_map_only(Mask, Mask.dense, (args, kwargs))
         return func(*args, **kwargs)
@@ -76,13 +80,16 @@ class Mask(torch.Tensor):  # type: ignore[misc]
 
 def _lazy(
     pattern: Pattern, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any
-) -> Mask:
+) -> Tensor:
+    # Under torch.export, fake tensors or any other dispatch mode, a tensor cannot become a subclass.
+    if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+        return build()
     mask: Mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(Mask)
     mask.pattern, mask.build, mask.built = pattern, build, None
     return mask
 
 
-def _moved(mask: Mask, like: Tensor) -> Mask:
+def _moved(mask: Mask, like: Tensor) -> Tensor:
     """For a model that is spread over several GPUs, or whose layers cast their inputs."""
     if (like.device, like.dtype) == (mask.device, mask.dtype):
         return mask
@@ -101,7 +108,7 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
     **hints: Any,
-) -> Mask:
+) -> Tensor:
     """The function of Transformers' mask interface."""
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.clone()  # a static cache advances its counter in place

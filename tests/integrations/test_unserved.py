@@ -81,6 +81,7 @@ CASES = {
     "gradients through `torch.func`": {
         "torch.func": lambda _: torch.func.grad(lambda q: flashgen.attention(q, q, q).sum())(ones())
     },
+    "`torch.vmap`": {"torch.vmap": lambda where: torch.vmap(lambda q: call(q)(where))(ones()[None])},
     "gradients of a call with `k_cache`": {"k_cache": cached(LEARNED)},
     "gradients of a call with `block_table`": {"block_table": paged},
     "gradients in FP8": {"FP8": call(ones(dtype=torch.float8_e4m3fn, learned=True))},
@@ -139,3 +140,25 @@ def test_row(places, what):
 def test_a_2d_mask_that_bypasses_the_model_is_not_guessed_at():
     with pytest.raises(ValueError, match=r"attention_mask is torch.bool of shape \(2, 2\)"):
         in_a_layer(ones(), ones(), ones(), ones(2, 2, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(
+    "message, attempt",
+    [
+        ("window_size is None", lambda: call(window_size=None)("flash-attn")),
+        ("window_size is 3", lambda: call(window_size=3)("flash-attn")),
+        ("attn_mask is a list", lambda: call(attn_mask=[True])("SDPA")),
+        ("on the device meta", lambda: call(ones().to("meta"))("SDPA")),
+        ("and k has", lambda: fa.flash_attn_func(ones(1, 1, 2, 16), ones(), ones())),
+        ("and v is float16", lambda: fa.flash_attn_func(ones(2, 1, 2, 16), ones(), ones().half())),
+    ],
+)
+def test_a_mistake_is_named_in_the_callers_words(message, attempt):
+    with pytest.raises(ValueError, match=message):
+        attempt()
+
+
+def test_the_functions_are_in_the_package_too():
+    assert flashgen.integrations.scaled_dot_product_attention is sdpa
+    assert all(getattr(flashgen.integrations, name) is getattr(fa, name) for name in fa.__all__)
+    assert not hasattr(flashgen.integrations, "flash_attn_triton")

@@ -39,7 +39,7 @@ def device_for(edit: EditedSource, named: str | None) -> str:
 
 
 def back_up_edits(path: Path, gpu: Gpu) -> None:
-    """Before a file is overwritten: copy it aside if it is a kernel's source that the templates would not make again."""
+    """Copy a file aside, if it is a kernel's source that the templates would not make again."""
     try:
         edit = EditedSource.read(path) if path.is_file() else None
     except ArgumentError:

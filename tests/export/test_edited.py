@@ -235,8 +235,8 @@ def test_inspect_keeps_the_edits_of_a_file_that_it_overwrites(flashgen):
     assert flashgen(command).status == 0
     assert not list(Path().glob("*.bak"))
 
-    for number, edit in enumerate(("> 4.f", "> 2.f"), 1):
-        write("> 8.f", edit)
+    for number, edit in enumerate(("first", "second"), 1):
+        write(STORE, f"{STORE}  // {edit} edit")
         assert f"k.cu.{number}.bak" in flashgen(command).err
-        assert "> 8.f" in Path("k.cu").read_text()
-    assert "> 4.f" in Path("k.cu.1.bak").read_text() and "> 2.f" in Path("k.cu.2.bak").read_text()
+        assert " edit" not in Path("k.cu").read_text()
+    assert "first edit" in Path("k.cu.1.bak").read_text() and "second edit" in Path("k.cu.2.bak").read_text()

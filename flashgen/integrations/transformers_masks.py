@@ -30,6 +30,7 @@ _BY_POSITION = masking.remap_positions_for_packed_sequence(None, None).__code__
 _METADATA = frozenset(("shape", "size", "ndim", "dim", "numel", "dtype", "device", "get_device", "requires_grad"))
 _METADATA |= {"__len__", "ndimension", "nelement", "element_size", "itemsize", "nbytes"}
 _METADATA |= {"layout", "stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "_base", "_version"}
+_METADATA |= {name for name in dir(torch.Tensor) if name.startswith(("is_", "_is_"))} - {"is_nonzero"}
 
 
 class Pattern(NamedTuple):
@@ -66,7 +67,7 @@ class Mask(torch.Tensor):  # type: ignore[misc]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
-            if name in _METADATA or name.startswith(("is_", "_is_")):
+            if name in _METADATA:
                 return func(*args, **kwargs)
             if name in ("contiguous", "detach", "to") and isinstance(args[0], Mask) and args[0].built is None:
                 if name != "to":

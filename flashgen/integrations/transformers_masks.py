@@ -120,7 +120,7 @@ def make_mask(
     pattern, complete = _read(mask_function, hints)
     padding = masking.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
-        pattern = pattern._replace(visible=padding[:, None, None, kv_offset : kv_offset + kv_length].bool())
+        pattern = pattern._replace(visible=padding[:, None, None, kv_offset : kv_offset + kv_length].bool().clone())
     if pattern.causal or pattern.window:
         used = q_offset - kv_offset + q_length
         on_device = isinstance(used, torch.Tensor)

@@ -151,7 +151,7 @@ def _step_clocks(footprint: Footprint, work: Work, resident: int) -> tuple[float
 
 def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid: Grid) -> Estimate:
     """The modelled time of one call."""
-    blocks, mean, longest = grid[:3]
+    blocks, mean, longest = grid.blocks, grid.mean_steps, grid.most_steps
     capacity = blocks_per_sm(gpu, footprint)
 
     def wave(resident: int, tiles: float) -> float:

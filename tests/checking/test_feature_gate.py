@@ -54,7 +54,7 @@ FAULTS = {
     "the first head's mask": ("bias", "tile.head * s.head + min(", "min("),
     "the first batch's padding": ("bias", "* p.summary_stride.batch", "* 0"),
     "a 16-bit bias read in whole words": ("bias", "(const elem*)p.mask + index", "(const elem*)p.mask + (index & ~1)"),
-    "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"widen(narrow({BIAS}))"),
+    "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"widen(__float_as_uint({BIAS}) + 0x8000 >> 16)"),
     "a low finite bias that hides": ("bias", "value == -infinity() ? value", "value < -1e38f ? -infinity()"),
     "padding read from V": ("bias", "(p.summary && mask_value", "(false && mask_value"),
     "the next page": ("varlen", "+ key / PAGE", "+ (key + 1) / PAGE"),

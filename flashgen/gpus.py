@@ -65,6 +65,14 @@ class Gpu:
         """Per SM and clock. GeForce cards sum in fp32 at half rate."""
         return self.sm.mma_flops // (2 if "GeForce" in self.name else 1)
 
+    def peak_flops(self, dtype: str) -> int:
+        """Per SM and clock, by the fastest instruction for a precision. No kernel can beat it."""
+        if dtype == "fp32":
+            return 2 * self.sm.fma_lanes
+        if dtype == "tf32":
+            return self.sm.peak_flops // 2
+        return self.sm.peak_flops * (2 if dtype == "fp8" and self.capability >= 89 else 1)
+
     @property
     def target(self) -> str:
         """The architecture that NVRTC compiles for."""

@@ -21,6 +21,10 @@ class DeviceMemoryError(DeviceError):
     """The device has too little free memory."""
 
 
+class KernelRefusedError(DeviceError):
+    """The driver refused a kernel's module or launch, for a reason that lies in the kernel and not in the machine."""
+
+
 class KernelError(FlashgenError):
     """A kernel gave a wrong result, crashed, hung or broke a rule of the hardware."""
 

@@ -5,7 +5,8 @@ import os
 import re
 from typing import Any
 
-from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError
+from flashgen.compiler import nvrtc_version
+from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError, KernelRefusedError
 
 _WITHOUT_A_GPU = 'to work without a GPU, use device="emu:a100"'
 _NO_DRIVER = f"no NVIDIA driver was found: install driver 580 or later; {_WITHOUT_A_GPU}"
@@ -20,9 +21,21 @@ _KERNEL_FAULTS = re.compile(
     "ASSERT|HARDWARE_STACK_ERROR|ILLEGAL_(ADDRESS|INSTRUCTION)|INVALID_(ADDRESS_SPACE|PC)|LAUNCH_(FAILED|TIMEOUT)"
     "|MISALIGNED_ADDRESS|TENSOR_MEMORY_LEAK"
 )
+# What the driver refuses on any healthy machine. The same status from another function says nothing about a kernel.
+_KERNEL_REFUSALS = {
+    ("cuModuleLoadData", "INVALID_IMAGE"): "the cubin is damaged, so clear the cache",
+    ("cuModuleGetFunction", "INVALID_IMAGE"): "the cubin is damaged, so clear the cache",
+    ("cuModuleGetFunction", "NOT_FOUND"): "the cubin has no kernel of that name",
+    ("cuFuncSetAttribute", "INVALID_VALUE"): "the kernel needs more shared memory than this GPU has",
+    ("cuLaunchKernel", "INVALID_VALUE"): "the kernel's grid, block or shared memory is past this GPU's limits",
+    ("cuLaunchKernel", "LAUNCH_OUT_OF_RESOURCES"): "a block needs more registers than an SM has",
+    ("cuLaunchKernel", "INVALID_CLUSTER_SIZE"): "the kernel's cluster does not fit its grid or this GPU",
+    ("cuTensorMapEncodeTiled", "INVALID_VALUE"): "the tensor map breaks a rule of the copy engine",
+}
 _RESTART = "the driver's libraries and its kernel module differ in version, so restart the machine"
 _REBUILD = "the kernel does not fit this GPU or driver, so clear the cache or update the driver"
 _WARM_UP = "this cannot be done during graph capture, so make the same call once before capturing"
+_ASK_THE_DOCTOR = "`flashgen doctor` checks the driver and the GPU"
 _REMEDIES = {
     "NO_DEVICE": f"no GPU is visible, so check CUDA_VISIBLE_DEVICES; {_WITHOUT_A_GPU}",
     "STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
@@ -45,16 +58,20 @@ def _note_fork() -> None:
     forked = True
 
 
-def failure(function: str, status: Any) -> FlashgenError:
-    """The error for a status that is not success."""
+def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
+    """The error for a status that is not success. Only KernelError and KernelRefusedError blame a kernel."""
     name = getattr(status, "name", str(status))
     cause = name.removeprefix("CUDA_ERROR_")
     if _KERNEL_FAULTS.fullmatch(cause):
         return KernelError(f"a kernel crashed ({function} reports {name}): restart the process to use this GPU again")
     if cause == "OUT_OF_MEMORY":
         return DeviceMemoryError(f"the GPU is out of memory ({function}): free some, or use a smaller problem")
-    remedy = _REMEDIES.get(cause, "`flashgen doctor` checks the driver and the GPU")
-    return DeviceError(f"{function} failed with {name}: {remedy}")
+    message = f"{function}{detail} failed with {name}"
+    reason = _KERNEL_REFUSALS.get((function, cause))
+    # A driver also calls a cubin invalid when its format is newer than the driver.
+    if reason and not (cause == "INVALID_IMAGE" and driver_version() < nvrtc_version()):
+        return KernelRefusedError(f"{message}: {reason}")
+    return DeviceError(f"{message}: {_REMEDIES.get(cause, _ASK_THE_DOCTOR)}")
 
 
 @functools.cache

@@ -53,7 +53,7 @@ class MapEncoder:
         memory, start = aligned_memory(MAP_BYTES)
         status = self._function(ctypes.addressof(memory) + start, *self._head, address, *self._arrays, *self._tail)
         if status:
-            raise failure(f"{_ENCODE} of {self._map} at {address:#x}", api().CUresult(status))
+            raise failure(_ENCODE, api().CUresult(status), f" of {self._map} at {address:#x}")
         return memory.raw[start : start + MAP_BYTES]
 
 

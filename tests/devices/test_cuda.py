@@ -11,13 +11,13 @@ import pytest
 
 from flashgen.devices import cuda, driver_version, gpu_count, open_device
 from flashgen.devices.driver import api, call
-from flashgen.errors import DeviceError, KernelError
+from flashgen.errors import DeviceError, KernelError, KernelRefusedError
 from flashgen.gpus import GPUS
 from flashgen.launch import Launch
 from tests.devices.contract import VALUES, bind_multiply, check_device, download, multiply_binary, upload
 from tests.standin import environment, on_standin
 from tests.standin.arrays import capturing, new_stream
-from tests.standin.machine import GLOBAL, HANDLES, THREAD, Refusal, contexts
+from tests.standin.machine import GLOBAL, HANDLES, THREAD, Refusal, contexts, options
 
 OPEN_A_GPU = """
 from flashgen.devices import gpu_count, open_device
@@ -30,8 +30,8 @@ except FlashgenError as error:
 """
 
 
-def run_python(program, **options):
-    child = subprocess.run([sys.executable, "-c", program], env=environment(**options), capture_output=True, text=True)
+def run_python(program, **machine):
+    child = subprocess.run([sys.executable, "-c", program], env=environment(**machine), capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     return child.stdout
 
@@ -81,8 +81,45 @@ def test_what_the_driver_refuses_is_reported():
         "cuLaunchKernel": lambda: bind_multiply(device, blocks=0)(0, 0),
     }
     for message, attempt in refusals.items():
-        with pytest.raises(DeviceError, match=message):
+        with pytest.raises(DeviceError, match=message) as refusal:
             attempt()
+        assert refusal.type is (DeviceError if message == "NO_BINARY_FOR_GPU" else KernelRefusedError)
+
+
+@on_standin(driver=(12, 9))
+def test_a_cubin_that_may_be_too_new_for_the_driver_is_not_blamed():
+    cuda.require_driver = lambda major: None
+    with pytest.raises(DeviceError, match=r"INVALID_IMAGE.*update the driver") as refusal:
+        open_device(0).load(dataclasses.replace(multiply_binary("sm_80"), cubin=b"newer"))
+    assert refusal.type is DeviceError
+
+
+@on_standin()
+def test_an_error_of_the_machine_blames_no_kernel():
+    device = open_device("cuda:0")
+    statuses = "ECC_UNCORRECTABLE", "CONTAINED", "MPS_CLIENT_TERMINATED", "DEVICE_UNAVAILABLE", "UNKNOWN"
+    for function in ("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel", "cuStreamSynchronize"):
+        for status in statuses:
+            options()["fail"] = {function: status}
+            with pytest.raises(DeviceError, match=f"{function} failed with CUDA_ERROR_{status}") as error:
+                check_device(device)
+            assert error.type is DeviceError
+
+
+def test_a_wait_for_a_hanging_kernel_never_ends():
+    program = """
+import threading
+from flashgen.devices import open_device
+from tests.devices.contract import bind_multiply, upload
+device = open_device(0)
+bind_multiply(device)(0, upload(device))
+waiter = threading.Thread(target=device.synchronize, daemon=True)
+waiter.start()
+waiter.join(1)
+print(waiter.is_alive(), flush=True)
+import os; os._exit(0)
+"""
+    assert run_python(program, hang=r"\.entry multiply") == "True\n"
 
 
 @on_standin()

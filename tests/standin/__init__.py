@@ -26,8 +26,7 @@ _TIME_LIMIT = 300
 
 @functools.cache
 def _build(driver_major):
-    folder = Path(tempfile.mkdtemp(prefix="standin-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = _new_folder()
     for name in ("libcuda", "libnvidia-ml"):
         library = folder / f"{name}.so.1"
         if driver_major is None:
@@ -38,8 +37,25 @@ def _build(driver_major):
     return folder
 
 
+def _new_folder():
+    folder = Path(tempfile.mkdtemp(prefix="standin-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 def environment(
-    *, driver=(13, 0), gpu="a100", gpus=2, memory_bytes=None, l2_bytes=None, sms=None, pools=True, idle=False
+    *,
+    driver=(13, 0),
+    gpu="a100",
+    gpus=2,
+    memory_bytes=None,
+    l2_bytes=None,
+    sms=None,
+    pools=True,
+    idle=False,
+    hang=None,
+    exclusive=False,
+    fail=None,
 ):
     """This process's environment, changed so that children and their children find the stand-in.
 
@@ -49,6 +65,10 @@ def environment(
         keep the gate's crowded grid small.
     pools: whether it has the stream-ordered allocator.
     idle: launches do nothing and cost nothing, for measuring the caller.
+    hang: a regular expression. A kernel whose module's PTX matches it never ends, and nor does a wait for it.
+    exclusive: exclusive-process mode. Of the processes that share the result, one at a time has a context on a GPU.
+    fail: the status that a function always returns, as in {"cuStreamSynchronize": "ECC_UNCORRECTABLE"}. A test on the
+        stand-in may also change `tests.standin.machine.options()["fail"]` as it goes.
     """
     options = {
         "driver": driver,
@@ -59,6 +79,9 @@ def environment(
         "sms": sms,
         "pools": pools,
         "idle": idle,
+        "hang": hang,
+        "locks": str(_new_folder()) if exclusive else None,
+        "fail": fail or {},
     }
     variables = {**os.environ, OPTIONS_VARIABLE: json.dumps(options)}
     for name, folder in (("LD_LIBRARY_PATH", _build(driver and driver[0])), ("PYTHONPATH", _HERE.parents[1])):

@@ -1,6 +1,7 @@
 """The stand-in driver's C functions, under the names that the bindings ask for."""
 
 import ctypes
+import functools
 import os
 import traceback
 from ctypes import c_char_p, c_float, c_int, c_uint, c_uint64
@@ -29,17 +30,24 @@ _STATUSES = {
     "INVALID_VALUE": 1,
     "OUT_OF_MEMORY": 2,
     "NOT_INITIALIZED": 3,
+    "DEVICE_UNAVAILABLE": 46,
     "NO_DEVICE": 100,
     "INVALID_DEVICE": 101,
     "INVALID_IMAGE": 200,
     "INVALID_CONTEXT": 201,
     "NO_BINARY_FOR_GPU": 209,
+    "ECC_UNCORRECTABLE": 214,
+    "NVLINK_UNCORRECTABLE": 220,
+    "CONTAINED": 226,
     "INVALID_HANDLE": 400,
     "ILLEGAL_STATE": 401,
     "NOT_FOUND": 500,
     "NOT_READY": 600,
     "ILLEGAL_ADDRESS": 700,
+    "LAUNCH_OUT_OF_RESOURCES": 701,
     "NOT_SUPPORTED": 801,
+    "MPS_SERVER_NOT_READY": 807,
+    "MPS_CLIENT_TERMINATED": 810,
     "STREAM_CAPTURE_UNSUPPORTED": 900,
     "STREAM_CAPTURE_INVALIDATED": 901,
     "STREAM_CAPTURE_MERGE": 902,
@@ -48,6 +56,7 @@ _STATUSES = {
     "CAPTURED_EVENT": 907,
     "STREAM_CAPTURE_WRONG_THREAD": 908,
     "INVALID_CLUSTER_SIZE": 912,
+    "UNKNOWN": 999,
 }
 _STATUS_NAMES = {status: f"CUDA_ERROR_{name}".encode() for name, status in _STATUSES.items()}
 _IDLE = (
@@ -75,9 +84,10 @@ def resolve(name, version, succeed):
 
 def entry(*types, names=None):
     def register(function):
-        def guarded(*arguments):
+        def guarded(name, *arguments):
             try:
-                require(_started_in == os.getpid() or function.__name__ == "cuInit", "NOT_INITIALIZED")
+                require(_started_in == os.getpid() or name == "cuInit", "NOT_INITIALIZED")
+                require(name not in options()["fail"], options()["fail"].get(name))
                 with LOCK:
                     function(*arguments)
             except Refusal as refusal:
@@ -88,7 +98,7 @@ def entry(*types, names=None):
             return 0
 
         for name in names or [function.__name__]:
-            _callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(guarded)
+            _callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(functools.partial(guarded, name))
         return function
 
     return register
@@ -169,6 +179,7 @@ def cuDeviceGetAttribute(value, attribute, index):
     attributes = {  # numbered as in cuda.h
         13: round(gpu.clock_ghz * 1e6),
         16: gpu.sms,
+        20: 3 * bool(options()["locks"]),  # the compute mode
         36: round(gpu.dram_gb_per_s * 1000),  # the memory clock in kHz, for the bus below
         37: 4000,
         38: gpu.l2_bytes,
@@ -183,15 +194,14 @@ def cuDeviceGetAttribute(value, attribute, index):
 @entry(_WORD_OUT, c_int)
 def cuDevicePrimaryCtxRetain(handle, index):
     _gpu(index)
-    contexts()[index].retained += 1
+    contexts()[index].retain()
     handle[0] = contexts()[index].handle
 
 
 @entry(c_int)
 def cuDevicePrimaryCtxRelease(index):
     _gpu(index)
-    require(contexts()[index].retained, "INVALID_CONTEXT")
-    contexts()[index].retained -= 1
+    contexts()[index].release()
 
 
 @entry(_WORD)

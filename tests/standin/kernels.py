@@ -6,7 +6,7 @@ import re
 
 from flashgen.emulator import Hazard, Program, encode_tensor_map
 from tests.standin.cubin import read_ptx, read_registers, read_sections
-from tests.standin.machine import Refusal, Resource, current, require
+from tests.standin.machine import Refusal, Resource, current, options, require
 
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
@@ -59,6 +59,13 @@ def encode_tiled(target, data_type, rank, address, sizes, strides, box, steps, i
     current().encoded += 1
 
 
+def _wait_for_ever():
+    """In C, as the real driver waits: other threads run, but Python's signal handlers do not."""
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
 class KernelRun:
     """A launch that the driver has accepted. As the real one does, it copies the arguments at once."""
 
@@ -73,6 +80,7 @@ class KernelRun:
         pointers = (ctypes.c_void_p * len(sizes)).from_address(parameters)
         arguments = [ctypes.string_at(pointer, size) for pointer, size in zip(pointers, sizes, strict=True)]
         self._context, self._ms = context, 0.0
+        self._hangs = options()["hang"] and re.search(options()["hang"], function.module.ptx)
         self._run = functools.partial(
             program.run,
             function.entry,
@@ -88,6 +96,8 @@ class KernelRun:
         context.last_grid = grid
 
     def __call__(self):
+        if self._hangs:
+            _wait_for_ever()
         self._ms = _LAUNCH_MS + _INSTRUCTION_MS * self._run().instructions
         self.take_time()
 

@@ -6,6 +6,7 @@ freed as early as stream order allows, so a missing wait or an early free gives 
 
 import collections
 import dataclasses
+import fcntl
 import functools
 import itertools
 import json
@@ -246,6 +247,22 @@ class Context(Resource):
         self.launched = []  # the entry name of every launch
         self.last_grid = None
         self.encoded = 0  # tensor maps
+
+    def retain(self):
+        if options()["locks"] and not self.retained:
+            self._lock = os.open(f"{options()['locks']}/{self.index}", os.O_CREAT | os.O_WRONLY)
+            try:
+                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(self._lock)
+                raise Refusal("DEVICE_UNAVAILABLE") from None
+        self.retained += 1
+
+    def release(self):
+        require(self.retained, "INVALID_CONTEXT")
+        self.retained -= 1
+        if options()["locks"] and not self.retained:
+            os.close(self._lock)
 
     def check(self):
         require(not self.fault, self.fault)

@@ -1,12 +1,14 @@
 """Each contestant, ready to be timed on the shared buffers."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashgen.bench.peers import Peer, Refusal, timed_pass
+from flashgen.bench.peers import Keys, Peer, Refusal, timed_pass, unpaged
+from flashgen.bench.samples import LATENT_O
 from flashgen.cache import Cache
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.layout import POISON
@@ -28,12 +30,15 @@ _ARGUMENTS = {
     "k_offsets": "cu_seqlens_k",
     "table": "block_table",
 }
+# The peers of one problem share the contiguous copies of its pages, which are found by the pages' address.
+_copies: weakref.WeakKeyDictionary[Compact, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Lane(NamedTuple):
     stopwatch: Callable[[], Timing]
     outputs: Callable[[], Mapping[str, int]]  # where the timed launches' results for the first inputs lie, compact
     owner: object = None  # of memory whose bare address the graph holds, such as a block mask or a saved LSE
+    note: str = ""  # how its inputs differ from flashgen's
 
 
 def reason(*causes: object) -> str:
@@ -99,13 +104,21 @@ def _lend(array: Array, address: int, gpu: int) -> Any:
     return torch.from_dlpack(make_capsule(Operand(_form(array), address, None), CUDA, gpu))
 
 
+def _unpaged(compact: Compact, small: Mapping[str, Any], pages: Any) -> Any:
+    copies = _copies.setdefault(compact, {})
+    if pages.data_ptr() not in copies:
+        copies[pages.data_ptr()] = unpaged(compact.problem, small, pages)
+    return copies[pages.data_ptr()]
+
+
 def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, deterministic: bool) -> Lane:
     """Raises Refusal, or KernelError if the peer may have harmed the process."""
     import torch
 
     gpu, problem, arrays, named = start_pytorch(device), compact.problem, compact.arrays, _by_name(compact, calls)
     torch.set_float32_matmul_precision("high" if problem.dtype == "tf32" else "highest")
-    torch.use_deterministic_algorithms(deterministic)
+    if deterministic != torch.are_deterministic_algorithms_enabled():  # the switch imports Inductor, which is slow
+        torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # a peer would pay for filling each new tensor
     given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", "o")
     inputs = {call["q"]: [_lend(arrays[name], call[name], gpu) for name in given] for call in named}
@@ -117,6 +130,9 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
         warnings.simplefilter("always")
         try:
             attend = peer.prepare(problem, small, f"cuda:{gpu}")
+            if (keys := peer.keys(problem)) is Keys.UNPAGED:
+                for tensors in inputs.values():
+                    tensors[1:] = [_unpaged(compact, small, pages) for pages in tensors[1:]]
             passes = {q: timed_pass(attend, *tensors) for q, tensors in inputs.items()}
             for _ in range(WARM_UP_CALLS):
                 passes[first]()
@@ -144,13 +160,14 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
             if (found, str(tensor.dtype).removeprefix("torch.")) != (shape, dtype.name):
                 raise KernelError(f"its {name} is {found} of {tensor.dtype}, and should be {shape} of {dtype}")
             contiguous[name] = tensor.contiguous()
-        return {name: int(tensor.data_ptr()) for name, tensor in contiguous.items()}
+        addresses = {name: int(tensor.data_ptr()) for name, tensor in contiguous.items()}
+        return {LATENT_O: addresses["o"]} if keys is Keys.LATENT else addresses
 
     try:
         stopwatch = device.stopwatch(launcher, calls, capture)
     except Exception as error:
         raise KernelError(reason("it cannot be captured in a graph:", error)) from None
-    return Lane(stopwatch, outputs, (attend, passes))
+    return Lane(stopwatch, outputs, (attend, passes), keys.value)
 
 
 def _explanations(heard: list[warnings.WarningMessage]) -> list[str]:

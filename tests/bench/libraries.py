@@ -34,6 +34,9 @@ def _attention(q, k, v, **given):
     def split(x, offsets):
         return x if offsets is None else x.split(offsets.diff().tolist())
 
+    if "qv" in given:
+        assert q.shape[-1] <= 64 and v.shape[-1] >= 256 and given["qv"].shape == (*q.shape[:-1], v.shape[-1])
+        q, k = torch.cat([q, given["qv"]], -1), torch.cat([k, v], -1)
     q_offsets, k_offsets = one_of("cu_seqlens_q"), one_of("cu_seqlens_k")
     table, lengths = one_of("block_table", "page_table"), one_of("cache_seqlens", "seqused_k")
     if table is None:
@@ -58,17 +61,28 @@ _PACKING = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 def _function(optional, required="", pair=False):
     def function(q, k, v, **given):
         assert set(required.split()) <= given.keys() <= set(f"causal window_size softcap {optional} {required}".split())
+        assert q.shape[-1] <= 256, "the head dim is at most 256"
         out = _attention(q, k, v, **given)
         return (out, None) if pair else out
 
     return function
 
 
-def varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa=False, **cache):
-    assert q.ndim == 3 and k.ndim == 3 + ("block_table" in cache) and (enable_gqa or q.shape[1] == k.shape[-2])
-    assert cache.keys() <= {"seqused_k", "block_table"} and cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+def varlen_attn(
+    q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa=False, seqused_k=None, block_table=None
+):
+    """Of PyTorch 2.13."""
+    assert q.ndim == 3 and (enable_gqa or q.shape[1] == k.shape[-2])
+    assert k.ndim == 3 if block_table is None else (k.ndim == 4 and k.shape[1] % 256 == 0 and seqused_k is not None)
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
     assert cu_seq_q.diff().max() <= max_q and cu_seq_k.diff().max() <= max_k
+    cache = {"seqused_k": seqused_k, "block_table": block_table}
     return _attention(q, k, v, cu_seqlens_q=cu_seq_q, cu_seqlens_k=cu_seq_k, window_size=window_size, **cache)
+
+
+def older_varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size):
+    """Of PyTorch 2.11."""
+    return varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, window_size=window_size, enable_gqa=True)
 
 
 _DESCALES = "q_descale k_descale v_descale"
@@ -79,9 +93,9 @@ FLASH_ATTN = {
         flash_attn_with_kvcache=_function("alibi_slopes block_table cache_seqlens"),
     ),
     "fa3": SimpleNamespace(
-        flash_attn_func=_function(_DESCALES),
-        flash_attn_varlen_func=_function(f"{_DESCALES} seqused_k", _PACKING),
-        flash_attn_with_kvcache=_function(f"{_DESCALES} cache_seqlens page_table cu_seqlens_q max_seqlen_q"),
+        flash_attn_func=_function(f"{_DESCALES} qv"),
+        flash_attn_varlen_func=_function(f"{_DESCALES} qv seqused_k", _PACKING),
+        flash_attn_with_kvcache=_function(f"{_DESCALES} qv cache_seqlens page_table cu_seqlens_q max_seqlen_q"),
     ),
     "fa4": SimpleNamespace(
         flash_attn_func=_function("learnable_sink scales num_splits", pair=True),

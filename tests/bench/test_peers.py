@@ -1,5 +1,6 @@
 """Each peer either computes the very problem or refuses it: on PyTorch's CPU kernels, and on models of the others."""
 
+import contextlib
 import functools
 import sys
 
@@ -9,12 +10,13 @@ import pytest
 import torch
 import torch.nn.attention.varlen
 
-from flashgen.bench import PEERS, lanes
-from flashgen.bench.peers import Refusal, Sdpa, timed_pass
-from flashgen.bench.samples import Samples
+from flashgen.bench import PEERS, lanes, suite_for
+from flashgen.bench.peers import Keys, Refusal, Sdpa, timed_pass, unpaged
+from flashgen.bench.samples import LATENT_O, Samples
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.workload import Workload
 from flashgen.devices import open_device
+from flashgen.gpus import GPUS
 from flashgen.problem import Problem
 from flashgen.runtime.arrays.capsule import CPU
 from tests.bench import libraries
@@ -46,10 +48,16 @@ CASES = [
     ({"dtype": "fp8", "causal": True, "seqlen_q": 9}, "fa3 fa4"),
     ({"varlen": True, "causal": True, "window": (2, 0)}, "torch-flash flex fa2 fa3 fa4"),
     ({"varlen": True, "causal": "top_left", "alibi": True}, "flex"),
-    ({"varlen": True, "causal": True, "page_size": 4}, "torch-flash fa2 fa3 fa4"),
+    ({"varlen": True, "causal": True, "page_size": 4}, "fa2 fa3 fa4"),
+    ({"varlen": True, "causal": True, "page_size": 256}, "torch-flash fa2 fa3 fa4"),
     ({"kvcache": True, "causal": True}, ALL),
     ({"kvcache": True, "causal": True, "seqlen_q": 1, "window": (3, 0)}, ALL),
-    ({"kvcache": True, "seqlen_q": 1, "page_size": 2}, "torch-flash fa2 fa3 fa4"),
+    ({"causal": "top_left", "seqlen_q": 1, "window": (3, 0), "kvcache": True}, "sdpa torch-flash flex"),
+    ({"seqlen_q": 1, "window": (3, 2), "alibi": True}, "sdpa flex fa2"),
+    ({"kvcache": True, "seqlen_q": 1, "page_size": 2}, "sdpa torch-flash fa2 fa3 fa4"),
+    ({"kvcache": True, "causal": True, "page_size": 256}, "sdpa torch-flash fa2 fa3 fa4"),
+    ({"kvcache": True, "causal": True, "page_size": 2, "window": (3, 0)}, "sdpa torch-flash fa2 fa3 fa4"),
+    ({"kvcache": True, "seqlen_q": 1, "page_size": 2, "sinks": True}, "flex fa4"),
     ({"kvcache": True, "seqlen_q": 1, "page_size": 2, "dtype": "fp8"}, "fa3 fa4"),
 ]
 # FlexAttention has no gradients on a CPU.
@@ -71,26 +79,32 @@ def staged(problem):
         raw = np.empty(shape, dtype).view(np.uint8)
         device.download(workload.address(name), raw)
         tensors[name] = torch.from_numpy(raw).view(getattr(torch, dtype.name))
-    return device, Samples(workload), tensors, {name: tensors[name] for name in workload.compact.small}
+    return device, Samples(workload), tensors, workload.compact
 
 
 def error_ratio(peer, **fields):
     problem = Problem(**USUAL | fields)
-    device, samples, tensors, small = staged(problem)
+    device, samples, tensors, compact = staged(problem)
+    small, keys = {name: tensors[name] for name in compact.small}, peer.keys(problem)
     with torch.no_grad():
-        given = (tensors[name] for name in (*"qkv", "dout") if name in tensors)
-        timed = timed_pass(peer.prepare(problem, small, "cpu"), *given)
+        given = [tensors[name] for name in (*"qkv", "dout") if name in tensors]
+        attend = peer.prepare(problem, small, "cpu")
+        if keys is Keys.UNPAGED:
+            given[1:] = [lanes._unpaged(compact, small, pages) for pages in given[1:]]
+        timed = timed_pass(attend, *given)
         timed()
         results = dict(zip(("dq", "dk", "dv") if problem.backward else "o", timed(), strict=True))
     assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
+    if keys is Keys.LATENT:
+        results = {LATENT_O: results["o"]}
     return samples.error_ratio(
         {name: upload(device, x.contiguous().view(torch.uint8).numpy()) for name, x in results.items()}
     )
 
 
-def assert_right_or_refused(name, fields, serving, monkeypatch):
+def assert_right_or_refused(name, fields, serving, monkeypatch, varlen_attn=libraries.varlen_attn):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", libraries.varlen_attn)
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", varlen_attn)
     if name in MODULES:
         monkeypatch.setitem(sys.modules, MODULES[name], libraries.FLASH_ATTN[name])
     peer = Sdpa("MATH") if name == "sdpa" else PEERS[name]
@@ -111,6 +125,55 @@ def test_a_peer_computes_the_problem_or_refuses(name, fields, serving, monkeypat
 @pytest.mark.parametrize(("fields", "serving"), BACKWARD_CASES, ids=str)
 def test_a_peer_computes_the_gradients_or_refuses(name, fields, serving, monkeypatch):
     assert_right_or_refused(name, fields | {"backward": True}, serving, monkeypatch)
+
+
+@pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
+def test_pytorch_2_11_lacks_only_packed_queries_over_pages(fields, serving, monkeypatch):
+    serving = "" if {"varlen", "page_size"} <= fields.keys() else serving
+    assert_right_or_refused("torch-flash", fields, serving, monkeypatch, libraries.older_varlen_attn)
+
+
+@pytest.mark.parametrize("fields", [{"varlen": True}, {"kvcache": True, "page_size": 256}, {"window": (2, 0)}], ids=str)
+def test_the_installed_varlen_attn_takes_the_call(fields):
+    problem = Problem(**USUAL | fields)
+    *_, tensors, compact = staged(problem)
+    meta, peer = {name: tensor.to("meta") for name, tensor in tensors.items()}, PEERS["torch-flash"]
+    q, k, v = (meta[name] for name in "qkv")
+    if peer.keys(problem) is Keys.UNPAGED:
+        k, v = (unpaged(problem, meta, pages) for pages in (k, v))
+    assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["o"].shape
+
+
+@pytest.mark.parametrize("varlen_attn", [libraries.older_varlen_attn, libraries.varlen_attn])
+def test_every_decoding_problem_has_a_peer_that_needs_no_mask(varlen_attn, monkeypatch):
+    """At a smaller batch and length. Only the problem with sinks and the latent ones need more than PyTorch's flash."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    masks = []
+
+    def watched(*tensors, **options):
+        masks.append(type(options.get("attn_mask")))
+        return sdpa(*tensors, **options)
+
+    for problem in suite_for("decode", GPUS["h100"]).problems:
+        name = "flex" if problem.sinks else "fa3" if problem.head_dim > 256 else "torch-flash"
+        fields = vars(problem) | {"batch": 2, "seqlen_k": 20, "window": problem.window and (7, 0)}
+        with monkeypatch.context() as patch:
+            if problem.seqlen_q == 1:  # `causal_lower_right` finds the function by its identity
+                patch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+            assert_right_or_refused(name, fields, name, patch, varlen_attn)
+    assert set(masks) == {type(None)}
+
+
+@pytest.mark.parametrize("fields", [{}, {"varlen": True}, {"kvcache": True, "page_size": 4}], ids=str)
+def test_flash_attn_3_gets_latent_attention_as_qv(fields, monkeypatch):
+    latent = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "causal": True}
+    assert_right_or_refused("fa3", fields | latent, "fa3", monkeypatch)
+
+
+def test_cudnn_gets_a_mask_that_is_made_once(monkeypatch):
+    monkeypatch.setattr(torch.nn.attention, "sdpa_kernel", lambda backend: contextlib.nullcontext())
+    monkeypatch.setitem(sys.modules, "torch.nn.attention.bias", None)
+    assert error_ratio(PEERS["cudnn"], causal=True, kvcache=True) <= 1
 
 
 @pytest.mark.parametrize("name", ["cudnn", "efficient"])

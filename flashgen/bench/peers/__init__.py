@@ -1,6 +1,6 @@
 """How each peer is called. All take PyTorch tensors, and each has its own layout and its own names for the features."""
 
-from flashgen.bench.peers.base import Peer, Refusal, timed_pass
+from flashgen.bench.peers.base import Keys, Peer, Refusal, timed_pass, unpaged
 from flashgen.bench.peers.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
 from flashgen.bench.peers.pytorch import Flex, Sdpa, TorchFlash
 
@@ -15,4 +15,4 @@ PEERS: dict[str, Peer] = {
     "fa4": FlashAttn4("flash-attn-4", "flash_attn.cute"),
 }
 
-__all__ = ["PEERS", "Peer", "Refusal", "Sdpa", "timed_pass"]
+__all__ = ["PEERS", "Keys", "Peer", "Refusal", "Sdpa", "timed_pass", "unpaged"]

@@ -3,6 +3,8 @@
 import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from enum import StrEnum
 from typing import Any
 
 from flashgen.problem import Problem, Window
@@ -15,7 +17,18 @@ class Refusal(Exception):
     """The peer does not serve this problem."""
 
 
+class Keys(StrEnum):
+    """How a peer gets K and V. The value is the note beside its time."""
+
+    SHARED = ""
+    UNPAGED = "it reads a contiguous copy of the pages, made outside the timed span"
+    LATENT = "its V is the first columns of K, so it moves about half of the bytes that are counted"
+
+
 class Peer(ABC):
+    def keys(self, problem: Problem) -> Keys:
+        return Keys.SHARED
+
     @abstractmethod
     def load(self) -> str:
         """Import the peer, and give its version. Raises whatever the import raises."""
@@ -35,6 +48,16 @@ def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Call
     with torch.enable_grad():
         out = attend(*leaves)
     return lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)
+
+
+def unpaged(problem: Problem, small: Small, pages: Any) -> Any:
+    """A copy of a paged K or V, as (batch, seqlen_k, kv_heads, dim)."""
+    return pages[small["table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
+
+
+def dense(problem: Problem) -> Problem:
+    """A benchmark's caches are full, so one that is contiguous needs no lengths and no mask for them."""
+    return replace(problem, kvcache=False, page_size=None) if problem.kvcache else problem
 
 
 def version(distribution: str) -> str:

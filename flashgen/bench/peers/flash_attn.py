@@ -7,6 +7,7 @@ from typing import Any
 
 from flashgen.bench.peers.base import (
     Attend,
+    Keys,
     Peer,
     Small,
     even_offsets,
@@ -20,6 +21,7 @@ from flashgen.checking.inputs import DESCALES
 from flashgen.problem import Problem
 
 Call = tuple[Callable[..., Any], dict[str, Any]]
+_ROTARY_DIM, _LATENT_DIMS = 64, (256, 512)  # what flash-attn 3 takes with `qv`
 
 
 class FlashAttn(Peer):
@@ -53,9 +55,13 @@ class FlashAttn(Peer):
         if torch.are_deterministic_algorithms_enabled():  # PyTorch's own kernels read this switch themselves
             options["deterministic"] = True
         options |= own
+        latent, split = self.keys(problem) is Keys.LATENT, problem.value_dim
 
         def attend(q: Any, k: Any, v: Any) -> Any:
-            result = function(q, k, v, **options)
+            if latent:  # a score is q.k + qv.v, and the default scale counts both widths
+                result = function(q[..., split:], k[..., split:], k[..., :split], qv=q[..., :split], **options)
+            else:
+                result = function(q, k, v, **options)
             return result[0] if isinstance(result, tuple) else result  # 4, and 3 at first, add the LSE
 
         return attend
@@ -86,6 +92,10 @@ class FlashAttn2(FlashAttn):
 
 
 class FlashAttn3(FlashAttn):
+    def keys(self, problem: Problem) -> Keys:
+        latent = problem.value_dim in _LATENT_DIMS and problem.head_dim == problem.value_dim + _ROTARY_DIM
+        return Keys.LATENT if latent else Keys.SHARED
+
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
         refuse(problem, "alibi", "sinks", "mask")
         options = {name: small[name] for name in DESCALES if name in small}

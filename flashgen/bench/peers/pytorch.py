@@ -1,13 +1,18 @@
 """The peers that come with PyTorch."""
 
+import inspect
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from flashgen.bench.peers import scores
 from flashgen.bench.peers.base import (
     Attend,
+    Keys,
     Peer,
     Small,
     band,
+    dense,
     even_offsets,
     is_causal,
     refuse,
@@ -17,6 +22,8 @@ from flashgen.bench.peers.base import (
 )
 from flashgen.problem import Problem
 
+_FLASH_PAGE = 256  # a page of PyTorch's flash kernel is a multiple of this
+
 
 def _heads_first(attend: Attend) -> Attend:
     """As views: a model's projections give these same strides."""
@@ -25,6 +32,16 @@ def _heads_first(attend: Attend) -> Attend:
 
 def _grouping(problem: Problem) -> dict[str, Any]:
     return {"enable_gqa": True} if problem.kind.group > 1 else {}
+
+
+def _window_as_slice(problem: Problem) -> tuple[Problem, slice]:
+    """A single query's window is a slice of the keys, and needs no mask."""
+    sliced = problem.window and problem.seqlen_q == 1 and not (problem.alibi or problem.mask or problem.varlen)
+    if not sliced or problem.backward:  # a slice's gradient would be copied into a whole one
+        return problem, slice(None)
+    left, right = problem.reach
+    first, end = max(problem.diagonal - left, 0), min(problem.diagonal + right + 1, problem.seqlen_k)
+    return replace(problem, seqlen_k=end - first, window=None, causal=False), slice(first, end)
 
 
 class Sdpa(Peer):
@@ -40,15 +57,21 @@ class Sdpa(Peer):
         cudnn = f", cuDNN {torch.backends.cudnn.version()}" if self._backend == "CUDNN_ATTENTION" else ""
         return f"torch {torch.__version__}{cudnn}"
 
+    def keys(self, problem: Problem) -> Keys:
+        return Keys.UNPAGED if problem.kvcache and problem.page_size else Keys.SHARED
+
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.nn.functional import scaled_dot_product_attention
 
-        refuse(problem, "softcap", "sinks", "fp8", "page_size", "varlen")
+        refuse(problem, "softcap", "sinks", "fp8", "varlen")
+        problem, seen = _window_as_slice(dense(problem))
         options = _grouping(problem)
-        if problem.window or problem.alibi or problem.mask or problem.kvcache:
+        shifted = is_causal(problem) and problem.diagonal  # `is_causal` aligns top left
+        # For cuDNN, `causal_lower_right` would build a dense mask in every call.
+        if problem.window or problem.alibi or problem.mask or (shifted and self._backend == "CUDNN_ATTENTION"):
             options["attn_mask"] = _additive_mask(problem, small, device)
-        elif is_causal(problem) and problem.diagonal:  # `is_causal` aligns top left
+        elif shifted:
             from torch.nn.attention.bias import causal_lower_right
 
             options["attn_mask"] = causal_lower_right(problem.seqlen_q, problem.seqlen_k)
@@ -57,7 +80,7 @@ class Sdpa(Peer):
 
         def attend(q: Any, k: Any, v: Any) -> Any:
             with sdpa_kernel(getattr(SDPBackend, self._backend)):
-                return scaled_dot_product_attention(q, k, v, **options)
+                return scaled_dot_product_attention(q, k[:, :, seen], v[:, :, seen], **options)
 
         return _heads_first(attend)
 
@@ -80,23 +103,43 @@ def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
     return mask
 
 
+def _varlen_keywords() -> Collection[str]:
+    """PyTorch 2.11 has no lengths and no pages. It has no `enable_gqa` either, and takes grouped heads without."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return inspect.signature(varlen_attn).parameters.keys()
+
+
 class TorchFlash(Sdpa):
-    """This backend takes no mask. Its windows, offsets, lengths and pages are reached through `varlen_attn`."""
+    """This backend takes no mask. Its windows, offsets and pages are reached through `varlen_attn`."""
+
+    def keys(self, problem: Problem) -> Keys:
+        return Keys.SHARED if self._takes_pages(problem) else super().keys(problem)
+
+    def _takes_pages(self, problem: Problem) -> bool:
+        size = problem.page_size
+        return size is not None and size % _FLASH_PAGE == 0 and "block_table" in _varlen_keywords()
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         refuse(problem, "softcap", "sinks", "fp8", "alibi", "mask", "value_dim")
-        if not (problem.window or problem.kind.ragged):
+        paged = self._takes_pages(problem)
+        if not (paged or problem.varlen or _window_as_slice(problem)[0].window):
             return super().prepare(problem, small, device)
+        if problem.varlen and not paged:
+            refuse(problem, "page_size", why="in this version or at this size it does not take")
         from torch.nn.attention.varlen import varlen_attn
 
         require_bottom_right(problem)
         bounds = problem.seqlen_q, problem.seqlen_k
         offsets = [even_offsets(problem, bound, device) for bound in bounds]
-        options = _grouping(problem) | {"window_size": band(problem)}
-        options |= renamed(small, lengths="seqused_k", table="block_table")
+        options: dict[str, Any] = {"window_size": band(problem)}
+        if "enable_gqa" in _varlen_keywords():
+            options |= _grouping(problem)
+        if paged:
+            options |= renamed(small, lengths="seqused_k", table="block_table")
 
         def attend(q: Any, k: Any, v: Any) -> Any:
-            keys = (k, v) if problem.page_size else (k.flatten(0, -3), v.flatten(0, -3))
+            keys = (k, v) if paged else (k.flatten(0, -3), v.flatten(0, -3))
             out: Any = varlen_attn(q.flatten(0, -3), *keys, offsets[0], offsets[1], *bounds, **options)
             return out.view(*q.shape[:-1], -1)
 
@@ -109,10 +152,17 @@ class Flex(Peer):
 
         return f"torch {torch.__version__}, triton {version('triton')}"
 
+    def keys(self, problem: Problem) -> Keys:
+        """Each problem costs a compilation, so it gets a copy of pages only where SDPA cannot serve them."""
+        wanted = problem.kvcache and problem.page_size and (problem.sinks or problem.softcap)
+        return Keys.UNPAGED if wanted else Keys.SHARED
+
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         import torch._functorch.config
         from torch.nn.attention import flex_attention as flex
 
+        if not problem.page_size or self.keys(problem) is Keys.UNPAGED:
+            problem = dense(problem)
         refuse(problem, "fp8", "page_size")
         options, cap, terms = _grouping(problem), problem.softcap, scores.bias_terms(problem, small)
 
@@ -126,7 +176,7 @@ class Flex(Peer):
         if cap or terms:
             options["score_mod"] = modified
         if rules := scores.mask_rules(problem, small):
-            batch = problem.batch if problem.mask or problem.kvcache else None
+            batch = problem.batch if problem.mask else None
             packed = problem.batch if problem.varlen else 1
             sizes = packed * problem.seqlen_q, packed * problem.seqlen_k
             options["block_mask"] = flex.create_block_mask(flex.and_masks(*rules), batch, None, *sizes, device=device)

@@ -11,14 +11,11 @@ Rule = Callable[[Any, Any, Any, Any], Any]  # of batch, head, query and key. Pac
 
 def _place(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
     """From a batch and a query to the key at which that query stands."""
-    diagonal, seqlen_q, top_left = problem.diagonal, problem.seqlen_q, problem.causal == "top_left"
+    diagonal, top_left = problem.diagonal, problem.causal == "top_left"
     if problem.varlen:
         gaps = small["k_offsets"] - small["q_offsets"]
         shifts = (gaps[:-1] if top_left else gaps[1:])[_sequences(small["q_offsets"])]
         return lambda batch, query: query + shifts[query]
-    if problem.kvcache and not top_left:
-        lengths = small["lengths"]
-        return lambda batch, query: query + lengths[batch] - seqlen_q
     return lambda batch, query: query + diagonal
 
 
@@ -41,9 +38,6 @@ def mask_rules(problem: Problem, small: Small) -> list[Rule]:
         padding = small["mask"][:, 0, 0]
         keeps = padding if problem.mask == "bool" else ~padding.isneginf()
         rules.append(lambda batch, head, query, key: keeps[batch, key])
-    if problem.kvcache:
-        lengths = small["lengths"]
-        rules.append(lambda batch, head, query, key: key < lengths[batch])
     if problem.varlen:
         of_query, of_key = _sequences(small["q_offsets"]), _sequences(small["k_offsets"])
         rules.append(lambda batch, head, query, key: of_query[query] == of_key[key])

@@ -6,6 +6,7 @@ synthetic ones: a new table for each seed. docs/search.md has the method and the
 
 import argparse
 import collections
+import functools
 import itertools
 import math
 import random
@@ -16,13 +17,17 @@ from types import SimpleNamespace
 
 from timing_tables import read_table, synthetic_table
 
+from flashgen.cache import Trial
 from flashgen.cli.output import print_table
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
-from flashgen.kernels import default_variant, variants
+from flashgen.kernels import default_variant
 from flashgen.problem import Problem
 from flashgen.tuning.judges import Measurements
-from flashgen.tuning.proposer import Proposer
+from flashgen.tuning.plan import SAMPLERS
+from flashgen.tuning.search import feasible_variants
+from flashgen.tuning.space import SearchSpace
+from flashgen.tuning.study import Study
 from flashgen.tuning.timer import RACE_PRECISION
 
 TABLES = Path(__file__).with_name("tables")
@@ -46,38 +51,47 @@ SHAPES = {
 }
 
 
-def searched(table, default, measure, trials, seed, ahead):
-    """The tuner's proposer, asked and told in the order of Search."""
-    proposer = Proposer(list(table.times_ms), table.problem, seed)
-    proposer.tell(default, measure(default))
-    pending = collections.deque()
-    for left in range(trials - 1, 0, -1):
-        pending.extend(itertools.islice(iter(proposer.propose, None), min(ahead, left) - len(pending)))
-        if pending:
-            variant = pending.popleft()
-            proposer.tell(variant, measure(variant))
+def searched(sampler, table, defaults, measure, trials, seed, ahead):
+    """The tuner's study, asked and told in the order of Search. A config with no time counts as one that spills."""
+    study = Study(SearchSpace(table.families.values()), table.problem, sampler, seed)
+
+    def finish(variant):
+        time_ms = measure(variant)
+        study.tell(variant, Trial(variant.config, "", "ok" if time_ms < math.inf else "flawed", time_ms))
+
+    for default in defaults[:trials]:
+        finish(study.ask(default))
+    asked, pending = itertools.islice(iter(study.ask, None), max(trials - len(defaults), 0)), collections.deque()
+    pending.extend(itertools.islice(asked, ahead))
+    while pending:
+        finish(pending.popleft())
+        pending.extend(itertools.islice(asked, 1))
 
 
-def in_order(order, default, measure, trials):
-    for variant in list(dict.fromkeys([default, *order]))[:trials]:
+def in_order(table, defaults, measure, trials, seed, ahead):
+    leaders = [variant for ranked in table.families.values() for variant in ranked[:trials]]
+    leaders.sort(key=lambda variant: variant.estimate(table.problem).ms)
+    for variant in list(dict.fromkeys([*defaults, *leaders]))[:trials]:
         measure(variant)
 
 
-def table_default(table):
-    """What would run untuned. A table that was cut short may lack it, and then its best estimate stands in."""
+def table_defaults(table):
+    """Each family's default. A table that was cut short may lack it, and then its best estimate stands in."""
 
     def build(variant):
         return SimpleNamespace(flaw="spills" if table.times_ms.get(variant) == math.inf else None, spill_bytes=0)
 
-    ranked = list(table.times_ms)
-    default = default_variant(table.problem, ranked[0].gpu, build, {"family": ranked[0].family})[0]
-    works = table.times_ms.get(default, math.inf) < math.inf
-    return default if works else next(variant for variant in ranked if table.times_ms[variant] < math.inf)
+    def default(family, ranked):
+        usual = default_variant(table.problem, ranked[0].gpu, build, {"family": family})[0]
+        return next((v for v in [usual, *ranked] if table.times_ms.get(v, math.inf) < math.inf), ranked[0])
+
+    return [default(family, ranked) for family, ranked in table.families.items()]
 
 
 def replay(table, trials, seed, ahead=AHEAD):
     """For each method, the share by which its winner's time lies above the table's best."""
-    default, ranked, best_ms = table_default(table), list(table.times_ms), min(table.times_ms.values())
+    defaults, best_ms = table_defaults(table), min(table.times_ms.values())
+    default = defaults[0]
 
     def regret(method):
         chance, timed = random.Random(seed), {}
@@ -86,17 +100,15 @@ def replay(table, trials, seed, ahead=AHEAD):
             timed[variant] = table.times_ms[variant] * math.exp(chance.gauss(0, TRIAL_NOISE))
             return timed[variant]
 
-        method(measure)
+        method(table, defaults, measure, trials, seed, ahead)
         finalists = dict.fromkeys([default, *sorted(timed, key=timed.get)[: Measurements.finalists]])
         raced = {v: table.times_ms[v] * math.exp(chance.gauss(0, RACE_PRECISION / 2)) for v in finalists}
         raced[default] /= 1 + RACE_PRECISION  # it stays, unless it is beaten by more than the noise
         return table.times_ms[min(raced, key=raced.get)] / best_ms - 1
 
-    shuffled = random.Random(seed).sample(ranked, min(trials, len(ranked)))
     return {
-        "search": regret(lambda measure: searched(table, default, measure, trials, seed, ahead)),
-        "random": regret(lambda measure: in_order(shuffled, default, measure, trials)),
-        "estimator's order": regret(lambda measure: in_order(ranked[:trials], default, measure, trials)),
+        **{sampler: regret(functools.partial(searched, sampler)) for sampler in SAMPLERS},
+        "estimator's order": regret(in_order),
         "estimator alone": table.times_ms[default] / best_ms - 1,
     }
 
@@ -109,23 +121,23 @@ def tables(folders, seeds, roughness):
     for path in paths:
         yield [read_table(path)] * len(seeds)
     for name, problem in {} if paths else SHAPES.items():
-        ranked = variants(problem, GPUS[name.split()[0]])
+        ranked = feasible_variants(problem, GPUS[name.split()[0]])
         yield [synthetic_table(name, problem, ranked, seed, roughness) for seed in seeds]
 
 
 def summary(drawn, seeds, trials, ahead):
     results = [replay(table, trials, seed, ahead) for table, seed in zip(drawn, seeds, strict=True)]
     medians = {method: statistics.median(result[method] for result in results) for method in results[0]}
-    found, first = sorted(result["search"] for result in results), next(iter(drawn[0].times_ms))
+    found = sorted(result["guided"] for result in results)
     return {
         "table": drawn[0].name,
         "times": drawn[0].origin,
-        "family": first.family,
+        "families": ", ".join(drawn[0].families),
         "configs": len(drawn[0].times_ms),
         **{method: f"{median:.1%}" for method, median in medians.items()},
-        "search, 9 in 10": f"{found[math.ceil(0.9 * len(found)) - 1]:.1%}",
+        "guided, 9 in 10": f"{found[math.ceil(0.9 * len(found)) - 1]:.1%}",
         "seeds within 1%": f"{sum(regret <= GOAL for regret in found)} of {len(found)}",
-        "goal": "met" if medians["search"] <= GOAL else "missed",
+        "goal": "met" if medians["guided"] <= GOAL else "missed",
     }
 
 

@@ -15,6 +15,7 @@ from flashgen.problem import Problem
 
 # The effects that the estimator does not know: spreads of the log of time. They come from what has been published of
 # such kernels, and no search had a say in them. Changing one voids the figures in docs/search.md.
+FAMILY = 0.15  # of each family as a whole
 UNIT = 0.05  # the rate of each unit that can bound a kernel
 SWITCH = 0.04  # on against off: published gains of overlap, ping-pong and persistence run from 0 to 13%
 TREND = 0.08  # from one end of a knob's range to the other, as a random walk
@@ -30,7 +31,12 @@ class Table:
     name: str
     origin: str  # "measured" or "synthetic"
     problem: Problem
-    times_ms: dict[Variant, float]  # best estimate first; infinite for a config that spills or fails
+    times_ms: dict[Variant, float]  # infinite for a config that spills or fails
+
+    @functools.cached_property
+    def families(self):
+        """Each family's variants, which `times_ms` holds together and with the best estimate first."""
+        return {family: list(ranked) for family, ranked in itertools.groupby(self.times_ms, lambda v: v.family)}
 
 
 def read_table(path):
@@ -52,8 +58,15 @@ def read_table(path):
     return Table(f"{path.parent.name}/{path.stem}", "measured", problem, times)
 
 
-def synthetic_table(name, problem, ranked, seed, roughness=1.0):
-    """The estimator's times for the `ranked` variants, with effects drawn from `seed` and scaled by `roughness`."""
+def synthetic_table(name, problem, families, seed, roughness=1.0):
+    """The estimator's times for each family's variants, with effects drawn from `seed` and scaled by `roughness`."""
+    times = {}
+    for ranked in families:
+        times |= _synthetic_times(f"{name} {ranked[0].family}", problem, ranked, seed, roughness)
+    return Table(name, "synthetic", problem, times)
+
+
+def _synthetic_times(name, problem, ranked, seed, roughness):
     chance = random.Random(f"{name} {seed}")
     knobs = {knob: sorted({getattr(variant, knob) for variant in ranked}) for knob in ranked[0].knobs}
     places = {
@@ -84,6 +97,7 @@ def synthetic_table(name, problem, ranked, seed, roughness=1.0):
         model = variant.estimate(problem, registers)
         at = {knob: values[getattr(variant, knob)] for knob, values in places.items()}
         effects = (
+            FAMILY * fixed("family"),
             UNIT * fixed("unit", model.bound),
             sum(bias[getattr(variant, knob)] for knob, bias in biases.items()),
             sum(2 * weight * at[a] * at[b] for (a, b), weight in pairs.items()),
@@ -93,7 +107,7 @@ def synthetic_table(name, problem, ranked, seed, roughness=1.0):
         )
         return model.ms * handicap ** (earned - 1) * math.exp(roughness * math.fsum(effects))
 
-    return Table(name, "synthetic", problem, {variant: time_ms(variant) for variant in ranked})
+    return {variant: time_ms(variant) for variant in ranked}
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The cache: a folder that flashgen writes, in front of the read-only one that ships with the package."""
 
+import contextlib
 import json
 import math
 import os
@@ -8,8 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from flashgen import resources
-from flashgen.cache import binaries, files, winners
-from flashgen.cache.layout import CHECK_DIGITS, part_of
+from flashgen.cache import binaries, files, layout, winners
 from flashgen.cache.trials import TrialLog
 from flashgen.cache.winners import Winner
 from flashgen.compiler import Binary, binary_key, compile_source
@@ -37,14 +37,22 @@ class Cache:
     def __init__(self, path: str | os.PathLike[str] | None = None, *, strict: bool | None = None) -> None:
         if path is not None and not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"cache is {path!r}: it must be a folder's path")
-        chosen = path or os.environ.get("FLASHGEN_CACHE")
-        if not chosen:
-            import platformdirs
-
-            chosen = platformdirs.user_cache_dir("flashgen")
-        self.path = Path(os.path.realpath(os.path.expanduser(chosen)))  # noqa: PTH111 (Path's raises with no home)
+        self.path = _folder(path or os.environ.get("FLASHGEN_CACHE"))
         self.strict = switch("FLASHGEN_STRICT", default=False) if strict is None else strict
         self._roots = list(dict.fromkeys((self.path, resources.TUNED)))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps pruning apart from the writing of a winner and its kernel, where the file system has locks."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(ImportError, OSError):
+                import fcntl
+
+                folder = os.open(self.path, os.O_RDONLY)
+                held.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
+            yield
 
     # Binaries
 
@@ -75,7 +83,7 @@ class Cache:
     def would_rebuild(self, path: Path) -> bool:
         """Whether a file belongs to a kernel of this folder that fails its checksums."""
         path = path.resolve()
-        inside = path.is_relative_to(self.path) and part_of(path.relative_to(self.path).as_posix()) == "kernels"
+        inside = path.is_relative_to(self.path) and layout.part_of(path.relative_to(self.path).as_posix()) == "kernels"
         return inside and not binaries.vouched(binaries.read(self.path, path.stem))
 
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
@@ -104,6 +112,12 @@ class Cache:
         else:
             Cache._unsaved[path] = winner
         Cache.generation += 1
+
+    def store_with_kernel(self, winner: Winner, binary: Binary) -> None:
+        """Until its record is there, pruning takes a winner's kernel for unused."""
+        with self.locked():
+            self.store_binary(binary, winner.gpu.target, winner.config["family"], winner.config)
+            self.store_winner(winner)
 
     def could_not_store(self, winner: Winner) -> bool:
         """Whether the disk refused this winner, so that it ends with the process."""
@@ -144,12 +158,13 @@ class Cache:
 
     def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:
         """What the gate last said of these very bytes on this GPU model."""
-        for root in self._roots:
-            try:
-                return dict(json.loads(files.read(root / _check_name(binary, gpu, executor)) or b""))
-            except (ValueError, TypeError):
-                continue
-        return None
+        results = (_read_check(root / _check_name(binary, gpu, executor)) for root in self._roots)
+        return next(filter(None, results), None)
+
+    def checks(self, gpu: Gpu, executor: str) -> dict[str, dict[str, Any]]:
+        """All that this folder holds for a GPU model, by the first digits of each cubin's checksum."""
+        paths = (path for path in layout.paths(self.path, "checks", gpu) if path.suffix == f".{executor}")
+        return {path.stem: result for path in paths if (result := _read_check(path))}
 
     def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> TrialLog:
         sizes = f"b{problem.batch}-h{problem.heads}-q{problem.seqlen_q}-k{problem.seqlen_k}"
@@ -159,9 +174,29 @@ class Cache:
         return TrialLog(self.path, self.path / "trials" / gpu.model / name)
 
 
+def _folder(chosen: str | os.PathLike[str] | None) -> Path:
+    """With no home folder, as under a container's arbitrary user, the result is a path that takes no file."""
+    try:
+        if not chosen:
+            import platformdirs
+
+            chosen = platformdirs.user_cache_dir("flashgen")
+        return Path(os.path.realpath(Path(chosen).expanduser()))
+    except RuntimeError:
+        files.warn_unwritable(Path(os.devnull), OSError("there is no home folder to put it in"))
+        return Path(os.devnull)
+
+
+def _read_check(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(files.read(path) or b""))
+    except (ValueError, TypeError):
+        return None
+
+
 def _stem(name: str, source: str, target: str) -> str:
     return f"{name}-{target}-{binary_key(source, target)}"
 
 
 def _check_name(binary: Binary, gpu: Gpu, executor: str) -> Path:
-    return Path("checks", gpu.model, f"{binary.checksum[:CHECK_DIGITS]}.{executor}")
+    return Path("checks", gpu.model, f"{binary.checksum[: layout.CHECK_DIGITS]}.{executor}")

@@ -3,22 +3,29 @@
 from flashgen.checking.verdicts import (
     GATE_VERSION,
     Verdict,
+    blames_kernel,
     deadline,
+    record_failure,
     run_gate,
     sampling_seconds,
+    standing_failure,
     stored_verdict,
     verify,
 )
-from flashgen.checking.worker import Hang, Worker
+from flashgen.checking.worker import Hang, Worker, WorkerDied
 
 __all__ = [
     "GATE_VERSION",
     "Hang",
     "Verdict",
     "Worker",
+    "WorkerDied",
+    "blames_kernel",
     "deadline",
+    "record_failure",
     "run_gate",
     "sampling_seconds",
+    "standing_failure",
     "stored_verdict",
     "verify",
 ]

@@ -1,11 +1,12 @@
 """Putting a binary through the gate in a worker, and remembering what the gate said."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from flashgen.cache import Cache
-from flashgen.checking.worker import NoResult, Worker
+from flashgen.checking.worker import Hang, Worker
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import KernelError
@@ -20,6 +21,8 @@ GPU_SECONDS = 60.0
 EMULATOR_SECONDS = 900.0
 HASHED_BYTES_PER_SECOND = 1e8  # on a slow host, the download included
 SAMPLED_ELEMENTS_PER_SECOND = 2e6  # of Q and dO, in float64 on such a host
+# Version 0.1 stored these errors of the driver or the machine as failures of the kernel that was running.
+_MACHINE_ERROR = re.compile(r"the process died|the NVIDIA driver lacks|cu\w+ failed with|the forward kernel that")
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,34 @@ def run_gate(device: Device, variant: Variant, binary: Binary, level: Level, pro
     return worst
 
 
+def blames_kernel(reason: object) -> bool:
+    """Whether the reason of a stored failure is one that counts against a kernel."""
+    return not _MACHINE_ERROR.match(str(reason))
+
+
 def stored_verdict(cache: Cache, device: Device, binary: Binary) -> Verdict | None:
     try:
         verdict = Verdict(**(cache.check(binary, device.gpu, device.executor) or {}))
     except TypeError:
         return None
-    return verdict if verdict.gate == GATE_VERSION and isinstance(verdict.passed, bool) else None
+    current = verdict.gate == GATE_VERSION and isinstance(verdict.passed, bool)
+    return verdict if current and blames_kernel(verdict.reason) else None
+
+
+def standing_failure(cache: Cache, device: Device, binary: Binary) -> Verdict | None:
+    """A stored failure. A race can pass the next check by luck, so only `flashgen verify` replaces one."""
+    verdict = stored_verdict(cache, device, binary)
+    if verdict is None or verdict.passed:
+        return None
+    return dataclasses.replace(verdict, reason=f"{verdict.reason} (stored earlier; `flashgen verify` checks it again)")
+
+
+def record_failure(cache: Cache, device: Device, binary: Binary, level: Level, error: KernelError) -> Verdict:
+    """Store a fault or a wrong result. A hang is not stored, because a busy GPU does the same to a correct kernel."""
+    verdict = Verdict(False, level, device.executor, reason=str(error))
+    if not isinstance(error, Hang):
+        cache.store_check(binary, device.gpu, device.executor, dataclasses.asdict(verdict))
+    return verdict
 
 
 def verify(
@@ -75,19 +100,24 @@ def verify(
     binary: Binary,
     level: Level,
     problem: Problem | None = None,
+    *,
+    replace: bool = False,
 ) -> Verdict:
-    """Run the gate and store its verdict. Raises DeviceError if the kernel could not be tried."""
+    """Run the gate and store its verdict. Raises DeviceError if the kernel could not be tried.
+
+    A stored failure is returned with no new check, unless it is to be replaced.
+    """
+    if not replace and (failure := standing_failure(cache, device, binary)):
+        return failure
     seconds = deadline(device)
     if problem and device.has_clock:
         runs = (REPEATS + 1) * (2 if problem.backward else 1)
         seconds = deadline(device, runs * variant.estimate(problem).ms) + sampling_seconds(problem)
         seconds += runs * problem.nbytes / HASHED_BYTES_PER_SECOND
     try:
-        ratio = worker.run(seconds, run_gate, variant, binary, level, problem)
-        verdict = Verdict(True, level, device.executor, error_ratio=round(ratio, 3))
+        ratio = worker.run_retrying(seconds, run_gate, variant, binary, level, problem)
     except KernelError as error:
-        verdict = Verdict(False, level, device.executor, reason=str(error))
-        if isinstance(error, NoResult):  # it may be the machine's fault, so it is not held against the kernel for good
-            return verdict
+        return record_failure(cache, device, binary, level, error)
+    verdict = Verdict(True, level, device.executor, error_ratio=round(ratio, 3))
     cache.store_check(binary, device.gpu, device.executor, dataclasses.asdict(verdict))
     return verdict

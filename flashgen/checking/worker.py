@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
-from flashgen.devices import Device, open_device
-from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError
+from flashgen.devices import Device, device_serial, gpu_count, open_device
+from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError, KernelRefusedError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,12 +23,14 @@ EXIT_SECONDS = 10.0
 _ENDED = object()
 
 
-class NoResult(KernelError):
-    """The child died or hung. A busy machine, or one short of memory, does the same to a correct kernel."""
+class WorkerDied(DeviceError):
+    """The child was killed, or ended by itself. A kernel cannot do that to a process, so none is blamed."""
 
 
-class Hang(NoResult):
+class Hang(KernelError):
     """A job passed its deadline."""
+
+    WORDS = "it was taken to hang"  # by which a logged trial is known for one
 
 
 class Worker:
@@ -53,15 +55,22 @@ class Worker:
     ) -> T:
         """The job's result. KernelError blames the kernel; DeviceError says that it could not be tried."""
         try:
-            if self._process is None:
-                self._start()
-            result: T = self._exchange((job, arguments, options), seconds)
+            result: T = self._exchange(self._process or self._start(), (job, arguments, options), seconds)
             return result
         except BaseException:
             self.close()
             raise
 
+    def run_retrying(
+        self, seconds: float, job: Callable[Concatenate[Device, P], T], *arguments: P.args, **options: P.kwargs
+    ) -> T:
+        """The same, with a second try if the child dies. The job must need nothing from an earlier one."""
+        with contextlib.suppress(WorkerDied):
+            return self.run(seconds, job, *arguments, **options)
+        return self.run(seconds, job, *arguments, **options)
+
     def close(self) -> None:
+        """Kill the child. Another thread may call this to end a job."""
         process, self._process = self._process, None
         if process is not None:
             process.kill()
@@ -79,7 +88,7 @@ class Worker:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _start(self) -> None:
+    def _start(self) -> subprocess.Popen[bytes]:
         # The reference's matrices are small, and BLAS threads that spin on busy cores make it many times slower.
         environment = (
             {"OPENBLAS_NUM_THREADS": "1"}
@@ -90,7 +99,7 @@ class Worker:
         try:
             with contextlib.suppress(OSError):  # with no writable folder, a crash just goes unexplained
                 self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-            self._process = subprocess.Popen(
+            process = self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.serve()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -98,32 +107,39 @@ class Worker:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
-            threading.Thread(target=_receive, args=(self._process.stdout, self._replies.put), daemon=True).start()
-            self._exchange(self._device, START_SECONDS)
+            threading.Thread(target=_receive, args=(process.stdout, self._replies.put), daemon=True).start()
+            self._exchange(process, (self._device, device_serial(open_device(self._device))), START_SECONDS)
+        except WorkerDied:
+            raise
         except (OSError, FlashgenError) as error:
             raise DeviceError(f"the process that checks kernels could not start on {self._device}: {error}") from None
+        return process
 
-    def _exchange(self, message: object, seconds: float) -> Any:
-        assert self._process is not None and self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # the reply says why
-            _send(self._process.stdin, message)
+    def _exchange(self, process: subprocess.Popen[bytes], message: object, seconds: float) -> Any:
+        assert process.stdin is not None
+        if process.poll() is None:
+            with contextlib.suppress(BrokenPipeError):  # the reply says why
+                _send(process.stdin, message)
         try:
             reply = self._replies.get(timeout=seconds)
         except queue.Empty:
-            raise Hang(f"no result after {seconds:.0f} s, so it was taken to hang") from None
+            raise Hang(f"no result after {seconds:.0f} s, so {Hang.WORDS}") from None
         if reply is _ENDED:
             with contextlib.suppress(subprocess.TimeoutExpired):  # a child that garbled its pipe is still alive
-                self._process.wait(EXIT_SECONDS)
-            raise NoResult(f"the process died with status {self._process.returncode}{self._last_words()}")
+                process.wait(EXIT_SECONDS)
+            raise WorkerDied(
+                f"the process that checks kernels died with status {process.returncode}{self._last_words()}: "
+                "see whether the machine is short of memory, and try again"
+            )
         if isinstance(reply, FlashgenError):
             raise reply
         return reply
 
     def _last_words(self) -> str:
-        if self._stderr is None:
+        if (stderr := self._stderr) is None:
             return ""
-        self._stderr.seek(0)
-        lines = self._stderr.read().decode(errors="replace").strip().splitlines()
+        stderr.seek(0)
+        lines = stderr.read().decode(errors="replace").strip().splitlines()
         return f" ({lines[-1]})" if lines else ""
 
 
@@ -154,7 +170,7 @@ def serve() -> None:
 
     threading.Thread(target=_receive, args=(os.fdopen(os.dup(0), "rb"), deliver), daemon=True).start()
     try:
-        device = open_device(requests.get())
+        device = _same_device(*requests.get())
         device.free(device.allocate(1))  # a full or exclusive GPU fails here, before any kernel can be blamed
         _send(replies, None)
         while True:
@@ -162,7 +178,19 @@ def serve() -> None:
             _send(replies, job(device, *arguments, **options))
     except MemoryError:
         _send(replies, DeviceMemoryError("the host ran out of memory: use a smaller problem"))
-    except DeviceMemoryError as error:
+    except KernelRefusedError as error:
+        _send(replies, KernelError(f"the driver refused the kernel ({error})"))
+    except FlashgenError as error:
         _send(replies, error)
-    except FlashgenError as error:  # a module or a launch that the driver refuses is the kernel's fault too
-        _send(replies, KernelError(str(error)))
+
+
+def _same_device(name: str, serial: str) -> Device:
+    """The parent's GPU. It has another index here if CUDA_VISIBLE_DEVICES changed after the parent started CUDA."""
+    for candidate in [name, *(f"cuda:{index}" for index in range(gpu_count()))] if serial else ():
+        with contextlib.suppress(DeviceError):
+            if device_serial(device := open_device(candidate)) == serial:
+                return device
+    device = open_device(name)
+    if serial:
+        raise DeviceError("CUDA_VISIBLE_DEVICES changed after CUDA had started, and now hides this GPU: set it earlier")
+    return device

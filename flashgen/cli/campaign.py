@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from flashgen.cache import Cache, Winner
 from flashgen.cli.output import note, print_json, print_table, speed
 from flashgen.cli.progress import Display
-from flashgen.errors import DeviceMemoryError, FlashgenError
+from flashgen.errors import CacheError, DeviceMemoryError, FlashgenError
 from flashgen.gpus import Gpu
 from flashgen.kernels import describe
 from flashgen.models import Workload
@@ -98,10 +98,15 @@ class Campaign:
             self._failures.append((job, error))
 
     def conclude(self) -> None:
-        """Say where the winners are. Raises if a problem has none."""
+        """Say where the winners are. Raises if a problem has none, or the cache did not take it."""
         winners = [winner for winner in self._winners.values() if winner]
+        if winners and self._json:
+            print_json([winner.to_json() for winner in winners])
+        if lost := sum(map(self._cache.could_not_store, winners)):
+            which = "the winner was" if len(winners) == 1 else f"{lost} of {len(winners)} winners were"
+            raise CacheError(f"{which} not stored in {self._cache.path}: tune again with another --cache")
         if winners:
-            self._sum_up(winners)
+            note(f"Cache: {self._cache.path}")
         if len(self._winners) == len(self._failures) == 1:
             raise self._failures[0][1]
         if self._failures:
@@ -112,15 +117,6 @@ class Campaign:
             )
         if not winners:
             raise self._unfit[-1]
-
-    def _sum_up(self, winners: list[Winner]) -> None:
-        if self._json:
-            print_json([winner.to_json() for winner in winners])
-        if lost := sum(map(self._cache.could_not_store, winners)):
-            which = "The winner was" if len(winners) == 1 else f"{lost} of {len(winners)} winners were"
-            note(f"{which} not stored, because {self._cache.path} cannot be written: tune again with another --cache.")
-        else:
-            note(f"Cache: {self._cache.path}")
 
 
 def _print_winner(winner: Winner) -> None:

@@ -23,6 +23,7 @@ class Display:
         self._start, self._logged = time.monotonic(), -math.inf
         self._searches = self._done = 0
         self._earlier = 0  # trials that this run made in searches that have ended
+        self._earlier_seconds: dict[str, float] = {}  # of the budget, that those searches spent on each GPU
         self._places: dict[Job, int] = {}
         self._running: dict[Job, Progress] = {}
         self._lines: dict[Job, rich.progress.TaskID] = {}
@@ -67,6 +68,7 @@ class Display:
         self._places.setdefault(job, len(self._places) + 1)
         if last := self._running.pop(job, None):
             self._earlier += last.finished - last.resumed
+            self._earlier_seconds[job.site.name] = self._earlier_seconds.get(job.site.name, 0) + last.spent_seconds
         showing = self._bar.live.is_started
         if showing:
             self._bar.stop()
@@ -87,7 +89,8 @@ class Display:
         running, spent = self._running.values(), time.monotonic() - self._start
         made = self._earlier + sum(each.finished - each.resumed for each in running)
         to_make = progress.planned * (self._searches - self._done) - sum(each.finished for each in running)
-        left = min(spent / made * to_make if made else math.inf, (self._budget or math.inf) - spent)
+        budget_left = (self._budget or math.inf) - self._earlier_seconds.get(job.site.name, 0) - progress.spent_seconds
+        left = min(spent / made * to_make if made else math.inf, budget_left)
         if 0 < left < math.inf:
             parts.append(f"about {left:.0f} s left" if left < 120 else f"about {left / 60:.0f} min left")
         return ", ".join(parts)

@@ -50,7 +50,15 @@ def tune(
         int | None, typer.Option(help="Configs to try for each problem, earlier runs' included. Default: 40.")
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop trying configs after this long in all: 90s, 5m, 1h.")
+        str | None,
+        typer.Option(metavar="TIME", help="Try configs for this long in all, besides the defaults: 90s, 5m, 1h."),
+    ] = None,
+    sampler: Annotated[
+        str, typer.Option(metavar="NAME", help="The Optuna sampler that picks the configs: guided, tpe or random.")
+    ] = "guided",
+    storage: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="An Optuna storage that also gets every trial: sqlite:///searches.db."),
     ] = None,
     device: Annotated[
         str | None,
@@ -72,7 +80,8 @@ def tune(
     from flashgen import tuning  # it is slow to import, and no other command needs it
     from flashgen.cli.campaign import Campaign
 
-    trials, seconds = tuning.limits(trials, None if budget is None else parsing.seconds("--budget", budget))
+    seconds = None if budget is None else parsing.seconds("--budget", budget)
+    plan = tuning.checked_plan(trials, seconds, sampler, None if dry_run else storage)
     if scheduler is not None and device is not None:
         raise ArgumentError(
             "--device has no effect with --scheduler: each worker takes its own FLASHGEN_DEVICE or cuda:0"
@@ -88,10 +97,10 @@ def tune(
         spread = scheduler is not None or len(gpus) > 1
         try:
             with campaign.showing(spread):
-                tuning.Fleet(store, campaign, trials, seconds, skip_tuned=spread).run(stations, arrivals)
+                tuning.Fleet(store, campaign, plan, skip_tuned=spread).run(stations, arrivals)
         except KeyboardInterrupt:
             note("Interrupted. Every finished trial is saved: run the same command to resume.")
-            raise typer.Exit(130) from None
+            raise
     campaign.conclude()
 
 
@@ -105,7 +114,8 @@ def _stations(
     if scheduler is None:
         text = device or os.environ.get("FLASHGEN_DEVICE", "")
         names = device_names(text) if names_several(text) else [chosen_device(device)]
-        yield [LocalStation(open_device(name)) for name in names], list
+        with contextlib.ExitStack() as held:
+            yield [held.enter_context(LocalStation(open_device(name))) for name in names], list
     else:
         with cluster.connect(scheduler, note) as workers:
             yield workers.first_stations(), workers.arrivals

@@ -112,7 +112,7 @@ def verify(
 
 def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: Binary) -> _Check:
     with checking.Worker(name) as worker:
-        verdict = checking.verify(worker, cache, open_device(name), variant, binary, "full", problem)
+        verdict = checking.verify(worker, cache, open_device(name), variant, binary, "full", problem, replace=True)
     return _Check(problem, name, variant, verdict)
 
 

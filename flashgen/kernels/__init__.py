@@ -1,7 +1,15 @@
 """Kernel families: which variants exist, how long each should take, and how to launch it."""
 
 from flashgen.kernels.call import Call, HeadStrides, MaskStrides, Strides
-from flashgen.kernels.space import FAMILIES, default_variant, families, stored_variant, variants
+from flashgen.kernels.space import (
+    FAMILIES,
+    default_variant,
+    families,
+    refusals,
+    searched_families,
+    stored_variant,
+    variants,
+)
 from flashgen.kernels.variant import Config, Variant, describe
 
 __all__ = [
@@ -15,6 +23,8 @@ __all__ = [
     "default_variant",
     "describe",
     "families",
+    "refusals",
+    "searched_families",
     "stored_variant",
     "variants",
 ]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping
 
 from flashgen.compiler import Binary
@@ -22,6 +23,7 @@ BACKWARD_FAMILIES: dict[str, type[Variant]] = {
     family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
 }
 SPILL_ATTEMPTS = 12
+SKIP_VARIABLE = "FLASHGEN_SKIP_FAMILIES"
 
 
 def _table(kind: ProblemClass) -> Mapping[str, type[Variant]]:
@@ -30,7 +32,17 @@ def _table(kind: ProblemClass) -> Mapping[str, type[Variant]]:
 
 def families(kind: ProblemClass, gpu: Gpu) -> list[str]:
     """The families that serve a class on a GPU, fastest first."""
-    return [name for name, family in _table(kind).items() if _refusal(family, kind, gpu) is None]
+    return [name for name, refusal in refusals(kind, gpu).items() if refusal is None]
+
+
+def refusals(kind: ProblemClass, gpu: Gpu) -> dict[str, str | None]:
+    """Every family, fastest first, with the reason why it does not serve a class on a GPU, or None if it does."""
+    return {name: _refusal(family, kind, gpu) for name, family in _table(kind).items()}
+
+
+def searched_families(kind: ProblemClass, gpu: Gpu) -> list[str]:
+    """The families that a search covers: those on the tensor cores, or `simt` where none of them serves."""
+    return [name for name in families(kind, gpu) if name != Simt.family] or [Simt.family]
 
 
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
@@ -99,8 +111,16 @@ def _family(kind: ProblemClass, gpu: Gpu, name: object) -> type[Variant]:
     return table[name]
 
 
-@functools.lru_cache(maxsize=1024)
 def _refusal(family: type[Variant], kind: ProblemClass, gpu: Gpu) -> str | None:
+    skipped = set(os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split())
+    optional = [name for name in FAMILIES if name != Simt.family]  # simt is the last fallback
+    if unknown := skipped.difference(optional):
+        raise ArgumentError(f"{SKIP_VARIABLE} names {min(unknown)!r}: it can leave out {' and '.join(optional)}")
+    return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_refusal(family, kind, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_refusal(family: type[Variant], kind: ProblemClass, gpu: Gpu) -> str | None:
     if refusal := family.refusal(kind, gpu):
         return refusal
     if all(variant.broken_limit() for variant in _every(family, kind, gpu, {})):

@@ -9,6 +9,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from flashgen.cache import Cache, Trial, Winner
 from flashgen.errors import ArgumentError, DeviceError, FlashgenError, FlashgenWarning
 from flashgen.problem import Problem
 from flashgen.tuning import relay
-from flashgen.tuning.search import Progress, Stopped, warn_if_rejected
-from flashgen.tuning.stations import Site, Station
+from flashgen.tuning.plan import Plan
+from flashgen.tuning.search import Progress
+from flashgen.tuning.stations import Site, Station, Stopped
+from flashgen.tuning.trials import warn_if_rejected
 
 CONNECT_SECONDS = 10.0
 START_SECONDS = 60.0  # for a scheduler's file, and then for its first worker
@@ -166,14 +169,7 @@ class _RemoteStation(Station):
         self._client, self._worker = client, worker
         self._stopped = False
 
-    def search(
-        self,
-        problem: Problem,
-        cache: Cache,
-        trials: int | None,
-        seconds: float | None,
-        report: Callable[[Progress], None],
-    ) -> Winner:
+    def search(self, problem: Problem, cache: Cache, plan: Plan, report: Callable[[Progress], None]) -> Winner:
         gpu = self.site.gpu
         log = cache.trial_log(problem, gpu, self.site.executor)
 
@@ -186,11 +182,12 @@ class _RemoteStation(Station):
             "binary": cache.store_binary,
             "check": cache.store_check,
             "trial": record,
-            "winner": cache.store_winner,
+            "study": plan.publish or (lambda name, trial: None),
+            "winner": cache.store_with_kernel,
         }
-        for kind, arguments in self._messages(
-            relay.Order(problem, trials, seconds, cache.winners_for(problem, gpu), log.read())
-        ):
+        winners, checks = cache.winners_for(problem, gpu), cache.checks(gpu, self.site.executor)
+        order = relay.Order(problem, replace(plan, publish=None), winners, log.read(), checks)
+        for kind, arguments in self._messages(order):
             if kind != "end":
                 handlers[kind](*arguments)
             elif isinstance(outcome := arguments[0], Winner):

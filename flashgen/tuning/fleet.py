@@ -9,16 +9,17 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from flashgen.cache import Cache, Winner
 from flashgen.checking import GATE_VERSION
 from flashgen.errors import CacheError, DeviceError, DeviceMemoryError, FlashgenError, FlashgenWarning
 from flashgen.gpus import Gpu
-from flashgen.kernels import stored_variant, variants
+from flashgen.kernels import stored_variant
 from flashgen.problem import Problem
-from flashgen.tuning.search import Progress, versions
+from flashgen.tuning.plan import Plan
+from flashgen.tuning.search import Progress, feasible_variants, versions
 from flashgen.tuning.stations import STOP_SECONDS, Site, Station
 
 MAX_LOSSES = 2  # a problem that two stations were lost on may be the cause, and is not given a third
@@ -50,14 +51,13 @@ class Listener(Protocol):
 class Fleet:
     """A problem that fails does not stop the others, and a lost station's problem goes to another of its model.
 
-    `seconds` is for all the searches together. With `skip_tuned`, a problem that has its winner is not searched again.
+    A station divides the plan's seconds among its searches. With `skip_tuned`, a problem that has its winner is not
+    searched again.
     """
 
-    def __init__(
-        self, cache: Cache, listener: Listener, trials: int | None, seconds: float | None, *, skip_tuned: bool
-    ) -> None:
-        self._cache, self._listener, self._trials, self._skip_tuned = cache, listener, trials, skip_tuned
-        self._end = None if seconds is None else time.monotonic() + seconds
+    def __init__(self, cache: Cache, listener: Listener, plan: Plan, *, skip_tuned: bool) -> None:
+        self._cache, self._listener, self._plan, self._skip_tuned = cache, listener, plan, skip_tuned
+        self._spent_seconds: dict[object, float] = {}  # of the budget, by each GPU
         self._stations: list[Station] = []
         self._waiting: dict[tuple[str, str], collections.deque[Job]] = {}
         self._busy: dict[Station, threading.Thread] = {}
@@ -82,6 +82,7 @@ class Fleet:
         jobs = []
         for station in stations:
             self._stations.append(station)
+            self._spent_seconds.setdefault(_gpu(station), max(self._spent_seconds.values(), default=0))
             if _model(station.site) not in self._waiting:
                 self._waiting[_model(station.site)] = collections.deque()
                 jobs += [Job(problem, station.site) for problem in self._listener.problems_for(station.site.gpu)]
@@ -117,25 +118,28 @@ class Fleet:
 
     def _start(self, station: Station, job: Job) -> None:
         waiting = self._waiting[_model(station.site)]
-        peers = {other.site.serial or other for other in self._stations if _model(other.site) == _model(station.site)}
-        turns = math.ceil(len(waiting) / len(peers))
-        seconds = None if self._end is None else max(self._end - time.monotonic(), 0) / turns
+        peers = {_gpu(other) for other in self._stations if _model(other.site) == _model(station.site)}
+        plan, turns = self._plan, math.ceil(len(waiting) / len(peers))
+        if plan.seconds is not None:
+            plan = replace(plan, seconds=max(plan.seconds - self._spent_seconds[_gpu(station)], 0) / turns)
         waiting.remove(job)
         job.site, job.begun = station.site, False
         self._listener.started(job)
-        self._busy[station] = threading.Thread(target=self._work, args=(station, job, seconds), daemon=True)
+        self._busy[station] = threading.Thread(target=self._work, args=(station, job, plan), daemon=True)
         self._busy[station].start()
 
-    def _work(self, station: Station, job: Job, seconds: float | None) -> None:
+    def _work(self, station: Station, job: Job, plan: Plan) -> None:
         """The cache is written from this thread, which Ctrl-C never interrupts."""
+        spent_before = self._spent_seconds[_gpu(station)]
 
         def report(progress: Progress) -> None:
             job.begun = True
+            self._spent_seconds[_gpu(station)] = spent_before + progress.spent_seconds
             self._inbox.put(functools.partial(self._listener.progressed, job, progress))
 
         outcome: Winner | BaseException
         try:
-            outcome = station.search(job.problem, self._cache, self._trials, seconds, report)
+            outcome = station.search(job.problem, self._cache, plan, report)
         except BaseException as error:
             outcome = error
         self._inbox.put(functools.partial(self._settle, station, job, outcome))
@@ -171,11 +175,12 @@ class Fleet:
     def _tuned(self, job: Job) -> Winner | None:
         """The stored winner, if a search as long as this one gave it, and its very cubin is today's and on disk."""
         problem, site, built = job.problem, job.site, Cache(self._cache.path, strict=True)
+        trials = self._plan.trials
         for path, winner in self._cache.winners(f"{site.gpu.model}/{problem.kind}_{problem.bucket}.{site.origin}"):
             current = (winner.problem, winner.versions, winner.check.get("gate")) == (problem, versions(), GATE_VERSION)
-            if not (self._trials and self._cache.owns(path) and current):
+            if not (trials and self._cache.owns(path) and current):
                 continue
-            enough = winner.trials >= self._trials or winner.trials >= len(variants(problem, site.gpu))
+            enough = winner.trials >= trials or winner.trials >= sum(map(len, feasible_variants(problem, site.gpu)))
             if enough and (variant := stored_variant(problem, site.gpu, winner.config)):
                 with contextlib.suppress(CacheError):
                     binary = built.build_kernel(variant)
@@ -183,6 +188,11 @@ class Fleet:
                     if binary.checksum == winner.cubin_sha256 and verdict.get("passed", True):
                         return winner
         return None
+
+
+def _gpu(station: Station) -> object:
+    """The same for two stations on one GPU."""
+    return station.site.serial or station
 
 
 def _model(site: Site) -> tuple[str, str]:

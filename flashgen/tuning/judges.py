@@ -1,6 +1,7 @@
 """How candidates are ranked: by the clock on a GPU, and by the estimator on a device that has none."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -13,6 +14,9 @@ from flashgen.problem import Problem
 from flashgen.tuning import timer
 
 Built = tuple[Variant, Binary]
+
+# Once a search has seen how long the short gate takes, a candidate that hangs in it costs only this long.
+HANG_SECONDS, HANG_FACTOR = 10.0, 5
 
 
 class Ranking(NamedTuple):
@@ -47,6 +51,7 @@ class Measurements(Estimates):
     origin = "measured"
     finalists = 8
     _last_good: Built | None = None
+    _slowest_gate_seconds = 0.0
 
     def stamp(self, variant: Variant) -> str:
         return f"gate{GATE_VERSION}-timer{timer.METHOD['version']}"
@@ -58,7 +63,8 @@ class Measurements(Estimates):
             self._require_healthy()
         seconds = deadline(self.device, 20 * variant.estimate(self.problem).ms) + sampling_seconds(self.problem)
         try:
-            time_ms = self.worker.run(seconds, timer.time_trial, variant, binary, self.problem, best_ms)
+            self._short_gate(variant, binary)
+            time_ms = self.worker.run_retrying(seconds, timer.time_trial, variant, binary, self.problem, best_ms)
         except KernelError as error:
             if isinstance(error, Hang) or not inherited:
                 raise
@@ -68,15 +74,24 @@ class Measurements(Estimates):
 
     def final(self, entrants: Sequence[Built]) -> Ranking:
         round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in entrants)
-        race = self.worker.run(deadline(self.device, 10 * round_ms), timer.race, entrants, self.problem)
+        race = self.worker.run_retrying(deadline(self.device, 10 * round_ms), timer.race, entrants, self.problem)
         details = {"rounds": race.rounds, "noise": round(race.noise, 4), "clock_mhz": race.clock_mhz}
         return Ranking(race.times_ms, race.noise, {**timer.METHOD, **details})
+
+    def _short_gate(self, variant: Variant, binary: Binary) -> None:
+        seconds = deadline(self.device)
+        if self._slowest_gate_seconds:
+            seconds = min(seconds, HANG_SECONDS + HANG_FACTOR * self._slowest_gate_seconds)
+        started, start = self.worker.running, time.monotonic()
+        self.worker.run_retrying(seconds, run_gate, variant, binary, "short", None)
+        if started:
+            self._slowest_gate_seconds = max(self._slowest_gate_seconds, time.monotonic() - start)
 
     def _require_healthy(self) -> None:
         """After a crash, a kernel that was right must be right again, or the fault is the GPU's."""
         if self._last_good is not None:
             try:
-                self.worker.run(deadline(self.device), run_gate, *self._last_good, "short", None)
+                self.worker.run_retrying(deadline(self.device), run_gate, *self._last_good, "short", None)
             except KernelError as error:
                 raise DeviceError(
                     f"{self.device.name} now fails a kernel that it passed before ({error}): "

@@ -16,23 +16,28 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from flashgen import resources
 from flashgen.cache import Cache, Trial, TrialLog, Winner
+from flashgen.cache.layout import CHECK_DIGITS
+from flashgen.checking import Worker
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import default_device_name, match_compiler, open_device
 from flashgen.errors import DeviceError, FlashgenError
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
-from flashgen.tuning.search import Progress, Stopped, versions
-from flashgen.tuning.stations import STOP_SECONDS, LocalStation
+from flashgen.tuning.plan import Plan
+from flashgen.tuning.search import Progress, versions
+from flashgen.tuning.stations import STOP_SECONDS, LocalStation, Stopped
 
 POLL_SECONDS = 2.0  # how long an exchange waits for news
 LEASE_SECONDS = 20.0  # a search that nobody has asked about for this long has lost its coordinator
+LINGER_SECONDS = 5.0  # for which the warm worker waits for a next search
 
-Kind = Literal["progress", "binary", "check", "trial", "winner", "end"]
+Kind = Literal["progress", "binary", "check", "trial", "study", "winner", "end"]
 Message = tuple[Kind, tuple[Any, ...]]
 
 _shifts: dict[str, "_Shift"] = {}
@@ -43,10 +48,16 @@ class Order(NamedTuple):
     """A search, with what it would have read from the coordinator's cache."""
 
     problem: Problem
-    trials: int | None
-    seconds: float | None
+    plan: Plan  # with no `publish`, which stays with the coordinator
     winners: list[Winner]
     log: list[Trial]
+    checks: dict[str, dict[str, Any]]
+
+
+@functools.cache
+def _worker() -> Worker:
+    """Whoever holds `_gpu` may use it."""
+    return Worker(default_device_name())
 
 
 @functools.cache
@@ -85,7 +96,7 @@ class _Shift:
     """One search, in a thread, and a second thread that ends it when the coordinator says so or is gone."""
 
     def __init__(self, token: str, order: Order) -> None:
-        self._station = LocalStation(open_device(default_device_name()))
+        self._station: LocalStation | None = None  # while this search has the GPU
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._dismissed = threading.Event()
         self._asked = time.monotonic()
@@ -113,12 +124,17 @@ class _Shift:
             while not _gpu.acquire(timeout=POLL_SECONDS):
                 if self._dismissed.is_set():
                     raise Stopped
-                report(Progress(0, order.trials or 0, 0, float("inf"), "waiting for another command's search to end"))
+                report(
+                    Progress(0, order.plan.trials or 0, 0, float("inf"), "waiting for another command's search to end")
+                )
             try:
-                cache = _RelayedCache(order, self._post)
-                self._post("end", self._station.search(order.problem, cache, order.trials, order.seconds, report))
+                self._station = LocalStation(open_device(default_device_name()), _worker())
+                plan = replace(order.plan, publish=functools.partial(self._post, "study"))
+                winner = self._station.search(order.problem, _RelayedCache(order, self._post), plan, report)
             finally:
+                self._station = None
                 _gpu.release()
+            self._post("end", winner)
         except Exception as error:
             if not (isinstance(error, FlashgenError) or self._dismissed.is_set()):
                 logging.getLogger(__name__).exception("The search for %s failed", order.problem)
@@ -131,8 +147,13 @@ class _Shift:
         self._dismissed.set()
         _shifts.pop(token, None)
         while self._thread.is_alive():
-            self._station.stop()
+            if station := self._station:
+                station.stop()
             self._thread.join(STOP_SECONDS)
+        time.sleep(LINGER_SECONDS)
+        if _gpu.acquire(blocking=False):
+            _worker().close()
+            _gpu.release()
 
 
 class _RelayedLog(TrialLog):
@@ -159,11 +180,14 @@ class _RelayedCache(Cache):
     def build(self, source: str, target: str, name: str, config: Mapping[str, object] | None = None) -> Binary:
         if (source, target) not in self._built:
             self._built[source, target] = compile_source(source, target)
-            self._post("binary", self._built[source, target], target, name, config)
+            self.store_binary(self._built[source, target], target, name, config)
         return self._built[source, target]
 
-    def store_winner(self, winner: Winner) -> None:
-        self._post("winner", winner)
+    def store_binary(self, binary: Binary, target: str, name: str, config: Mapping[str, object] | None) -> None:
+        self._post("binary", binary, target, name, config)
+
+    def store_with_kernel(self, winner: Winner, binary: Binary) -> None:
+        self._post("winner", winner, binary)
 
     def winners_for(self, problem: Problem, gpu: Gpu) -> list[Winner]:
         return self._order.winners
@@ -171,8 +195,8 @@ class _RelayedCache(Cache):
     def store_check(self, binary: Binary, gpu: Gpu, executor: str, result: Mapping[str, object]) -> None:
         self._post("check", binary, gpu, executor, result)
 
-    def check(self, binary: Binary, gpu: Gpu, executor: str) -> None:
-        """None is known here, so every finalist is checked, as it always is on a GPU."""
+    def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:
+        return self._order.checks.get(binary.checksum[:CHECK_DIGITS])
 
     def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> TrialLog:
         return _RelayedLog(self._order.log, self._post)

@@ -1,19 +1,18 @@
 """A station runs one search at a time on one GPU, in this process or on another machine."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from flashgen.cache import Cache, Winner
+from flashgen.checking import Worker
 from flashgen.devices import Device, device_serial
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
-from flashgen.tuning.search import Progress, Search, Stopped
+from flashgen.tuning.plan import Plan
+from flashgen.tuning.search import Progress, Search
 
 STOP_SECONDS = 0.1  # between two calls of `stop`
-
-_preparing = threading.Lock()  # Optuna's log level belongs to the process, and a new search turns it down and up
 
 
 class Site(NamedTuple):
@@ -26,18 +25,15 @@ class Site(NamedTuple):
     serial: str
 
 
+class Stopped(Exception):
+    """The search was told to stop."""
+
+
 class Station(ABC):
     site: Site
 
     @abstractmethod
-    def search(
-        self,
-        problem: Problem,
-        cache: Cache,
-        trials: int | None,
-        seconds: float | None,
-        report: Callable[[Progress], None],
-    ) -> Winner:
+    def search(self, problem: Problem, cache: Cache, plan: Plan, report: Callable[[Progress], None]) -> Winner:
         """Search, with each result written to the cache as it comes. DeviceError says that the station is lost."""
 
     @abstractmethod
@@ -46,30 +42,32 @@ class Station(ABC):
 
 
 class LocalStation(Station):
-    """Threads are enough for several: kernels run in a process for each search, and NVRTC releases the GIL."""
+    """One worker serves all of its searches, so the GPU is warmed once. Leaving the `with` block ends that worker.
 
-    def __init__(self, device: Device) -> None:
+    Threads are enough for several stations: kernels run in their workers, and NVRTC releases the GIL.
+    """
+
+    def __init__(self, device: Device, worker: Worker | None = None) -> None:
         origin: Literal["measured", "estimated"] = "measured" if device.has_clock else "estimated"
         self.site = Site(device.name, device.gpu, device.executor, origin, device_serial(device))
+        self.worker = worker or Worker(device.name)
         self._device = device
-        self._search: Search | None = None
         self._stopped = False
 
-    def search(
-        self,
-        problem: Problem,
-        cache: Cache,
-        trials: int | None,
-        seconds: float | None,
-        report: Callable[[Progress], None],
-    ) -> Winner:
-        with _preparing:
-            self._search = Search(problem, self._device, cache, report)
-        if self._stopped:
-            raise Stopped
-        return self._search.run(trials, seconds)
+    def search(self, problem: Problem, cache: Cache, plan: Plan, report: Callable[[Progress], None]) -> Winner:
+        def report_or_stop(progress: Progress) -> None:
+            if self._stopped:
+                raise Stopped
+            report(progress)
+
+        return Search(problem, self._device, cache, self.worker, plan, report_or_stop).run()
 
     def stop(self) -> None:
         self._stopped = True
-        if self._search:
-            self._search.stop()
+        self.worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.worker.close()

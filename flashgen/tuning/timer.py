@@ -4,7 +4,6 @@ Every candidate meets the same conditions: random inputs, buffers that rotate pa
 between two events, so that no Python is inside a span.
 """
 
-import functools
 import math
 import random
 import statistics
@@ -12,7 +11,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from flashgen.checking import run_gate
 from flashgen.checking.compact import Compact, Widths
 from flashgen.checking.workload import Workload
 from flashgen.compiler import Binary
@@ -41,6 +39,10 @@ METHOD = {
 Stopwatch = Callable[[], Timing]
 
 
+class ImpossibleTime(KernelError):
+    """A time that is beyond the GPU's peak."""
+
+
 @dataclass(frozen=True)
 class Race:
     """The finalists' times, in the order given. Two that differ by less than `noise`, as a share, are a tie."""
@@ -57,10 +59,21 @@ def rotating_workload(device: Device, compact: Compact) -> Workload:
     return Workload(device, compact, 1 if size > 4 * l2 else min(math.ceil(2 * l2 / size) + 1, MAX_COPIES))
 
 
-@functools.cache
+_workloads: dict[tuple[Device, Problem, Widths], Workload] = {}
+
+
 def _workload(device: Device, problem: Problem, widths: Widths) -> Workload:
-    """One worker serves one problem, so its buffers live as long as it does."""
-    return rotating_workload(device, Compact(problem, widths))
+    """A problem's buffers serve all of its trials, and are freed after its race or when another problem comes."""
+    if any(held[:2] != (device, problem) for held in _workloads):
+        _free_workloads()
+    if (device, problem, widths) not in _workloads:
+        _workloads[device, problem, widths] = rotating_workload(device, Compact(problem, widths))
+    return _workloads[device, problem, widths]
+
+
+def _free_workloads() -> None:
+    while _workloads:
+        _workloads.popitem()[1].close()
 
 
 def span_calls(workload: Workload, estimated_ms: float) -> list[list[int]]:
@@ -91,15 +104,14 @@ def _stopwatch(device: Device, variant: Variant, binary: Binary, problem: Proble
 
 def _require_possible(ms: float, device: Device, problem: Problem) -> float:
     gpu = device.gpu
-    fastest_ms = problem.flops / (gpu.sm.peak_flops * gpu.sms * gpu.clock_ghz * 1e6 * BOOST)
+    fastest_ms = problem.flops / (gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz * 1e6 * BOOST)
     if ms <= fastest_ms:
-        raise KernelError(f"its time of {ms:.4g} ms is beyond the GPU's peak, so it cannot have done the work")
+        raise ImpossibleTime(f"its time of {ms:.4g} ms is beyond the GPU's peak, so it cannot have done the work")
     return ms
 
 
 def time_trial(device: Device, variant: Variant, binary: Binary, problem: Problem, best_ms: float) -> float:
-    """A quick check, the median time in ms, and a check of what the timed launches wrote."""
-    run_gate(device, variant, binary, "short", None)
+    """The median time in ms, after a check of what the timed launches wrote."""
     stopwatch = _stopwatch(device, variant, binary, problem)
     end = time.monotonic() + TRIAL_SECONDS
     samples = [stopwatch().ms for _ in range(3)]
@@ -113,6 +125,7 @@ def time_trial(device: Device, variant: Variant, binary: Binary, problem: Proble
 def race(device: Device, entrants: Sequence[tuple[Variant, Binary]], problem: Problem) -> Race:
     """Time the finalists against each other. The best of many single timings is partly luck."""
     result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in entrants])
+    _free_workloads()  # the gate needs the memory
     _require_possible(min(result.times_ms), device, problem)
     return result
 

@@ -1,0 +1,143 @@
+"""Running trials: each variant is compiled ahead, checked and timed, and its outcome goes to the log."""
+
+import collections
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Generator, Iterable
+
+from flashgen.cache import Cache, Trial, TrialLog
+from flashgen.cache.trials import Outcome
+from flashgen.checking import Hang, Worker, blames_kernel, record_failure, standing_failure, stored_verdict
+from flashgen.compiler import Binary, binary_key
+from flashgen.devices import Device, device_serial
+from flashgen.errors import CompileError, FlashgenWarning, KernelError
+from flashgen.gpus import Gpu
+from flashgen.kernels import Variant, describe, searched_families, stored_variant
+from flashgen.problem import Problem
+from flashgen.tuning.compiling import Compilation, compile_threads
+from flashgen.tuning.judges import judge_for
+from flashgen.tuning.timer import ImpossibleTime
+
+
+class TrialRunner:
+    """`trials` holds the last word on each variant, in the order of trying. It starts with what the log holds."""
+
+    def __init__(self, problem: Problem, device: Device, cache: Cache, worker: Worker, log: TrialLog) -> None:
+        self._problem, self._device, self._cache, self._log = problem, device, cache, log
+        self.judge = judge_for(problem, device, worker)
+        self.serial = device_serial(device)
+        self.trials = self._resume()
+        self._leading: dict[Variant, Binary] = {}  # so that the finalists need no second compile
+        self._flawed_defaults: set[str] = set()
+
+    @property
+    def leaders(self) -> list[Variant]:
+        """The variants that have a time, fastest first."""
+        timed = (variant for variant, trial in self.trials.items() if trial.outcome == "ok")
+        return sorted(timed, key=lambda variant: self.trials[variant].time_ms)
+
+    @property
+    def best_ms(self) -> float:
+        return min((trial.time_ms for trial in self.trials.values()), default=math.inf)
+
+    def key(self, variant: Variant) -> str:
+        """What a logged trial depends on."""
+        return f"{binary_key(variant.source, variant.gpu.target)} {self.judge.stamp(variant)}"
+
+    def binary(self, variant: Variant) -> Binary:
+        return self._leading.get(variant) or self._cache.build_kernel(variant)
+
+    def allow_flaws(self, family: str) -> None:
+        """Time a family's kernels even if they spill, as is needed where its default does."""
+        self._flawed_defaults.add(family)
+
+    def run(self, variants: Iterable[Variant], end: float = math.inf) -> Generator[tuple[Variant, Trial], None, None]:
+        """Try the variants until `time.monotonic()` reaches `end`. Each is taken only when a core is free for it."""
+        pending: collections.deque[Compilation] = collections.deque()
+        variants = iter(variants)
+        try:
+            while time.monotonic() < end:
+                pending.extend(map(Compilation, itertools.islice(variants, max(compile_threads() - len(pending), 0))))
+                if not pending:
+                    break
+                variant = pending[0].variant
+                try:
+                    trial = self.run_one(variant, pending[0].result())
+                except CompileError as error:
+                    trial = self._record(variant, "not compiled", reason=str(error))
+                pending.popleft()
+                yield variant, trial
+        finally:
+            for compilation in pending:  # the interpreter must not shut down under NVRTC
+                compilation.wait()
+
+    def run_one(self, variant: Variant, binary: Binary) -> Trial:
+        """Raises DeviceError, and logs nothing, if the variant could not be tried."""
+        if binary.flaw and variant.family not in self._flawed_defaults:
+            return self._record(variant, "flawed", reason=binary.flaw)
+        if failure := standing_failure(self._cache, self._device, binary):
+            return self.reject(variant, binary, failure.reason)
+        try:
+            time_ms = self.judge.trial(variant, binary, self.best_ms)
+        except KernelError as error:
+            return self.blame(variant, binary, error)
+        trial = self._record(variant, "ok", time_ms)
+        built = self._leading | {variant: binary}
+        self._leading = {leader: built[leader] for leader in self.leaders[: self.judge.finalists] if leader in built}
+        return trial
+
+    def blame(self, variant: Variant, binary: Binary, error: KernelError) -> Trial:
+        """Reject a variant that failed in the worker, and store that verdict so that no call runs it either."""
+        if not isinstance(error, ImpossibleTime):  # its result was right, so the clock may be at fault
+            record_failure(self._cache, self._device, binary, "short", error)
+        return self.reject(variant, binary, str(error))
+
+    def reject(self, variant: Variant, binary: Binary, reason: str) -> Trial:
+        """The binary is stored, for the bug report and so that a later search can look up its verdict."""
+        self._cache.store_binary(binary, variant.gpu.target, variant.family, variant.config)
+        return self._record(variant, "failed", reason=reason)
+
+    def _record(self, variant: Variant, outcome: Outcome, time_ms: float = math.inf, reason: str = "") -> Trial:
+        serial = self.serial if outcome == "ok" else ""
+        trial = self.trials[variant] = Trial(variant.config, self.key(variant), outcome, time_ms, reason, serial)
+        self._log.append(trial)
+        warn_if_rejected(trial, self._device.gpu)
+        return trial
+
+    def _resume(self) -> dict[Variant, Trial]:
+        gpu, found = self._device.gpu, {}
+        families = searched_families(self._problem.kind, gpu)
+        for trial in self._log.read():
+            variant = (
+                stored_variant(self._problem, gpu, trial.config) if trial.config.get("family") in families else None
+            )
+            # Two GPUs of a model can differ by more than good configs do, so another's times are taken again.
+            same_gpu = trial.serial in ("", self.serial)
+            if variant and same_gpu and (trial.config, trial.key) == (variant.config, self.key(variant)):
+                found[variant] = trial
+        return {variant: trial for variant, trial in found.items() if self._still_holds(variant, trial)}
+
+    def _still_holds(self, variant: Variant, trial: Trial) -> bool:
+        """A failure lapses if it may have been the machine's, or if the kernel has since passed the whole gate."""
+        if trial.outcome != "failed":
+            return trial.outcome != "not compiled"
+        if not blames_kernel(trial.reason):
+            return False
+        verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))
+        return not (verdict and verdict.passed and verdict.level == "full")
+
+
+def hung(trial: Trial) -> bool:
+    return Hang.WORDS in str(trial.reason)
+
+
+def warn_if_rejected(trial: Trial, gpu: Gpu) -> None:
+    if trial.outcome in ("failed", "not compiled"):
+        warnings.warn(
+            f"REJECTED `{describe(trial.config)}` on {gpu.name}: {trial.reason}. Every feasible config should be "
+            "right, so this is a bug in the template: please report it",
+            FlashgenWarning,
+            stacklevel=3,
+        )

@@ -5,6 +5,7 @@ the model asks how well the warps that share the SM can keep those units busy at
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from flashgen.gpus import KIB, REGISTERS_PER_SM, Gpu
@@ -26,8 +27,12 @@ STEP_LATENCY = 300  # clocks in each tile of keys for which a warp only waits fo
 OPERAND_SHARE = 0.25
 BACKGROUND_SHARE = 0.15
 BLOCK_CLOCKS = 1500  # to start a block, fill its pipeline and write its output
-LAUNCH_MS = 0.003
+LAUNCH_MS = 0.003  # for each launch after the first
 UNPROVEN = 1.06  # the handicap for each departure from what FlashAttention's authors measured to be best
+
+# From other libraries' measured times. docs/kernels.md names the source.
+CALL_MS = 0.0085  # about the least that any call takes
+REACHED_SHARES = {80: 0.71, 89: 0.58, 90: 0.84}  # of the modelled speed, in prefill on an A100, an L40S and an H100
 
 
 class Footprint(NamedTuple):
@@ -49,6 +54,7 @@ class Work(NamedTuple):
     loaded_bytes: int
     barriers: int
     lookahead: float  # how many tiles of work lie between starting a load and needing it
+    stall_clocks: float = 0  # that one warp needs to issue its instructions, where most wait for the one before
     # These are for asynchronous products, which every scheduler's tensor core takes part in.
     streams: float | None = None  # how many things a block has under way that do not wait for each other
     exposed_start: float = 1.0  # the share of BLOCK_CLOCKS that the tile before does not hide
@@ -127,7 +133,17 @@ def backward_grid(problem: Problem, block_m: int, block_n: int, splits: int) -> 
     return Grid(blocks, most_steps * mean / max(most, 1), most_steps, sums, 2 + (splits > 1))
 
 
-def _step_clocks(footprint: Footprint, work: Work, resident: int) -> tuple[float, str]:
+def _reached_share(gpu: Gpu) -> float:
+    """A GPU with no measurement takes the A100's. A GeForce card's half-rate products hide what the model omits."""
+    return 1 if gpu.mma_flops < gpu.sm.mma_flops else REACHED_SHARES.get(gpu.capability, REACHED_SHARES[80])
+
+
+def _longer(first: float, second: float) -> float:
+    """The larger of two times that overlap, and a little more when they are close."""
+    return math.sqrt(math.hypot(first**2, second**2))
+
+
+def _step_clocks(footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
     """The clocks in which each of an SM's `resident` blocks gets through one tile of keys, and the busiest unit."""
     warps = resident * footprint.warps
     spread = SCHEDULERS * -(-warps // SCHEDULERS) / warps  # each scheduler has its own cores: the fullest one counts
@@ -146,16 +162,18 @@ def _step_clocks(footprint: Footprint, work: Work, resident: int) -> tuple[float
     streams = work.streams or min(footprint.warps / SCHEDULERS, (footprint.warps / SCHEDULERS) ** 0.5)
     independent = max(1.0, resident * streams)
     idle = ratio / independent * (ratio / (1 + ratio)) ** (independent - 1)
-    return resident * queued * (1 + idle) * work.handicap, bound
+    clocks = _longer(resident * queued * (1 + idle) * work.handicap / share, work.stall_clocks)
+    return clocks, "issue" if work.stall_clocks > resident * units[bound] else bound
 
 
 def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid: Grid) -> Estimate:
     """The modelled time of one call."""
     blocks, mean, longest = grid.blocks, grid.mean_steps, grid.most_steps
-    capacity = blocks_per_sm(gpu, footprint)
+    capacity, share = blocks_per_sm(gpu, footprint), _reached_share(gpu)
+    start = work.exposed_start * BLOCK_CLOCKS / share
 
     def wave(resident: int, tiles: float) -> float:
-        return tiles * _step_clocks(footprint, work, resident)[0] + work.exposed_start * BLOCK_CLOCKS if resident else 0
+        return tiles * _step_clocks(footprint, work, resident, share)[0] + start if resident else 0
 
     per_sm = max(-(-blocks // gpu.sms), 1)
     resident = min(per_sm, capacity)
@@ -166,8 +184,8 @@ def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid:
     compute_ms = clocks / (gpu.clock_ghz * 1e6)
 
     dram_ms = (problem.traffic + grid.scratch_traffic) / (gpu.dram_gb_per_s * 1e6)
-    bound = "DRAM" if dram_ms > compute_ms else _step_clocks(footprint, work, resident)[1]
-    ms = LAUNCH_MS + (compute_ms**4 + dram_ms**4) ** 0.25  # the larger, and a little more when they are close
+    bound = "DRAM" if dram_ms > compute_ms else _step_clocks(footprint, work, resident, share)[1]
+    ms = CALL_MS + _longer(compute_ms, dram_ms)
     ms += grid.later_launches * LAUNCH_MS + grid.later_clocks / (gpu.clock_ghz * 1e6)
     if problem.backward:  # the kernels before and after the main one only move data, and nothing hides them
         ms += grid.scratch_traffic / (gpu.dram_gb_per_s * 1e6)

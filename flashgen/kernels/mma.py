@@ -13,6 +13,11 @@ from flashgen.problem import ProblemClass
 
 MAX_WARP_COLUMNS = 256  # 16 rows of that many take half of a thread's registers
 
+# Counted in machine code: what a thread spends to find each row of K or V that it gathers.
+ROW_INSTRUCTIONS = 48  # most of them divide the head by the group
+LOOK_UP_INSTRUCTIONS = 12  # more, to read the row's page or its padding
+GATHER_STALLS = 3  # clocks for each instruction of such a loop
+
 
 def fp8_space(space: Space) -> Space:
     """An FP8 product is 32 keys deep, and e4m3 has no room for the larger weights of a stale maximum."""
@@ -123,6 +128,14 @@ class Mma(StridedVariant):
             return f"{self.gpu.name} has no asynchronous copies, so stages must be 1"
         return super().broken_limit()
 
+    @property
+    def _addressing(self) -> float:
+        """The block's instructions to find a tile's rows of K and V. A thread copies 16 bytes of each panel."""
+        if not self.gathers:
+            return 0
+        threads = self.block_n * (self.tiles["K"].panel + self.tiles["V"].panel) / 16
+        return threads / 32 * (ROW_INSTRUCTIONS + LOOK_UP_INSTRUCTIONS * bool(self.kind.page_size or self.kind.mask))
+
     def work(self) -> Work:
         scores = self.block_m * self.block_n * self.slices
         row, columns = self.depth * self.itemsize, self.warp_columns * self.itemsize
@@ -132,12 +145,17 @@ class Mma(StridedVariant):
         softmax = (4.5 + self.feature_instructions) * scores / 32 + self.block_m
         rescale = 0 if self.lazy_rescale else self.warps * self.warp_m * (self.warp_columns / 32 + 1)
         rounding = 3 * read / 128 if self.itemsize == 4 else 0
-        copies = (6 if self.gathers else 3) * loaded / 512
+        copies = 3 * loaded / 512 + self._addressing
+        # On these, ptxas widens the operands of each FP8 product, runs two fp16 products, and adds the four sums.
+        emulated = self.fp8 and 90 <= self.gpu.capability < 120
+        widening = read / 64 + 5 * products if emulated else 0
+        instructions = products + softmax + rescale + rounding + widening + read / 512 + copies + 30 * self.warps
         return Work(
-            product_clocks=scores * (row + columns) / self.gpu.mma_flops,
-            instructions=products + softmax + rescale + rounding + read / 512 + copies + 30 * self.warps,
+            product_clocks=scores * (row + columns) * (2 if emulated else 1) / self.gpu.mma_flops,
+            instructions=instructions,
             shared_bytes=read + loaded,
             loaded_bytes=loaded,
             barriers=2 if self.stages == 1 else 1,
             lookahead=0 if self.gpu.capability < 80 else max(self.stages - 1, 0.5),
+            stall_clocks=GATHER_STALLS * instructions / self.warps if self.gathers else 0,
         )

@@ -152,8 +152,8 @@ class Variant(ABC):
 
     @property
     def feature_instructions(self) -> int:
-        """For each score. A boolean mask is taken to be key padding, which touches few tiles."""
-        return self.modified + 14 * self.kind.softcap + 2 * self.kind.alibi + 6 * (self.kind.mask == "bias")
+        """For each score. A bias is taken to be dense, and a boolean mask to be key padding, in few tiles."""
+        return self.modified + 14 * self.kind.softcap + 2 * self.kind.alibi + 17 * (self.kind.mask == "bias")
 
     # What the knobs imply
 

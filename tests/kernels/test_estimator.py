@@ -7,7 +7,7 @@ import pytest
 
 from flashgen.gpus import GPUS, KIB
 from flashgen.kernels import variants
-from flashgen.kernels.estimator import Footprint, blocks_per_sm
+from flashgen.kernels.estimator import CALL_MS, Footprint, blocks_per_sm
 from flashgen.problem import Problem
 from tests.kernels.targets import every_target, large
 
@@ -30,7 +30,7 @@ def test_a_larger_problem_never_takes_less_time(target, causal, sizes):
 )
 def test_no_estimate_beats_the_hardware(gpu, problem):
     seconds = variants(problem, gpu)[0].estimate(problem).ms / 1000
-    assert problem.flops / seconds < gpu.sm.peak_flops * gpu.sms * gpu.clock_ghz * 1e9
+    assert problem.flops / seconds < gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz * 1e9
     assert problem.nbytes / seconds < gpu.dram_gb_per_s * 1e9
 
 
@@ -73,3 +73,59 @@ def test_one_block_past_a_full_wave_costs_much_of_another(target):
 def test_a_causal_mask_saves_about_half(target):
     variant = target.variant()
     assert 0.45 < variant.estimate(large(causal=True)).ms / variant.estimate(large()).ms < 0.6
+
+
+def decoding(batch=1, **fields):
+    sizes = {"heads": 32, "kv_heads": 8, "seqlen_q": 1, "seqlen_k": 8192, "head_dim": 128, "dtype": "bf16"}
+    return Problem(batch=batch, causal=True, kvcache=True, **sizes | fields)
+
+
+def best_ms(problem, gpu, **pins):
+    return variants(problem, GPUS[gpu], {"stages": 2} | pins)[0].estimate(problem).ms
+
+
+def test_decoding_with_two_warps_an_sm_is_bound_by_its_instructions():
+    """Its loop has about 7300 stall cycles for each 64 KiB, which is 2.2 TB/s at the most."""
+    problem, tile = decoding(seqlen_k=2**20), {"block_m": 32, "block_n": 128, "stages": 2, "splits": 16}
+    estimate = variants(problem, GPUS["h100"], tile)[0].estimate(problem)
+    assert (estimate.bound, estimate.blocks_per_sm) == ("issue", 1)
+    assert 1.6e9 < problem.traffic / estimate.ms < 2.2e9
+    assert variants(problem, GPUS["h100"])[0].estimate(problem).ms < 0.85 * estimate.ms
+
+
+def test_decoding_on_slow_memory_is_bound_by_dram():
+    problem = decoding(32)
+    assert variants(problem, GPUS["l40s"])[0].estimate(problem).bound == "DRAM"
+
+
+@pytest.mark.parametrize(("gpu", "emulated"), [("l40s", False), ("h100", True), ("b200", True), ("rtx5090", False)])
+def test_fp8_on_mma_is_slower_than_bf16_where_ptxas_emulates_it(gpu, emulated):
+    fp8, bf16 = (best_ms(large(dtype, 128), gpu, family="mma") for dtype in ("fp8", "bf16"))
+    assert (fp8 > bf16) == emulated
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"causal": True}, {"dtype": "fp8"}, {"mask": "bias"}, {"softcap": 50}, {"varlen": True}, {"backward": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_wgmma_beats_mma_in_long_prefill(fields, head_dim):
+    problem = large(head_dim=head_dim, **fields)
+    assert best_ms(problem, "h100", family="wgmma") < best_ms(problem, "h100", family="mma")
+
+
+def test_the_least_time_of_a_call_leaves_small_configs_in_order():
+    problem = Problem(heads=1, seqlen_q=64, head_dim=64)
+    times = [variant.estimate(problem).ms for variant in variants(problem, GPUS["a100"], {"stages": 2, "warps": 4})]
+    assert CALL_MS < times[0] < 1.5 * CALL_MS
+    assert len(set(times)) > len(times) / 2
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "tflops"),
+    [("h100", "bf16", 989), ("h100", "fp8", 1979), ("a100", "fp8", 312), ("a100", "tf32", 156), ("a100", "fp32", 19.5)],
+)
+def test_peak_rates_are_the_data_sheets(gpu, dtype, tflops):
+    gpu = GPUS[gpu]
+    assert gpu.peak_flops(dtype) * gpu.sms * gpu.clock_ghz / 1000 == pytest.approx(tflops, rel=0.01)

@@ -8,6 +8,7 @@ from typing import Any
 
 from flashgen.cache import files
 from flashgen.compiler import Binary
+from flashgen.reading import parse_json
 
 SUFFIXES = "cubin", "cu", "ptx", "meta"  # in the order of publishing
 
@@ -77,7 +78,7 @@ def metas(root: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _parse(text: bytes) -> dict[str, Any] | None:
     types: dict[str, Any] = {"key": str, "target": str, "config": dict | None, "log": str, "sha256": dict}
     try:
-        meta = json.loads(text)
+        meta = parse_json(text)
         return meta if all(isinstance(meta[field], kind) for field, kind in types.items()) else None
     except (ValueError, TypeError, KeyError):
         return None

@@ -1,8 +1,10 @@
 """A cache in one zip file: its files under their own names, and a manifest of their checksums."""
 
 import collections
+import contextlib
 import json
 import re
+import shutil
 import stat
 import tempfile
 import zipfile
@@ -13,15 +15,16 @@ from typing import Any
 
 from flashgen import resources
 from flashgen.cache import binaries, files, layout, winners
+from flashgen.cache.files import MAX_FILE_BYTES
 from flashgen.cache.merging import Tally, merge
 from flashgen.errors import ArgumentError, CacheError
 from flashgen.gpus import GIB, MIB, Gpu
+from flashgen.reading import PastLimit, parse_json
 from flashgen.version import __version__
 
 FORMAT = 1
 MANIFEST = "flashgen-bundle.json"
 MAX_BYTES = 2 * GIB
-MAX_FILE_BYTES = 64 * MIB  # each file is read whole; a large kernel's PTX is a few MiB
 MAX_FILES = 200_000
 
 # What zipfile raises for a file that is cut short or garbled.
@@ -95,7 +98,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
 
     for path in (*layout.paths(root, "checks", gpu), *layout.paths(root, "trials", gpu)):
         if (data := files.read(path)) is None:
-            files.warn(f"{path} cannot be read and is left out: check its permissions")
+            files.warn(f"{path} cannot be read and is left out: check its permissions and its size")
         else:
             yield path.relative_to(root).as_posix(), data
 
@@ -105,21 +108,34 @@ def import_bundle(
 ) -> Tally:
     """Merge a bundle into the cache. All of it is unpacked elsewhere and checked before the cache is touched."""
     try:
+        if not (path.is_file() or path.is_dir()) and path.exists():
+            raise ArgumentError(f"{path} is a pipe or a device, and a zip file is read from its end: save it first")
         file = path.open("rb")
     except OSError as error:
         remedy = "zip the folder" if files.read(path / MANIFEST) else "name a file from `flashgen cache export`"
         raise ArgumentError(f"cannot read {path} ({error.strerror}): {remedy}") from None
-    with file, tempfile.TemporaryDirectory(prefix="flashgen-bundle-") as folder:
+    with file, _temporary_folder() as folder:
         try:
             with zipfile.ZipFile(file) as archive:
-                _unpack(archive, Path(folder), max_bytes)
-            _require_whole(Path(folder))
+                _unpack(archive, folder, max_bytes)
+            _require_whole(folder)
         except _Refused as refusal:
             raise CacheError(f"nothing was imported, because {path} {refusal}") from None
         except (*_UNREADABLE, OSError) as error:
             remedy = "export it again" if isinstance(error, _UNREADABLE) else "check it, and the space in TMPDIR"
             raise CacheError(f"nothing was imported, because {path} cannot be unpacked ({error}): {remedy}") from None
-        return merge(Path(folder), root, gpu, replace=replace)
+        return merge(folder, root, gpu, replace=replace)
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    folder = tempfile.mkdtemp(prefix="flashgen-bundle-")
+    try:
+        yield Path(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    except BaseException:  # this takes in an interrupt of the removal above, which is slow for a large bundle
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _damaged(how: str) -> _Refused:
@@ -142,7 +158,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
         if left < 0:
             raise _Refused(f"unpacks to more than {max_bytes / MIB:g} MiB: if you expect that, raise --max-mib")
         if len(data) > MAX_FILE_BYTES:
-            raise _damaged(f"{name} is larger than any file of a cache")
+            raise _damaged(f"{name} is larger than any file of a cache, whose limit is {MAX_FILE_BYTES / MIB:g} MiB")
         return data
 
     sums = _checksums(read(MANIFEST))
@@ -196,10 +212,12 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 def _checksums(text: bytes) -> dict[str, Any]:
     try:
-        manifest = json.loads(text)
+        manifest = parse_json(text, MAX_FILE_BYTES)
         if manifest["format"] > FORMAT:
             raise _Refused("is from a newer flashgen: upgrade flashgen to import it")
         return dict(manifest["sha256"].items())
+    except PastLimit as error:
+        raise _damaged(f"{MANIFEST} is {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError):
         raise _damaged(f"{MANIFEST} cannot be read") from None
 

@@ -6,9 +6,12 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from flashgen import reading
 from flashgen.errors import FlashgenWarning
+
+MAX_FILE_BYTES = 64 * 2**20  # each file is read whole; a large kernel's PTX is a few MiB
 
 _unwritable: set[Path] = set()
 
@@ -28,10 +31,29 @@ def warn_unwritable(root: Path, error: OSError) -> None:
 
 
 def read(path: Path) -> bytes | None:
+    """None for what is missing, unreadable, too large, or a pipe or a device, which might never end."""
     try:
-        return path.read_bytes()
+        return reading.read_bytes(path, MAX_FILE_BYTES) if path.is_file() else None
+    except reading.PastLimit as error:
+        _warn_past_limit(path, error)
     except OSError:
+        pass
+    return None
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object that a file holds, or None if it is missing or damaged. One past a limit is also a warning."""
+    try:
+        fields = reading.parse_json(read(path) or b"")
+    except ValueError as error:
+        if isinstance(error, reading.PastLimit):
+            _warn_past_limit(path, error)
         return None
+    return fields if isinstance(fields, dict) else None
+
+
+def _warn_past_limit(path: Path, error: reading.PastLimit) -> None:
+    warn(f"{path} is not used, because it is {error}: remove it")
 
 
 def listing(folder: Path, pattern: str) -> list[Path]:

@@ -1,14 +1,17 @@
 """Adding one cache's files to another, by the cache's rules."""
 
 import collections
+import contextlib
 import json
 from pathlib import Path
 from typing import Literal
 
 from flashgen.cache import binaries, files, layout, winners
+from flashgen.cache.store import Cache
 from flashgen.cache.trials import Trial, TrialLog
 from flashgen.errors import CacheError
 from flashgen.gpus import Gpu
+from flashgen.reading import parse_json
 
 # "kept" is for one that differs, and "present" for one that the cache had already.
 Fate = Literal["added", "replaced", "present", "kept", "skipped"]
@@ -18,12 +21,15 @@ Tally = dict[str, collections.Counter[Fate]]
 def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> Tally:
     """What became of each part's items. The records go last, so one that is cut short leaves none without its cubin."""
     merger = _Merger(source, root, replace)
-    return {
-        "kernels": collections.Counter(map(merger.kernel, layout.kernel_names(source, gpu))),
-        "checks": collections.Counter(map(merger.check, layout.paths(source, "checks", gpu))),
-        "trials": collections.Counter(map(merger.log, layout.paths(source, "trials", gpu))),
-        "winners": collections.Counter(map(merger.record, layout.paths(source, "winners", gpu))),
-    }
+    with contextlib.suppress(OSError):  # the lock is the folder's; the first write reports a failure
+        root.mkdir(parents=True, exist_ok=True)
+    with Cache(root).locked():  # until its record is there, pruning takes a kernel for unused
+        return {
+            "kernels": collections.Counter(map(merger.kernel, layout.kernel_names(source, gpu))),
+            "checks": collections.Counter(map(merger.check, layout.paths(source, "checks", gpu))),
+            "trials": collections.Counter(map(merger.log, layout.paths(source, "trials", gpu))),
+            "winners": collections.Counter(map(merger.record, layout.paths(source, "winners", gpu))),
+        }
 
 
 class _Merger:
@@ -88,7 +94,7 @@ class _Merger:
 def _weight(verdict: bytes) -> tuple[int, bool, bool]:
     """A later gate's word counts first, then a failure, then the whole gate over its short form."""
     try:
-        fields = json.loads(verdict)
+        fields = parse_json(verdict)
         return int(fields["gate"]), not fields["passed"], fields["level"] == "full"
     except (ValueError, TypeError, KeyError, OverflowError):
         return -1, False, False

@@ -1,13 +1,16 @@
 """The log of a search: one JSON line for each finished trial, from which the search resumes."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from flashgen import reading
 from flashgen.cache import files
 
 Outcome = Literal["ok", "flawed", "not compiled", "failed"]
@@ -31,18 +34,34 @@ class TrialLog:
 
     def read(self) -> list[Trial]:
         """The whole lines, oldest first. A kill can cut the last one short."""
-        trials = []
-        for line in (files.read(self.path) or b"").splitlines():
+        trials, excess = [], None
+        for line in self.lines():
             try:
-                fields = json.loads(line)
+                fields = reading.parse_json(line)
                 time_ms = float(fields["time_ms"]) if fields["outcome"] == "ok" else math.inf
                 config, serial = dict(fields["config"]), str(fields.get("serial", ""))
                 trial = Trial(config, fields["key"], fields["outcome"], time_ms, fields["reason"], serial)
                 if time_ms > 0:
                     trials.append(trial)
+            except reading.PastLimit as error:
+                excess = str(error)
             except (ValueError, TypeError, KeyError, OverflowError):
                 continue
+        if excess:
+            files.warn(f"a line of the log {self.path} is not used, because it is {excess}")
         return trials
+
+    def lines(self) -> Iterator[bytes]:
+        """Those that are not blank. Of one that is too long, only enough is kept to show that it is."""
+        most = reading.MAX_TEXT_BYTES + 1
+        with contextlib.suppress(OSError):
+            if self.path.is_file():
+                with self.path.open("rb") as file:
+                    begins = True
+                    while piece := file.readline(most):
+                        if begins and piece.strip():
+                            yield piece
+                        begins = piece.endswith(b"\n")
 
     def append(self, *trials: Trial) -> bool:
         """Whether the disk took them."""
@@ -52,7 +71,9 @@ class TrialLog:
             with self.path.open("a+b", buffering=0) as file:
                 file.seek(max(file.tell() - 1, 0))
                 cut_short = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * cut_short + lines)  # one write, so that two searches never mix their lines
+                rest = b"\n" * cut_short + lines
+                while rest:  # one write, so that two searches never mix their lines; after a short one, the next fails
+                    rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
         except OSError as error:
             files.warn_unwritable(self._root, error)

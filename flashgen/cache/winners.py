@@ -10,6 +10,7 @@ from typing import Any, Literal
 from flashgen.cache import files
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
+from flashgen.reading import parse_json
 
 FORMAT = 1
 
@@ -53,7 +54,7 @@ def encode(winner: Winner) -> bytes:
 def parse(text: bytes) -> Winner | None:
     """The record, or None if it is damaged. Raises NewerFormat."""
     try:
-        fields = json.loads(text)
+        fields = parse_json(text)
         if fields["format"] > FORMAT:
             raise NewerFormat
         fields |= {"problem": Problem(**fields["problem"]), "gpu": Gpu(**fields["gpu"])}

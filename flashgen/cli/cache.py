@@ -54,15 +54,17 @@ def build(
     targets = {target for _, target in wanted} | store.built_targets()
     if gpu := _only(device):
         targets.add(gpu.target)
-    for target in targets:
-        store.build(copy_source(), target, COPY_NAME)
 
-    on_disk = Cache(cache, strict=True)
-    try:
+    def build_all(builder: Cache) -> None:
         for variant in wanted.values():
-            on_disk.build_kernel(variant)
+            builder.build_kernel(variant)
         for target in targets:
-            on_disk.build(copy_source(), target, COPY_NAME)
+            builder.build(copy_source(), target, COPY_NAME)
+
+    try:
+        with store.locked():  # not while the kernels compile, since a search that ends would wait for that
+            build_all(store)  # a pruning that began before a target had any kernel may have removed some
+            build_all(Cache(cache, strict=True))
     except CacheError:
         raise CacheError(
             f"the cubins could not be written to {store.path}: free some space, or use --cache DIR"
@@ -137,23 +139,18 @@ def prune(
 ) -> None:
     """Remove damaged and half-written files, and whatever else you ask for. A measured winner always stays."""
     store, gpu = Cache(cache), _only(device)
-    guesses = pruning.estimates(store.path, gpu)
-    leaving = {spare.path for spare in guesses if estimates}
-    targets = store.built_targets()
-    staying = [(path, w) for path, w in store.winners("*/*") if path not in leaving and w.gpu.target in targets]
-    needed = {*_kernels_of(staying), *((copy_source(), target) for target in targets)}
-    spares = [  # a record goes before its kernel
-        *guesses,
-        *pruning.debris(store.path, gpu),
-        *pruning.unused_kernels(store.path, gpu, needed),
-        *pruning.trial_logs(store.path, gpu),
-    ]
     asked = {"debris": True, "kernels": kernels, "trials": trials, "estimates": estimates}
-    chosen = [spare for spare in spares if asked[spare.reason]]
-    for spare in chosen:
-        if not dry_run:
-            _remove(spare.path)
-        if not json:
+    chosen = []
+    try:
+        with store.locked():
+            spares = _spares(store, gpu, estimates)
+            for spare in spares:
+                if asked[spare.reason]:
+                    if not dry_run:
+                        _remove(spare.path)
+                    chosen.append(spare)
+    finally:  # outside the lock, so that a pager never holds up a search
+        for spare in () if json else chosen:
             print(f"{'Would remove' if dry_run else 'Removed'} {spare.path.relative_to(store.path)}")
     if json:
         print_json([{"path": str(path), "bytes": nbytes, "reason": reason} for path, nbytes, reason in chosen])
@@ -164,6 +161,21 @@ def prune(
             note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
     if not chosen:
         note(f"Nothing to remove in {store.path}")
+
+
+def _spares(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[pruning.Spare]:
+    """Every file that some option would remove."""
+    guesses = pruning.estimates(store.path, gpu)
+    leaving = {spare.path for spare in guesses if without_estimates}
+    targets = store.built_targets()
+    staying = [(path, w) for path, w in store.winners("*/*") if path not in leaving and w.gpu.target in targets]
+    needed = {*_kernels_of(staying), *((copy_source(), target) for target in targets)}
+    return [  # a record goes before its kernel
+        *guesses,
+        *pruning.debris(store.path, gpu),
+        *pruning.unused_kernels(store.path, gpu, needed),
+        *pruning.trial_logs(store.path, gpu),
+    ]
 
 
 def _only(device: str | None) -> Gpu | None:

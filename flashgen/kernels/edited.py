@@ -13,9 +13,10 @@ from flashgen.gpus import Gpu
 from flashgen.kernels.space import variants
 from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
+from flashgen.reading import PastLimit, read_bytes
 
 _SUMMARY = re.compile(
-    r"\b(?P<kind>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]+)); "
+    r"\b(?P<kind>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]{1,200})); "
     r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\w+)"
 )
 _SWITCHES = "causal", "alibi", "sinks", "varlen", "kvcache", "backward"
@@ -108,11 +109,20 @@ def _read_text(path: str) -> str:
     if "\n" in path or "\0" in path:
         raise ArgumentError("source is not a path: write the text to a .cu file, and pass that file's path")
     try:
-        data = Path(path).read_bytes()
+        data = read_bytes(Path(path))
+    except PastLimit as error:
+        raise ArgumentError(f"{path} is {error} for a source: name a file from `flashgen inspect -o`") from None
     except OSError as error:
         raise ArgumentError(f"cannot read {path} ({error.strerror}): name a file from `flashgen inspect -o`") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ArgumentError(
+            f"{path}:{line}: there is a NUL byte, at which NVRTC would stop reading: "
+            "remove it, or name a .cu file that is saved as UTF-8"
+        )
+    return text
 
 
 def _launch_change(original: str, edited: str) -> tuple[int, str] | None:
@@ -142,7 +152,7 @@ def _launch_change(original: str, edited: str) -> tuple[int, str] | None:
 
 
 def _without_comments(source: str) -> str:
-    return re.sub(r"//[^\n]*|/\*.*?\*/", lambda comment: "\n" * comment[0].count("\n"), source, flags=re.DOTALL)
+    return re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", lambda comment: "\n" * comment[0].count("\n"), source, flags=re.DOTALL)
 
 
 def _tokens(code: str) -> list[str]:

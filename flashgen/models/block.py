@@ -2,13 +2,15 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 from flashgen.errors import ArgumentError
 from flashgen.models.families import Family
 from flashgen.problem import MAX_SIZE
+
+MAX_LAYERS = 4096
 
 _SPELLINGS = {
     "num_attention_heads": ("n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"),
@@ -67,6 +69,7 @@ class Block:
         spelling, value = self._find(key)
         if not isinstance(value, list | None):
             raise self.wrong(spelling, value, "a list")
+        self.require_few(spelling, value or [])
         return value or []
 
     def mapping(self, key: str) -> dict[str, Any]:
@@ -78,10 +81,18 @@ class Block:
     def raw(self, key: str) -> Any:
         return self._find(key)[1]
 
+    def require_few(self, key: str, entries: Sized) -> None:
+        """For a value with an entry for each layer."""
+        if len(entries) > MAX_LAYERS:
+            raise ArgumentError(
+                f"{self._path(key)} has {len(entries)} entries, and the limit is {MAX_LAYERS}: shorten it"
+            )
+
     def wrong(self, key: str, value: object, wanted: str) -> ArgumentError:
-        shown = json.dumps(value)
-        shown = shown if len(shown) <= 40 else shown[:37] + "..."
-        return ArgumentError(f"{self.name}{'.' if self.name else ''}{key} is {shown}: it must be {wanted}")
+        return ArgumentError(f"{self._path(key)} is {shortened(json.dumps(value))}: it must be {wanted}")
+
+    def _path(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
 
     def _find(self, key: str) -> tuple[str, Any]:
         """The key as the file spells it, and its value; else the family's default, which is an assumption."""
@@ -95,6 +106,11 @@ class Block:
         if default is not None:
             self.note(f"{key} is not given, so it is the family's default, {json.dumps(default)}")
         return key, default
+
+
+def shortened(text: str) -> str:
+    """A value of the file, for a message."""
+    return text if len(text) <= 40 else text[:37] + "..."
 
 
 def _number(value: object) -> float:

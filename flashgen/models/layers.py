@@ -1,6 +1,7 @@
 """The distinct attention layers of one stack: their heads, dims, windows and score modifiers."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from flashgen.errors import ArgumentError
@@ -38,14 +39,17 @@ def stack_layers(block: Block, causal: bool) -> list[Layer]:
     """A stack's self-attention, each distinct layer once and in order."""
     if block.family.caveat:
         block.note(block.family.caveat)
-    layers = (_layer(_of_layer(block, index, kind), kind, causal) for index, kind in layer_kinds(block).items())
-    return list(dict.fromkeys(layers))
+    listed = block.mapping("per_layer_config")
+    block.require_few("per_layer_config", listed)
+    per_layer = {key.lstrip("0") or "0": values for key, values in listed.items()}
+    kinds = layer_kinds(block).items()
+    return list(dict.fromkeys(_layer(_of_layer(block, per_layer, index, kind), kind, causal) for index, kind in kinds))
 
 
-def _of_layer(block: Block, index: int, kind: Kind) -> Block:
+def _of_layer(block: Block, per_layer: Mapping[str, object], index: int, kind: Kind) -> Block:
     """The block with one layer's own values in place of the common ones."""
-    if per_layer := block.mapping("per_layer_config"):
-        own = next((values for key, values in per_layer.items() if key.lstrip("0") == str(index).lstrip("0")), None)
+    if per_layer:
+        own = per_layer.get(str(index))
         if not isinstance(own, dict | None):
             raise block.wrong(f"per_layer_config.{index}", own, "an object")
         return block.having(own or {})

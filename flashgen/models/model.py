@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from flashgen.errors import ArgumentError
-from flashgen.models.block import Block
+from flashgen.models.block import Block, shortened
 from flashgen.models.families import FAMILIES, Family, Role, family_name
 from flashgen.models.layers import Layer, stack_layers
 from flashgen.models.source import read_config
@@ -51,7 +51,7 @@ def _block(root: Block, key: str, part: str) -> Block:
         name = None
     block = Block(key, values, FAMILIES[name] if name else Family(), root.notes)
     if name is None:
-        unknown = f"model_type {model_type!r} is not known" if model_type else "there is no model_type"
+        unknown = f"model_type {shortened(repr(model_type))} is not known" if model_type else "there is no model_type"
         block.note(f"{unknown}, so only the usual keys are read, and sinks or a bias would go unseen")
     return block
 

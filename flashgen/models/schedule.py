@@ -3,12 +3,12 @@
 import collections
 from typing import Literal
 
-from flashgen.models.block import Block
+from flashgen.models.block import MAX_LAYERS, Block, shortened
 
 Kind = Literal["full", "sliding", "chunked"]
 
-MAX_LAYERS = 4096
 UNCOUNTED_LAYERS = 48  # enough to show every kind of layer in any usual pattern
+_NAMED_KINDS = 4  # of those that are left out
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("full_attention", "attention", "global", "indexed_attention"), "full"),
@@ -24,8 +24,12 @@ def layer_kinds(block: Block) -> dict[int, Kind]:
     names = block.items("layer_types") or _implied(block)
     if not all(isinstance(name, str) for name in names):
         raise block.wrong("layer_types", names, "a list of names such as full_attention")
-    for name, count in collections.Counter(name for name in names if name not in _KINDS).items():
-        block.note(f"{count} of {len(names)} layers are {name!r}, which flashgen does not serve: they are left out")
+    unserved = collections.Counter(name for name in names if name not in _KINDS).most_common()
+    kinds = [(shortened(repr(name)), count) for name, count in unserved[:_NAMED_KINDS]]
+    if others := sum(count for _, count in unserved[_NAMED_KINDS:]):
+        kinds.append(("of other kinds", others))
+    for kind, count in kinds:
+        block.note(f"{count} of {len(names)} layers are {kind}, which flashgen does not serve: they are left out")
     return {index: _KINDS[name] for index, name in enumerate(names) if name in _KINDS}
 
 
@@ -53,6 +57,7 @@ def _implied(block: Block) -> list[str]:
         offset = block.size("attn_layer_offset", low=0) or 0
         return full_where([index % period == offset for index in layers], "mamba")
     if isinstance(letters := block.raw("hybrid_override_pattern"), str):
+        block.require_few("hybrid_override_pattern", letters)
         return full_where([letter == "*" for letter in letters], "mamba or mlp")
     if block.size("attention_chunk_size"):
         # Despite the key's name, a 1 marks a layer with rotary positions, and those are the chunked ones.

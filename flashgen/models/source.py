@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from flashgen.errors import ArgumentError
+from flashgen.reading import PastLimit, parse_json, read_bytes
 
 FILE_NAME = "config.json"
-MAX_BYTES = 16 * 2**20  # so that naming the weights by mistake does not read them
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -17,19 +17,16 @@ def read_config(model: str) -> dict[str, Any]:
     """The JSON object of a config file, of a folder's, or of a Hugging Face model's."""
     path = _locate(model)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_bytes(path)
+        # Only ASCII keys and values matter, so a stray byte in some label is no reason to refuse the file.
+        config = parse_json(data.decode(json.detect_encoding(data), errors="replace"))
     except OSError as error:
         raise ArgumentError(f"cannot read {path} ({error.strerror}): name a {FILE_NAME} or its folder") from None
-    if len(data) > MAX_BYTES:
-        raise ArgumentError(f"{path} is too large to be a config file: name the model's {FILE_NAME}")
-    # Only ASCII keys and values matter, so a stray byte in some label is no reason to refuse the file.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    if not text.strip():
-        raise ArgumentError(f"{path} is empty: download it again")
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except PastLimit as error:
+        raise ArgumentError(f"{path} is {error} for a config file: name the model's {FILE_NAME}") from None
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+            raise ArgumentError(f"{path} is empty: download it again") from None
         raise ArgumentError(f"{path} is not valid JSON ({error}): mend it, or download it again") from None
     if not isinstance(config, dict):
         raise ArgumentError(f"{path} does not hold a JSON object: name the model's {FILE_NAME}")

@@ -80,7 +80,7 @@ def _read(log: TrialLog) -> tuple[list[Trial], list[str]]:
             lapsed += len(latest)
             latest = {}
         latest[label(trial.config)] = trial
-    damaged = sum(bool(line.strip()) for line in (files.read(log.path) or b"").splitlines()) - len(lines)
+    damaged = sum(1 for _ in log.lines()) - len(lines)
     counts = {"Damaged lines of the log": damaged, "Earlier trials, of other templates or on another GPU,": lapsed}
     notes = [f"{what} left out: {count}." for what, count in counts.items() if count > 0]
     if (gpus := len({trial.serial for trial in latest.values()} - {""})) > 1:

@@ -7,7 +7,7 @@ import types
 import pytest
 
 from flashgen.errors import ArgumentError
-from flashgen.models import read_model, source
+from flashgen.models import read_model
 from tests.models.configs import GEMMA_3, LLAMA
 
 TEXT = json.dumps(LLAMA | {"_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
@@ -32,7 +32,7 @@ def test_however_a_file_was_saved_it_reads_the_same(read, form):
 BROKEN = {
     "is empty": b" \r\n",
     r"not valid JSON \(.*line 3": b'{\n"a": 1,\n"b" 2}',
-    "not valid JSON .*recursion": b"[" * 100_000,
+    "nested deeper than the limit of 64 levels": b"[" * 100_000,
     "does not hold a JSON object": b"[]",
     "describes no attention: it has no num_attention_heads": {"model_type": "resnet", "depths": [3, 4]},
     "describes no attention.*recurrent": {"model_type": "mamba2", "num_heads": 128, "head_dim": 64},
@@ -48,6 +48,11 @@ BROKEN = {
     "qk_rope_head_dim is null": LLAMA | {"kv_lora_rank": 512},
     "attn_logit_softcapping is -1": LLAMA | {"attn_logit_softcapping": -1},
     "alibi is .*true or false": LLAMA | {"alibi": "no"},
+    "layer_types has 50000 entries, and the limit is 4096": LLAMA | {"layer_types": list(map(str, range(50_000)))},
+    "layers_block_type has 4097 entries": LLAMA | {"layers_block_type": ["attention"] * 4097},
+    "no_rope_layers has 4097 entries": LLAMA | {"attention_chunk_size": 8, "no_rope_layers": [1] * 4097},
+    "hybrid_override_pattern has 4097 entries": LLAMA | {"hybrid_override_pattern": "*" * 4097},
+    "per_layer_config has 4097 entries": LLAMA | {"per_layer_config": {layer: {} for layer in range(4097)}},
     "layer_types is 3: it must be a list": LLAMA | {"layer_types": 3},
     "layer_types is .*list of names": LLAMA | {"layer_types": [[]]},
     "text_config is .*an object": LLAMA | {"text_config": "llama"},
@@ -62,10 +67,16 @@ def test_a_broken_file_gets_one_line_with_its_name_and_the_cause(read, cause):
     assert "\n" not in str(caught.value)
 
 
-def test_weights_are_not_read(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_BYTES", 10)
-    with pytest.raises(ArgumentError, match="too large"):
-        read(LLAMA)
+def test_weights_are_not_read():
+    with pytest.raises(ArgumentError, match="larger than the limit of 16 MiB"):
+        read_model("/dev/zero")
+
+
+def test_the_longest_layer_list_gets_a_few_short_notes(read):
+    names = ["full_attention", *(f"{number:01000}" for number in range(4095))]
+    model = read(LLAMA | {"layer_types": names})
+    assert model.layers == read(LLAMA).layers and len("".join(model.notes)) < 1000
+    assert any(note.startswith("4091 of 4096 layers are of other kinds") for note in model.notes)
 
 
 def test_a_folder_stands_for_its_config(read, tmp_path):

@@ -1,13 +1,12 @@
 """The `flashgen` command."""
 
-import os
 import sys
 import warnings
 from typing import Annotated, Any
 
 import typer
 
-from flashgen.cli import bench, cache, doctor, export, inspect, listing, report, tune, verify
+from flashgen.cli import bench, cache, doctor, export, inspect, listing, process, report, tune, verify
 from flashgen.cli.output import note
 from flashgen.errors import ArgumentError, FlashgenError
 from flashgen.version import __version__
@@ -59,11 +58,11 @@ def run(arguments: list[str]) -> int:
         except (KeyboardInterrupt, typer.Abort):
             return 130
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1  # as typer does when the pipe breaks inside a command
         except OSError as error:
             return _fail(error, 1)
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    with process.standard_streams(), process.unwinding_on_signals():
+        sys.exit(run(sys.argv[1:]))

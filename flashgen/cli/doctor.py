@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from flashgen.cache import Cache
+from flashgen.cli.backups import Output
 from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, chosen_device
-from flashgen.cli.output import note, print_json, write_file
+from flashgen.cli.output import note, print_json
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError
 
@@ -38,13 +39,13 @@ def doctor(
             yield from doctor.run_probes(open_device(name), store, thorough=report is not None)
 
     found: dict[str, Any] = {"device": name, "versions": doctor.versions(), "first_failure": None, "findings": []}
-    first = None
+    first, saved = None, Output(report, store) if report else None
     for finding in findings():
         if first is None and finding.status == "failed":
             first, found["first_failure"] = finding, finding.name
         found["findings"].append(dataclasses.asdict(finding))
-        if report:  # after each probe, because a bad one can take the whole machine down
-            write_file(report, jsonlib.dumps(found, indent=1).encode())
+        if saved:  # after each probe, because a bad one can take the whole machine down
+            saved.write(jsonlib.dumps(found, indent=1).encode())
         status = finding.status.upper() if finding.status == "failed" else finding.status
         (note if json else print)(f"{status:8}{finding.name}: {finding.detail}")
 

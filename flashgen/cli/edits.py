@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from flashgen.cli.options import ProblemOptions, chosen_device, gpu_of, machine_device
-from flashgen.cli.output import note, write_file
+from flashgen.cli.output import note
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels.edited import EditedSource
@@ -38,23 +37,18 @@ def device_for(edit: EditedSource, named: str | None) -> str:
     return emulator
 
 
-def back_up_edits(path: Path, gpu: Gpu) -> None:
-    """Copy a file aside, if it is a kernel's source that the templates would not make again."""
+def is_unedited(path: Path) -> bool:
+    """Whether a file is a kernel's source as the templates make it."""
     try:
-        edit = EditedSource.read(path) if path.is_file() else None
-    except ArgumentError:
-        return
-    if edit is None:
-        return
-    with contextlib.suppress(ArgumentError):
+        edit = EditedSource.read(path)
         problem = Problem(heads=edit.group, kv_heads=1, seqlen_q=1, **edit.fields)
-        emulator = gpu.target != edit.target and emulator_for(edit.target)
-        if edit.variant(problem, gpu_of(emulator) if emulator else gpu).source == edit.text:
-            return
-    backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
-    backup = next(name for name in backups if not name.exists())
-    write_file(backup, path.read_bytes())
-    note(f"{path} had changes of its own, which are now in {backup}.")
+    except ArgumentError:
+        return False
+    for model in GPUS.values():
+        with contextlib.suppress(ArgumentError):
+            if edit.variant(problem, model).source == edit.text:
+                return True
+    return False
 
 
 def problems_for(edit: EditedSource, options: ProblemOptions, gpu: Gpu) -> list[Problem]:

@@ -12,7 +12,7 @@ import typer
 from flashgen.cache import Cache
 from flashgen.checking import stored_verdict
 from flashgen.cli import parsing, stats
-from flashgen.cli.edits import back_up_edits
+from flashgen.cli.backups import Output
 from flashgen.cli.options import (
     CacheOption,
     DeviceOption,
@@ -22,7 +22,7 @@ from flashgen.cli.options import (
     chosen_device,
     with_problem_options,
 )
-from flashgen.cli.output import note, write_file
+from flashgen.cli.output import note
 from flashgen.compiler import sass
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
@@ -71,8 +71,7 @@ def inspect(
             text = stats.describe(problem, content) if emit is Emit.STATS else content[emit.value]
         data = text.encode()
     if output:
-        back_up_edits(output, gpu)
-        write_file(output, data)
+        Output(output, store).write(data)
     note(f"{problem} on {gpu.name}: {choice.variant} ({choice.origin})")
     if not output:
         sys.stdout.buffer.write(data)

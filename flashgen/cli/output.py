@@ -1,11 +1,13 @@
 """Results go to stdout; progress, notes and warnings to stderr."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
-from flashgen.errors import ArgumentError
+from flashgen.errors import ArgumentError, FlashgenError
 from flashgen.problem import Problem
 
 
@@ -31,7 +33,24 @@ def speed(problem: Problem, time_ms: float, origin: str) -> str:
 
 
 def write_file(path: Path, data: bytes) -> None:
+    with writing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """It writes in place, so a link, a pipe or a device serves too. A plain file is removed if it is not finished."""
     try:
-        path.write_bytes(data)
+        file = path.open("wb")
     except OSError as error:
         raise ArgumentError(f"cannot write {path} ({error.strerror}): name a file in a writable folder") from None
+    try:
+        with file:
+            yield file
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            if path.is_file() and not path.is_symlink():
+                path.unlink()
+        if isinstance(error, OSError):
+            raise FlashgenError(f"cannot write all of {path} ({error.strerror}): name another place") from None
+        raise

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from flashgen.cache import Cache
+from flashgen.cli.backups import back_up
 from flashgen.cli.listing import winners_on_hand
 from flashgen.cli.options import (
     CacheOption,
@@ -32,7 +33,7 @@ def report(
     json: JsonOption = False,
 ) -> None:
     """Write one HTML page that shows every search in the cache, and what it found. Options narrow it."""
-    from flashgen.report import as_json, histories, render_page  # other commands have no use for its lexer
+    from flashgen.report import as_json, histories, is_unedited_page, render_page  # no other command needs its lexer
 
     store = Cache(cache)
     with warnings.catch_warnings(record=True) as caught:
@@ -45,7 +46,9 @@ def report(
         raise CacheError(
             f"nothing in {store.path} matches these options: run `flashgen tune` with them, or leave some out"
         )
-    write_file(output, render_page(store, found, troubles))
+    page = render_page(store, found, troubles)
+    back_up(output, is_unedited_page)
+    write_file(output, page)
 
     own = sum(not history.shipped for history in found)
     if not own:

@@ -1,13 +1,15 @@
 """The page, and the same findings as JSON."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
-from flashgen.cache import Cache
+from flashgen.cache import Cache, files
 from flashgen.report import charts
 from flashgen.report.history import History, label
 from flashgen.report.sources import Source, Sources, highlight
@@ -43,7 +45,16 @@ def render_page(cache: Cache, found: Sequence[History], warnings: Sequence[str])
     page = environment.get_template("page.html.jinja").render(
         sections=_sections(cache, own), shipped=shipped, warnings=warnings, cache=cache.path, version=__version__
     )
-    return page.encode(errors="backslashreplace")  # a file's name need not be valid Unicode
+    return _with_checksum(page.encode(errors="backslashreplace"))  # a file's name need not be valid Unicode
+
+
+def is_unedited_page(path: Path) -> bool:
+    page = files.read(path) or b""
+    return page == _with_checksum(page.rpartition(b"<!--")[0])
+
+
+def _with_checksum(page: bytes) -> bytes:
+    return page + f"<!-- SHA-256 of the text above: {hashlib.sha256(page).hexdigest()} -->\n".encode()
 
 
 def _sections(cache: Cache, shown: Sequence[History]) -> list[Section]:

@@ -102,3 +102,13 @@ def test_the_short_gate_rejects(fault):
     assert planted, "the template has changed"
     with pytest.raises(KernelError, match="wrong result"):
         check_cases(device(), variant, compile_source(variant.source.replace(old, new), GPU.target), "short")
+
+
+def test_the_short_gate_rejects_a_softcap_by_the_hardwares_tanh():
+    """Its relative error of 2^-11 is a large error in a logit that a loose cap leaves large."""
+    variant = kernel("scores")
+    fast = '[](float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }('
+    binary = compile_source(variant.source.replace("tanhf(", fast), GPU.target)
+    assert "tanh.approx" in binary.ptx
+    with pytest.raises(KernelError, match="wrong result"):
+        check_cases(device(), variant, binary, "short")

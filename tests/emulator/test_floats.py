@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from flashgen.emulator.instructions import approximate
 from tests.emulator.harness import cuda, evaluate, launch
 
 INF, NAN, TINY = math.inf, math.nan, 2.0**-130
@@ -95,13 +96,17 @@ def test_float32_pairs():
         ("copysign.f32 d, a, b", "f4", [(-1, 0), (5, -7)], [-5, 7]),
         ("mul.f32 d, a, 0f3F000000", "f4", [(TINY,)], [TINY / 2]),
         ("mul.ftz.f32 d, a, b", "f4", [(-TINY, 2.0**-100), (2.0**20, 2.0**-30)], [-0.0, 0]),
-        ("ex2.approx.f32 d, a", "f4", [(-INF, -130, 3, 200, NAN)], [0, TINY, 8, INF, NAN]),
-        ("ex2.approx.ftz.f32 d, a", "f4", [(-130, -126, NAN)], [0, 2.0**-126, NAN]),
-        ("lg2.approx.ftz.f32 d, a", "f4", [(0, TINY, 8, -1)], [-INF, -INF, 3, NAN]),
-        ("rcp.approx.ftz.f32 d, a", "f4", [(-0.0, 4, INF, 2.0**127)], [-INF, 0.25, 0, 0]),
-        ("rsqrt.approx.f32 d, a", "f4", [(4, 0)], [0.5, INF]),
-        ("div.approx.f32 d, a, b", "f4", [(6, 2.0**127, INF), (-2, 2.0**127, 2.0**127)], [-3, 0, NAN]),
-        ("div.full.f32 d, a, b", "f4", [(2.0**127,), (2.0**127,)], [1]),
+        ("ex2.approx.f32 d, a", "f4", [(-INF, -130, -0.0, 0, 200, NAN)], [0, TINY, 1, 1, INF, NAN]),
+        ("ex2.approx.ftz.f32 d, a", "f4", [(-130, TINY, INF, NAN)], [0, 1, INF, NAN]),
+        ("lg2.approx.ftz.f32 d, a", "f4", [(0, TINY, INF, -1)], [-INF, -INF, INF, NAN]),
+        ("rcp.approx.ftz.f32 d, a", "f4", [(-0.0, NAN, INF, 2.0**127)], [-INF, NAN, 0, 0]),
+        ("rsqrt.approx.f32 d, a", "f4", [(INF, 0, -0.0, -1)], [0, INF, -INF, NAN]),
+        ("sqrt.approx.f32 d, a", "f4", [(INF, 0, -0.0, -1)], [INF, 0, -0.0, NAN]),
+        ("tanh.approx.f32 d, a", "f4", [(-INF, -0.0, TINY, INF, NAN)], [-1, -0.0, TINY, 1, NAN]),
+        ("sin.approx.f32 d, a", "f4", [(-0.0, 0, INF)], [-0.0, 0, NAN]),
+        ("cos.approx.f32 d, a", "f4", [(-0.0, 0, INF)], [1, 1, NAN]),
+        ("div.approx.f32 d, a, b", "f4", [(0, 2.0**127, INF), (-2, 2.0**127, 2.0**127)], [-0.0, 0, NAN]),
+        ("div.full.f32 d, a, b", "f4", [(INF, 1), (2.0**127, 0)], [INF, INF]),
         ("cvt.sat.f32.f32 d, a", "f4", [(-2, 0.25, 7, NAN)], [0, 0.25, 1, 0]),
         ("cvt.rni.f32.f32 d, a", "f4", [(0.5, 1.5, -2.5)], [0, 2, -2]),
         ("cvt.rn.f16.f32 d, a", "f2", [(65519, 65520, 2.0**-24, 2.0**-25, NAN)], [65504, INF, 2.0**-24, 0, NAN]),
@@ -116,6 +121,60 @@ def test_float32_pairs():
 )
 def test_special_values(instruction, result, columns, wanted):
     assert_same(evaluate(instruction, result, *(f32(*column) for column in columns)), wanted)
+
+
+def assert_worst(errors):
+    """In units of the bound: within it, close to it as a rule, and on either side about as often."""
+    assert np.abs(errors).max() <= 1
+    assert np.median(np.abs(errors)) > 0.5
+    assert 0.35 < np.mean(errors > 0) < 0.65
+
+
+@pytest.mark.parametrize(
+    ("opcode", "exact", "ulps", "spreads"),
+    [
+        ("ex2.approx.ftz", np.exp2, 2, [6]),
+        ("rcp.approx", np.reciprocal, 1, [100]),
+        ("div.approx", np.divide, 2, [50, 50]),
+        ("div.full", np.divide, 2, [5, 100]),
+    ],
+)
+def test_errors_that_the_manual_gives_in_ulps(opcode, exact, ulps, spreads):
+    columns = [draw(seed, spread) for seed, spread in enumerate(spreads)]
+    found = evaluate(f"{opcode}.f32 d, {', '.join('ab'[: len(columns)])}", np.float32, *columns)
+    nearest = exact(*(column.astype(float) for column in columns)).astype(np.float32)
+    errors = (found.view(np.int32) - nearest.view(np.int32)) / ulps
+    assert_worst(errors)
+    assert np.abs(errors).min() == 1
+
+
+@pytest.mark.parametrize(
+    ("opcode", "exact", "low", "high", "relative", "power"),
+    [
+        ("lg2.approx.f32", np.log2, 0.5, 2, False, -22),
+        ("lg2.approx.f32", np.log2, 2, 1e9, True, -22),
+        ("sqrt.approx.f32", np.sqrt, 0, 1e9, True, -23),
+        ("rsqrt.approx.f32", lambda a: a**-0.5, 0, 1e9, True, -22.9),
+        ("sin.approx.f32", np.sin, -6, 6, False, -20.5),
+        ("cos.approx.f32", np.cos, 7, 300, False, -14.7),
+        ("tanh.approx.f32", np.tanh, -3, 3, True, -11),
+        ("tanh.approx.f16", np.tanh, -1, 1, False, -10.987),
+        ("tanh.approx.bf16", np.tanh, -1, 1, False, -8),
+        ("ex2.approx.f16", np.exp2, -10, 10, True, -9.9),
+        ("ex2.approx.ftz.bf16", np.exp2, -10, 10, True, -7),
+    ],
+)
+def test_errors_that_the_manual_gives_as_powers_of_two(opcode, exact, low, high, relative, power):
+    name = opcode.rpartition(".")[2]
+    a = np.random.default_rng(0).uniform(low, high, 256).astype(FORMATS[name][0])
+    found, wanted = evaluate(f"{opcode} d, a", a.dtype, a), exact(a.astype(float))
+    assert_worst((found.astype(float) - wanted) / 2**power / (np.abs(wanted) if relative else 1))
+    if name != "f32":
+        assert_same(evaluate(f"{opcode}x2 d, a", np.uint32, a.view(np.uint32)).view(a.dtype), found)
+
+
+def test_the_fast_float64_reciprocal_keeps_only_upper_words():
+    assert_same(evaluate("rcp.approx.ftz.f64 d, a", np.float64, np.array([3 + 2.0**-30, 0])), [0x155555 / 2**22, INF])
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -138,8 +197,9 @@ def test_comparisons(test, wanted):
 
 
 @pytest.mark.parametrize("gpu", ["t4", "rtx5090"])
-def test_the_maths_library(gpu):
+def test_the_maths_library(gpu, monkeypatch):
     """NVRTC expands these into dozens of instructions, which meet the library's error bounds only if all are exact."""
+    monkeypatch.setattr(approximate, "_side", np.zeros_like)  # expf's bound leaves no room for the worst ex2
     body = "float a = x[t]; y[t] = expf(a); y[256 + t] = logf(fabsf(a)); y[512 + t] = tanhf(a); y[768 + t] = 3 / a;"
     x, y = np.random.default_rng(0).normal(0, 15, 256).astype(np.float32), np.zeros((4, 256), np.float32)
     x[:3] = -INF, 1e-30, -80

@@ -233,6 +233,24 @@ CASES = {
         "barrier 1",
         "if (t < 128) { pass(1, 256); if (FLAW) pass(1, 256); } else meet(1, 256);",
     ),
+    "a warpgroup that counts twice, beside one too many": (
+        "barrier",
+        "not ordered",
+        "if (t < 128) { pass(1, 256); meet(1, 256); } else if (FLAW) meet(1, 256);",
+    ),
+    "a warpgroup that counts twice orders no other": (
+        "race",
+        "no barrier between",
+        "if (t >= 128) s[t] = 1; if (!FLAW) __syncthreads();"
+        "if (t < 128) { pass(1, 256); meet(1, 256); } if (first) *out = s[128];",
+    ),
+    "a first turn that nobody gives": (
+        "deadlock",
+        "which lacks 128 threads",
+        "const int own = 1 + t / 128; if (own == 1 && !FLAW) pass(1, 256);"
+        "for (int turn = 0; turn < 3; ++turn) { meet(own, 256); if (first || t == 128) s[0] = turn;"
+        "if (own == 1 || turn < 2) pass(3 - own, 256); }",
+    ),
     "nobody arrives": (
         "deadlock",
         "barrier 1, which lacks 128 threads",

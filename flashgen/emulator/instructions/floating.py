@@ -1,12 +1,13 @@
-"""Floating-point arithmetic. The approximate instructions are computed to full precision."""
+"""Floating-point arithmetic."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from flashgen.emulator.batch import Step
-from flashgen.emulator.dtypes import F32, F64, FLOATS, PAIRS, TYPES, UNSIGNED, Type, Vector
+from flashgen.emulator.dtypes import F64, FLOATS, PAIRS, TYPES, UNSIGNED, Type, Vector
 from flashgen.emulator.hazard import unsupported
+from flashgen.emulator.instructions import approximate
 from flashgen.emulator.instructions.rounding import MODES, flush, round_to, saturate, sticky_sum
 from flashgen.emulator.instructions.table import Form, Opcode, elementwise, instruction
 from flashgen.emulator.registers import Operands
@@ -23,17 +24,6 @@ _ROUNDED: dict[str, tuple[int, Function, Function]] = {
     "rcp": (1, np.reciprocal, np.reciprocal),
     "sqrt": (1, np.sqrt, np.sqrt),
     "fma": (3, lambda a, b, c: (a.astype(F64) * b + c).astype(a.dtype), lambda a, b, c: sticky_sum(a * b, c)),
-}
-_APPROXIMATE: dict[str, tuple[int, Function]] = {
-    "ex2": (1, np.exp2),
-    "lg2": (1, np.log2),
-    "sin": (1, np.sin),
-    "cos": (1, np.cos),
-    "tanh": (1, np.tanh),
-    "rcp": (1, np.reciprocal),
-    "sqrt": (1, np.sqrt),
-    "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
-    "div": (2, lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(F32.type(0), b), a / b)),
 }
 
 
@@ -60,18 +50,18 @@ def _in_float64(function: Function, dtype: Type, mode: str) -> Function:
     return _around(function, lambda x: x.astype(F64), lambda x: round_to(x, dtype, mode))
 
 
-@instruction(*_APPROXIMATE, when=("approx",))
+@instruction(*approximate.NAMES, when=("approx", "full"))
 def _approximate(opcode: Opcode) -> Form:
-    opcode.require("approx")
+    full = opcode.one_of(("approx", "full")) == "full"
     name = opcode.one_of(_ELEMENTS)
-    arity, function = _APPROXIMATE[opcode.name]
-    return _form(opcode, name, arity, function if name == "f32" else _in_float64(function, _ELEMENTS[name], "rn"))
+    function = approximate.worst_case(opcode.name + ".full" * full, _ELEMENTS[name], ftz="ftz" in opcode.modifiers)
+    return _form(opcode, name, 2 if opcode.name == "div" else 1, function)
 
 
 @instruction(*_ROUNDED, when=_ELEMENTS)
 def _rounded(opcode: Opcode) -> Form:
     name = opcode.one_of(_ELEMENTS)
-    mode = "rn" if opcode.name == "div" and opcode.flag("full") else opcode.choice(MODES) or "rn"
+    mode = opcode.choice(MODES) or "rn"
     dtype = _ELEMENTS[name]
     if dtype is F64 and (mode != "rn" or opcode.name == "fma"):
         raise unsupported("float64 arithmetic that needs more than float64 to round")

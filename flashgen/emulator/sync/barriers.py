@@ -7,7 +7,11 @@ from flashgen.emulator.sync.waits import Waits
 
 
 class NamedBarrier:
-    """`live` is the block's set of warps that have not exited."""
+    """`live` is the block's set of warps that have not exited.
+
+    It counts arrivals, not warps. So a warp may `bar.arrive` and then `bar.sync` in one round, and is counted twice:
+    that is how the first warpgroup of FlashAttention-3 gives itself its first turn.
+    """
 
     def __init__(self, history: History, waits: Waits, number: int, live: set[int]) -> None:
         self._history = history
@@ -15,7 +19,7 @@ class NamedBarrier:
         self._number = number
         self._live = live
         self._threads: int | None = None  # None for the whole block
-        self._arrived: set[int] = set()
+        self._arrived: list[int] = []
         self._waiting: list[int] = []
         self._gathered = 0
         self._last_end = 0
@@ -26,13 +30,13 @@ class NamedBarrier:
         if self._arrived and threads != self._threads:
             counts = " and ".join(str(count or "all") for count in (self._threads, threads))
             raise Hazard("barrier", f"warps meet at {name} with different thread counts: {counts}")
-        if warp in self._arrived:
-            raise Hazard("barrier", f"a warp arrives twice at {name} before it completes")
+        if warp in self._arrived and not waiters:
+            raise Hazard("barrier", f"a warp arrives twice at {name} before it completes, and waits neither time")
         if self._last_end and not self._history.past[warp] & self._last_end:
             detail = f"a warp arrives at {name} and is not ordered after its last completion"
             raise Hazard("barrier", f"{detail}, so it could be counted in that round")
         self._threads = threads
-        self._arrived.add(warp)
+        self._arrived.append(warp)
         self._gathered |= self._history.release((warp,))
         if waiters:
             self._waiting.append(warp)
@@ -44,14 +48,16 @@ class NamedBarrier:
             return
         self._last_end = self._history.event() if self._waiting else 0
         self._history.acquire(self._waiting, self._gathered | self._last_end)
-        self._arrived, self._waiting, self._gathered = set(), [], 0
+        self._arrived, self._waiting, self._gathered = [], [], 0
         self._waits.wake(self)
 
     def describe(self) -> str:
         return f"barrier {self._number}, which lacks {self._missing() * WARP} threads"
 
     def _missing(self) -> int:
-        return self._threads // WARP - len(self._arrived) if self._threads else len(self._live - self._arrived)
+        if self._threads:
+            return self._threads // WARP - len(self._arrived)
+        return len(self._live.difference(self._arrived))
 
 
 class ClusterBarrier:

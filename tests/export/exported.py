@@ -146,3 +146,28 @@ def python_call(kernel, args, values):
         return {name: array for name, array in gradients.items() if array is not None}
     out, lse = kernel(values["q"], values["k"], values["v"], return_lse=True, **options)
     return {"o": out, "lse": lse, **({name: values[name] for name in "kv"} if problem.kvcache else {})}
+
+
+def assert_example_gives_pythons_bits(kernel, folder, stem, environment):
+    problem, library = kernel.problem, Library(folder, stem)
+    gcc("-o", folder / "example", folder / f"{stem}_example.c", folder / f"{stem}.c")
+
+    args = library.args()
+    if problem.kvcache:
+        args.appended = problem.seqlen_q
+    if problem.backward:
+        args.deterministic = True
+    values = made_up(library, args)
+    if problem.mask:
+        values["mask"] = values["mask"][:, :1]
+    if problem.backward:
+        values["lse"] = np.abs(values["lse"]) + 4  # any numbers will do, if they keep the gradients finite
+    for name, array in values.items():
+        Path(folder, f"{name}.in").write_bytes(array.tobytes())
+    printed = run(folder / "example", folder, env=environment)
+
+    expected = python_call(kernel, args, values)
+    assert {line.partition(":")[0] for line in printed.splitlines()} == expected.keys()
+    for name, array in expected.items():
+        assert Path(folder, f"{name}.out").read_bytes() == array.tobytes() != values[name].tobytes(), name
+        assert not np.isnan(array.astype(np.float32)).any() and array.astype(np.float32).any(), name

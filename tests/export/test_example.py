@@ -3,11 +3,10 @@
 import shlex
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import flashgen as package
-from tests.export.exported import STRICT, Library, gcc, made_up, python_call, run
+from tests.export.exported import STRICT, assert_example_gives_pythons_bits, run
 from tests.standin import environment_for_c
 
 pytestmark = pytest.mark.usefixtures("open_gate")
@@ -49,28 +48,7 @@ def export(flashgen, name, case):
 @pytest.mark.parametrize("case", [pytest.param(name, marks=getattr(case, "marks", ())) for name, case in CASES.items()])
 def test_the_example_gives_the_bits_of_the_python_call(flashgen, case):
     gpu, kernel = export(flashgen, "my_attn", case)
-    problem, library = kernel.problem, Library(Path("out").resolve(), "my_attn")
-    gcc("-o", "example", "out/my_attn_example.c", "out/my_attn.c")
-
-    args = library.args()
-    if problem.kvcache:
-        args.appended = problem.seqlen_q
-    if problem.backward:
-        args.deterministic = True
-    values = made_up(library, args)
-    if problem.mask:
-        values["mask"] = values["mask"][:, :1]
-    if problem.backward:
-        values["lse"] = np.abs(values["lse"]) + 4  # any numbers will do, if they keep the gradients finite
-    for name, array in values.items():
-        Path(f"{name}.in").write_bytes(array.tobytes())
-    printed = run("./example", ".", env=environment_for_c(gpu=gpu))
-
-    expected = python_call(kernel, args, values)
-    assert {line.partition(":")[0] for line in printed.splitlines()} == expected.keys()
-    for name, array in expected.items():
-        assert Path(f"{name}.out").read_bytes() == array.tobytes() != values[name].tobytes(), name
-        assert not np.isnan(array.astype(np.float32)).any() and array.astype(np.float32).any(), name
+    assert_example_gives_pythons_bits(kernel, Path("out").resolve(), "my_attn", environment_for_c(gpu=gpu))
 
 
 def test_cmake_builds_two_exports_into_one_cpp_program(flashgen):

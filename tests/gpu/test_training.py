@@ -23,12 +23,15 @@ def sdpa(q, k, v, causal):
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+# test_integrations.py has the gradients of head dims 128 and 256, with and without a causal mask.
+CLASSES = (torch.half, 64), (torch.bfloat16, 72), (torch.float32, 64)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "head_dim"),
-    [(torch.half, 64), (torch.bfloat16, 72), (torch.bfloat16, 128), (torch.half, 256), (torch.float32, 64)],
+    ("dtype", "head_dim", "causal"),
+    [(torch.bfloat16, 128, True), *((*pair, causal) for pair in CLASSES for causal in (False, True))],
 )
-def test_gradients_are_as_near_float64_as_pytorchs_own(dtype, head_dim, causal):
+def test_gradients_are_as_near_float64_as_pytorchs_own(dtype, head_dim, causal, unchecked):
     """Both round the weights and the results. PyTorch may fall back on fp32 arithmetic, which rounds only the results,
     so one more unit of the largest value is allowed."""
     q, dout, _ = leaves((2, 1000, 8, head_dim), dtype)

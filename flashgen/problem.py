@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
-from flashgen.scalars import plain, real, whole
+from flashgen.scalars import plain, real, shown, spelled, whole
 
 Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
@@ -30,9 +30,9 @@ _DTYPE_SPELLINGS = {
 
 def parse_dtype(dtype: object) -> str:
     """The precision that a name, a NumPy dtype or a PyTorch dtype stands for."""
-    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    name = spelled(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     if name not in _DTYPE_SPELLINGS:
-        raise ArgumentError(f"dtype {name!r} is not supported: use fp16, bf16, tf32, fp32 or fp8 (e4m3)")
+        raise ArgumentError(f"dtype {shown(name)} is not supported: use fp16, bf16, tf32, fp32 or fp8 (e4m3)")
     return _DTYPE_SPELLINGS[name]
 
 
@@ -44,13 +44,14 @@ def parse_causal(causal: Any) -> Causal:
             return "top_left" if causal == "top_left" else True
     elif getattr(causal, "ndim", 0) == 0 and causal in (False, True):
         return bool(causal)
-    raise ArgumentError(f"causal is {causal!r}: use False, True (aligned bottom right) or 'top_left'")
+    for_masks = ", and pass a mask as mask=" if getattr(causal, "ndim", 0) else ""
+    raise ArgumentError(f"causal is {shown(causal)}: use False, True (aligned bottom right) or 'top_left'{for_masks}")
 
 
 def _size(name: str, value: Any, low: int, high: int) -> int:
     size = whole(name, value)
     if not low <= size <= high:
-        raise ArgumentError(f"{name} is {size}: it must be from {low} to {high}")
+        raise ArgumentError(f"{name} is {shown(size)}: it must be from {low} to {high}")
     return size
 
 
@@ -60,7 +61,7 @@ def parse_window(window: Any, causal: Causal = False) -> Window | None:
         return None
     window = plain("window", window, (2,))
     if not isinstance(window, tuple | list) or len(window) != 2:
-        raise ArgumentError(f"window is {window!r}: give (left, right), with -1 or None for no limit")
+        raise ArgumentError(f"window is {shown(window)}: give (left, right), with -1 or None for no limit")
     left, right = (-1 if side is None else _size("a side of the window", side, -1, 2**63) for side in window)
     left, right = (-1 if side >= MAX_SIZE - 1 else side for side in (left, right))
     return None if left < 0 and (causal or right < 0) else (left, 0 if causal else right)
@@ -79,7 +80,7 @@ def parse_softcap(softcap: Any) -> float:
 def _flag(name: str, value: Any) -> bool:
     value = plain(name, value)
     if getattr(value, "ndim", 0) or value not in (False, True):
-        raise ArgumentError(f"{name} is {value!r}: in a Problem it is True or False")
+        raise ArgumentError(f"{name} is {shown(value)}: in a Problem it is True or False")
     return bool(value)
 
 
@@ -178,7 +179,7 @@ class Problem:
         backward: bool = False,
     ) -> None:
         if mask is not None and (not isinstance(mask, str) or mask not in ("bool", "bias")):
-            raise ArgumentError(f"mask is {mask!r}: in a Problem it is None, 'bool' or 'bias'")
+            raise ArgumentError(f"mask is {shown(mask)}: in a Problem it is None, 'bool' or 'bias'")
         causal = parse_causal(causal)
         vars(self).update(
             batch=_size("batch", batch, 0, MAX_SIZE),

@@ -1,13 +1,48 @@
-"""Python numbers from whatever a caller passes as one: also NumPy's scalars, and 0-d arrays on the host."""
+"""Python numbers from whatever a caller passes as one: also NumPy's scalars, and 0-d arrays on the host.
+
+A value that is refused goes into its message through `shown`.
+"""
 
 import math
 import numbers
 import operator
+import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 from flashgen.errors import ArgumentError
 
 _HOST_MEMORY = 1, 3  # DLPack's codes for the CPU and for pinned memory
+_LONGEST_SHOWN = 100
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, _LONGEST_SHOWN, _LONGEST_SHOWN
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(shape := getattr(x, "shape", None), tuple) and shape:  # printing a GPU's array would wait for it
+            return f"<{type(x).__name__} of shape {tuple(shape)}>"
+        if isinstance(x, int) and x.bit_length() > 128:  # Python refuses to print a very long one
+            return f"<{'negative ' * (x < 0)}int of {x.bit_length()} bits>"
+        return super().repr1(x, level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        return " ".join(super().repr_instance(x, level).split())
+
+    repr_bytes = reprlib.Repr.repr_str
+
+
+def shown(value: Any) -> str:
+    """`repr` for a message: one short line, however large the value is."""
+    text = _Brief().repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def spelled(value: Any) -> str:
+    """`str` of what should be a name, such as a dtype or a device. An array or a list is not written out."""
+    return shown(value) if isinstance(value, Iterable | int) and not isinstance(value, str) else str(value)
 
 
 def plain(name: str, value: Any, shape: tuple[int, ...] = ()) -> Any:
@@ -27,7 +62,7 @@ def whole(name: str, value: Any) -> int:
         return value
     number = plain(name, value)
     if isinstance(number, bool) or hasattr(number, "shape") or not hasattr(number, "__index__"):
-        raise ArgumentError(f"{name} is {value!r}: it must be a whole number")
+        raise ArgumentError(f"{name} is {shown(value)}: it must be a whole number")
     return operator.index(number)
 
 
@@ -35,7 +70,7 @@ def real(name: str, value: Any) -> float:
     """Infinite if it is too large for a float."""
     number = plain(name, value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
-        raise ArgumentError(f"{name} is {value!r}: it must be a number")
+        raise ArgumentError(f"{name} is {shown(value)}: it must be a number")
     try:
         return float(number)
     except OverflowError:

@@ -1,6 +1,7 @@
 """From a template to a cubin, with no GPU and no CUDA toolkit."""
 
-from flashgen.compiler.nvrtc import Binary, binary_key, compile_source, nvrtc_version, require_driver
+from flashgen.compiler.library import require_driver
+from flashgen.compiler.nvrtc import Binary, binary_key, compile_source, nvrtc_version
 from flashgen.compiler.render import render
 
 __all__ = ["Binary", "binary_key", "compile_source", "nvrtc_version", "render", "require_driver"]

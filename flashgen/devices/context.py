@@ -41,17 +41,26 @@ class Context:
     """Pushed for each call and popped after it, so any thread may call and its current device stays as it was."""
 
     def __init__(self, device: Any) -> None:
-        # Never released: the caller's graphs may hold kernels of this context until the process ends.
-        self._handle = call("cuDevicePrimaryCtxRetain", device)
+        self._device = device
+        self._handle: Any = None
         # Plans that share a map share its encodings: in decoding, those of Q and O outlast the plan.
         self._encoder = functools.lru_cache(maxsize=_REMEMBERED_ENCODERS)(MapEncoder)
+
+    def _retained(self) -> Any:
+        """Retained on first use, because in exclusive-process mode a context keeps the checking process off the GPU.
+
+        It is never released: the caller's graphs may hold its kernels until the process ends.
+        """
+        if self._handle is None:
+            self._handle = call("cuDevicePrimaryCtxRetain", self._device)
+        return self._handle
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         # While any thread captures a graph, the driver refuses calls that a replay would not repeat, such as loading
         # a module or polling an event, and spoils the capture. No graph needs ours repeated: the relaxed mode says so.
         with contextlib.ExitStack() as undo:
-            call("cuCtxPushCurrent", self._handle)
+            call("cuCtxPushCurrent", self._retained())
             undo.callback(call, "cuCtxPopCurrent")
             mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
@@ -72,7 +81,7 @@ class Context:
     def launcher(self, function: Any, launch: Launch) -> Launcher:
         """Every warm call comes through here, so it calls the bindings directly and packs only the addresses."""
         push, pop, launch_kernel = api().cuCtxPushCurrent, api().cuCtxPopCurrent, api().cuLaunchKernel
-        context, blocks, threads, shared_bytes = self._handle, launch.blocks, launch.threads, launch.shared_bytes
+        context, blocks, threads, shared_bytes = self._retained(), launch.blocks, launch.threads, launch.shared_bytes
         clear, zeroed_words = api().cuMemsetD32Async, -(-launch.zeroed_bytes // 4)
         encoders, maps = [self._encoder(tensor_map) for tensor_map in launch.maps], len(launch.maps)
         scalars = launch.pack_scalars()

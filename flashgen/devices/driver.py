@@ -1,5 +1,6 @@
 """The CUDA driver: starting it, and turning each status that it returns into an error with a remedy."""
 
+import ctypes
 import functools
 import os
 import re
@@ -7,7 +8,9 @@ from typing import Any
 
 from flashgen.compiler import nvrtc_version
 from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError, KernelRefusedError
+from flashgen.forks import fork_guard
 
+_OLDEST_CUDA = 12000
 _WITHOUT_A_GPU = 'to work without a GPU, use device="emu:a100"'
 _NO_DRIVER = f"no NVIDIA driver was found: install driver 580 or later; {_WITHOUT_A_GPU}"
 _OLD_DRIVER = f"the NVIDIA driver is too old: install driver 580 or later; {_WITHOUT_A_GPU}"
@@ -41,7 +44,10 @@ _REMEDIES = {
     "STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
     "SYSTEM_DRIVER_MISMATCH": _RESTART,
     "NOT_INITIALIZED": 'if this process was forked, start it with multiprocessing\'s "spawn" method',
-    "DEVICE_UNAVAILABLE": "another process holds this GPU exclusively, so wait for it or choose another",
+    "DEVICE_UNAVAILABLE": (
+        "another process holds this GPU exclusively, so wait for it or choose another; "
+        "a program that holds it gets its own kernels checked if it calls flashgen.warmup before it uses the GPU"
+    ),
     "NO_BINARY_FOR_GPU": _REBUILD,
     "INVALID_IMAGE": _REBUILD,
     "INVALID_HANDLE": "pass a live stream of the GPU that holds the arrays",
@@ -75,6 +81,7 @@ def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
 
 
 @functools.cache
+@fork_guard()
 def api() -> Any:
     """The bindings' driver module, with the driver started."""
     from cuda.bindings import driver
@@ -104,6 +111,25 @@ def call(function: str, *arguments: object) -> Any:
     if status:
         raise failure(function, status)
     return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def entry_point(function: str, *types: Any) -> Any:
+    """A function in the form that CUDA 12.0 has, to be called through ctypes. The bindings ask for the newest form."""
+    address, _ = call("cuGetProcAddress", function.encode(), _OLDEST_CUDA, 0)
+    if not address:
+        raise DeviceError(f"the NVIDIA driver lacks {function}: install driver 580 or later")
+    return ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
+
+
+def read(function: str, result: Any, *handles: Any) -> Any:
+    """`call` for an `entry_point` that takes a place for its result, which is a ctypes object, and then handles."""
+    if forked:
+        raise DeviceError(FORKED)
+    entry = entry_point(function, *[ctypes.c_void_p] * (1 + len(handles)))
+    if status := entry(ctypes.addressof(result), *map(int, handles)):
+        raise failure(function, api().CUresult(status))
+    return result
 
 
 def driver_version() -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """From a device's name to the one object that stands for it in this process."""
 
 import contextlib
+import ctypes
 import os
 import re
 import threading
@@ -8,10 +9,11 @@ from typing import Any
 
 from flashgen.compiler import require_driver
 from flashgen.devices.base import Device
-from flashgen.devices.driver import call, driver_version, gpu_count
+from flashgen.devices.driver import call, driver_version, gpu_count, read
 from flashgen.errors import ArgumentError, CompileError, DeviceError
+from flashgen.forks import fork_guard
 from flashgen.gpus import GPUS
-from flashgen.scalars import plain
+from flashgen.scalars import plain, shown, spelled
 
 _ALL = "cuda:all"
 
@@ -29,14 +31,15 @@ def device_name(device: Any) -> str:
     if isinstance(device, Device):
         return device.name
     device = plain("device", device)
-    name = f"cuda:{device}" if isinstance(device, int) else str(device).strip().lower()
+    name = "cuda:" * isinstance(device, int) + spelled(device).strip().lower()
     if match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name):
         return f"cuda:{int(match[1] or 0)}"
     if name.startswith("emu:") and name.removeprefix("emu:") in GPUS:
         return name
-    if names_several(name):
-        raise ArgumentError(f"device {device!r} names several GPUs, as only `flashgen tune` allows: name one")
-    raise ArgumentError(f"device {device!r} is not known: use cuda, cuda:N, or emu:NAME with one of {', '.join(GPUS)}")
+    if isinstance(device, str) and names_several(name):
+        raise ArgumentError(f"device {shown(device)} names several GPUs, as only `flashgen tune` allows: name one")
+    choices = f"cuda, cuda:N, or emu:NAME with one of {', '.join(GPUS)}"
+    raise ArgumentError(f"device {shown(device)} is not known: use {choices}")
 
 
 def names_several(text: str) -> bool:
@@ -55,14 +58,17 @@ def device_names(text: str) -> list[str]:
             raise DeviceError(f"{_ALL} finds no GPU: check CUDA_VISIBLE_DEVICES")
     for name in names:
         if name.startswith("cuda") and names.count(name) > 1:
-            raise ArgumentError(f"{text!r} names {name} twice, and two searches would spoil each other's timings")
+            raise ArgumentError(f"{shown(text)} names {name} twice, and two searches would spoil each other's timings")
     return names
 
 
 def device_serial(device: Device) -> str:
     """What tells this very GPU from others of its model, in any process or container. An emulated one has none."""
     kind, _, which = device.name.partition(":")
-    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", int(which))).bytes).hex() if kind == "cuda" else ""
+    if kind != "cuda":
+        return ""
+    # Bindings 12 call an older form, which gives all MIG instances of a GPU one UUID.
+    return bytes(read("cuDeviceGetUuid", ctypes.create_string_buffer(16), call("cuDeviceGet", int(which)))).hex()
 
 
 def match_compiler() -> None:
@@ -77,7 +83,7 @@ def open_device(device: Any) -> Device:
     if isinstance(device, Device):
         return device
     name = device_name(device)
-    with _opening:
+    with fork_guard(), _opening:
         if name not in _opened:
             _opened[name] = _create(name)
         return _opened[name]

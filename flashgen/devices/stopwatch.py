@@ -1,11 +1,12 @@
 """Timing by graph replay. The two events are nodes of the graph, so no host delay can fall between them."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 
 from flashgen.devices.base import Capture, Launcher, Timing
 from flashgen.devices.context import Context
-from flashgen.devices.driver import api, call
+from flashgen.devices.driver import api, call, read
 from flashgen.devices.nvml import Monitor
 
 
@@ -55,5 +56,6 @@ class Stopwatch:
         self._replay()
         with self._context.entered():
             call("cuStreamSynchronize", 0)
-            ms = call("cuEventElapsedTime", self._start, self._end)
+            # Bindings 13 ask for the form of CUDA 12.8.
+            ms = read("cuEventElapsedTime", ctypes.c_float(), self._start, self._end).value
         return Timing(ms / self._launches, self._monitor.clock_mhz(), self._monitor.throttled())

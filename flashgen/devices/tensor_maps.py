@@ -2,10 +2,8 @@
 
 import ctypes
 import functools
-from typing import Any
 
-from flashgen.devices.driver import api, call, failure
-from flashgen.errors import DeviceError
+from flashgen.devices.driver import api, entry_point, failure
 from flashgen.launch import TensorMap
 
 MAP_BYTES = 128
@@ -13,21 +11,11 @@ _ALIGNMENT = 128  # the documents ask for 64, and CUDA 13's header aligns the ty
 _REMEMBERED_MAPS = 4096  # about 1.5 MB
 
 _ENCODE = "cuTensorMapEncodeTiled"
-_SINCE_CUDA = 12000
+_ENCODE_TYPES = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
 # Values of cuda.h's enums. A plain copy reads no meaning into the elements, so they are unsigned integers.
 _DATA_TYPES = {1: 0, 2: 1, 4: 2}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
-
-
-@functools.cache
-def _driver_function() -> Any:
-    """Called through ctypes, because the bindings encode into an object that is aligned to only 16 bytes."""
-    address, _ = call("cuGetProcAddress", _ENCODE.encode(), _SINCE_CUDA, 0)
-    if not address:
-        raise DeviceError(f"the NVIDIA driver lacks {_ENCODE}: install driver 580 or later")
-    pointer, number = ctypes.c_void_p, ctypes.c_int
-    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(int(address))
 
 
 def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]:
@@ -43,7 +31,8 @@ class MapEncoder:
         _, sizes, strides, box, _ = self._map = tensor_map
         rank = len(sizes)
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-        self._function = _driver_function()
+        # The bindings encode into an object that is aligned to only 16 bytes.
+        self._function = entry_point(_ENCODE, *_ENCODE_TYPES)
         data_type, self._tail = driver_codes(tensor_map)
         self._head = data_type, rank
         self._arrays = wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * rank)

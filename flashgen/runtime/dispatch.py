@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from flashgen.cache import Cache
 from flashgen.devices import Device, default_device_name, device_name, open_device
 from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
 from flashgen.problem import Problem
 from flashgen.runtime import selection
 from flashgen.runtime.contents import check_contents
@@ -78,13 +79,15 @@ class Dispatcher(ABC):
     def plan(self, request: Request) -> Plan:
         """Every refusal comes before a device is opened, unless it depends on the device."""
         key = request.key, self.state(request.gpu)
-        signature, apart, plans = self._known.get(key) or self._learn(key, request)
+        signature, apart, plans = known = self._known.get(key) or self._learn(key, request)
         if apart:
             check_apart(apart, request.arrays)
         lengths = check_contents(signature, request.held) if request.held else None
-        if plan := plans.get(lengths):
-            return plan
+        return plans.get(lengths) or self._make_plan(request, known, lengths)
 
+    @fork_guard()
+    def _make_plan(self, request: Request, known: _Known, lengths: tuple[int, int] | None) -> Plan:
+        signature, _, plans = known
         problem = signature.problem
         if lengths:
             problem = dataclasses.replace(problem, seqlen_q=lengths[0], seqlen_k=lengths[1])
@@ -97,6 +100,7 @@ class Dispatcher(ABC):
             plans[lengths] = plan
         return plan
 
+    @fork_guard()
     def _learn(self, key: Hashable, request: Request) -> _Known:
         signature = describe(self.function, request.forms, request.options, request.held, self.fp32_as)
         if "workspace" in request.arrays:

@@ -10,6 +10,7 @@ import numpy as np
 
 from flashgen.devices import Device, Event
 from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
 from flashgen.runtime.arrays.base import ALIGNMENT, Form, Operand, numpy_dtype
 from flashgen.runtime.contents import for_the_device
 from flashgen.runtime.plan import Plan
@@ -33,6 +34,7 @@ def uploaded_form(name: str, form: Form) -> Form:
     return Form.compact(_stored_shape(name, form), form.dtype)
 
 
+@fork_guard()
 def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
     """Like `run_on_gpu`, it returns the outputs, and then the LSE if that is asked for."""
     device, stream, library, arrays = plan.device, request.stream, request.library, request.arrays
@@ -167,13 +169,13 @@ def _run_guarded(
 
 
 def _hold(device: Device, stream: int, arrays: object) -> None:
-    with _holding:
+    with fork_guard(), _holding:
         event = device.record(stream)
         _held.setdefault((device, stream), deque()).append((event, arrays))
 
 
 def _let_go() -> None:
-    with _holding:
+    with fork_guard(), _holding:
         for key, calls in list(_held.items()):
             while calls and calls[0][0].is_done():  # a stream finishes its calls in order
                 calls.popleft()

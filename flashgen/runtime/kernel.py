@@ -9,6 +9,7 @@ from typing import Any
 from flashgen.cache import Cache
 from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
 from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
 from flashgen.runtime import edits, functions, selection
@@ -100,6 +101,7 @@ class Kernel:
         return f"<Kernel {self.problem.kind} on {self.device}: {self._variant} ({self.origin})>"
 
 
+@fork_guard()
 def load(
     problem: Problem,
     *,

@@ -8,7 +8,7 @@ from typing import Any
 from flashgen.devices import device_name
 from flashgen.errors import ArgumentError
 from flashgen.problem import parse_causal, parse_dtype, parse_softcap, parse_window
-from flashgen.scalars import plain, real, whole
+from flashgen.scalars import plain, real, shown, spelled, whole
 
 # Where each layout keeps its (batch, row, head, column) axes.
 AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3)}
@@ -29,7 +29,7 @@ def stream_handle(stream: Any) -> int:
         handle = next((getattr(stream, name) for name in _HANDLE_ATTRIBUTES if hasattr(stream, name)), stream)
     handle = plain("stream", handle)
     if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 2**64:
-        raise ArgumentError(f"stream is {stream!r}: pass a PyTorch or CuPy stream, or a raw handle as an int")
+        raise ArgumentError(f"stream is {shown(stream)}: pass a PyTorch or CuPy stream, or a raw handle as an int")
     return handle
 
 
@@ -42,14 +42,14 @@ def parse_factor(name: str, factor: Any) -> float:
 
 def _parse_layout(layout: Any) -> str:
     if not isinstance(layout, str) or layout not in AXES:
-        raise ArgumentError(f"layout is {layout!r}: use 'bshd' for (batch, seqlen, heads, head_dim), or 'bhsd'")
+        raise ArgumentError(f"layout is {shown(layout)}: use 'bshd' for (batch, seqlen, heads, head_dim), or 'bhsd'")
     return str(layout)
 
 
 def _parse_deterministic(deterministic: Any) -> bool:
     flag = plain("deterministic", deterministic)
     if not isinstance(flag, int) or flag not in (False, True):
-        raise ArgumentError(f"deterministic is {deterministic!r}: pass True or False")
+        raise ArgumentError(f"deterministic is {shown(deterministic)}: pass True or False")
     return bool(flag)
 
 
@@ -58,11 +58,11 @@ def _parse_precision(dtype: Any) -> str:
     try:
         return parse_dtype(dtype)
     except ArgumentError:
-        return str(dtype)
+        return spelled(dtype)
 
 
 def _parse_device(device: Any) -> str:
-    return "cuda" if str(device) == "cuda" else device_name(device)
+    return "cuda" if spelled(device) == "cuda" else device_name(device)
 
 
 # A value of the type beside its parser goes into the key as it is, and is checked only when the key is new.

@@ -16,7 +16,7 @@ from flashgen.gpus import Gpu
 from flashgen.kernels import Variant, default_variant, families, stored_variant
 from flashgen.kernels.copy import COPY_NAME, copy_source
 from flashgen.problem import Problem, ProblemClass
-from flashgen.scalars import plain
+from flashgen.scalars import plain, shown
 from flashgen.settings import switch
 
 Pins = Mapping[str, object]
@@ -70,11 +70,11 @@ def choose(
 
 def parse_pins(config: object) -> Pins:
     if not isinstance(config, Mapping):
-        raise ArgumentError(f"config is {config!r}: it must be a dict of knobs, such as {{'block_m': 64}}")
-    pins = {knob: plain(f"the knob {knob}", value) for knob, value in config.items()}
+        raise ArgumentError(f"config is {shown(config)}: it must be a dict of knobs, such as {{'block_m': 64}}")
+    pins = {knob: plain(f"the knob {shown(knob)}", value) for knob, value in config.items()}
     for knob, value in pins.items():
         if not isinstance(value, str | int | float | None):
-            raise ArgumentError(f"{knob}={value!r} is not a value of a knob: pin one number, name or bool")
+            raise ArgumentError(f"the knob {shown(knob)} is {shown(value)}: pin one number, name or bool")
     return pins
 
 

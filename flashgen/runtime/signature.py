@@ -8,6 +8,7 @@ from flashgen.problem import MAX_SIZE, Problem
 from flashgen.runtime import validation
 from flashgen.runtime.arrays import Form
 from flashgen.runtime.options import AXES, OPTIONS, parse_factor
+from flashgen.scalars import shown
 
 _LAYOUTS = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
 _PACKED = "total", "heads", "head_dim"
@@ -192,7 +193,7 @@ def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Extent:
     def bounded(name: str, bound: int) -> int:
         """A stated maximum cannot make a problem empty, so a wrong one only costs time."""
         if options.get(name, 0) < 0:
-            raise ArgumentError(f"{name} is {options[name]}: pass the length of the longest sequence, or leave it out")
+            raise ArgumentError(f"{name} is {shown(options[name])}: pass the longest length, or leave it out")
         return min(max(int(options.get(name, bound)), 1), bound)
 
     return extent._replace(seqlen_q=bounded("max_seqlen_q", total_q), seqlen_k=bounded("max_seqlen_k", extent.seqlen_k))

@@ -11,6 +11,7 @@ from flashgen.runtime.arrays import Form
 from flashgen.runtime.options import DESCALES
 from flashgen.runtime.overlap import overlaps_itself
 from flashgen.runtime.request import SMALL_ARRAYS
+from flashgen.scalars import shown
 
 Forms = Mapping[str, Form]
 
@@ -22,7 +23,7 @@ _FEWEST_SMS = 2  # one cluster
 def check_sm_margin(sm_margin: int, gpu: Gpu) -> None:
     most = max(gpu.sms - _FEWEST_SMS, 0)
     if not 0 <= sm_margin <= most:
-        raise ArgumentError(f"sm_margin is {sm_margin}, and {gpu.name} has {gpu.sms} SMs: pass 0 to {most}")
+        raise ArgumentError(f"sm_margin is {shown(sm_margin)}, and {gpu.name} has {gpu.sms} SMs: pass 0 to {most}")
 
 
 def check_dtype(name: str, forms: Forms) -> None:
@@ -53,7 +54,7 @@ def precision(dtype: str, asked: str | None, fp32_as: str) -> str:
         return fp32_as if storage == "fp32" else storage
     if storage != ("fp32" if asked == "tf32" else asked):
         raise ArgumentError(
-            f"precision is {asked!r} and the arrays are {dtype}: leave it out, or pass 'tf32' with float32 arrays"
+            f"precision is {shown(asked)} and the arrays are {dtype}: leave it out, or pass 'tf32' with float32 arrays"
         )
     return asked
 
@@ -86,7 +87,7 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
     q, out = forms["q"], forms.get("out")
     dtypes = _FP8_OUTPUTS if PRECISIONS[q.dtype] == "fp8" else {PRECISIONS[q.dtype]: q.dtype}
     if asked is not None and asked not in dtypes:
-        raise ArgumentError(f"out_dtype is {asked!r} and the arrays are {q.dtype}: use {' or '.join(dtypes)}")
+        raise ArgumentError(f"out_dtype is {shown(asked)} and the arrays are {q.dtype}: use {' or '.join(dtypes)}")
     allowed = list(dtypes.values()) if asked is None else [dtypes[asked]]
     if out and (tuple(out.shape) != shape or out.dtype not in allowed):
         raise ArgumentError(

@@ -12,6 +12,7 @@ from flashgen.cache import Cache, Winner
 from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
 from flashgen.problem import MAX_SIZE, Bucket, Problem, ProblemClass
 from flashgen.runtime import selection
 from flashgen.runtime.arrays.base import numpy_dtype
@@ -53,8 +54,7 @@ class _Shelf:
         by_bucket = {problem.bucket: problem for problem in (*problems, *smaller, *tuned)}
         self._choices = [selection.first_to_pass(problem, device, cache, worker) for problem in by_bucket.values()]
         binaries = {choice.binary.checksum: choice for choice in self._choices}
-        for choice in binaries.values():
-            device.load(choice.binary)
+        self.binaries = [choice.binary for choice in binaries.values()]
         self._defaults = [
             Choice(dataclasses.replace(choice.variant, splits=splits), choice.binary, "default")
             for choice in binaries.values()
@@ -98,6 +98,7 @@ def _smaller(problem: Problem) -> list[Problem]:
     ]
 
 
+@fork_guard()
 def warmup(
     problems: Problem | Iterable[Problem], *, device: Any = None, cache: Cache | str | os.PathLike[str] | None = None
 ) -> None:
@@ -115,7 +116,11 @@ def warmup(
     store = _ReadOnce(cache if isinstance(cache, Cache) else Cache(cache))
 
     numpy_dtype("bfloat16")  # it imports ml_dtypes, which a call may need for any array on the host
-    opened.load(selection.copy_binary(opened, store))
     with Worker(opened.name) as worker:
-        for kind, sizes in classes.items():
-            selection.shelve(kind, _Shelf(sizes, opened, store, worker).pick, opened, store, default_cache())
+        shelves = {kind: _Shelf(sizes, opened, store, worker) for kind, sizes in classes.items()}
+    # Loading makes a context. In exclusive-process mode, that has to wait until the worker has gone.
+    opened.load(selection.copy_binary(opened, store))
+    for kind, shelf in shelves.items():
+        for binary in shelf.binaries:
+            opened.load(binary)
+        selection.shelve(kind, shelf.pick, opened, store, default_cache())

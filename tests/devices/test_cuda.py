@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from flashgen.devices import cuda, driver_version, gpu_count, open_device
+from flashgen.devices import cuda, device_serial, driver_version, gpu_count, open_device
 from flashgen.devices.driver import api, call
-from flashgen.errors import DeviceError, KernelError, KernelRefusedError
+from flashgen.devices.tensor_maps import MapEncoder
+from flashgen.errors import DeviceError, DeviceMemoryError, KernelError, KernelRefusedError
 from flashgen.gpus import GPUS
-from flashgen.launch import Launch
+from flashgen.launch import Launch, TensorMap
 from tests.devices.contract import VALUES, bind_multiply, check_device, download, multiply_binary, upload
 from tests.standin import environment, on_standin
 from tests.standin.arrays import capturing, new_stream
@@ -185,14 +186,46 @@ def test_a_new_process_finds_the_driver_or_says_why_not(options, expected):
     assert all(text in output for text in expected), output
 
 
-@on_standin(driver=(12, 8))
-def test_a_cuda_12_driver_has_every_function_that_is_used():
+def use_every_function():
     cuda.require_driver = lambda major: None  # the stand-in reads PTX, so it takes any NVRTC's cubins
-    device = open_device("cuda:0")
+    device = open_device("cuda:1")
     check_device(device)
     assert device.stopwatch(bind_multiply(device), [[upload(device)]])().ms > 0
+    assert device_serial(device) == f"f1{1:030x}"
+    with device._context.entered():
+        assert len(MapEncoder(TensorMap(2, (64, 8), (128,), (64, 8), 128)).encode(upload(device))) == 128
+    with pytest.raises(DeviceMemoryError, match="are free"):
+        device.allocate(2**50)
     with pytest.raises(DeviceError, match="driver lacks cuProfilerStop"):
         call("cuProfilerStop")
+
+
+@on_standin(driver=(12, 0), gpu="h100")
+def test_a_cuda_12_0_driver_has_every_function_that_is_used():
+    use_every_function()
+
+
+@on_standin(driver=(12, 4), gpu="h100", pools=False)
+def test_so_has_a_cuda_12_4_driver_without_memory_pools():
+    use_every_function()
+
+
+@on_standin(driver=(12, 4))
+def test_the_stand_in_serves_a_function_only_between_its_version_and_the_drivers():
+    (early, missing, outcome), (_, found, _), (late, _, _) = (
+        api().cuGetProcAddress(b"cuMemAllocAsync", version, 0) for version in (11010, 12040, 12050)
+    )
+    assert found and not early and not missing and outcome.name.endswith("VERSION_NOT_SUFFICIENT")
+    assert late.name == "CUDA_ERROR_INVALID_VALUE"
+
+
+@on_standin()
+def test_the_context_is_retained_once_and_on_first_use():
+    device = open_device("cuda:0")
+    assert device.gpu.sms and device_serial(device) and not device.is_capturing(0)
+    assert not contexts()[0].retained
+    check_device(device)
+    assert [context.retained for context in contexts()] == [1, 0]
 
 
 def test_a_cuda_12_driver_is_told_which_nvrtc_it_needs():

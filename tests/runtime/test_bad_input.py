@@ -1,11 +1,15 @@
 """Each bad argument is refused with its cause, before any device is opened."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.runtime import attention, dispatch, load
+from flashgen.problem import Problem
+from flashgen.runtime import attention, attention_varlen, dispatch, load
+from flashgen.runtime.options import OPTIONS
 from tests.runtime.cases import SHAPE, inputs
 
 
@@ -69,9 +73,10 @@ CASES = {
     "scale is '1'": {"scale": "1"},
     "scale is True": {"scale": True},
     "scale is 1j": {"scale": 1j},
-    "scale is tensor": {"scale": torch.tensor([0.5])},
+    r"scale is <Tensor of shape \(1,\)>": {"scale": torch.tensor([0.5])},
     "window is tensor": {"window": (torch.tensor(1.5), 0)},
     "scale is an array whose value cannot be read": {"scale": torch.tensor(0.5, device="meta")},
+    r"causal is <Tensor of shape \(2, 2, 64, 64\)>.*mask=": {"causal": torch.ones(2, 2, 64, 64, dtype=bool)},
     "causal is 'yes'": {"causal": "yes"},
     "layout is 'sbhd'": {"layout": "sbhd"},
     r"layout is \[": {"layout": ["bshd"]},
@@ -96,6 +101,39 @@ def test_is_refused(monkeypatch, message):
     with pytest.raises(ArgumentError, match=message) as refusal:
         attention(**{"q": Q, "k": K, "v": V, **CASES[message]})
     assert ": " in str(refusal.value)  # a remedy follows the cause
+
+
+class Talkative:
+    def __repr__(self):
+        return "line\n" * 100
+
+
+LARGE = {
+    "array": np.ones((6,) * 8, bool),
+    "tensor": torch.ones(2, 2, 64, 64),
+    "list": [[True] * 2000] * 2000,
+    "dict": {"x" * 999 + str(index): "y" * 999 for index in range(99)},
+    "text": "a\n" * 10**5,
+    "bytes": bytes(10**6),
+    "number": -(10**5000),
+    "object": Talkative(),
+}
+
+
+@pytest.mark.parametrize("kind", LARGE)
+def test_a_large_value_is_refused_in_one_short_line(monkeypatch, kind):
+    monkeypatch.setenv("FLASHGEN_DEVICE", "emu:a100")
+    value, sizes = LARGE[kind], {"heads": 1, "seqlen_q": 1, "head_dim": 16}
+    packed = {"q": Q[0], "k": K[0], "v": V[0], "cu_seqlens_q": [0, 5], "cu_seqlens_k": [0, 5]}
+    calls = [(Problem, {**sizes, name: value}) for name in inspect.signature(Problem).parameters]
+    calls += [(load, {"problem": Problem(**sizes), name: value}) for name in ("problem", "device")]
+    for function, arrays in ((attention, {"q": Q, "k": K, "v": V}), (attention_varlen, packed)):
+        names = inspect.signature(function).parameters.keys() & {*OPTIONS, "stream"}
+        calls += [(function, {**arrays, name: value}) for name in sorted(names)]
+    for function, arguments in calls:
+        with pytest.raises(ArgumentError) as refusal:
+            function(**arguments)
+        assert len(str(refusal.value)) < 300 and "\n" not in str(refusal.value)
 
 
 def test_load_needs_a_problem():

@@ -59,6 +59,18 @@ _STATUSES = {
     "UNKNOWN": 999,
 }
 _STATUS_NAMES = {status: f"CUDA_ERROR_{name}".encode() for name, status in _STATUSES.items()}
+# The CUDA version that brought the form that is served here, as cudaTypedefs.h has it, for forms from CUDA 10 on.
+_SINCE = {
+    **dict.fromkeys(("cuGetProcAddress", "cuTensorMapEncodeTiled"), 12000),
+    **dict.fromkeys(("cuDeviceGetUuid", "cuGraphInstantiateWithFlags"), 11040),
+    **dict.fromkeys(("cuMemAllocAsync", "cuMemFreeAsync"), 11020),
+    "cuEventRecordWithFlags": 11010,
+    "cuDevicePrimaryCtxRelease": 11000,
+    **dict.fromkeys(("cuStreamBeginCapture", "cuThreadExchangeStreamCaptureMode"), 10010),
+    **dict.fromkeys(("cuStreamEndCapture", "cuStreamIsCapturing"), 10000),
+    **dict.fromkeys(("cuGraphLaunch", "cuGraphDestroy", "cuGraphExecDestroy"), 10000),
+}
+_SYMBOL_NOT_FOUND, _VERSION_NOT_SUFFICIENT = 1, 2
 _IDLE = (
     *("cuLaunchKernel", "cuMemsetD32Async", "cuTensorMapEncodeTiled"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"),
@@ -71,15 +83,22 @@ _succeed = 0
 
 
 def resolve(name, version, succeed):
-    """The function's address, or 0. `succeed` is that of a C function that does nothing."""
+    """What cuGetProcAddress gives: its status, the function's address or 0, and the outcome of the search.
+
+    `succeed` is the address of a C function that does nothing.
+    """
     global _succeed
     _succeed = succeed
     major, minor = options()["driver"]
+    if version > 1000 * major + 10 * minor:
+        return _STATUSES["INVALID_VALUE"], 0, _SYMBOL_NOT_FOUND
+    if name not in _callbacks:
+        return 0, 0, _SYMBOL_NOT_FOUND
+    if version < _SINCE.get(name, 0):
+        return 0, 0, _VERSION_NOT_SUFFICIENT
     if options()["idle"] and name in _IDLE:
-        return succeed
-    if name not in _callbacks or version > 1000 * major + 10 * minor:
-        return 0
-    return ctypes.cast(_callbacks[name], ctypes.c_void_p).value
+        return 0, succeed, 0
+    return 0, ctypes.cast(_callbacks[name], ctypes.c_void_p).value, 0
 
 
 def entry(*types, names=None):
@@ -116,8 +135,8 @@ def _write_text(address, size, text):
 
 @entry(c_char_p, _WORD_OUT, c_int, _WORD, _INT_OUT)
 def cuGetProcAddress(name, function, version, flags, status):
-    function[0] = resolve(name.decode(), version, _succeed)
-    status[0] = int(not function[0])
+    refused, function[0], status[0] = resolve(name.decode(), version, _succeed)
+    require(not refused)
 
 
 @entry(c_uint)

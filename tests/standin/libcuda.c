@@ -9,7 +9,7 @@ int PyGILState_Ensure(void);
 void PyGILState_Release(int state);
 void* PyImport_ImportModule(const char* name);
 void* PyObject_CallMethod(void* object, const char* name, const char* format, ...);
-void* PyLong_AsVoidPtr(void* number);
+int PyArg_ParseTuple(void* tuple, const char* format, ...);
 void Py_DecRef(void* object);
 void PyErr_Print(void);
 void abort(void);
@@ -27,17 +27,19 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned
     }
     int state = PyGILState_Ensure();
     void* module = PyImport_ImportModule("tests.standin.entries");
-    void* address = module ? PyObject_CallMethod(module, "resolve", "sin", name, version, (long)succeed) : 0;
-    if (!address) {
+    void* reply = module ? PyObject_CallMethod(module, "resolve", "sin", name, version, (long)succeed) : 0;
+    int result, outcome;
+    long address;
+    if (!reply || !PyArg_ParseTuple(reply, "ili", &result, &address, &outcome)) {
         PyErr_Print();
         abort();
     }
-    *function = PyLong_AsVoidPtr(address);
-    if (status) *status = !*function;
-    Py_DecRef(address);
+    *function = (void*)address;
+    if (status) *status = outcome;
+    Py_DecRef(reply);
     Py_DecRef(module);
     PyGILState_Release(state);
-    return 0;
+    return result;
 }
 #else
 // Older bindings look these up by name instead.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.devices import Device
+from flashgen.forks import fork_guard
 
 ALIGNMENT = 256  # of every GPU allocator's memory
 ITEMSIZES = {
@@ -66,6 +67,7 @@ def compact_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @functools.cache
+@fork_guard()
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in ("bfloat16", "float8_e4m3fn"):
         import ml_dtypes  # takes most of a second

@@ -48,12 +48,17 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
 
 
 def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None:
-    """What a thread executes in one unmasked step, or None for a kernel without tensor cores."""
-    loop = sass.main_loop(sass.disassemble(binary.cubin))
-    if not loop:
+    """What a thread executes in one step, or None for a kernel without tensor cores.
+
+    The step is one that a causal mask or a window leaves whole, and in which a `mask` has a value for every score.
+    """
+    mask_bytes = variant.scores_per_thread if variant.kind.mask == "bool" else 0
+    path = sass.main_path(sass.disassemble(binary.cubin, encodings=True), mask_bytes)
+    if not path:
         return None
     return {
-        "instructions": len(loop),
-        "per_score": round(len(loop) / variant.scores_per_thread, 2),
-        "mix": dict(collections.Counter(opcode.partition(".")[0] for opcode in loop).most_common()),
+        "instructions": len(path),
+        "per_score": round(len(path) / variant.scores_per_thread, 2),
+        "stall_cycles": sum(instruction.stall for instruction in path),
+        "mix": dict(collections.Counter(instruction.opcode.partition(".")[0] for instruction in path).most_common()),
     }

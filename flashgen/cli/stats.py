@@ -1,11 +1,12 @@
 """The figures that `flashgen inspect --emit stats` prints."""
 
+import itertools
 import re
 from typing import Any
 
 from flashgen.cli.output import note, speed
 from flashgen.errors import CompileError
-from flashgen.kernels import Config
+from flashgen.kernels import Config, Variant, refusals
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice
 
@@ -28,8 +29,31 @@ def collect(problem: Problem, choice: Choice, pins: Config) -> dict[str, Any]:
         "shared_bytes": variant.shared_bytes,
         "bank_conflicts": statistics.loop_bank_conflicts(variant, binary),
         "main_loop": loop,
-        "estimate": variant.estimate(problem, binary.registers)._asdict(),
+        "estimate": _estimate(problem, variant, binary.registers),
+        "passed_over": _passed_over(choice, pins),
     }
+
+
+def _estimate(problem: Problem, variant: Variant, registers: int) -> dict[str, Any]:
+    """With a rate in bytes if DRAM bounds this kernel, or would bound a perfect one, as in decoding."""
+    gpu, estimate = variant.gpu, variant.estimate(problem, registers)
+    peak_gflops = gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz
+    by_memory = estimate.bound == "DRAM" or problem.traffic / gpu.dram_gb_per_s > problem.flops / peak_gflops
+    return {**estimate._asdict(), "gb_per_s": problem.traffic / estimate.ms / 1e6 if by_memory else None}
+
+
+def _passed_over(choice: Choice, pins: Config) -> dict[str, str]:
+    """Each family that is faster as a rule, and why it is not used."""
+    variant = choice.variant
+    if "family" in pins:
+        otherwise = f"family={variant.family} is pinned"
+    elif choice.winner:
+        otherwise = f"a search stored this {variant.family} kernel as its winner ({choice.origin})"
+    else:
+        otherwise = "FLASHGEN_STRICT is set, and the cache has no built kernel of it"
+    faster = itertools.takewhile(lambda item: item[0] != variant.family, refusals(variant.kind, variant.gpu).items())
+    # A refusal ends with advice, after a semicolon.
+    return {family: refusal.partition("; ")[0] if refusal else otherwise for family, refusal in faster}
 
 
 def describe(problem: Problem, figures: dict[str, Any]) -> str:
@@ -50,8 +74,16 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
         lines["main loop"] = (
             f"{loop['per_score']:.2f} instructions per score, {loop['instructions']} in all (a count, no speed)"
         )
-        if problem.mask or problem.window:
-            lines["main loop"] += f", only for tiles that the {'mask' if problem.mask else 'window'} leaves unchanged"
+        if problem.mask:
+            lines["main loop"] += ", with a dense mask; key padding takes fewer"
+        elif problem.window:
+            lines["main loop"] += ", only for tiles that the window leaves unchanged"
+        lines["stall cycles"] = f"{loop['stall_cycles']} in the main loop (the least that a warp's step takes)"
         lines["instruction mix"] = ", ".join(f"{opcode} {count}" for opcode, count in loop["mix"].items())
     lines["time"] = f"{speed(problem, estimate['ms'], 'estimated')}, bound by {estimate['bound']}"
+    if problem.mask:
+        lines["time"] += ", with a dense mask" if problem.mask == "bias" else ", with key padding"
+    if estimate["gb_per_s"] is not None:
+        lines["bandwidth"] = f"{estimate['gb_per_s']:.0f} GB/s (estimated)"
+    lines |= {f"not {family}": reason for family, reason in figures["passed_over"].items()}
     return "".join(f"{name:17}{value}\n" for name, value in lines.items())

@@ -1,5 +1,6 @@
 """Machine code: disassembling a cubin, and finding what an ordinary pass through its main loop executes."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -13,13 +14,19 @@ from typing import NamedTuple
 from flashgen.errors import CompileError
 
 _LINE = re.compile(
-    r"^(?P<label>\.L\w+):|^\s+/\*[0-9a-f]+\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<rest>[^;]*);", re.M
+    r"^(?P<label>\.L\w+):|^\s+/\*[0-9a-f]+\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<rest>[^;]*);"
+    r"(?: */\* 0x\w+ \*/\s+/\* (?P<upper_word>0x\w+) \*/)?",
+    re.M,
 )
+_STALL_SHIFT, _STALL_MASK = 41, 0xF  # in an instruction's upper 64 bits, from Volta on
+_PRODUCT = r"\w*MMA"
+_LOADING = ("LDG", "IMAD.WIDE")  # a load from global memory, or the forming of its address
 
 
 class Instruction(NamedTuple):
     opcode: str  # with its modifiers: "MUFU.EX2"
     successors: tuple[int, ...]
+    stall: int  # the clocks before the warp may issue its next one; 0 in a listing without encodings
 
 
 def _nvdisasm() -> str:
@@ -32,11 +39,12 @@ def _nvdisasm() -> str:
     raise CompileError("reading machine code needs nvdisasm: pip install nvidia-cuda-nvdisasm")
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, *, encodings: bool = False) -> str:
+    options = ["--print-code", *["--print-instruction-encoding"] * encodings]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        done = subprocess.run([_nvdisasm(), "--print-code", path], capture_output=True, text=True, check=False)
+        done = subprocess.run([_nvdisasm(), *options, path], capture_output=True, text=True, check=False)
     if done.returncode:
         raise CompileError(f"nvdisasm failed ({done.stderr.strip()}): pip install --upgrade nvidia-cuda-nvdisasm")
     return done.stdout
@@ -57,7 +65,8 @@ def _flow_graph(listing: str) -> list[Instruction]:
         conditional = line["guard"] or "," in line["rest"]
         ends = (target or kind == "EXIT") and not conditional
         following = () if ends or index + 1 == len(lines) else (index + 1,)
-        graph.append(Instruction(line["opcode"], (*following, labels[target[0]]) if target else following))
+        stall = int(line["upper_word"] or "0", 16) >> _STALL_SHIFT & _STALL_MASK
+        graph.append(Instruction(line["opcode"], (*following, labels[target[0]]) if target else following, stall))
     return graph
 
 
@@ -77,12 +86,7 @@ def _shortest_cycle(graph: list[Instruction], start: int) -> list[int]:
     return cycle[::-1]
 
 
-def loop_through(listing: str, mnemonics: str) -> list[str]:
-    """The opcodes of the shortest cycle through an instruction that this pattern names; empty if there is none.
-
-    It may lie in any entry of the listing.
-    """
-    graph = _flow_graph(listing)
+def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
     seen: set[int] = set()
     cycles = []
     for index, instruction in enumerate(graph):
@@ -90,12 +94,63 @@ def loop_through(listing: str, mnemonics: str) -> list[str]:
         if named and index not in seen and (cycle := _shortest_cycle(graph, index)):
             seen.update(cycle)
             cycles.append(cycle)
-    return [graph[index].opcode for index in min(cycles, key=len, default=[])]
+    return min(cycles, key=len, default=[])
+
+
+def _busiest_way(graph: list[Instruction], first: int, last: int) -> list[int]:
+    """Forward from one instruction to another: the way with the most products, then the most loading, then the
+    fewest instructions."""
+    ways = {last: ((0, 0, 0), last)}  # from each place that leads there: its merit, and where it goes next
+    for at in range(last - 1, first - 1, -1):
+        if onward := [(ways[to][0], to) for to in graph[at].successors if to in ways]:
+            (products, loading, length), to = max(onward)
+            opcode = graph[at].opcode
+            ways[at] = (products + ("MMA" in opcode), loading + opcode.startswith(_LOADING), length - 1), to
+    way = [first]
+    while way[-1] != last:
+        way.append(ways[way[-1]][1])
+    return way
+
+
+def _further_trips(graph: list[Instruction], way: list[int], mask_bytes: int) -> list[int]:
+    """What the inner loops that read a boolean mask execute after their first trip."""
+    spans = [(to, at) for at in way[:-1] for to in graph[at].successors if way[0] <= to <= at]
+    bodies = [[at for at in way if first <= at <= last] for first, last in spans]
+    loads = [sum(graph[at].opcode.startswith("LDG.E.U8") for at in body) for body in bodies]
+    unrolled = [body for body, count in zip(bodies, loads, strict=True) if count > 1]  # one that clears padding is not
+    trips = mask_bytes // (len(unrolled) * max(loads)) if unrolled else 1
+    return [at for body in unrolled for at in body] * (trips - 1)
+
+
+def loop_through(listing: str, mnemonics: str) -> list[str]:
+    """The opcodes of the shortest cycle through an instruction that this pattern names; empty if there is none.
+
+    It may lie in any entry of the listing.
+    """
+    graph = _flow_graph(listing)
+    return [graph[index].opcode for index in _shortest_loop(graph, mnemonics)]
+
+
+def main_path(listing: str, mask_bytes: int = 0) -> list[Instruction]:
+    """One step of the shortest tensor-core loop, which is the unmasked one where there are two.
+
+    It takes the branches that load, as a gathered row or a dense mask does in every step, and skips the rare ones:
+    rescaling, and the exact form for huge scores. An inner loop counts once, unless it reads the `mask_bytes` that a
+    thread needs in a step.
+    """
+    graph = _flow_graph(listing)
+    cycle = _shortest_loop(graph, _PRODUCT)
+    jumps = [(at, to) for at, to in itertools.pairwise(cycle + cycle[:1]) if to <= at]
+    path: list[int] = []
+    for (_, first), (last, _) in itertools.pairwise(jumps + jumps[:1]):
+        way = _busiest_way(graph, first, last)
+        path += way + _further_trips(graph, way, mask_bytes)
+    return [graph[index] for index in path]
 
 
 def main_loop(listing: str) -> list[str]:
-    """The unmasked tensor-core loop, without its rare branches: rescaling, and the exact form for huge scores."""
-    return loop_through(listing, r"\w*MMA")
+    """The opcodes of `main_path`."""
+    return [instruction.opcode for instruction in main_path(listing)]
 
 
 def multiply_adds(opcodes: Iterable[str]) -> int:

@@ -5,7 +5,7 @@ import pytest
 from flashgen.checking.statistics import loop_bank_conflicts, loop_instructions
 from flashgen.compiler import compile_source, sass
 from flashgen.gpus import GPUS
-from flashgen.kernels import default_variant, families
+from flashgen.kernels import default_variant, families, variants
 from flashgen.problem import Problem
 from tests.kernels.targets import DTYPES, build, every_target, large
 
@@ -84,6 +84,40 @@ def test_conflicts_are_counted_once_the_swizzle_is_gone():
     source = variant.source.replace("(chunk ^ row * PANEL / 128 % PANEL_CHUNKS)", "chunk")
     assert source != variant.source
     assert loop_bank_conflicts(variant, compile_source(source, "sm_80")) > 0
+
+
+def test_a_decoding_step_counts_the_addressing_of_every_row():
+    problem = Problem(heads=32, kv_heads=8, seqlen_q=1, seqlen_k=8192, head_dim=128, dtype="bf16", kvcache=True)
+    variant = variants(problem, GPUS["h100"], {"block_m": 32, "block_n": 32, "stages": 2})[0]
+    loop, rows = loop_instructions(variant, build(variant)), 2 * 32 * 8 // variant.threads
+    assert loop["mix"]["I2F"] == rows  # each row's division starts with one
+    work = variant.work()
+    assert work.instructions / variant.warps == pytest.approx(loop["instructions"], rel=0.15)
+    assert work.stall_clocks == pytest.approx(loop["stall_cycles"], rel=0.15)
+
+
+@pytest.mark.parametrize("mask", ["bool", "bias"])
+def test_a_step_with_a_mask_counts_a_load_for_each_score(mask):
+    variant = variants(large("bf16", 16, mask=mask), GPUS["h100"], {"block_m": 64, "block_n": 64})[0]
+    loop = loop_instructions(variant, build(variant))
+    assert variant.scores_per_thread <= loop["mix"]["LDG"] < 1.25 * variant.scores_per_thread
+
+
+def test_the_main_loop_takes_the_branch_that_loads_and_sums_its_stalls():
+    listing = """
+.L_step:
+        /*0000*/   @P0 BRA `(.L_found) ;                /* 0x0000000000000947 */
+                                                        /* 0x000fea0003800000 */
+        /*0010*/       IMAD.WIDE R2, R4, R5, R2 ;       /* 0x0000000504027225 */
+                                                        /* 0x000fc800078e0202 */
+.L_found:
+        /*0020*/       HMMA.16816.F32 R0, R4, R8, R0 ;  /* 0x000000080400723c */
+                                                        /* 0x000fe20000001800 */
+        /*0030*/   @P1 BRA `(.L_step) ;                 /* 0xffffffc000001947 */
+                                                        /* 0x000fea000383ffff */
+"""
+    path = [(instruction.opcode, instruction.stall) for instruction in sass.main_path(listing)]
+    assert path == [("BRA", 5), ("IMAD.WIDE", 4), ("HMMA.16816.F32", 1), ("BRA", 5)]
 
 
 def test_the_main_loop_is_the_shortest_cycle_with_a_product():

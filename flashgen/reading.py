@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,11 @@ class PastLimit(ValueError):
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     """Raises OSError or PastLimit. A pipe or a device states no size, so the bytes are counted as they come."""
     with path.open("rb") as file:
-        data = file.read(limit + 1)
+        stated = os.fstat(file.fileno()).st_size
+        _require_size(stated, limit)
+        data = file.read(stated + 1)  # asking for the limit would allocate that much for every small file
+        if len(data) > stated:
+            data += file.read(limit + 1 - len(data))
     _require_size(len(data), limit)
     return data
 

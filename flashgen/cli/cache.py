@@ -1,5 +1,6 @@
 """`flashgen cache`."""
 
+import itertools
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,16 +56,14 @@ def build(
     if gpu := _only(device):
         targets.add(gpu.target)
 
-    def build_all(builder: Cache) -> None:
-        for variant in wanted.values():
-            builder.build_kernel(variant)
-        for target in targets:
-            builder.build(copy_source(), target, COPY_NAME)
-
+    # A pruning that began before a target had any kernel may have removed some, so each is built again if it is gone.
+    builders = store, Cache(cache, strict=True)  # the second only reads, and so proves that the disk took it
     try:
-        with store.locked():  # not while the kernels compile, since a search that ends would wait for that
-            build_all(store)  # a pruning that began before a target had any kernel may have removed some
-            build_all(Cache(cache, strict=True))
+        with store.locked():  # only now, since a search that ends waits for the lock
+            for variant, builder in itertools.product(wanted.values(), builders):
+                builder.build_kernel(variant)
+            for target, builder in itertools.product(targets, builders):
+                builder.build(copy_source(), target, COPY_NAME)
     except CacheError:
         raise CacheError(
             f"the cubins could not be written to {store.path}: free some space, or use --cache DIR"

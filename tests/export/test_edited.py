@@ -130,7 +130,7 @@ def test_a_file_for_something_else_is_refused(flashgen):
         (".", "directory"),
         (text, "not a path"),
         (5, "path of a"),
-        ("k.cubin", "does not say"),
+        ("k.cubin", "a NUL byte"),
     ]:
         with pytest.raises(ArgumentError, match=words):
             load(source=source)

@@ -1,7 +1,6 @@
 """Which of the cache's files can go, and why."""
 
 import contextlib
-import json
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -73,10 +72,7 @@ def _settled(paths: list[Path]) -> bool:
 
 
 def _is_pass(path: Path) -> bool:
-    try:
-        return json.loads(files.read(path) or b"")["passed"] is True
-    except (ValueError, TypeError, KeyError):
-        return False
+    return (files.read_json(path) or {}).get("passed") is True
 
 
 def _spares(paths: Iterable[Path], reason: Reason) -> list[Spare]:

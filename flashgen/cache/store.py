@@ -16,6 +16,7 @@ from flashgen.compiler import Binary, binary_key, compile_source
 from flashgen.errors import ArgumentError, CacheError
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
+from flashgen.scalars import shown
 from flashgen.settings import switch
 
 
@@ -36,7 +37,7 @@ class Cache:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, strict: bool | None = None) -> None:
         if path is not None and not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f"cache is {path!r}: it must be a folder's path")
+            raise ArgumentError(f"cache is {shown(path)}: it must be a folder's path")
         self.path = _folder(path or os.environ.get("FLASHGEN_CACHE"))
         self.strict = switch("FLASHGEN_STRICT", default=False) if strict is None else strict
         self._roots = list(dict.fromkeys((self.path, resources.TUNED)))
@@ -158,13 +159,13 @@ class Cache:
 
     def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:
         """What the gate last said of these very bytes on this GPU model."""
-        results = (_read_check(root / _check_name(binary, gpu, executor)) for root in self._roots)
+        results = (files.read_json(root / _check_name(binary, gpu, executor)) for root in self._roots)
         return next(filter(None, results), None)
 
     def checks(self, gpu: Gpu, executor: str) -> dict[str, dict[str, Any]]:
         """All that this folder holds for a GPU model, by the first digits of each cubin's checksum."""
         paths = (path for path in layout.paths(self.path, "checks", gpu) if path.suffix == f".{executor}")
-        return {path.stem: result for path in paths if (result := _read_check(path))}
+        return {path.stem: result for path in paths if (result := files.read_json(path))}
 
     def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> TrialLog:
         sizes = f"b{problem.batch}-h{problem.heads}-q{problem.seqlen_q}-k{problem.seqlen_k}"
@@ -185,13 +186,6 @@ def _folder(chosen: str | os.PathLike[str] | None) -> Path:
     except RuntimeError:
         files.warn_unwritable(Path(os.devnull), OSError("there is no home folder to put it in"))
         return Path(os.devnull)
-
-
-def _read_check(path: Path) -> dict[str, Any] | None:
-    try:
-        return dict(json.loads(files.read(path) or b""))
-    except (ValueError, TypeError):
-        return None
 
 
 def _stem(name: str, source: str, target: str) -> str:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
@@ -42,6 +43,7 @@ class Worker:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self.job_seconds = 0.0  # how long the last job took that gave a result, without the child's start
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stderr: IO[bytes] | None = None
@@ -55,7 +57,10 @@ class Worker:
     ) -> T:
         """The job's result. KernelError blames the kernel; DeviceError says that it could not be tried."""
         try:
-            result: T = self._exchange(self._process or self._start(), (job, arguments, options), seconds)
+            process = self._process or self._start()
+            start = time.monotonic()
+            result: T = self._exchange(process, (job, arguments, options), seconds)
+            self.job_seconds = time.monotonic() - start
             return result
         except BaseException:
             self.close()
@@ -88,7 +93,7 @@ class Worker:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> "subprocess.Popen[bytes]":
         # The reference's matrices are small, and BLAS threads that spin on busy cores make it many times slower.
         environment = (
             {"OPENBLAS_NUM_THREADS": "1"}
@@ -115,7 +120,7 @@ class Worker:
             raise DeviceError(f"the process that checks kernels could not start on {self._device}: {error}") from None
         return process
 
-    def _exchange(self, process: subprocess.Popen[bytes], message: object, seconds: float) -> Any:
+    def _exchange(self, process: "subprocess.Popen[bytes]", message: object, seconds: float) -> Any:
         assert process.stdin is not None
         if process.poll() is None:
             with contextlib.suppress(BrokenPipeError):  # the reply says why

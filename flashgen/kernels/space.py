@@ -16,6 +16,7 @@ from flashgen.kernels.simt import Simt
 from flashgen.kernels.variant import Variant
 from flashgen.kernels.wgmma import Wgmma
 from flashgen.problem import Problem, ProblemClass
+from flashgen.scalars import shown
 
 # Fastest first. The first that serves a problem is used, and the next takes over if its kernel fails.
 FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma, Mma, Simt)}
@@ -105,7 +106,7 @@ def _family(kind: ProblemClass, gpu: Gpu, name: object) -> type[Variant]:
     if name is None:
         return next(family for family in table.values() if _refusal(family, kind, gpu) is None)
     if not isinstance(name, str) or name not in table:
-        raise ArgumentError(f"there is no kernel family {name!r}: use one of {', '.join(table)}")
+        raise ArgumentError(f"there is no kernel family {shown(name)}: use one of {', '.join(table)}")
     if refusal := _refusal(table[name], kind, gpu):
         raise ArgumentError(f"the {name} family does not serve {kind} here: {refusal}")
     return table[name]
@@ -115,7 +116,7 @@ def _refusal(family: type[Variant], kind: ProblemClass, gpu: Gpu) -> str | None:
     skipped = set(os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split())
     optional = [name for name in FAMILIES if name != Simt.family]  # simt is the last fallback
     if unknown := skipped.difference(optional):
-        raise ArgumentError(f"{SKIP_VARIABLE} names {min(unknown)!r}: it can leave out {' and '.join(optional)}")
+        raise ArgumentError(f"{SKIP_VARIABLE} names {shown(min(unknown))}: it can leave out {' and '.join(optional)}")
     return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_refusal(family, kind, gpu)
 
 
@@ -132,11 +133,11 @@ def _check_pin(family: type[Variant], kind: ProblemClass, knob: str, value: obje
     space = family.space_for(kind)
     if knob not in space:
         knobs = ", ".join(("family", *space))
-        raise ArgumentError(f"the {family.family} family has no knob {knob!r}: its knobs are {knobs}")
+        raise ArgumentError(f"the {family.family} family has no knob {shown(knob)}: its knobs are {knobs}")
     values = space[knob]
     if value not in values or (isinstance(value, bool) and not isinstance(values[0], bool)):
         allowed = ", ".join(str(choice).lower() for choice in values)
-        raise ArgumentError(f"{knob}={value!r} is not a value of the {family.family} family: use one of {allowed}")
+        raise ArgumentError(f"{knob}={shown(value)} is not a value of the {family.family} family: use one of {allowed}")
 
 
 def _every(family: type[Variant], kind: ProblemClass, gpu: Gpu, pins: Mapping[str, object]) -> Iterator[Variant]:

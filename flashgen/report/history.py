@@ -28,6 +28,12 @@ class History:
         return [trial for trial in self.trials if trial.outcome == "ok"]
 
     @property
+    def leading_family(self) -> list[Trial]:
+        """The timed trials of the fastest trial's family. A knob's effect in another family says nothing of it."""
+        fastest = min(self.timed, key=lambda trial: trial.time_ms, default=None)
+        return [trial for trial in self.timed if fastest and trial.config.get("family") == fastest.config.get("family")]
+
+    @property
     def rejected(self) -> list[tuple[int, Trial]]:
         """Each with its number, from 1."""
         return [(number, trial) for number, trial in enumerate(self.trials, 1) if trial.outcome != "ok"]

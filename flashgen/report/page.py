@@ -85,7 +85,7 @@ def as_json(history: History) -> dict[str, Any]:
         "files": [str(path) for path in history.paths],
         "winner": history.winner and history.winner.to_json(),
         "trials": [dataclasses.asdict(trial) for trial in history.trials],
-        "knobs": [effect._asdict() for effect in charts.effects(history.timed)],
+        "knobs": [effect._asdict() for effect in charts.effects(history.leading_family)],
         "notes": history.notes,
     }
     return {key: _finite(value) for key, value in found.items()}

@@ -1,7 +1,6 @@
 """A Dask cluster's workers, as stations. Dask finds them and carries the messages; the fleet shares out the work."""
 
 import contextlib
-import json
 import logging
 import pickle
 import time
@@ -13,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from flashgen import reading
 from flashgen.cache import Cache, Trial, Winner
 from flashgen.errors import ArgumentError, DeviceError, FlashgenError, FlashgenWarning
 from flashgen.problem import Problem
@@ -81,9 +81,9 @@ def _address_in(path: Path, say: Callable[[str], None]) -> str:
     patience = _Patience(f"{path} to name a scheduler", say)
     while True:
         try:
-            return str(json.loads(path.read_bytes())["address"])
+            return str(reading.parse_json(reading.read_bytes(path))["address"])
         except (OSError, ValueError, TypeError, KeyError) as error:
-            if not patience.lasts():
+            if isinstance(error, reading.PastLimit) or not patience.lasts():
                 raise ArgumentError(
                     f"{path} names no scheduler ({_brief(error)}): write it with `dask scheduler --scheduler-file`"
                 ) from None

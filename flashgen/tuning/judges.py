@@ -1,7 +1,6 @@
 """How candidates are ranked: by the clock on a GPU, and by the estimator on a device that has none."""
 
 import math
-import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -82,10 +81,8 @@ class Measurements(Estimates):
         seconds = deadline(self.device)
         if self._slowest_gate_seconds:
             seconds = min(seconds, HANG_SECONDS + HANG_FACTOR * self._slowest_gate_seconds)
-        started, start = self.worker.running, time.monotonic()
         self.worker.run_retrying(seconds, run_gate, variant, binary, "short", None)
-        if started:
-            self._slowest_gate_seconds = max(self._slowest_gate_seconds, time.monotonic() - start)
+        self._slowest_gate_seconds = max(self._slowest_gate_seconds, self.worker.job_seconds)
 
     def _require_healthy(self) -> None:
         """After a crash, a kernel that was right must be right again, or the fault is the GPU's."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flashgen.errors import ArgumentError
-from flashgen.scalars import real, whole
+from flashgen.scalars import real, shown, whole
 
 if TYPE_CHECKING:  # the worker imports this package too, and has no use for Optuna
     from optuna.samplers import BaseSampler
@@ -33,13 +33,13 @@ def checked_plan(trials: object, budget: object, sampler: Any = None, storage: o
     count = None if trials is None else whole("trials", trials)
     seconds = None if budget is None else real("budget (in seconds)", budget)
     if count is not None and count < 1:
-        raise ArgumentError(f"trials is {count}: it must be a whole number, 1 or more")
+        raise ArgumentError(f"trials is {shown(count)}: it must be a whole number, 1 or more")
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"budget is {seconds}: it must be a positive number of seconds")
     if isinstance(sampler, str):
         sampler = sampler.strip().lower()
         if sampler not in SAMPLERS:
-            raise ArgumentError(f"there is no sampler {sampler[:40]!r}: use one of {', '.join(SAMPLERS)}")
+            raise ArgumentError(f"there is no sampler {shown(sampler)}: use one of {', '.join(SAMPLERS)}")
     elif not isinstance(sampler, BaseSampler | None):
         raise ArgumentError(
             f"sampler is a {type(sampler).__name__}: give an instance of an Optuna sampler, such as "

@@ -66,7 +66,8 @@ class FeasibleSampler(BaseSampler):
                 self._stopped = True
 
     def _choose(self, study: Study, trial: FrozenTrial, tried: Mapping[str, Tried]) -> Variant:
-        wanted, names = copy.deepcopy(trial), self._open(tried)
+        latest = study.get_trials(deepcopy=False)[trial.number]  # with what `before_trial` has noted on it
+        wanted, names = copy.deepcopy(latest), self._open(tried)
         with self._asking_base():
             joint = self._base.sample_relative(study, wanted, self._base.infer_relative_search_space(study, wanted))
 

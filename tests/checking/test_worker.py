@@ -8,9 +8,11 @@ import time
 
 import pytest
 
-from flashgen.checking import Hang, Worker
-from flashgen.checking.worker import NoResult
-from flashgen.errors import DeviceError, DeviceMemoryError, KernelError
+from flashgen.checking import Hang, Worker, WorkerDied
+from flashgen.checking import worker as worker_module
+from flashgen.devices import device_serial, open_device
+from flashgen.errors import DeviceError, DeviceMemoryError, KernelError, KernelRefusedError
+from tests.standin import on_standin
 from tests.tuning.faults import live_processes, wait_for
 
 UNGUARDED_SCRIPT = """
@@ -51,9 +53,10 @@ def test_one_child_serves_every_job_until_it_is_closed():
 def test_each_failure_is_named_and_the_child_replaced():
     failures = [
         (0.2, [sleep], Hang, "taken to hang"),
-        (60, [die], NoResult, "status -9"),
-        (60, [fail, ZeroDivisionError("a bug")], NoResult, "ZeroDivisionError: a bug"),
-        (60, [fail, DeviceError("the launch was refused")], KernelError, "refused"),
+        (60, [die], WorkerDied, "status -9"),
+        (60, [fail, ZeroDivisionError("a bug")], WorkerDied, "ZeroDivisionError: a bug"),
+        (60, [fail, KernelRefusedError("too many threads")], KernelError, "refused the kernel.*too many threads"),
+        (60, [fail, DeviceError("an ECC error")], DeviceError, "ECC"),
         (60, [fail, MemoryError()], DeviceMemoryError, "smaller problem"),
     ]
     with Worker("emu:t4") as worker:
@@ -70,6 +73,18 @@ def test_a_child_that_cannot_start_blames_no_kernel(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     with pytest.raises(DeviceError, match="could not start"):
         Worker("emu:t4").run(60, identify)
+
+
+@on_standin()
+def test_the_child_finds_the_parents_gpu_by_its_uuid():
+    worker_module.device_serial = lambda device: device_serial(
+        open_device("cuda:1")
+    )  # as if CUDA_VISIBLE_DEVICES had been reordered since
+    with Worker("cuda:0") as worker:
+        assert worker.run(60, identify)[1] == "cuda:1"
+    worker_module.device_serial = lambda device: "one that is now hidden"
+    with pytest.raises(DeviceError, match="CUDA_VISIBLE_DEVICES changed"):
+        Worker("cuda:0").run(60, identify)
 
 
 def test_a_hanging_child_ends_when_its_parent_is_killed(tmp_path, pytestconfig):

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 from pathlib import Path
 
 import pytest
@@ -41,12 +42,12 @@ def test_tune_says_when_a_measurement_stands(flashgen, caches, open_gate):
     assert "(measured)" in out and "an estimate does not replace" in err
 
 
-def test_tune_ends_with_a_warning_when_the_cache_cannot_be_written(flashgen, open_gate):
+def test_tune_fails_but_prints_its_winner_when_the_cache_cannot_be_written(flashgen, open_gate):
     Path("file").touch()
-    result = flashgen(f"tune {SHAPE} --trials 2 --cache file/cache --json")
-    assert result.json[0]["trials"] == 2
-    assert result.err.count("warning: cannot write to the cache") == 1 and "FLASHGEN_CACHE or --cache" in result.err
-    assert result.err.splitlines()[-1].startswith("The winner was not stored")
+    status, out, err = flashgen(f"tune {SHAPE} --trials 2 --cache file/cache --json")
+    assert (status, json.loads(out)[0]["trials"]) == (1, 2)
+    assert err.count("warning: cannot write to the cache") == 1 and "FLASHGEN_CACHE or --cache" in err
+    assert err.splitlines()[-1].startswith("error: the winner was not stored")
 
 
 def test_without_a_gpu_the_emulator_is_chosen_aloud(flashgen, monkeypatch):

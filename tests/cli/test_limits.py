@@ -73,6 +73,14 @@ def test_a_damaged_file_of_the_cache_is_a_miss(flashgen, caches, pattern, damage
     assert flashgen("report --json").json and flashgen("cache prune --kernels").status == 0
 
 
+@pytest.mark.filterwarnings("ignore::flashgen.FlashgenWarning")
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_verdict_is_a_miss(flashgen, caches, damage):
+    binary = fill(caches[0])
+    DAMAGE[damage](only(caches[0].path, "*.hardware"))
+    assert caches[0].check(binary, GPU, "hardware") is None and flashgen("cache prune --kernels").status == 0
+
+
 @pytest.mark.parametrize(("line", "limit"), [(b"[" * 100_000, "64 levels"), (None, "16 MiB")], ids=["deep", "long"])
 def test_a_trial_past_a_limit_costs_only_its_line(flashgen, caches, line, limit):
     fill(caches[0])

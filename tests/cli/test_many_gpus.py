@@ -10,7 +10,7 @@ from flashgen.checking import Verdict
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.problem import Problem
-from flashgen.tuning import Search, judges, search
+from flashgen.tuning import Search, judges, search, trials
 from tests.cache.records import only
 from tests.standin import on_standin
 
@@ -86,7 +86,7 @@ def test_cuda_all_uses_both_gpus_and_never_mixes_their_times(tmp_path):
         def final(self, entrants):
             return judges.Ranking([self.trial(*built) for built in entrants], 0.02, {})
 
-    search.judge_for, search.verify = Clock, lambda *given: Verdict(True, "full", "hardware")
+    trials.judge_for, search.verify = Clock, lambda *given: Verdict(True, "full", "hardware")
     cache, short = Cache(tmp_path), Problem(heads=1, seqlen_q=16, head_dim=16)
 
     def tune(options):

@@ -44,6 +44,16 @@ assert not writes, writes
 assert not {"cuda.bindings.driver", "cuda.bindings.nvrtc", "optuna", "torch"} & set(sys.modules)
 """
 
+HOMELESS = """
+import pwd, numpy as np
+def no_entry(uid): raise KeyError(uid)
+pwd.getpwuid = no_entry
+import flashgen
+for dim in (8, 16):
+    v = np.full((1, 4, 1, dim), 3, np.float32)
+    print(flashgen.attention(v, v, v, device="emu:t4").mean())
+"""
+
 
 def run(command, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
@@ -55,6 +65,16 @@ def test_a_second_process_loads_the_winner_and_compiles_nothing(flashgen):
     child = run([sys.executable, "-W", "error", "-c", LOAD], env={**os.environ, "FLASHGEN_STRICT": "1"})
     assert child.returncode == 0, child.stderr
     assert json.loads(child.stdout) == ["estimated", found["config"]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"FLASHGEN_CACHE": "~/kernels"}])
+def test_with_no_home_folder_a_call_warns_once_and_computes(tmp_path, settings):
+    unset = "HOME", "XDG_CACHE_HOME", "FLASHGEN_CACHE"
+    variables = {name: value for name, value in os.environ.items() if name not in unset} | settings
+    child = run([sys.executable, "-W", "always", "-c", HOMELESS], env=variables, cwd=tmp_path)
+    assert child.stdout.split() == ["3.0", "3.0"], child.stderr
+    assert child.stderr.count("FlashgenWarning") == 1 and "no home folder" in child.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_importing_writes_nothing_and_never_touches_cuda():

@@ -8,4 +8,4 @@ from tests.cli.conftest import caches, flashgen  # noqa: F401
 def open_gate(monkeypatch):
     """For tests of what is written. The kernels themselves are checked elsewhere."""
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")
-    monkeypatch.setattr(checking, "verify", lambda *given: checking.Verdict(True, "full", "emulator"))
+    monkeypatch.setattr(checking, "verify", lambda *given, **options: checking.Verdict(True, "full", "emulator"))

@@ -1,6 +1,7 @@
 import pytest
 
 from flashgen.report import charts
+from flashgen.report.history import History
 from tests.report.searches import trial
 
 
@@ -10,6 +11,12 @@ def test_a_knob_is_not_credited_with_its_companions_gain():
     tile, warps = charts.effects([trial(1.0 if m == 128 else 1.3, block_m=m, warps=w) for m, w in settings])
     assert tile == ("block_m", pytest.approx(0.3, abs=0.01), "128", "64")
     assert warps.knob == "warps" and warps.cost < 0.005
+
+
+def test_knobs_are_compared_within_the_fastest_family():
+    hopper = [trial(1 + m / 640, family="wgmma", block_m=m) for m in (64, 64, 128, 128)]
+    history = History("title", "gpu", "measured", [], trials=[trial(9.0, family="mma", block_m=64), *hopper])
+    assert [(effect.knob, effect.best) for effect in charts.effects(history.leading_family)] == [("block_m", "64")]
 
 
 def test_too_few_trials_rank_no_knobs():

@@ -8,9 +8,8 @@ import pytest
 from flashgen.cache import Trial
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
-from flashgen.tuning import Fleet, Progress, Station
-from flashgen.tuning.search import Stopped
-from flashgen.tuning.stations import Site
+from flashgen.tuning import Fleet, Plan, Progress, Station
+from flashgen.tuning.stations import Site, Stopped
 from tests.cache.records import GPU, PROBLEM, empty_caches, winner
 
 PROBLEMS = [dataclasses.replace(PROBLEM, batch=batch) for batch in (1, 2, 4, 8)]
@@ -21,9 +20,9 @@ class Scripted(Station):
         self.site = Site(f"gpu-{serial}", gpu, executor, "measured", serial)
         self.act, self.given, self.stopped = act, {}, threading.Event()
 
-    def search(self, problem, cache, trials, seconds, report):
-        self.given[problem] = seconds
-        report(Progress(0, 1, 0, 1.0, "scripted"))
+    def search(self, problem, cache, plan, report):
+        self.given[problem] = plan.seconds
+        report(Progress(0, 1, 0, 1.0, "scripted", (plan.seconds or 0) / 2))
         self.act(problem)
         return dataclasses.replace(winner(), problem=problem, gpu=self.site.gpu)
 
@@ -63,7 +62,7 @@ def cache(tmp_path, monkeypatch):
 
 def run(cache, *stations, seconds=None, arrivals=list, heard=None):
     heard = heard or Heard()
-    Fleet(cache, heard, 5, seconds, skip_tuned=False).run(stations, arrivals)
+    Fleet(cache, heard, Plan(5, seconds), skip_tuned=False).run(stations, arrivals)
     return heard
 
 
@@ -103,12 +102,12 @@ def test_a_half_done_search_goes_back_to_its_gpu(cache):
     assert [next(iter(station.given)).batch for station in stations] == [2, 8, 1]
 
 
-def test_the_budget_is_divided_by_the_turns_that_are_left(cache):
+def test_what_a_gpus_trials_left_of_the_budget_is_divided_by_its_turns(cache):
     meeting = threading.Barrier(2, timeout=30)
     stations = [Scripted(serial, act=lambda problem: meeting.wait()) for serial in "ab"]
     run(cache, *stations, seconds=10000)
     for station in stations:
-        assert list(station.given.values()) == pytest.approx([5000, 10000], rel=0.01)
+        assert list(station.given.values()) == [5000, 7500]
 
 
 def test_a_failing_problem_spares_the_rest(cache):

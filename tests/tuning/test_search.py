@@ -2,17 +2,22 @@
 
 import dataclasses
 import threading
+import time
 
 import pytest
 
 import flashgen
-from flashgen.checking import Verdict
+from flashgen import cli
+from flashgen.cache import Cache
+from flashgen.checking import Hang, Verdict
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, DeviceMemoryError, FlashgenWarning, KernelError
+from flashgen.gpus import GPUS
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
-from flashgen.tuning import LocalStation, compiling, judges, search
+from flashgen.runtime.selection import look_up
+from flashgen.tuning import LocalStation, Plan, compiling, judges, search, trials
 from tests.cache.records import GPU, PROBLEM, empty_caches, only, winner
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -43,27 +48,27 @@ def logged(cache):
     return cache.trial_log(PROBLEM, GPU, "emulator").read()
 
 
-def script_clock(monkeypatch, race):
-    """Trials all take 5 ms, and `race` gives the finalists' times. Its noise is 2%."""
+def script_clock(monkeypatch, race, trial=lambda config: 5.0):
+    """`trial` gives a trial's time, and `race` the finalists' times. Its noise is 2%."""
 
     class Scripted(judges.Measurements):
         def trial(self, variant, binary, best_ms):
-            return 5.0
+            return trial(variant.config)
 
         def final(self, entrants):
             return judges.Ranking(race([variant.config for variant, _ in entrants]), 0.02, {})
 
-    monkeypatch.setattr(search, "judge_for", Scripted)
+    monkeypatch.setattr(trials, "judge_for", Scripted)
 
 
 def test_the_best_estimate_wins_and_trials_count_across_runs(cache):
     assert tune(cache, trials=2).trials == 2
     first = logged(cache)
     found = tune(cache, trials=4)
-    trials = logged(cache)
-    assert trials[:2] == first and len({trial.key for trial in trials}) == len(trials) == found.trials == 4
-    assert found.time_ms == pytest.approx(min(trial.time_ms for trial in trials), rel=1e-5)
-    assert (found.origin, found.default["config"]) == ("estimated", trials[0].config)
+    log = logged(cache)
+    assert log[:2] == first and len({trial.key for trial in log}) == len(log) == found.trials == 4
+    assert found.time_ms == pytest.approx(min(trial.time_ms for trial in log), rel=1e-5)
+    assert (found.origin, found.default["config"]) == ("estimated", log[0].config)
     assert tune(cache, trials=1) == found == cache.winners_for(PROBLEM, GPU)[0]
 
 
@@ -76,7 +81,7 @@ def test_a_truncated_log_costs_the_cut_trial_only(cache):
 
 def test_logged_trials_lapse_with_the_binary_or_the_estimator(cache, monkeypatch):
     before = tune(cache, trials=2)
-    monkeypatch.setattr(search, "binary_key", lambda source, target: "of a newer compiler")
+    monkeypatch.setattr(trials, "binary_key", lambda source, target: "of a newer compiler")
     tune(cache, trials=2)
     assert len(logged(cache)) == 4
     estimate = Variant.estimate
@@ -87,6 +92,68 @@ def test_logged_trials_lapse_with_the_binary_or_the_estimator(cache, monkeypatch
 def test_a_spent_budget_still_gives_the_default(cache):
     found = tune(cache, budget=1e-9)
     assert (found.trials, found.config) == (1, found.default["config"])
+
+
+def test_the_budget_starts_after_the_default(cache, monkeypatch):
+    script_clock(monkeypatch, lambda configs: [1.0] * len(configs), lambda config: time.sleep(0.5) or 5.0)
+    assert tune(cache, budget=0.25).trials > 1
+
+
+def tune_hopper(cache, monkeypatch, time_ms, **limits):
+    """The winner, and each trial's family and outcome."""
+    script_clock(monkeypatch, lambda configs: list(map(time_ms, configs)), time_ms)
+    found = flashgen.tune(PROBLEM, device="emu:h100", cache=cache.path, **limits)
+    log = cache.trial_log(PROBLEM, GPUS["h100"], "emulator").read()
+    return found, [(trial.config["family"], trial.outcome) for trial in log]
+
+
+def test_a_measurement_brings_mma_back_where_wgmma_loses(cache, monkeypatch):
+    def time_ms(config):
+        return {"wgmma": 2.0, "mma": 1.0}[config["family"]]
+
+    assert tune_hopper(cache, monkeypatch, time_ms, trials=1)[1] == [("wgmma", "ok")]
+    found, log = tune_hopper(cache, monkeypatch, time_ms, budget=1e-9)
+    assert log == [("wgmma", "ok"), ("mma", "ok")]
+    assert (found.config["family"], found.default["config"]["family"], found.default["time_ms"]) == ("mma", "wgmma", 2)
+
+
+@pytest.mark.parametrize(
+    ("error", "limit", "wasted"),
+    [(Hang(Hang.WORDS), 1, 1), (Hang(Hang.WORDS), 4, 1), (KernelError("wrong"), 6, search.MAX_EARLY_FAILURES)],
+)
+def test_a_broken_family_leaves_the_trials_to_the_other(cache, monkeypatch, error, limit, wasted):
+    def time_ms(config):
+        if config["family"] == "wgmma":
+            raise error
+        return 1.0
+
+    monkeypatch.setattr(trials, "compile_threads", lambda: 1)
+    with pytest.warns(FlashgenWarning, match="REJECTED `wgmma"):
+        found, log = tune_hopper(cache, monkeypatch, time_ms, trials=limit)
+    assert found.config["family"] == "mma" and 0 < log.count(("wgmma", "failed")) <= wasted
+    assert len(log) == max(limit, 2) and tune_hopper(cache, monkeypatch, time_ms, trials=limit)[1] == log
+
+
+def test_a_skipped_family_is_neither_searched_nor_used(cache, monkeypatch):
+    tune_hopper(cache, monkeypatch, lambda config: 1.0, trials=1)
+    monkeypatch.setenv("FLASHGEN_SKIP_FAMILIES", "WGMMA")
+    assert look_up(PROBLEM, GPUS["h100"], cache).variant.family == "mma"
+    found, log = tune_hopper(cache, monkeypatch, lambda config: 2.0, trials=1)
+    assert (found.config["family"], found.trials, log[1:]) == ("mma", 1, [("mma", "ok")])
+    monkeypatch.setenv("FLASHGEN_SKIP_FAMILIES", "mma,simt")
+    with pytest.raises(ArgumentError, match="names 'simt': it can leave out wgmma and mma"):
+        tune(cache, trials=1)
+
+
+def test_a_winner_keeps_its_cubin_when_kernels_are_pruned_during_the_search(cache, monkeypatch):
+    def verify(*given):
+        assert cli.run(["cache", "prune", "--kernels", "--cache", str(cache.path)]) == 0
+        assert not list(cache.path.rglob("mma-*.cubin"))
+        return Verdict(True, "full", "emulator")
+
+    monkeypatch.setattr(search, "verify", verify)
+    found = tune(cache, trials=2)
+    assert look_up(PROBLEM, GPU, Cache(cache.path, strict=True)).binary.checksum == found.cubin_sha256
 
 
 def test_a_leader_that_fails_the_gate_is_named_and_the_next_wins(cache, gate):
@@ -112,6 +179,10 @@ def test_a_compile_that_never_ends_costs_one_trial(cache, monkeypatch):
         tune(cache, trials=2)
     released.set()
     assert [trial.outcome for trial in logged(cache)] == ["ok", "not compiled"]
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 120)
+    monkeypatch.setattr(compiling, "compile_source", compile_source)
+    tune(cache, trials=2)
+    assert logged(cache)[2].outcome == "ok"
 
 
 @pytest.mark.parametrize(("default_spill", "outcome"), [(0, "flawed"), (8, "ok")])
@@ -163,6 +234,10 @@ def test_a_finalist_that_crashes_the_race_is_dropped_alone(cache, monkeypatch):
         (PROBLEM, {"trials": 2.5}, ArgumentError, "whole number"),
         (PROBLEM, {"budget": float("nan")}, ArgumentError, "seconds"),
         (PROBLEM, {"budget": "5m"}, ArgumentError, "seconds"),
+        (PROBLEM, {"sampler": "grid"}, ArgumentError, "no sampler 'grid': use one of guided, tpe, random"),
+        (PROBLEM, {"sampler": dict}, ArgumentError, "instance of an Optuna sampler"),
+        (PROBLEM, {"storage": "searches.db"}, ArgumentError, "such as sqlite:///"),
+        (PROBLEM, {"storage": 3}, ArgumentError, "database URL"),
         (dataclasses.replace(PROBLEM, batch=0), {}, ArgumentError, "empty problem"),
         (Problem(heads=1024, seqlen_q=2**20, head_dim=128), {}, DeviceMemoryError, "smaller batch"),
     ],
@@ -185,7 +260,7 @@ def test_searches_side_by_side_divide_the_cores(cache, monkeypatch):
 
     tune(cache, trials=1)
     monkeypatch.setattr(search, "verify", verify)
-    job = PROBLEM, cache, 1, None, lambda progress: None
+    job = PROBLEM, cache, Plan(1), lambda progress: None
     threads = [threading.Thread(target=LocalStation(open_device("emu:a100")).search, args=job) for _ in range(4)]
     for thread in threads:
         thread.start()

@@ -10,33 +10,54 @@ import pytest
 
 import flashgen
 from flashgen import cli
-from flashgen.cache import Cache
-from flashgen.checking import Hang, verdicts
+from flashgen.cache import Cache, TrialLog
+from flashgen.checking import Hang, Worker, verdicts
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.tuning import compiling, judges, search, timer
+from flashgen.tuning import compiling, judges, timer, trials
+from tests.cache.records import only
 from tests.standin import environment, on_standin
 from tests.tuning import jobs
 from tests.tuning.faults import compile_with_fault, live_processes, wait_for
 
 PROBLEM = Problem(heads=1, seqlen_q=16, head_dim=16)
 TUNE = [sys.executable, "-m", "flashgen", "tune", "--heads", "1", "--seqlen", "16", "--head-dim", "16", "--json"]
+STRICT = """
+import hashlib, numpy as np, flashgen
+v = np.full((1, 16, 1, 16), 3, np.float16)
+print(hashlib.sha256(flashgen.load(flashgen.Problem(heads=1, seqlen_q=16, head_dim=16)).cubin).hexdigest())
+print(flashgen.attention(v, v, v).mean())
+"""
 
 
-def test_the_command_measures_a_winner_on_a_gpu(tmp_path):
-    command = [*TUNE, "--device", "cuda:0", "--trials", "2", "--cache", tmp_path]
-    child = subprocess.run(command, env=environment(gpu="t4", l2_bytes=4096), capture_output=True, text=True)
+def test_a_budget_buys_trials_of_both_families_and_a_strict_process_runs_the_winner(tmp_path):
+    """Nothing is cut down here but the GPU, which has few SMs and a small L2."""
+    variables = environment(gpu="h100", sms=2, l2_bytes=4096) | {"FLASHGEN_CACHE": str(tmp_path)}
+    command = [*TUNE, "--device", "cuda:0", "--budget", "15s"]
+    child = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert child.returncode == 0 and "warning" not in child.stderr, child.stderr
     (found,) = json.loads(child.stdout)
-    assert (found["origin"], found["trials"]) == ("measured", 2)
-    assert (found["check"]["on"], found["check"]["level"]) == ("hardware", "full")
-    assert found["time_ms"] <= found["default"]["time_ms"]
-    assert found["timing"]["rounds"] >= timer.MIN_ROUNDS
-    assert Cache(tmp_path).winners_for(PROBLEM, GPUS["t4"])[0].to_json() == found
+    log = TrialLog(tmp_path, only(tmp_path, "*.jsonl")).read()
+    assert [trial.config["family"] for trial in log[:2]] == ["wgmma", "mma"] and found["trials"] == len(log) > 2
+    assert (found["origin"], found["check"]["on"], found["check"]["level"]) == ("measured", "hardware", "full")
+    assert found["time_ms"] <= found["default"]["time_ms"] and found["timing"]["rounds"] >= 3
+    strict = subprocess.run(
+        [sys.executable, "-c", STRICT], env=variables | {"FLASHGEN_STRICT": "1"}, stdout=subprocess.PIPE
+    )
+    assert strict.stdout.decode().split() == [found["cubin_sha256"], "3.0"]
+
+
+def test_one_warm_worker_serves_all_of_a_commands_searches(tmp_path, monkeypatch):
+    started, start = [], Worker._start
+    monkeypatch.setattr(Worker, "_start", lambda worker: started.append(start(worker)) or started[-1])
+    monkeypatch.setattr(verdicts, "run_gate", jobs.run_gate)
+    line = f"tune --heads 1 --seqlen 16 --head-dim 16,32 --trials 1 --device emu:t4 --cache {tmp_path}"
+    assert cli.run(line.split()) == 0
+    assert len(list(tmp_path.rglob("*.emulator"))) == 2 and [process.poll() for process in started] == [-9]
 
 
 @on_standin(gpu="t4", l2_bytes=4096)
@@ -47,10 +68,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_costs_one_trial(tmp_path):
         planted.append(faults.pop(0))
         return compile_with_fault(planted[-1], source, target) if planted[-1] else compile_source(source, target)
 
-    def deadline(device, kernel_ms=None):  # only a trial gives a time, and the check of the GPU's health does not
-        return 1 if kernel_ms and planted[-1:] == ["hang"] else 120
-
-    search.compile_threads, compiling.compile_source, judges.deadline = lambda: 1, compile_next, deadline
+    trials.compile_threads, compiling.compile_source, judges.HANG_SECONDS = lambda: 1, compile_next, 3
     timer.time_trial, timer.race, verdicts.run_gate = jobs.time_trial, jobs.race, jobs.run_gate
     judges.run_gate = jobs.run_gate
     with pytest.warns(FlashgenWarning, match="REJECTED") as caught:
@@ -73,21 +91,21 @@ def scripted_judge(*replies):
             raise reply
         return reply
 
-    worker = SimpleNamespace(running=False, run=run)
+    worker = SimpleNamespace(running=False, run_retrying=run, job_seconds=1.0)
     judge = judges.Measurements(PROBLEM, open_device("emu:t4"), worker)
     return lambda: judge.trial(variants(PROBLEM, GPUS["t4"])[0], None), names
 
 
 def test_a_crash_is_blamed_only_if_it_recurs_in_a_fresh_worker():
-    trial, names = scripted_judge(1.0, KernelError("inherited"), 0.5, 2.0, Hang("its own"))
+    trial, names = scripted_judge(0.5, 1.0, KernelError("inherited"), 0.5, 0.5, 2.0, 0.5, Hang("its own"))
     assert (trial(), trial()) == (1.0, 2.0)
     with pytest.raises(Hang):
         trial()
-    assert names == ["time_trial", "time_trial", "run_gate", "time_trial", "time_trial"]
+    assert names == ["run_gate", "time_trial", *["run_gate"] * 3, "time_trial", "run_gate", "time_trial"]
 
 
 def test_a_gpu_that_fails_a_good_kernel_ends_the_search():
-    trial, _ = scripted_judge(1.0, KernelError("crashed"), KernelError("crashed"))
+    trial, _ = scripted_judge(0.5, 1.0, KernelError("crashed"), KernelError("crashed"))
     trial()
     with pytest.raises(DeviceError, match=r"passed before.*resume"):
         trial()

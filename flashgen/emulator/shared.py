@@ -32,6 +32,7 @@ class _Copy(NamedTuple):
     access: Access
     values: Vector
     groups: Vector
+    tracked: bool = False  # by an mbarrier. Its bytes are in place, and are ordered only before those who wait
 
 
 def extra_wavefronts(addresses: Vector, lanes: Vector, width: int) -> int:
@@ -137,14 +138,28 @@ class SharedMemory:
             if issuers & ~due:
                 self._copies.append(_narrow(copy, issuers & ~due))
             if issuers & due:
-                access, values, _ = _narrow(copy, issuers & due)
-                self.races.land(access)
-                self._put(access, values)
+                part = _narrow(copy, issuers & due)
+                self.races.land(part.access)
+                if not part.tracked:
+                    self._put(part.access, part.values)
+
+    def track_copies(self, lanes: Lanes) -> None:
+        """An mbarrier will tell of the end of these lanes' copies, so other threads may be the ones to wait."""
+        copies, self._copies = self._copies, []
+        for copy in copies:
+            issuers = copy.access.lanes.bits
+            due = 0 if copy.tracked else issuers & lanes.bits
+            if issuers & ~due:
+                self._copies.append(_narrow(copy, issuers & ~due))
+            if due:
+                part = _narrow(copy, due)
+                self._put(part.access, part.values)
+                self._copies.append(part._replace(tracked=True))
 
     def check_drained(self, exiting: int) -> None:
         """Nothing promises that a copy ends with its thread, and the memory passes to another block."""
         for copy in self._copies:
-            if copy.access.lanes.bits & exiting:
+            if copy.access.lanes.bits & exiting and not copy.tracked:
                 detail = f"a thread exits while its cp.async of line {copy.access.line} is in flight: wait for it first"
                 raise Hazard("in-flight", detail)
 
@@ -169,4 +184,5 @@ def _narrow(copy: _Copy, bits: int) -> _Copy:
         return copy
     lanes = Lanes(bits, issuers.total, issuers.per_block)
     kept = issuers.pick(lanes.mask)
-    return _Copy(copy.access._replace(lanes=lanes, units=copy.access.units[kept]), copy.values[kept], copy.groups)
+    access = copy.access._replace(lanes=lanes, units=copy.access.units[kept])
+    return copy._replace(access=access, values=copy.values[kept])

@@ -17,6 +17,9 @@ READ = "if (first) *out = s[5] == 0x3c003c00;"
 PRODUCT = "fence(); multiply(d, operand); finish(d); if (first) *out = d[0] == 16;"
 FILL = "s[t] = 0x3c003c00;"
 RELOAD = "if (t == 128) { wait(b, 0); expect(a, 1024); load(tile, in, a); wait(a, 1); }"
+# A copy of `out`, which holds 1, and an arrival on `a` when it ends.
+COPY = 'PTX("cp.async.ca.shared.global [%0], [%1], 4;", "r"(tile), "l"(out));'
+TRACK = 'PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(a));'
 
 # The kind of hazard, some words of its report, and the kernel.
 CASES = {
@@ -250,6 +253,29 @@ CASES = {
         "const int own = 1 + t / 128; if (own == 1 && !FLAW) pass(1, 256);"
         "for (int turn = 0; turn < 3; ++turn) { meet(own, 256); if (first || t == 128) s[0] = turn;"
         "if (own == 1 || turn < 2) pass(3 - own, 256); }",
+    ),
+    "a plain arrival after a cp.async": (
+        "in-flight",
+        "cp.async",
+        'BARE("griddepcontrol.wait; griddepcontrol.launch_dependents;");'
+        f"if (t == 128) {{ {COPY} if (FLAW) arrive(a); else {TRACK} }}"
+        "if (first) { wait(a, 0); *out = s[0]; } __syncthreads();",
+    ),
+    "a cp.async after its arrival": (
+        "in-flight",
+        "cp.async",
+        f"if (t == 128) {{ if (FLAW) {TRACK} {COPY} if (!FLAW) {TRACK} }}"
+        "if (first) { wait(a, 0); *out = s[0]; } __syncthreads();",
+    ),
+    "an ordinary write before a cp.async's arrival": (
+        "race",
+        "no barrier between",
+        f"if (t == 128) {{ s[8] = 1; {COPY} {TRACK} }} if (first) {{ wait(a, 0); *out = s[FLAW * 8]; }}",
+    ),
+    "a tracked cp.async that nobody waits for": (
+        "in-flight",
+        "no wait on its mbarrier",
+        f'if (t == 128) {{ {COPY} {TRACK} if (!FLAW) BARE("cp.async.wait_all;"); }}',
     ),
     "nobody arrives": (
         "deadlock",

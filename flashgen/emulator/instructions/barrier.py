@@ -1,9 +1,9 @@
-"""Barriers over a warp, a block or part of one, or a cluster, and `trap`."""
+"""Barriers over a warp, a block or part of one, a cluster or a grid, and `trap`."""
 
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import U32
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
 from flashgen.emulator.instructions.warp import check_members
 from flashgen.emulator.parser import Statement
 from flashgen.emulator.registers import Operands
@@ -94,6 +94,12 @@ def _arrive_named(batch: Batch, sources: list[int], waits: bool) -> None:
             if lanes & ~bits:
                 raise Hazard("barrier", "the lanes of a warp name different barriers or thread counts")
             barrier.arrive(warp, threads, lanes if waits else 0)
+
+
+@instruction("griddepcontrol")
+def _grid_dependency(opcode: Opcode) -> Form:
+    opcode.one_of(("wait", "launch_dependents"))
+    return no_effect(0)  # each launch ends before the next starts
 
 
 @instruction("trap")

@@ -94,6 +94,28 @@ def _arrive(opcode: Opcode) -> Form:
     return Form(bind, coordinated=True)
 
 
+@instruction("cp", when=("mbarrier",))
+def _arrive_after_copies(opcode: Opcode) -> Form:
+    """The arrival publishes the thread's cp.async copies, and none of its ordinary writes."""
+    opcode.require("async", "mbarrier", "arrive", "noinc")
+    addressing = _addressing(opcode)
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(1)
+        targets = addressing(operands, 0, operands.file.source("0", U32))
+
+        def step(batch: Batch) -> None:
+            batch.shared.track_copies(batch.active)
+            for run, cta, offset, _ in targets(batch):
+                copies = batch.coordinator.copy_events(run)
+                cta.tracked_copies |= copies
+                cta.mbarrier(offset).arrive(run.warps, run.bits.bit_count(), relaxed=True, copies=copies)
+
+        return step
+
+    return Form(bind, has_result=False, coordinated=True)
+
+
 @instruction("mbarrier", when=("expect_tx",))
 def _expect(opcode: Opcode) -> Form:
     opcode.require("expect_tx")

@@ -95,6 +95,16 @@ class Coordinator:
                         copy.cta.history.own[warp] |= event
         self._copies = [copy for copy in self._copies if copy.pending]
 
+    def copy_events(self, run: Run) -> int:
+        """The ends of the copies that these lanes have not waited for."""
+        events = 0
+        for copy in self._copies:
+            if bits := copy.pending & run.bits:
+                for warp, event in zip(copy.record.warps, copy.record.events, strict=True):
+                    if bits & copy.cta.lanes_of(warp):
+                        events |= event
+        return events
+
     def _enter(self, access: Access, kind: Kind) -> None:
         """One record for each warpgroup, since those are what a kernel usually orders as wholes."""
         addresses, done = (access.units + access.shift) * access.width, 0

@@ -87,6 +87,7 @@ class Cta:
         self.mbarriers: dict[int, MBarrier] = {}
         self.products: defaultdict[int, Groups] = defaultdict(Groups)  # of wgmma, by the warpgroup's first warp
         self.stores: defaultdict[int, Stores] = defaultdict(Stores)  # by thread
+        self.tracked_copies = 0  # the ends of those that an mbarrier tells of
         self._all_warps = tuple(self.live)
         self._lanes = lanes
         self._shared_bytes = shared_bytes
@@ -163,6 +164,10 @@ class Cta:
         if record := self._ledger.unfinished(known):
             detail = f"a block exits while the {record.kind.name} of line {record.line} may be using its shared memory"
             raise Hazard("in-flight", f"{detail}: no {record.kind.waited_by} covers it")
+        if self.tracked_copies & ~known:
+            raise Hazard(
+                "in-flight", "a block exits while a cp.async may be in flight: no wait on its mbarrier covers it"
+            )
         for line, events in self._visits.items():
             if events & ~known:
                 raise self._early_exit(line)

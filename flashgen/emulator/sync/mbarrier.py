@@ -41,12 +41,13 @@ class MBarrier:
         if self._bytes > _LIMIT:
             raise Hazard("mbarrier", f"{self._name} expects {self._bytes} bytes, and can count {_LIMIT}")
 
-    def arrive(self, warps: Warps, count: int, *, relaxed: bool) -> None:
+    def arrive(self, warps: Warps, count: int, *, relaxed: bool, copies: int = 0) -> None:
+        """`copies` are the ends of the cp.async operations that the arrival comes after."""
         self._enter_phase(warps, "a thread arrives on")
         if not 1 <= count <= self._pending:
             raise Hazard("mbarrier", f"{count} arrivals on {self._name}, whose phase lacks {self._pending}")
         self._pending -= count
-        self._gather(self._history.release(warps, relaxed=relaxed))
+        self._gather(self._history.release(warps, relaxed=relaxed) | copies)
 
     def deliver(self, warps: Warps, nbytes: int) -> None:
         self._enter_phase(warps, "a TMA load signals", ": does expect_tx count too few bytes, or is a wait missing?")

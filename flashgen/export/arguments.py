@@ -10,7 +10,7 @@ from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, SOFTCAPS, Problem
 from flashgen.runtime.options import MAX_FACTOR
 
-_MAX_SMS, _MAX_L2_BYTES = 2**16, 2**40
+_MAX_SMS, _MAX_L2_BYTES, _MAX_INT64 = 2**16, 2**40, 2**63 - 1
 
 
 class Field(NamedTuple):
@@ -20,6 +20,7 @@ class Field(NamedTuple):
     high: float
     default: object
     comment: str
+    last: bool = False  # whether it follows the arrays, so that programs which mirror the struct keep their offsets
 
 
 class _RunTimeProblem(Problem):
@@ -105,7 +106,7 @@ class Arguments:
 
     def _bounded(self, name: str, bound: int, comment: str) -> int:
         """Beside lengths that the device holds, a wrong maximum only costs time."""
-        stated = self._count(f"max_{name}", 0, comment, low=0)
+        stated = self._field(f"max_{name}", "int64_t", 0, _MAX_INT64, 0, comment)
         return named(name, select(stated > 0, minimum(stated, bound), bound))
 
     def _options(self, example: Problem) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class Arguments:
 
     def _side(self, side: str, default: int) -> int:
         comment = f"the keys that a query sees to its {side}, or -1 for all"
-        given = self._field(f"window_{side}", "int64_t", -1, 2**63 - 1, default, comment)
+        given = self._field(f"window_{side}", "int64_t", -1, _MAX_INT64, default, comment)
         return named(f"window_{side}", minimum(given, MAX_SIZE - 1))
 
     def _switches(self, example: Problem) -> None:
@@ -137,8 +138,11 @@ class Arguments:
             self.numbers["out_dtype"] = Either(self._switch("out_is_fp16", False, "or else bf16"), "fp16", "bf16")
         if example.backward:
             self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
-        elif not self.variant.strided:
-            self.numbers["sm_margin"] = self._count("sm_margin", 0, "SMs to leave free", low=0)
+        else:
+            ignored = self.variant.strided
+            comment = "ignored: this kernel holds no SM for longer than a tile" if ignored else "SMs to leave free"
+            self.numbers["sm_margin"] = self._count("sm_margin", 0, comment, low=0)
+            self.fields[-1] = self.fields[-1]._replace(last=ignored)
 
     def check_together(self) -> None:
         """What the fields' ranges do not say."""

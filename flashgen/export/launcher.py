@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flashgen.arithmetic import ceil_div, named, possibly, select
+from flashgen.arithmetic import ceil_div, maximum, named, possibly, select
 from flashgen.devices.tensor_maps import driver_codes
 from flashgen.export.arguments import Arguments
 from flashgen.export.arrays import MAX_STRIDE, Arrays
@@ -19,6 +19,7 @@ from flashgen.problem import MAX_SIZE, Problem
 
 _C_TYPES = {"i": "int32_t", "q": "int64_t", "f": "float"}
 _MINUS_INFINITY = 0xFF800000
+_FEWEST_SMS = 2  # that a margin leaves, as in a Python call
 
 
 class Member(NamedTuple):
@@ -68,6 +69,7 @@ class Plan:
         self.fills: list[Fill] = []
         self._made: dict[object, Struct] = {}
 
+        self._check_sm_margin()
         copies = [*self._append()]
         schedule = self._attend() if filled else Schedule((), {})
         copies += () if filled else self._clear_gradients() if example.backward else self._clear()
@@ -82,6 +84,13 @@ class Plan:
         for own, launches in (False, copies), (True, schedule.launches):
             self.steps += [self._step(launch, own) for launch in launches]
 
+    def _check_sm_margin(self) -> None:
+        if (margin := self._arguments.numbers.get("sm_margin")) is not None:
+            sms = self._arguments.variant.gpu.sms
+            most = maximum(sms - _FEWEST_SMS, 0)
+            message = "sm_margin is {}, and the GPU has {} SMs: pass 0 to {}"
+            self.program.refuse(margin > most, message, margin, sms, most, status="ARGUMENT")
+
     def _attend(self) -> Schedule:
         variant, call = self._arguments.variant, self._arrays.call()
         for name, array in self._arrays.items():
@@ -91,9 +100,6 @@ class Plan:
                 self.program.refuse(
                     unfit, "TMA needs {}'s strides to be positive, and below 2^39", name, status="LAYOUT"
                 )
-        message = "sm_margin is {}, and the GPU has {} SMs"
-        too_wide = call.sm_margin > variant.gpu.sms - 1
-        self.program.refuse(too_wide, message, call.sm_margin, variant.gpu.sms, status="ARGUMENT")
         return variant.schedule(self._arguments.problem, call)
 
     def _append(self) -> Iterator[Launch]:

@@ -130,14 +130,19 @@ def made_up(library, args, seed=0):
     return values
 
 
-def python_call(kernel, args, values):
-    """The arrays that flashgen's own call writes, under the names that C gives them."""
-    problem, values = kernel.problem, {name: array.copy() for name, array in values.items()}
+def by_keyword(problem, arrays):
+    """Those of the arrays that Python takes by keyword, under its names."""
     renamed = {"slopes": "alibi_slopes", "table": "block_table", "new_k": "k", "new_v": "v"}
     renamed |= {"q_offsets": "cu_seqlens_q", "k_offsets": "cu_seqlens_k"}
     renamed |= {"lengths": "seqused_k" if problem.varlen else "cache_seqlens"}
     renamed |= {name: name for name in ("mask", "sinks", "dlse", "q_descale", "k_descale", "v_descale")}
-    options = {python: values[c] for c, python in renamed.items() if c in values}
+    return {python: arrays[c] for c, python in renamed.items() if c in arrays}
+
+
+def python_call(kernel, args, values):
+    """The arrays that flashgen's own call writes, under the names that C gives them."""
+    problem, values = kernel.problem, {name: array.copy() for name, array in values.items()}
+    options = by_keyword(problem, values)
     if problem.varlen:  # C cannot see the offsets, so it plans for the longest that a sequence could be
         options |= {"max_seqlen_q": 2**30, "max_seqlen_k": 2**30}
     if problem.backward:

@@ -4,12 +4,17 @@ import ctypes
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
+from flashgen.arithmetic import round_up
 from flashgen.compiler import Binary
 from flashgen.export import bundle
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from tests.export.exported import Library
+from flashgen.runtime.arrays import Form
+from flashgen.runtime.overlap import _span
+from tests.export.exported import Library, stride_field
 
 NO_KERNELS = Binary("", "", "", b"nothing", "")
 MAP_BYTES = 128
@@ -72,9 +77,26 @@ class Recorder:
         return seen
 
 
+def form_of(library, args, name):
+    """An array of the call, as Python describes one."""
+    array = library.arrays[name]
+    dtype = "float16" if name == "mask" and not getattr(args, "bias_is_fp32", True) else np.dtype(array.dtype).name
+    form = Form.compact(array.shape_for(args), dtype)
+    if not array.strided:
+        return form
+    given = getattr(args, stride_field(name))
+    if name == "table":
+        return form._replace(strides=(given, 1))
+    strides = [getattr(given, axis) for axis, _ in given._fields_]
+    return form._replace(strides=(*strides, 1)[-len(form.shape) :] if len(strides) == 3 else tuple(strides))
+
+
 def with_addresses(library, args):
-    """Each array gets an address of its own, and the call all the workspace that it could want."""
-    for index, name in enumerate((*library.arrays, "workspace"), 1):
-        setattr(args, name, index << 40)
-    args.workspace_bytes = 2**62
-    return args
+    """Each array gets memory of its own, and the call all the workspace that it could want. None if they do not fit."""
+    end = 2**40
+    for name in library.arrays:
+        low, high = _span(form_of(library, args, name))
+        setattr(args, name, (address := round_up(end - low, 256)) % 2**64)
+        end = address + max(high, 1)
+    args.workspace, args.workspace_bytes = round_up(end, 256) % 2**64, 2**60
+    return args if end < 2**60 else None

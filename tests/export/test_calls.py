@@ -24,7 +24,7 @@ BAD_ARGUMENTS = [
     ("scale", -math.inf, "ARGUMENT", "scale is -inf"),
     ("softcap", 0, "ARGUMENT", "softcap is 0"),
     ("window_left", -2, "ARGUMENT", "window_left is -2"),
-    ("sm_margin", 132, "ARGUMENT", "the GPU has 132 SMs"),
+    ("sm_margin", 131, "ARGUMENT", "the GPU has 132 SMs: pass 0 to 130"),
     ("batch", 2**30, "TOO_LARGE", "no GPU can hold"),
     ("v", None, "NULL_POINTER", "v is NULL"),
     ("mask", None, "NULL_POINTER", "mask is NULL"),
@@ -37,7 +37,8 @@ BAD_ARGUMENTS = [
     ("o_stride.head", 32, "LAYOUT", "its rows overlap"),
     ("workspace", None, "WORKSPACE", "needs a workspace of 256 bytes, and has 0"),
     ("workspace_bytes", 255, "WORKSPACE", "and has 255"),
-    ("workspace", 2**40 + 128, "WORKSPACE", "aligned to 256"),
+    ("o", 2**40, "LAYOUT", "o overlaps q in memory"),
+    ("workspace", 2**40, "LAYOUT", "overlaps"),
 ]
 
 
@@ -63,6 +64,12 @@ def test_a_bad_argument_is_named_and_queues_nothing(tmp_path):
         for name, value in grown.items():
             setattr(args, name, value)
         assert library.run(args) == "LAYOUT" and "o is written, and its rows overlap" in library.error
+
+    args = good()
+    args.workspace, args.workspace_bytes = args.workspace + 200, 256 + 55
+    assert library.run(args) == "WORKSPACE" and "aligned to 256 bytes, or have 56 more" in library.error
+    args.workspace_bytes += 1
+    assert library.run(args) == "OK" and recorder.take()[0] == (args.workspace + 56, bytes(4))
 
     args = good()
     args.lse, args.q_stride.batch = None, 3  # there is only one batch

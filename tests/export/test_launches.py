@@ -83,7 +83,7 @@ def draw(library, variant, rng):
                     axis,
                     step if hasattr(strides, "head") and len(strides._fields_) == 3 else rng.choice((0, size())),
                 )
-    return with_addresses(library, args)
+    return with_addresses(library, args) or draw(library, variant, rng)
 
 
 def python_schedule(library, variant, example, args):

@@ -24,7 +24,7 @@ CASES = {
 def environment():
     """In a rehearsal the driver is the stand-in, which needs Python's library in the program."""
     options = os.environ.get(standin.OPTIONS_VARIABLE)
-    return options and standin.environment_for_c(**json.loads(options))
+    return options and standin.environment_for_c() | {standin.OPTIONS_VARIABLE: options}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -44,7 +44,8 @@ def draw(report: Report, kind: str) -> bytes:
     for place, cells in enumerate(panels, 1):
         _draw_panel(figure.add_subplot(rows, columns, place), cells, names)
     title = f"Attention on {report.gpu}" + ", with deterministic gradients" * report.deterministic
-    figure.suptitle(f"{title}\nAbove each group: flashgen's speed over the best peer's")
+    peer = names[1] if len(names) == 2 else "the best peer"
+    figure.suptitle(f"{title}\nAbove each group: flashgen's speed over {peer}'s")
     patches = [Patch(color=_COLOURS[name], label=name) for name in names]
     figure.legend(handles=patches, loc="outside lower center", ncols=4 * columns, frameon=False)
     file = io.BytesIO()

@@ -66,8 +66,11 @@ class Cell:
     @property
     def ratio(self) -> float | None:
         """flashgen's speed over the best peer's."""
-        ours, theirs = self.gb_per_s(FLASHGEN), self.best_peer and self.gb_per_s(self.best_peer)
-        return ours / theirs if ours and theirs else None
+        return self.ratio_to(self.best_peer) if self.best_peer else None
+
+    def ratio_to(self, peer: str) -> float | None:
+        ours, theirs = self.entries[FLASHGEN].time_ms, self.entries[peer].time_ms if peer in self.entries else None
+        return theirs / ours if ours and theirs else None
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
@@ -171,6 +174,13 @@ class Report:
             "targets": [target._asdict() for target in self.targets()],
             "ratios": {category: summary._asdict() for category, summary in self.summaries().items()},
         }
+
+
+def report_from_json(fields: dict[str, Any]) -> Report:
+    cells = [cell_from_json(cell) for cell in fields["cells"]]
+    left_out = {Problem(**one["problem"]): one["reason"] for one in fields["left_out"]}
+    report: Report = _known(Report, {**fields, "cells": cells, "left_out": left_out})
+    return report
 
 
 def cell_from_json(fields: dict[str, Any]) -> Cell:

@@ -8,18 +8,22 @@ from flashgen.bench.results import FLASHGEN, Cell, Entry, Report
 from flashgen.cache import Cache
 from flashgen.checking import Worker, deadline, sampling_seconds
 from flashgen.devices import Device
-from flashgen.errors import DeviceMemoryError, KernelError
+from flashgen.errors import DeviceError, DeviceMemoryError, KernelError
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.runtime.selection import choose
+from flashgen.runtime.selection import first_to_pass
 from flashgen.tuning import timer
 
 PEER_SECONDS = 300.0  # to import PyTorch from a network disk, or to compile
 MAX_CRASHES = 3  # each costs a new process, or the whole deadline
+_CRASH = KernelError, DeviceError  # a peer can also end the process, or leave the driver with an error
 
 
 class Session:
-    """`report` grows by one cell for each problem measured. `versions` are this machine's, and gain the peers'."""
+    """`report` grows by one cell for each problem measured. `versions` are this machine's, and gain the peers'.
+
+    It starts a worker of its own, unless it is given one that has warmed the GPU up already.
+    """
 
     def __init__(
         self,
@@ -28,9 +32,10 @@ class Session:
         peers: Sequence[str],
         versions: Mapping[str, str],
         deterministic: bool = False,
+        worker: Worker | None = None,
     ) -> None:
         self._device, self._cache, self._peers = device, cache, peers
-        self._worker = Worker(device.name)
+        self._worker = worker or Worker(device.name)
         self._loaded: dict[str, Entry] = {}
         self._crashes: collections.Counter[str] = collections.Counter()
         gpu = device.gpu
@@ -43,7 +48,7 @@ class Session:
     def measure(self, problem: Problem, model: str = "") -> Cell:
         entries, choice = {}, None
         try:
-            choice = choose(problem, self._device, self._cache)
+            choice = first_to_pass(problem, self._device, self._cache, self._worker)
         except KernelError as error:
             entries[FLASHGEN] = Entry("wrong", str(error))
         variant = choice.variant if choice else variants(problem, self._device.gpu)[0]
@@ -51,7 +56,7 @@ class Session:
         contest = jobs.Contest(problem, choice, self._cache, variant.estimate(problem).ms, deterministic)
         names = [FLASHGEN, *self._peers]
         try:
-            self._worker.run(self._seconds(contest), jobs.set_up, contest)
+            self._worker.run_retrying(self._seconds(contest), jobs.set_up, contest)
         except DeviceMemoryError as error:
             entries = dict.fromkeys(names, Entry("skipped", str(error)))
         entries = {name: entries.get(name) or self._enter(contest, name) for name in names}
@@ -70,7 +75,7 @@ class Session:
         if name not in self._loaded:
             try:
                 self._loaded[name] = self._worker.run(PEER_SECONDS, jobs.load, name)
-            except KernelError as error:
+            except _CRASH as error:
                 self._loaded[name] = Entry("crashed", f"on import: {error}")
             if self._loaded[name].status == "ok":
                 self.report.versions[name] = self._loaded[name].reason
@@ -86,7 +91,7 @@ class Session:
             return self._worker.run(self._seconds(contest, name != FLASHGEN), jobs.enter, contest, name)
         except DeviceMemoryError as error:
             return Entry("refused", str(error))
-        except KernelError as error:
+        except _CRASH as error:
             return self._crashed(name, error)
 
     def _crashed(self, name: str, error: Exception) -> Entry:
@@ -102,11 +107,11 @@ class Session:
         while names := [name for name, entry in entries.items() if entry.status == "ok"]:
             try:
                 timed, race = run(names)
-            except (KernelError, DeviceMemoryError) as together:
+            except _CRASH as together:
                 for name in names:
                     try:
                         run([name])
-                    except (KernelError, DeviceMemoryError) as error:
+                    except _CRASH as error:
                         entries[name] = self._crashed(name, error)
                 if all(entries[name].status == "ok" for name in names):
                     entries.update(dict.fromkeys(names, Entry("crashed", f"only beside the others: {together}")))

@@ -39,12 +39,17 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
         for form in forms.FORMS if thorough else ():
             if device.gpu.capability in form.capabilities:
                 yield _form(worker, device, form)
+        failed = []
         for problem in PROBLEMS:
             for family in reversed(families(problem.kind, device.gpu)):
-                yield _family(worker, device, problem, family)
+                yield (finding := _family(worker, device, problem, family))
+                if finding.status == "failed":
+                    failed.append(finding.name)
         for name in pytorch.SCENARIOS if thorough else ():
             if device.executor == "emulator":
                 yield Finding(name, "skipped", "it needs a GPU")
+            elif failed:  # a scenario runs its kernel unchecked, and would wait minutes for one that hangs
+                yield Finding(name, "skipped", f"the probe `{failed[0]}` failed")
             else:
                 failure = Finding(name, "failed", "", seed=pytorch.CASE.seed)
                 yield _attempt(worker, PYTORCH_SECONDS, failure, pytorch.play, name, cache)

@@ -1,8 +1,10 @@
 """The problems of the stages of .ci/gpu, at full size or tiny."""
 
 from dataclasses import replace
+from typing import Any
 
 from flashgen.bench import Suite, suite_for, suites
+from flashgen.gpus import Gpu
 from flashgen.problem import Problem
 
 TINY = Problem(heads=1, seqlen_q=8, head_dim=16, causal=True)
@@ -16,7 +18,7 @@ TINY_SUITES = {
 }
 SCORE_FEATURES = {"window": (1023, 0), "softcap": 50.0, "alibi": True, "sinks": True}
 # Between them, these few kernels have every feature of both passes. Each changes a causal problem with head dim 128.
-FEATURES = (
+FEATURES: tuple[dict[str, Any], ...] = (
     {"kv_heads": 4, "seqlen_q": 1, "kvcache": True, "page_size": 16, "sinks": True},
     {"backward": True, "kv_heads": 4, "varlen": True},
     SCORE_FEATURES,
@@ -30,41 +32,50 @@ FEATURES = (
     {"backward": True, "mask": "bool", "head_dim": 192},
     {"backward": True, "mask": "bias", "causal": False},
 )
-# A measured winner also serves the lengths either side of its own, so these two cover the standard suite.
-FIRST_LENGTHS = 8192, 1024
+# Head dim, causal and length, in the standard suite. A measured winner also serves the lengths either side of its own,
+# so 8k and 1k cover them all.
+HEADLINE = (128, True, 8192), (128, False, 8192), (128, True, 1024), (64, False, 8192), (72, False, 4096)
+FIRST_TO_TUNE = [
+    *((dim, causal, length) for dim in (64, 128) for length in (1024, 8192) for causal in (True, False)),
+    *((dim, causal, suites.MIDDLE_LENGTH) for causal in (True, False) for dim in suites.ODD_HEAD_DIMS),
+    *((256, causal, length) for length in (1024, 8192) for causal in (True, False)),
+]
 
 
 class Problems:
-    def __init__(self, gpu, tiny):
+    def __init__(self, gpu: Gpu, tiny: bool) -> None:
         self._gpu, self._tiny = gpu, tiny
 
-    def suite(self, name):
+    def suite(self, name: str) -> Suite:
         """The one named backward is the standard suite's backward pass."""
         if self._tiny:
             return Suite(dict.fromkeys(TINY_SUITES[name], ""), {})
         return suite_for("standard", self._gpu, backward=True) if name == "backward" else suite_for(name, self._gpu)
 
-    def plain(self):
+    def headline(self) -> Suite:
+        """A shape for each goal, and one backward pass."""
+        shapes = [TINY] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in HEADLINE]
+        return Suite(dict.fromkeys([*shapes, replace(shapes[0], backward=True)], ""), {})
+
+    def plain(self) -> list[Problem]:
         """Those that every family is to run: both passes of a common shape, and then of an awkward one."""
         shapes = [suites.standard_problem(self._gpu, *shape) for shape in ((128, True), (72, False))]
         return [replace(shape, backward=way) for shape in ([TINY] if self._tiny else shapes) for way in (False, True)]
 
-    def featured(self):
+    def featured(self) -> list[Problem]:
         if self._tiny:
             return [*TINY_SUITES["decode"], TINY_BACKWARD]
         problems = (replace(suites.standard_problem(self._gpu, 128, True), **fields) for fields in FEATURES)
         return [problem for problem in problems if not suites.obstacle(problem, self._gpu)]
 
-    def to_tune(self):
-        """The two passes take turns, so that a run which is cut short has winners for both."""
-        standard, *others = (
-            self.suite(name).problems for name in ("standard", "decode", "models", "video", "backward")
-        )
-        served = [problem for problem in standard if problem.seqlen_q in FIRST_LENGTHS]
-        first = [replace(problem, backward=way) for problem in served for way in (False, True)]
-        return list(dict.fromkeys([*first, *(problem for suite in others for problem in suite), *standard]))
+    def to_tune(self) -> list[Problem]:
+        """Those that the goals concern come first, because a run of the usual length reaches only about ten."""
+        first = [] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in FIRST_TO_TUNE]
+        names = "decode", "models", "video", "standard", "backward"
+        later = (problem for name in names for problem in self.suite(name).problems)
+        return list(dict.fromkeys([*first, *(replace(problem, backward=True) for problem in first), *later]))
 
-    def to_tabulate(self):
+    def to_tabulate(self) -> list[Problem]:
         if self._tiny:
             return [TINY, replace(TINY, seqlen_q=4)]
         return [suites.standard_problem(self._gpu, 128, True), suites.standard_problem(self._gpu, 64, False, 1024)]

@@ -1,0 +1,12 @@
+"""Where things lie in the checkout, and in the folder that becomes the archive."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = "flashgen-gpu"
+
+SUMMARY = "summary.jsonl"  # a line for each stage that ran
+MACHINES = "machines.jsonl"  # a line for each command that reached a GPU
+FAMILIES = "families.json"  # what the short gate said of each family
+CACHE = "cache"  # of the searches that covered every family
+REPORTS = "headline", "bench", "backward", "decode", "models", "video"  # each of these stages leaves STAGE.json

@@ -1,0 +1,71 @@
+"""What the stages share: the GPU, one worker, the time that is left, and the families that are left out."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from flashgen.cache import Cache, files
+from flashgen.checking import Worker, verdicts
+from flashgen.devices import open_device
+from flashgen.hardware_run.layout import CACHE, FAMILIES
+from flashgen.hardware_run.problems import Problems
+from flashgen.kernels import FAMILIES as EVERY_FAMILY
+from flashgen.kernels import refusals
+from flashgen.kernels.space import SKIP_VARIABLE
+
+SHORT_GATE_SECONDS = 10.0  # after which it is taken to hang; it needs well under one
+JOB_SECONDS = 30.0  # the same for any other job, besides its kernels' own time; a race can take 13
+
+
+class Failure(NamedTuple):
+    """A family whose default kernel failed the short gate in one pass."""
+
+    family: str
+    backward: bool
+    hung: bool
+    reason: str
+    cubin_sha256: str
+
+
+class Run:
+    def __init__(self, folder: Path, end: float, tiny: bool) -> None:
+        self.folder, self.end, self.tiny = folder, end, tiny
+        self.device = open_device("cuda:0")
+        self.problems = Problems(self.device.gpu, tiny)
+        self.worker = Worker(self.device.name)  # one is all that a GPU in exclusive-process mode allows
+        self.failures = [Failure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
+        refusals(self.problems.plain()[0].kind, self.device.gpu)  # raises if the variable names no family
+        self.skipped_by_hand = {name for name in EVERY_FAMILY if name in os.environ.get(SKIP_VARIABLE, "").lower()}
+        os.environ["FLASHGEN_CACHE"] = str(folder / CACHE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.worker.close()
+
+    @property
+    def seconds_left(self) -> float:
+        return self.end - time.monotonic()
+
+    def prepare_checks(self) -> None:
+        """For this process and its children. A family that gave a wrong result still runs, so that they can say why."""
+        self._skip({failure.family for failure in self.failures if failure.hung})
+        verdicts.GPU_SECONDS = SHORT_GATE_SECONDS
+
+    def prepare_timing(self, backward: bool) -> Cache:
+        """Leave out the families that failed in this pass, and give the cache for what is found with the others.
+
+        A search without a family has a cache of its own, so that its winner neither ships nor outlasts the fault.
+        """
+        skipped = self._skip({failure.family for failure in self.failures if failure.backward == backward})
+        # Behind a rehearsal's driver there may be the emulator.
+        verdicts.GPU_SECONDS = verdicts.EMULATOR_SECONDS if self.tiny else JOB_SECONDS
+        return Cache(self.folder / "-without-".join([CACHE, *skipped]))
+
+    def _skip(self, families: set[str]) -> list[str]:
+        skipped = sorted(families - {"simt"} | self.skipped_by_hand)  # nothing can take over from simt
+        os.environ[SKIP_VARIABLE] = ",".join(skipped)
+        return skipped

@@ -104,6 +104,12 @@ class Symbol:
     def __gt__(self, other: Any) -> Any:
         return self._compare(">", other, self.span[0] > span_of(other)[1], self.span[1] <= span_of(other)[0])
 
+    def __le__(self, other: Any) -> Any:
+        return self._compare("<=", other, self.span[1] <= span_of(other)[0], self.span[0] > span_of(other)[1])
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare(">=", other, self.span[0] >= span_of(other)[1], self.span[1] < span_of(other)[0])
+
     def _misses(self, other: Any) -> bool:
         return bool(self.span[1] < span_of(other)[0] or self.span[0] > span_of(other)[1])
 

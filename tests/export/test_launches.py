@@ -32,6 +32,7 @@ FORWARD = [
 DECODING = [({"splits": 8}, {"kvcache": True, **FEATURES}), ({"splits": 128}, {"kvcache": True, "page_size": 48})]
 BACKWARD = [
     ({"splits": 4}, {"backward": True, "causal": True}),
+    ({"splits": 8}, {"backward": True}),
     ({"splits": 1}, {"backward": True, "varlen": True, "dtype": "bf16", **FEATURES}),
     ({**MMA, "splits": 32}, {"backward": True, "varlen": True, "causal": True}),
     (SIMT, {"backward": True, "mask": "bias", **FEATURES}),
@@ -187,6 +188,17 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
             for entry in ("summarise_mask", "combine_splits", "append_16", "finish_keys", "finish_sinks")
             if f'"{entry}"' in text
         )
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"causal": True}, {"window": (9, 5)}, {"varlen": True}], ids=str)
+def test_every_family_exports_with_the_fewest_and_the_most_splits(fields, backward):
+    problem = Problem(heads=4, kv_heads=2, seqlen_q=64, seqlen_k=512, head_dim=64, backward=backward, **fields)
+    for family in families(problem.kind, GPUS["h100"]):
+        every = variants(problem, GPUS["h100"], {"family": family, "block_m": 64, "block_n": 64})
+        for pick in (min, max):
+            variant = pick(every, key=lambda variant: variant.splits)
+            assert b"attn_run" in bundle("attn", variant, problem, NO_KERNELS, NO_KERNELS)["attn.c"]
 
 
 @pytest.mark.slow

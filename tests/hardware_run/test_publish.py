@@ -165,7 +165,7 @@ def test_a_bad_archive_is_refused_and_nothing_is_written(refusal, tmp_path):
     assert snapshot(root) == before
 
 
-def test_any_field_may_be_garbled(tmp_path):
+def test_any_field_may_be_garbled(tmp_path, monkeypatch):
     members = archives._members(made_up(tmp_path, [cell(SHORT, 1.0), cell(ODD, None)], trials=3, rows=1))
     chance, refused = random.Random(0), 0
     for _ in range(400):
@@ -177,11 +177,12 @@ def test_any_field_may_be_garbled(tmp_path):
                 break
             node = node[key]
         node[key] = chance.choice([None, -1, "x", [], {}, [[]], 1e999])
+        garbled = members | {name: json.dumps(whole).encode()}
+        monkeypatch.setattr(archives, "_members", lambda path, garbled=garbled: garbled)
         try:
-            speeds = merged_speeds([archives._parse(members | {name: json.dumps(whole).encode()})])
-        except (archives._Refused, *archives._MISSHAPEN) as error:
+            speeds = merged_speeds([archives.read_archive(tmp_path)])
+        except ArgumentError:
             refused += 1
-            assert "_parse" in str(pytest.ExceptionInfo.from_exception(error).traceback)
         else:
             assert pages.page(speeds, set()) and pages.headline(speeds)
     assert 40 < refused < 360

@@ -24,8 +24,10 @@ from tests.standin import environment
 
 SCRIPT = ROOT / ".ci" / "gpu"
 # What a stock image for a GPU has of flashgen's needs, but with PyTorch for the CPU, and with no CuPy, JAX or Triton.
-STOCK_PACKAGES = """torch==2.13.0 transformers==5.17.0 cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88 hypothesis jinja2
-    matplotlib ml_dtypes numpy pygments pytest pytest-timeout pytest-xdist pyyaml rich tqdm typer""".split()
+STOCK_PACKAGES = (
+    "torch==2.13.0 transformers==5.17.0 cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88 hypothesis jinja2 "
+    "matplotlib ml_dtypes numpy pygments pytest pytest-timeout pytest-xdist pyyaml rich tqdm typer"
+)
 WGMMA_ATTENTION = r"(?s)\A(?=.*\.entry attention_)(?=.*wgmma\.mma_async)"
 PASSING_SANITIZER = 'echo "tool $4"; while [ "$2" != -m ]; do shift; done; exec "$@"'
 
@@ -68,15 +70,18 @@ def trial_families(folder, cache):
 def stock_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
     venv.create(folder, with_pip=True)
-    for packages in STOCK_PACKAGES, ["--no-deps", "optuna", "colorlog", "platformdirs"]:
-        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+    for packages in STOCK_PACKAGES, "--no-deps optuna colorlog platformdirs":
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *packages.split()], check=True)
     return folder / "bin/python"
 
 
 def test_with_no_package_installed_it_says_so_and_leaves_an_archive(tmp_path):
     venv.create(tmp_path / "bare")
     outcomes = {"probe": "tool missing", "headline": "tool missing"}
-    assert rehearse(tmp_path, "headline", python=tmp_path / "bare/bin/python") == (0, outcomes)
+    assert rehearse(tmp_path, "headline", python=tmp_path / "bare/bin/python", settings={"PYTHONPATH": ""}) == (
+        0,
+        outcomes,
+    )
     assert re.fullmatch(r"No module named '\w+', so this stage did not run.*\n", archived(tmp_path, "headline.log"))
 
     real = subprocess.run([sys.executable, SCRIPT, tmp_path], capture_output=True, text=True)
@@ -144,7 +149,7 @@ def test_on_a_stock_image_a_family_that_hangs_costs_seconds_once(stock_python, t
 
     assert rehearse(tmp_path, "headline", **machine) == (1, outcomes)
     waits = {stage: re.findall(r"FAILED.*after (\d+) s", archived(tmp_path, f"{stage}.log")) for stage in LIMITS}
-    assert waits == dict.fromkeys(LIMITS, []) | {"probe": ["10", "10"]}
+    assert waits.pop("probe") == ["10", "10"] and not any(waits.values())
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 """Each peer either computes the very problem or refuses it: on PyTorch's CPU kernels, and on models of the others."""
 
 import contextlib
+import ctypes
 import functools
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -194,6 +196,25 @@ def test_pytorch_reads_what_it_is_lent(dtype, monkeypatch):
     values = np.arange(6).reshape(2, 3).astype(dtype)
     tensor = lanes._lend(Array(values.shape, values.dtype), values.ctypes.data, 0)
     assert (str(tensor.dtype), tensor.float().tolist()) == (f"torch.{values.dtype}", values.astype(float).tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "note"),
+    [("torch-flash", {}, "copy of the pages"), ("fa3", {"head_dim": 576, "value_dim": 512}, "first columns of K")],
+)
+def test_a_lane_says_how_its_keys_differ(name, fields, note, monkeypatch):
+    """On the CPU, with no stream and no graph."""
+    emulated, samples, tensors, compact = staged(Problem(**USUAL | {"kvcache": True, "page_size": 2} | fields))
+    monkeypatch.setitem(sys.modules, MODULES["fa3"], libraries.FLASH_ATTN["fa3"])
+    monkeypatch.setattr(lanes, "CUDA", CPU)
+    monkeypatch.setattr(lanes, "start_pytorch", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    device = SimpleNamespace(synchronize=lambda *stream: None, stopwatch=lambda run, calls, _: run(0, *calls[0]))
+    lane = lanes.peer_lane(device, compact, [[tensor.data_ptr() for tensor in tensors.values()]], PEERS[name], False)
+    ((key, address),) = lane.outputs().items()
+    out = np.frombuffer(ctypes.string_at(address, compact.arrays["o"].nbytes), np.uint8)
+    assert note in lane.note and samples.error_ratio({key: upload(emulated, out)}) <= 1
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_a_damaged_file_of_the_cache_is_a_miss(flashgen, caches, pattern, damage
 
 
 @pytest.mark.filterwarnings("ignore::flashgen.FlashgenWarning")
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", [name for name in DAMAGE if name != "deep inside"])  # it has no inner object
 def test_a_damaged_verdict_is_a_miss(flashgen, caches, damage):
     binary = fill(caches[0])
     DAMAGE[damage](only(caches[0].path, "*.hardware"))

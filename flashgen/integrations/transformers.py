@@ -1,7 +1,6 @@
 """flashgen as an attention implementation of Hugging Face Transformers."""
 
 import functools
-import inspect
 import sys
 import warnings
 from typing import Any
@@ -12,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
 from flashgen.integrations.routing import attention_varlen, attention_with_kvcache
+from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
 from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
 
 __all__ = ["register"]
@@ -19,7 +19,7 @@ __all__ = ["register"]
 NAME = "fgen"  # Transformers takes any name with "flash" in it for a build of flash-attn
 
 # A model forwards every keyword that it was called with, and most mean nothing here. These ask for more than attention
-# over the keys that are given, as does any other that the model's own eager attention takes.
+# over the keys that are given, as does any other that the model's own eager attention reads.
 _UNSERVED = "output_attentions", "head_mask", "alibi_slopes", "block_indices", "block_table", "k_cache", "v_cache"
 
 
@@ -66,7 +66,6 @@ def _attention(
     scaling: float | None = None,
     *,
     is_causal: bool | None = None,
-    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
@@ -78,12 +77,27 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The function of Transformers' attention interface: heads come before tokens in, and after them out.
 
-    As in eager attention, a mask says all there is to say about causality and windows.
+    As in eager attention, the mask says all there is to say about causality and windows, and no mask hides nothing.
+    An argument counts only if the layer's eager attention reads it. Where that is not known, each one counts.
     """
-    refuse_dropout("the model's attention dropout", dropout)
+    eager = eager_inputs(type(module))
+    known = ANYTHING not in eager
+    if known:
+        softcap = softcap if "softcap" in eager else None
+        position_bias = position_bias if "position_bias" in eager else None
+        s_aux = s_aux if "s_aux" in eager else None
+        if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_a_tower
+            cu_seq_lens_q = cu_seq_lens_k = None
+    if "module.sinks" in eager:
+        s_aux = getattr(module, "sinks", None)
+    if scaling is None and "module.head_dim" in eager:
+        scaling = module.head_dim**-0.5
+
+    if getattr(module, "training", True) or "module.training" not in eager:
+        refuse_dropout("the model's attention dropout", dropout)
     refuse_gradient("position_bias", position_bias)
     refuse_gradient("attention_mask", attention_mask)
-    for name in (*_UNSERVED, *_eager_keywords(type(module).__module__)):
+    for name in (*_UNSERVED, *eager):
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
 
@@ -91,8 +105,13 @@ def _attention(
     if q.shape[0] != k.shape[0]:  # learned queries or keys are shared by the batch
         q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
     if attention_mask is None:
-        window = (sliding_window - 1,) * 2 if isinstance(sliding_window, int) else sliding_window
-        pattern = Pattern(getattr(module, "is_causal", False) if is_causal is None else is_causal, window)
+        if not known and others.get("sliding_window") is not None:
+            raise ArgumentError(
+                f"sliding_window comes with no mask, and {type(module).__name__} has no eager_attention_forward that "
+                "shows whether it applies: pass a mask, as from create_sliding_window_causal_mask"
+            )
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        pattern = Pattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
     else:
         plain = position_bias is None and cu_seq_lens_q is None and not needs_gradient(q, k, v, s_aux)
         pattern = _pattern(attention_mask, q, k, plain)
@@ -114,12 +133,6 @@ def _attention(
         )
         return out.unflatten(0, q.shape[:2]), None
     return attend(q, k, v, mask=_combined(pattern, position_bias, q), **options), None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _eager_keywords(model: str) -> tuple[str, ...]:
-    eager = getattr(sys.modules.get(model), "eager_attention_forward", None)
-    return () if eager is None else tuple(inspect.signature(eager).parameters)
 
 
 def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> Pattern:

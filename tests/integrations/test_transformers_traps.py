@@ -134,14 +134,6 @@ def test_a_mask_is_not_built_to_be_inspected_or_moved():
     assert moved.pattern.visible.is_meta
 
 
-def test_without_a_mask_the_keywords_decide():
-    distance = torch.arange(2, 7)[None, None, :, None] - torch.arange(7)
-    assert_attends_under(None, distance >= 0, use_cache=True, num_items_in_batch=3, output_attentions=False)
-    assert_attends_under(None, distance < 99, is_causal=False)
-    assert_attends_under(None, (distance >= 0) & (distance < 3), sliding_window=3)
-    assert_attends_under(None, (distance >= 0) & (distance <= 3), sliding_window=(3, 0))
-
-
 @pytest.mark.parametrize("name", ["bloom", "mpt"])
 def test_a_model_with_its_own_attention_says_so_and_stays_right(name, calls):
     with pytest.warns(FlashgenWarning, match=f"no effect on {name}"):

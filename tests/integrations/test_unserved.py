@@ -24,8 +24,8 @@ class Layer(torch.nn.Module):
     """Of a model whose source file this one stands for."""
 
 
-def eager_attention_forward(module, query, key, value, attention_mask, sinks=None, **kwargs):
-    raise NotImplementedError
+def eager_attention_forward(module, query, key, value, attention_mask, sinks=None, sliding_window=None, **kwargs):
+    raise NotImplementedError(sinks, sliding_window)
 
 
 def in_a_layer(q, k, v, mask=None, **keywords):
@@ -110,12 +110,18 @@ CASES = {
     "a gradient for `attention_mask`": {"attention_mask": call(None, ones(2, 1, 2, 2, learned=True))},
     "`output_attentions`": {"output_attentions": lambda _: tiny("llama")(tokens(), output_attentions=True)},
     ", ".join(f"`{name}`" for name in KEYWORDS): {name: call(**{name: ones(2)}) for name in KEYWORDS},
-    "any other keyword that the model's eager attention takes, such as per-token `sinks`": {
-        "sinks": call(sinks=ones(2, 2, 2, 1))
+    "any other keyword that the model's eager attention reads, such as per-token `sinks`": {
+        "sinks": call(sinks=ones(2, 2, 2, 1)),
+        "sliding_window": call(sliding_window=2),
+    },
+    "`sliding_window` with no mask, from a layer whose eager attention is not known": {
+        "sliding_window comes with no mask": lambda _: transformers.AttentionInterface()[NAME](
+            torch.nn.Module(), ones(), ones(), ones(), None, sliding_window=2
+        )
     },
     "`cu_seq_lens_q` with cached keys, or across two lengths": {
         "cu_seq_lens_q": lambda _: in_a_layer(
-            ones(2, 2, 1, 16), ones(), ones(), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
+            ones(2, 2, 1, 16), ones(), ones(), ones(2, 1, 1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
         )
     },
     "continuous batching": {f"{NAME} is not supported for continuous batching": continuous_batching},

@@ -60,7 +60,7 @@ def _attempt(
 ) -> Finding:
     """The job's finding, or `failure` with the reason why there is none."""
     try:
-        finding = worker.run(seconds, job, *arguments)
+        finding = worker.run_retrying(seconds, job, *arguments)
     except FlashgenError as error:
         finding = dataclasses.replace(failure, detail=str(error))
     if finding.status == "failed":

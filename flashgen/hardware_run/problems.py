@@ -69,7 +69,7 @@ class Problems:
         return [problem for problem in problems if not suites.obstacle(problem, self._gpu)]
 
     def to_tune(self) -> list[Problem]:
-        """Those that the goals concern come first, because a run of the usual length reaches only about ten."""
+        """Those that the goals concern come first, because a run of the usual length reaches only a few."""
         first = [] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in FIRST_TO_TUNE]
         names = "decode", "models", "video", "standard", "backward"
         later = (problem for name in names for problem in self.suite(name).problems)

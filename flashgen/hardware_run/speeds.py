@@ -24,7 +24,7 @@ from flashgen.runtime.selection import look_up
 from flashgen.tuning.compiling import compile_threads
 
 # The trials should run out first. The seconds bound a search on a host with few cores.
-HEADLINE_PLAN = tuning.Plan(trials=40, seconds=18)
+HEADLINE_PLAN = tuning.Plan(trials=32, seconds=18)
 TUNE_PLAN = tuning.Plan(trials=24, seconds=12)
 AROUND_BUDGET_SECONDS = 10  # for one problem's defaults, final race and full gate, and for timing it beside the peers
 HEADLINE_PEERS = "cudnn", "torch-flash"

@@ -48,6 +48,12 @@ def test_each_peer_is_timed_or_shown_as_what_it_is(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_peer_that_leaves_the_driver_with_an_error_costs_only_its_entry_even_on_an_exclusive_gpu():
+    (cell,) = json.loads(bench(*SMALL, "--seqlen", "10", "--peers", "fa2,fa3", "--json", exclusive=True))["cells"]
+    assert [entry["status"] for entry in cell["entries"].values()] == ["ok", "ok", "crashed"]
+    assert "CUDA_ERROR_UNKNOWN" in cell["entries"]["fa3"]["reason"] and cell["ratio"]
+
+
 @pytest.mark.slow
 def test_a_crash_in_the_race_costs_only_that_peer_and_one_that_keeps_crashing_is_dropped():
     cells = json.loads(bench(*SMALL, "--batch", "1,2", "--seqlen", "8,6", "--peers", "fa2,fa3", "--json"))["cells"]

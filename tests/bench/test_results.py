@@ -8,7 +8,7 @@ import pytest
 
 from flashgen.bench import Cell, Entry, Report, samples, suite_for
 from flashgen.bench.plot import draw
-from flashgen.bench.results import cell_from_json
+from flashgen.bench.results import cell_from_json, report_from_json
 from flashgen.checking.compact import Compact
 from flashgen.checking.workload import Workload
 from flashgen.cli.bench import print_report
@@ -74,6 +74,7 @@ def test_each_target_stands_beside_its_measured_figure(capsys):
     assert [target.geometric_mean for target in report.targets()] == pytest.approx([0.9, 1.1, 0.75, 1.5])
     assert [(target.met, target.problems) for target in report.targets()] == [(1, 1), (0, 1), (0, 1), (1, 1)]
     assert report.to_json()["cells"][3]["over_bf16"] == 1.5
+    assert report_from_json(json.loads(json.dumps(report.to_json()))) == report
     print_report(report)
     table = capsys.readouterr().out
     expected = "900 90%", "over no mask", "over bf16", "The target for an H100 is 1.40", "because it is too large"

@@ -84,7 +84,6 @@ def test_a_gpu_that_differs_from_the_emulator_is_named_by_its_first_form(tmp_pat
         return dataclasses.replace(compile_source(source, target), cubin=cubin)
 
     probes.PROBLEMS, probes.compile_source = [SMALL], compile_unfaithfully
-    probes.pytorch.SCENARIOS.clear()
     status, out, err = doctor("--report", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     form, family = (finding for finding in report["findings"] if finding["status"] == "failed")
@@ -92,6 +91,7 @@ def test_a_gpu_that_differs_from_the_emulator_is_named_by_its_first_form(tmp_pat
     assert report["first_failure"] == form["name"] and form["name"] in err.splitlines()[-1]
     assert form["error_ratio"] > 1 and family["error_ratio"] > 1 and form["name"] in form["source"]
     assert re.search(r"FAILED  ldmatrix.*word 0 of thread 0 .* on the emulator", out)
+    assert out.count("the probe `mma family` failed") == len(probes.pytorch.SCENARIOS)
 
 
 @pytest.mark.parametrize(("fault", "words"), [("crash", "bounds"), ("hang", "taken to hang")])

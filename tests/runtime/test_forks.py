@@ -42,6 +42,7 @@ def first_call():
 def outcome_in_a_child():
     if not (child := os.fork()):
         signal.alarm(60)
+        os.environ["FLASHGEN_CACHE"] += "/children"  # or the parent would find its work done
         try:
             call()
             os._exit(0)

@@ -68,7 +68,8 @@ def _sine_error(a: Vector, exact: Vector) -> Vector:
 
 
 def _rsqrt(a: Vector) -> Vector:
-    return 1 / np.sqrt(a)
+    inverse: Vector = 1 / np.sqrt(a)
+    return inverse
 
 
 def _fast_quotient(a: Vector, b: Vector) -> Vector:

@@ -22,6 +22,7 @@ from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
 from flashgen.runtime.signature import BACKWARD, Function, Signature, describe
 from flashgen.runtime.validation import check_sm_margin, check_workspace
+from flashgen.scalars import shown
 
 MAX_PLANS = 1024  # decoding over a growing tensor makes a new one for each length
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
@@ -69,7 +70,11 @@ class Dispatcher(ABC):
         """An argument that is None counts as left out."""
         if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
             return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
-        request, return_lse = Request(arguments), bool(arguments.get("return_lse"))
+        try:
+            return_lse = bool(arguments.get("return_lse"))
+        except (RuntimeError, ValueError):  # an array is neither true nor false
+            raise ArgumentError(f"return_lse is {shown(arguments['return_lse'])}: pass True or False") from None
+        request = Request(arguments)
         run = run_on_host if request.gpu is None else run_on_gpu
         results = run(self.plan(request), request, arguments, return_lse)
         if self.function is BACKWARD:

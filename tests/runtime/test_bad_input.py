@@ -77,6 +77,7 @@ CASES = {
     "window is tensor": {"window": (torch.tensor(1.5), 0)},
     "scale is an array whose value cannot be read": {"scale": torch.tensor(0.5, device="meta")},
     r"causal is <Tensor of shape \(2, 2, 64, 64\)>.*mask=": {"causal": torch.ones(2, 2, 64, 64, dtype=bool)},
+    "return_lse is <ndarray": {"return_lse": Q},
     "causal is 'yes'": {"causal": "yes"},
     "layout is 'sbhd'": {"layout": "sbhd"},
     r"layout is \[": {"layout": ["bshd"]},

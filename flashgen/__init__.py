@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from flashgen.errors import FlashgenError, FlashgenWarning
+from flashgen.forks import fork_guard
 from flashgen.problem import Problem
 from flashgen.version import __version__
 
@@ -44,6 +45,7 @@ _HOMES = {
 }
 
 
+@fork_guard()
 def __getattr__(name: str) -> Any:
     if name == "integrations":
         return importlib.import_module("flashgen.integrations")

@@ -13,5 +13,5 @@ SWITCH_WORDS = {
 def switch(name: str, *, default: bool) -> bool:
     value = os.environ.get(name, "").strip().lower()
     if value and value not in SWITCH_WORDS:
-        raise ArgumentError(f"{name} is {value!r}: set it to 1 or 0")
+        raise ArgumentError(f"{name} is {value[:40]!r}: set it to 1 or 0")
     return SWITCH_WORDS.get(value, default)

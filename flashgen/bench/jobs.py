@@ -59,7 +59,7 @@ class _Arena:
         variant = self.contest.choice.variant if self.contest.choice and name == FLASHGEN else None
         ratio = self._samples.error_ratio(self.lanes[name].outputs(), variant)
         if ratio <= (1 if name == FLASHGEN else PEER_SLACK):
-            return Entry("ok", error_ratio=round(ratio, 3))
+            return Entry("ok", self.lanes[name].note, error_ratio=round(ratio, 3))
         size = "not finite" if math.isinf(ratio) else f"{ratio:.3g} times the tolerance"
         return Entry("wrong", f"a sampled row's error is {size}")
 

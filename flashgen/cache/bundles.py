@@ -20,6 +20,7 @@ from flashgen.cache.merging import Tally, merge
 from flashgen.errors import ArgumentError, CacheError
 from flashgen.gpus import GIB, MIB, Gpu
 from flashgen.reading import PastLimit, parse_json
+from flashgen.scalars import shown
 from flashgen.version import __version__
 
 FORMAT = 1
@@ -146,7 +147,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
     entries = _without_top_folder(_entries(archive))
     if MANIFEST not in entries:
         inner = [name for name in entries if name.endswith(".zip")]
-        remedy = f"unzip it, and import {inner[0]!r}" if inner else "make a bundle with `flashgen cache export`"
+        remedy = f"unzip it, and import {shown(inner[0])}" if inner else "make a bundle with `flashgen cache export`"
         raise _Refused(f"has no {MANIFEST}: {remedy}")
     left = max_bytes
 
@@ -164,9 +165,11 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
     sums = _checksums(read(MANIFEST))
     for name in entries.keys() - {MANIFEST}:
         if layout.part_of(name) is None:
-            raise _Refused(f"holds {name!r}, which is no file of a cache: make a bundle with `flashgen cache export`")
+            raise _Refused(
+                f"holds {shown(name)}, which is no file of a cache: make a bundle with `flashgen cache export`"
+            )
     if unmatched := (entries.keys() - {MANIFEST}) ^ sums.keys():
-        raise _damaged(f"its files and its manifest differ in {min(unmatched)!r}")
+        raise _damaged(f"its files and its manifest differ in {shown(min(unmatched))}")
     for name, expected in sums.items():
         data = read(name)
         if binaries.checksum(data) != expected:
@@ -196,14 +199,16 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         name = name.removeprefix("./")
         steps = name.removesuffix("/").split("/")
         if {"", ".", ".."} & set(steps) or {":", "\0"} & set(name):
-            raise _Refused(f"has the path {name!r}, which leads outside the cache: do not trust it")
+            raise _Refused(f"has the path {shown(name)}, which leads outside the cache: do not trust it")
         if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
-            raise _Refused(f"holds {name!r} as a link or a device, and not as a file: do not trust it")
+            raise _Refused(f"holds {shown(name)} as a link or a device, and not as a file: do not trust it")
         if name.lower() in seen:
-            raise _Refused(f"holds {name!r} twice: do not trust it")
+            raise _Refused(f"holds {shown(name)} twice: do not trust it")
         # The other methods' decoders take no limit on what they produce.
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
-            raise _Refused(f"holds {name!r} encrypted, or compressed by a method other than deflate: export it again")
+            raise _Refused(
+                f"holds {shown(name)} encrypted, or compressed by a method other than deflate: export it again"
+            )
         seen.add(name.lower())
         if not (name.endswith("/") or _LITTER.search(name)):
             entries[name] = entry

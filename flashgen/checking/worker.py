@@ -174,6 +174,7 @@ def serve() -> None:
         requests.put(request)
 
     threading.Thread(target=_receive, args=(os.fdopen(os.dup(0), "rb"), deliver), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
         device = _same_device(*requests.get())
         device.free(device.allocate(1))  # a full or exclusive GPU fails here, before any kernel can be blamed
@@ -187,6 +188,13 @@ def serve() -> None:
         _send(replies, KernelError(f"the driver refused the kernel ({error})"))
     except FlashgenError as error:
         _send(replies, error)
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A process that the parent forked keeps the pipe open after the parent's death."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(0)
 
 
 def _same_device(name: str, serial: str) -> Device:

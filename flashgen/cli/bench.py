@@ -9,6 +9,7 @@ import typer
 
 from flashgen.cache import Cache
 from flashgen.cli import parsing
+from flashgen.cli.backups import Output
 from flashgen.cli.options import (
     CacheOption,
     DeviceOption,
@@ -18,9 +19,10 @@ from flashgen.cli.options import (
     machine_device,
     with_problem_options,
 )
-from flashgen.cli.output import note, print_json, print_table, write_file
+from flashgen.cli.output import note, print_json, print_table
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, KernelError
+from flashgen.scalars import shown
 
 if TYPE_CHECKING:  # the package is imported late, so that no other command pays for it
     from flashgen.bench import Cell, Report
@@ -93,7 +95,7 @@ def bench(
             if report.cells:
                 print_json(report.to_json()) if json else print_report(report)
                 if plot and kind:
-                    write_file(plot, draw(report, kind))
+                    Output(plot, store).write(draw(report, kind))
     if failed := sum(cell.entries[FLASHGEN].status != "ok" for cell in report.cells):
         raise KernelError(f"flashgen has no time for {failed} of {len(problems)} problems: the results say why")
 
@@ -103,7 +105,7 @@ def _peers(text: str | None) -> list[str]:
 
     names = list(PEERS) if text is None else parsing.items(text.lower())
     if names != ["none"] and not set(names) <= set(PEERS):
-        raise ArgumentError(f"--peers is {text!r}: list some of {', '.join(PEERS)}, or say none")
+        raise ArgumentError(f"--peers is {shown(text)}: list some of {', '.join(PEERS)}, or say none")
     return [name for name in PEERS if name in names]
 
 
@@ -134,7 +136,8 @@ def print_report(report: "Report") -> None:
     if any(cell.origin in ("default", "estimated") for cell in report.cells):
         print("A default or estimated kernel was not chosen by timing on this GPU: `flashgen tune` may find a faster.")
     entries = (item for cell in report.cells for item in cell.entries.items())
-    for line in dict.fromkeys(f"{name} {e.status}: {e.reason}" for name, e in entries if e.status != "ok"):
+    notes = (f"{name} {'*' if e.time_ms else e.status}: {e.reason}" for name, e in entries if e.reason)
+    for line in dict.fromkeys(notes):
         print(line)
     for problem, why in report.left_out.items():
         print(f"Left out, because {why}: {problem}")
@@ -148,7 +151,7 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
         if not entry.time_ms:
             return entry.status
         share = f" {report.bandwidth_share(cell, name):.0%}" if cell.problem.kvcache else ""
-        return f"{entry.time_ms:<7.4g} {cell.rate(name):.4g}{share}"
+        return f"{entry.time_ms:<7.4g} {cell.rate(name):.4g}{share}{' *' if entry.reason else ''}"
 
     def times(ratio: float | None) -> str:
         return f"{ratio:.2f}" if ratio else ""

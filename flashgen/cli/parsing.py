@@ -4,6 +4,7 @@ import re
 
 from flashgen.errors import ArgumentError
 from flashgen.problem import Window, parse_softcap
+from flashgen.scalars import shown
 from flashgen.settings import SWITCH_WORDS
 
 _MULTIPLES = {"": 1, "k": 2**10, "m": 2**20}
@@ -22,9 +23,9 @@ def size(option: str, text: str) -> int:
     match = _QUANTITY.fullmatch(text.lower().replace("_", ""))
     value = float(match[1]) * _MULTIPLES[match[2]] if match and match[2] in _MULTIPLES else 0.0
     if re.fullmatch(r"0\d\d", text):
-        raise ArgumentError(f"{option} has the item {text!r}: commas separate values, so write 4096 and not 4,096")
+        raise ArgumentError(f"{option} has the item {shown(text)}: commas separate values, so write 4096 and not 4,096")
     if value < 1 or not value.is_integer():
-        raise ArgumentError(f"{option} is {text!r}: it must be a whole number of 1 or more, such as 64 or 8k")
+        raise ArgumentError(f"{option} is {shown(text)}: it must be a whole number of 1 or more, such as 64 or 8k")
     return int(value)
 
 
@@ -47,7 +48,7 @@ def window(option: str, text: str) -> Window | None:
         return side(left.strip()), side(right.strip())
     except ArgumentError:
         raise ArgumentError(
-            f"{option} has {text!r}: give the keys in it, such as 4096 or 4k, or LEFT:RIGHT with -1 for no limit"
+            f"{option} has {shown(text)}: give the keys in it, such as 4096 or 4k, or LEFT:RIGHT with -1 for no limit"
         ) from None
 
 
@@ -55,20 +56,20 @@ def softcap(option: str, text: str) -> float:
     try:
         value = 0.0 if text.lower() in _OFF else float(text)
     except ValueError:
-        raise ArgumentError(f"{option} is {text!r}: it must be a number, such as 50") from None
+        raise ArgumentError(f"{option} is {shown(text)}: it must be a number, such as 50") from None
     return parse_softcap(value)
 
 
 def mask(option: str, text: str) -> str | None:
     if text.lower() not in ("bool", "bias", *_OFF):
-        raise ArgumentError(f"{option} is {text!r}: use bool, bias or none")
+        raise ArgumentError(f"{option} is {shown(text)}: use bool, bias or none")
     return None if text.lower() in _OFF else text.lower()
 
 
 def seconds(option: str, text: str) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _SECONDS or not float(match[1]):
-        raise ArgumentError(f"{option} is {text!r}: give a time such as 90s, 5m or 1h")
+        raise ArgumentError(f"{option} is {shown(text)}: give a time such as 90s, 5m or 1h")
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -78,7 +79,7 @@ def pins(settings: list[str] | None) -> dict[str, object]:
     for setting in (item for text in settings or () for item in items(text)):
         knob, equals, value = (part.strip().lower() for part in setting.partition("="))
         if not (knob and equals and value):
-            raise ArgumentError(f"--set is {setting!r}: write knob=value, such as block_m=64")
+            raise ArgumentError(f"--set is {shown(setting)}: write knob=value, such as block_m=64")
         knobs[knob.replace("-", "_")] = (
             int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else SWITCH_WORDS.get(value, value)
         )

@@ -15,6 +15,7 @@ from flashgen.export.symbols import HUGE
 from flashgen.kernels import Variant
 from flashgen.launch import SCRATCH_ALIGNMENT
 from flashgen.problem import ITEMSIZE, Problem
+from flashgen.scalars import shown
 from flashgen.version import __version__
 
 MAX_NAME = 64
@@ -30,10 +31,12 @@ all clean debug dl edit_cache general help install optimized package package_sou
 def check_name(name: str) -> None:
     remedy = "give a name such as my_attn"
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name in _KEYWORDS.split():
-        raise ArgumentError(f"--name is {name!r}, and it must be a C identifier that starts with a letter: {remedy}")
+        raise ArgumentError(
+            f"--name is {shown(name)}, and it must be a C identifier that starts with a letter: {remedy}"
+        )
     if len(name) > MAX_NAME or name in _TAKEN.split():
         why = f"is longer than {MAX_NAME}" if len(name) > MAX_NAME else "is taken by a system header or by CMake"
-        raise ArgumentError(f"--name is {name!r}, which {why}: {remedy}")
+        raise ArgumentError(f"--name is {shown(name)}, which {why}: {remedy}")
 
 
 def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies: Binary) -> dict[str, bytes]:

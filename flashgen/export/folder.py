@@ -1,6 +1,7 @@
 """Writing an export without losing anyone's work. NAME.flashgen.json lists the checksum of each file as written."""
 
 import contextlib
+import errno
 import json
 import uuid
 from collections.abc import Collection, Mapping
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from flashgen.cache.binaries import checksum
-from flashgen.errors import ArgumentError
+from flashgen.errors import ArgumentError, FlashgenError
 from flashgen.problem import Problem
+from flashgen.reading import parse_json, read_bytes
 
 _SUFFIX = ".flashgen.json"
 _SHARED = "CMakeLists.txt"  # by every export in the folder
@@ -58,7 +60,8 @@ class Folder:
             for name, draft in drafts.items():
                 draft.replace(self._path / name)
         except OSError as error:
-            raise ArgumentError(f"cannot write to {self._path} ({error.strerror}): name a writable folder") from None
+            kind = FlashgenError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else ArgumentError
+            raise kind(f"cannot write to {self._path} ({error.strerror}): name a writable folder") from None
         finally:
             for draft in drafts.values():
                 with contextlib.suppress(OSError):
@@ -77,7 +80,7 @@ class Folder:
 def exported_for(source: Path) -> tuple[Problem, dict[str, object]] | None:
     """The problem and the config of the export that a .cu file is part of."""
     try:
-        about = json.loads(source.with_suffix(_SUFFIX).read_bytes())
+        about = parse_json(read_bytes(source.with_suffix(_SUFFIX)))
         return Problem(**about["problem"]), dict(about["config"])
     except (OSError, ValueError, TypeError, KeyError, ArgumentError):
         return None
@@ -96,6 +99,6 @@ def _holds(path: Path, checksums: Collection[object]) -> bool:
 
 def _checksums(manifest: Path) -> dict[str, object] | None:
     try:
-        return dict(json.loads(manifest.read_bytes())["sha256"])
+        return dict(parse_json(read_bytes(manifest))["sha256"])
     except (OSError, ValueError, TypeError, KeyError):
         return None

@@ -4,7 +4,10 @@ import importlib
 import importlib.util
 from typing import Any
 
+from flashgen.forks import fork_guard
 
+
+@fork_guard()
 def __getattr__(name: str) -> Any:
     """A module, or one of the drop-in functions."""
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):

@@ -1,5 +1,6 @@
 """What the drop-in functions share: their refusals, and the choice of flashgen's call."""
 
+import math
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,13 @@ Tensor: TypeAlias = torch.Tensor
 def refuse_dropout(name: str, probability: float) -> None:
     if probability != 0:
         raise ArgumentError(f"{name} is {probability}, and flashgen has no attention dropout: set it to 0")
+
+
+def truth(name: str, value: Any) -> bool:
+    """`bool(value)`, with a clear error for a mask that was passed in the place of a flag."""
+    if not isinstance(value, bool) and math.prod(getattr(value, "shape", ())) != 1:
+        raise ArgumentError(f"{name} is an array of shape {tuple(value.shape)}: pass True or False")
+    return bool(value)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, attend, refuse_dropout, refuse_gradient
+from flashgen.integrations.common import Tensor, attend, refuse_dropout, refuse_gradient, truth
 from flashgen.integrations.flash_attn_cache import Cache
 from flashgen.integrations.routing import attention_varlen
+from flashgen.scalars import shown
 
 __all__ = [
     "flash_attn_func",
@@ -189,10 +190,10 @@ def _options(
 ) -> dict[str, Any]:
     refuse_gradient("alibi_slopes", slopes)
     if not isinstance(window, (tuple, list)) or len(window) != 2 or any(side is None for side in window):
-        raise ArgumentError(f"window_size is {window!r}: pass (left, right), with -1 for no limit")
+        raise ArgumentError(f"window_size is {shown(window)}: pass (left, right), with -1 for no limit")
     return {
         "scale": scale,
-        "causal": bool(causal),
+        "causal": truth("causal", causal),
         "window": tuple(max(side, -1) for side in window),  # any negative side is no limit
         "softcap": softcap,
         "alibi_slopes": slopes,

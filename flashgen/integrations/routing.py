@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from flashgen import runtime
+from flashgen.forks import fork_guard
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.functions import DISPATCHERS
 
@@ -38,9 +39,16 @@ def _call(name: str, arguments: dict[str, Any]) -> Any:
         except PyTorchRequired:  # nothing has run yet
             pass
 
+    if not torch.compiler.is_dynamo_compiling():
+        _import_ops()
     from flashgen.integrations.torch.calls import call_with_pytorch
 
     return call_with_pytorch(name, arguments)
+
+
+@fork_guard()
+def _import_ops() -> None:
+    importlib.import_module("flashgen.integrations.torch.calls")
 
 
 def _in_place_of(declared: Declared) -> Callable[[Callable[..., Any]], Declared]:
@@ -73,4 +81,4 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, **
 def warmup(problems: Any, **options: Any) -> None:
     runtime.warmup(problems, **options)
     if "torch.library" in sys.modules:  # or the first call under autocast or autograd would import it
-        importlib.import_module("flashgen.integrations.torch.calls")
+        _import_ops()

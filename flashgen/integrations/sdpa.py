@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, attend, autocast, refuse_dropout, refuse_gradient
+from flashgen.integrations.common import Tensor, attend, autocast, refuse_dropout, refuse_gradient, truth
 from flashgen.problem import Causal
 
 __all__ = ["scaled_dot_product_attention"]
@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
     q, k, v = _checked(query=query, key=key, value=value)
-    causal: Causal = "top_left" if is_causal else False
+    causal: Causal = "top_left" if truth("is_causal", is_causal) else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set
         causal, attn_mask = _alignment(attn_mask, is_causal, q, k), None
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from flashgen.cache import Cache, Winner
 from flashgen.devices import default_device_name, open_device
 from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
 from flashgen.problem import Problem
 from flashgen.tuning.fleet import Fleet, Job
 from flashgen.tuning.plan import DEFAULT_TRIALS, Plan, checked_plan
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 
+@fork_guard()
 def tune(
     problem: Problem,
     *,

@@ -16,10 +16,14 @@ from tests.standin import on_standin
 from tests.tuning.faults import live_processes, wait_for
 
 UNGUARDED_SCRIPT = """
+import os, sys
 from flashgen.checking import Worker
 from tests.checking.test_worker import identify, sleep
 worker = Worker("emu:t4")
-print(worker.run(60, identify)[0], flush=True)
+pid = worker.run(60, identify)[0]
+if not os.fork():  # a data loader, say, which holds the worker's pipe until its own input ends
+    os._exit(len(sys.stdin.read()))
+print(pid, flush=True)
 worker.run(600, sleep)
 """
 
@@ -91,8 +95,10 @@ def test_a_hanging_child_ends_when_its_parent_is_killed(tmp_path, pytestconfig):
     script = tmp_path / "script.py"  # with no __main__ guard, which multiprocessing would need
     script.write_text(UNGUARDED_SCRIPT)
     variables = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=variables) as parent:
+    with subprocess.Popen(
+        [sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables
+    ) as parent:
         pid = int(parent.stdout.readline())
         assert live_processes()[pid] == parent.pid
         parent.kill()
-    assert wait_for(lambda: pid not in live_processes(), 20)
+        assert wait_for(lambda: pid not in live_processes(), 20)

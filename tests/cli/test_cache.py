@@ -20,7 +20,6 @@ from tests.standin import environment
 # Every Python process of the image starts with this, the one that checks kernels too. Modes do not bind root.
 READ_ONLY_WITH_NO_COMPILER = """
 import errno, os, sys
-from cuda.bindings import nvrtc
 
 def refuse_writes(event, details):
     writes = event == "os.mkdir" or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
@@ -29,7 +28,7 @@ def refuse_writes(event, details):
 
 sys.dont_write_bytecode = True
 sys.addaudithook(refuse_writes)
-nvrtc.nvrtcCreateProgram = lambda *given: os._exit(99)
+sys.addaudithook(lambda event, details: event == "ctypes.dlsym" and details[1] == "nvrtcCreateProgram" and os._exit(99))
 """
 DECODE = """
 import numpy as np, flashgen

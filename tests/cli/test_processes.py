@@ -17,10 +17,10 @@ from tests.standin import environment
 FLASHGEN = [sys.executable, "-m", "flashgen"]
 
 LOAD = """
-import json, subprocess, sys
+import json, os, subprocess, sys
 import ml_dtypes, numpy as np
-from cuda.bindings import nvrtc
-nvrtc.nvrtcCreateProgram = subprocess.Popen = None  # any compile or check would now raise
+sys.addaudithook(lambda event, details: event == "ctypes.dlsym" and details[1] == "nvrtcCreateProgram" and os._exit(99))
+subprocess.Popen = None  # any compile or check would now fail
 import flashgen
 problem = flashgen.Problem(heads=32, kv_heads=8, seqlen_q=8192, head_dim=128, dtype="bf16", causal=True)
 kernel = flashgen.load(problem, device="emu:a100")

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+from flashgen import integrations
 from flashgen.errors import ArgumentError
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 
@@ -147,3 +148,11 @@ def test_autocast():
 def test_bad_input(change, message):
     with pytest.raises(ArgumentError, match=message):
         sdpa(**dict.fromkeys(("query", "key", "value"), torch.ones(1, 4, 5, 16)) | change)
+
+
+def test_a_mask_in_the_place_of_the_causal_flag_is_named():
+    x, mask = torch.zeros(1, 2, 2, 16), torch.ones(2, 2, dtype=torch.bool)
+    with pytest.raises(ArgumentError, match=r"is_causal is an array of shape \(2, 2\): pass True or False"):
+        integrations.scaled_dot_product_attention(x, x, x, is_causal=mask)
+    with pytest.raises(ArgumentError, match=r"causal is an array of shape \(2, 2\)"):
+        integrations.flash_attn_func(x, x, x, causal=mask)

@@ -63,6 +63,38 @@ print("afterwards", outcome_in_a_child())
 """
 
 
+FORK_DURING_IMPORT = """
+import os, signal, sys, threading
+import flashgen
+
+importing = threading.Event()
+
+def pause(frame, event, argument):
+    if frame.f_globals.get("__name__") == "flashgen.runtime":
+        importing.set()
+        threading.Event().wait()
+
+threading.Thread(target=lambda: (sys.setprofile(pause), flashgen.attention), daemon=True).start()
+importing.wait()
+if not os.fork():
+    signal.alarm(30)
+    try:
+        flashgen.attention
+    except flashgen.FlashgenError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+os._exit(0)
+"""
+
+
+def test_during_the_import_that_a_first_call_makes():
+    assert (
+        "was forked"
+        in subprocess.run([sys.executable, "-c", FORK_DURING_IMPORT], capture_output=True, text=True).stdout
+    )
+
+
 def outcomes(call, step, variables):
     command = [sys.executable, "-c", FORK_EVERYWHERE, call, step]
     child = subprocess.run(command, env=variables, capture_output=True, text=True)

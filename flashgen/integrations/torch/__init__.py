@@ -6,6 +6,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from flashgen.forks import fork_guard
 from flashgen.integrations.torch import autograd as autograd
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["scaled_dot_product_attention"]
 
 
+@fork_guard()
 def __getattr__(name: str) -> Any:
     """The drop-in builds on this package, so it is imported after it."""
     if name not in __all__:

@@ -118,6 +118,8 @@ def _attention(
     if pattern.keys is not None:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]
     if (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and not _is_a_tower(module, attention_mask, pattern):
+        if pattern.causal and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            raise ArgumentError("cu_seq_lens_q cannot describe both an encoder and its decoder: pad the batch instead")
         _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
         pattern = pattern._replace(offsets_q=cu_seq_lens_q, offsets_k=cu_seq_lens_k, longest=max_length_q)
 

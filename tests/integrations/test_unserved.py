@@ -124,6 +124,11 @@ CASES = {
             ones(2, 2, 1, 16), ones(), ones(), ones(2, 1, 1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
         )
     },
+    "`cu_seq_lens_q` in the decoder of an encoder-decoder model": {
+        "an encoder and its decoder": lambda _: tiny("bart").model.decoder(
+            tokens(1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
+        )
+    },
     "continuous batching": {f"{NAME} is not supported for continuous batching": continuous_batching},
 }
 ROWS = [line.split(" | ") for line in PAGE.read_text().split("## What is not served")[1].splitlines() if "|" in line][

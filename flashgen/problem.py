@@ -84,7 +84,7 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-class ProblemClass(NamedTuple):
+class AttentionSpec(NamedTuple):
     """The problems that one kernel serves. Both causal alignments are one class, and so are all windows and caps."""
 
     dtype: str
@@ -242,8 +242,8 @@ class Problem:
             raise ArgumentError(f"a head dim of {dim} has no backward pass: the most is {MAX_BACKWARD_DIM}")
 
     @property
-    def kind(self) -> ProblemClass:
-        return ProblemClass(
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(
             self.dtype,
             self.head_dim,
             bool(self.causal),

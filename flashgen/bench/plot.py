@@ -55,7 +55,7 @@ def draw(report: Report, kind: str) -> bytes:
 
 def _panels(cells: list[Cell]) -> list[list[Cell]]:
     """One for each class of problem. Head dims that have a single cell share theirs, and so do all models' layers."""
-    kinds = [cell.problem.kind._replace(group=1) for cell in cells]
+    kinds = [cell.problem.spec._replace(group=1) for cell in cells]
     panels: dict[object, list[Cell]] = defaultdict(list)
     for kind, cell in zip(kinds, cells, strict=True):
         shared = kind if kinds.count(kind) > 1 else kind._replace(head_dim=0, value_dim=0)

@@ -145,10 +145,10 @@ class Cache:
         each size, nearest first, and then estimates of the bucket itself."""
         ranked = []
         # No class has an underscore in its name, so the pattern does not reach the classes with more features.
-        for _, winner in self.winners(f"{gpu.model}/{problem.kind}_*"):
+        for _, winner in self.winners(f"{gpu.model}/{problem.spec}_*"):
             steps = [abs(math.log2(a / b)) for a, b in zip(problem.bucket, winner.problem.bucket, strict=True)]
             near = max(steps) <= (1 if winner.origin == "measured" else 0)
-            if near and (winner.problem.kind, winner.gpu.model) == (problem.kind, gpu.model):
+            if near and (winner.problem.spec, winner.gpu.model) == (problem.spec, gpu.model):
                 ranked.append(((winner.origin != "measured", sum(steps)), winner))
         return [winner for _, winner in sorted(ranked, key=lambda entry: entry[0])]
 
@@ -171,7 +171,7 @@ class Cache:
         sizes = f"b{problem.batch}-h{problem.heads}-q{problem.seqlen_q}-k{problem.seqlen_k}"
         alignment = "-top-left" if problem.causal == "top_left" else ""
         window = "-left{}-right{}".format(*problem.window) if problem.window else ""
-        name = f"{problem.kind}_{sizes}{window}{alignment}.{executor}.jsonl"
+        name = f"{problem.spec}_{sizes}{window}{alignment}.{executor}.jsonl"
         return TrialLog(self.path, self.path / "trials" / gpu.model / name)
 
 

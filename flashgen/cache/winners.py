@@ -43,7 +43,7 @@ class Winner:
 
 def record_path(root: Path, winner: Winner) -> Path:
     """Estimates and measurements have separate files, so no race can put one in place of the other."""
-    name = f"{winner.problem.kind}_{winner.problem.bucket}.{winner.origin}.json"
+    name = f"{winner.problem.spec}_{winner.problem.bucket}.{winner.origin}.json"
     return root / "winners" / winner.gpu.model / name
 
 

@@ -1,12 +1,12 @@
 """Whether a kernel is right: the float64 reference, the hard inputs, the gate, and the process that runs them."""
 
 from flashgen.checking.verdicts import (
-    GATE_VERSION,
+    CHECK_VERSION,
     Verdict,
     blames_kernel,
     deadline,
     record_failure,
-    run_gate,
+    run_check,
     sampling_seconds,
     standing_failure,
     stored_verdict,
@@ -15,7 +15,7 @@ from flashgen.checking.verdicts import (
 from flashgen.checking.worker import Hang, Worker, WorkerDied
 
 __all__ = [
-    "GATE_VERSION",
+    "CHECK_VERSION",
     "Hang",
     "Verdict",
     "Worker",
@@ -23,7 +23,7 @@ __all__ = [
     "blames_kernel",
     "deadline",
     "record_failure",
-    "run_gate",
+    "run_check",
     "sampling_seconds",
     "standing_failure",
     "stored_verdict",

@@ -13,7 +13,7 @@ __all__ = ["cases", "problem_of", "tile_tokens"]
 
 
 def cases(variant: Variant, level: Level) -> list[Case]:
-    maker = (BackwardMaker if variant.kind.backward else Maker)(variant)
+    maker = (BackwardMaker if variant.spec.backward else Maker)(variant)
     short = [*maker.short_numerics(), *maker.short_features()]
     if level == "short":
         return short

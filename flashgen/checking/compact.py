@@ -74,7 +74,7 @@ class Compact:
             slope_strides=HeadStrides(head=1),
             descale_strides=[HeadStrides(problem.kv_heads, 1)] * 3,
             total_q=queries[0] if problem.varlen else 0,
-            capacity=capacity if problem.kind.ragged else 0,
+            capacity=capacity if problem.spec.ragged else 0,
             pages=pages,
             table_stride=entries,
             gradient_strides=strides("oqkv") if problem.backward else (),

@@ -6,7 +6,7 @@ from typing import Any
 
 from flashgen.checking.inputs import Case, Features, Recipe
 from flashgen.kernels import Variant
-from flashgen.problem import Causal, Problem, ProblemClass, Window
+from flashgen.problem import AttentionSpec, Causal, Problem, Window
 
 HUGE_SCALE = 1000.0  # takes scores to where one ulp of the scaled maximum overflows an exponential
 WIDE_WINDOW = (2**24, -1)
@@ -15,18 +15,18 @@ HAYSTACK_TILES = 12
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
 
 
-def _may_pack(kind: ProblemClass) -> bool:
-    return kind.ragged and not kind.backward
+def _may_pack(spec: AttentionSpec) -> bool:
+    return spec.ragged and not spec.backward
 
 
-def problem_of(kind: ProblemClass, **fields: Any) -> Problem:
+def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
     """A problem of the class. By default it has one KV head, and a window and a cap that change next to nothing."""
     defaults = {
-        **{name: value for name, value in kind._asdict().items() if name != "group"},
-        "heads": kind.group if _may_pack(kind) else 1,  # any other kernel serves every group size
+        **{name: value for name, value in spec._asdict().items() if name != "group"},
+        "heads": spec.group if _may_pack(spec) else 1,  # any other kernel serves every group size
         "kv_heads": 1,
-        "window": WIDE_WINDOW if kind.window else None,
-        "softcap": LOOSE_CAP if kind.softcap else 0,
+        "window": WIDE_WINDOW if spec.window else None,
+        "softcap": LOOSE_CAP if spec.softcap else 0,
     }
     return Problem(**defaults | fields)
 
@@ -38,13 +38,13 @@ def tile_tokens(variant: Variant) -> int:
 
 class Maker:
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.kind = variant, variant.kind
-        kind = self.kind
+        self.variant, self.spec = variant, variant.spec
+        spec = self.spec
         self.m, self.n = tile_tokens(variant), variant.block_n
         self.few = min(self.m + 1, 3)
-        self.usual = 1 / math.sqrt(kind.head_dim)
-        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if kind.causal else 0)  # that many unmasked
-        switches = kind.window, kind.softcap, kind.alibi, kind.sinks, kind.mask, kind.ragged, kind.dtype == "fp8"
+        self.usual = 1 / math.sqrt(spec.head_dim)
+        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if spec.causal else 0)  # that many unmasked
+        switches = spec.window, spec.softcap, spec.alibi, spec.sinks, spec.mask, spec.ragged, spec.dtype == "fp8"
         self.featured = any(switches)
 
     def case(
@@ -63,23 +63,23 @@ class Maker:
     ) -> Case:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
         class heeds `uneven`."""
-        kind, (batch, heads, kv_heads), seqlen_q = self.kind, sizes, max(seqlen_q, 1)
+        spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
         features = Features(tile=self.n, **forms)
-        lengths = tuple((seqlen_q if kind.kvcache else q, k) for q, k in uneven if kind.ragged)
-        if not kind.kvcache:
+        lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in uneven if spec.ragged)
+        if not spec.kvcache:
             features = features._replace(appended=0)
         elif lengths:
             features = features._replace(lengths_array=True)
         problem = problem_of(
-            kind,
+            spec,
             batch=len(lengths) or batch,
-            heads=kv_heads * kind.group if _may_pack(kind) and self.variant.strided else heads,
+            heads=kv_heads * spec.group if _may_pack(spec) and self.variant.strided else heads,
             kv_heads=kv_heads,
             seqlen_q=seqlen_q,
             seqlen_k=seqlen_k,
-            causal=kind.causal and align,
-            window=window if kind.window else None,
-            softcap=kind.softcap * (TIGHT_CAP if features.strength else LOOSE_CAP),
+            causal=spec.causal and align,
+            window=window if spec.window else None,
+            softcap=spec.softcap * (TIGHT_CAP if features.strength else LOOSE_CAP),
         )
         # With only two SMs left to it, a persistent kernel has more tiles than blocks. Splits need the whole GPU.
         sm_margin = 0 if self.variant.splits > 1 else max(self.variant.gpu.sms - 2, 0)
@@ -111,7 +111,7 @@ class Maker:
     def short_features(self) -> Iterator[Case]:
         if not self.featured:
             return
-        kind, m, n, few = self.kind, self.m, self.n, self.few
+        spec, m, n, few = self.spec, self.m, self.n, self.few
         yield self.varied(
             few,
             n + 3,
@@ -122,46 +122,46 @@ class Maker:
             fp8_out="fp16",
             appended=2,
         )
-        if kind.window or kind.mask or kind.alibi:
+        if spec.window or spec.mask or spec.alibi:
             yield self._at_window_edges(m - 1, 0, 0, -1, mask_axes="qk", narrow_bias=True)
-        if kind.window:
+        if spec.window:
             yield self._at_window_edges(0, -2, m - 1, 1, mask_axes="kq", heads_first=True)
-        if kind.mask:
+        if spec.mask:
             yield self.varied(3, 5 * n + 3, sizes=(2, 1, 1), mask_axes="bk")
-        if kind.ragged:
+        if spec.ragged:
             # A sequence with no queries has keys that are all NaN, on both sides of one that has.
             uneven = [(0, 3), (m + 1, n + 1), (0, 2), (1, -1), (2, 2), (1, 2 * n)]
-            queries = m + 1 if kind.varlen else 1
+            queries = m + 1 if spec.varlen else 1
             yield self.varied(queries, 2 * n, uneven=uneven, lengths_array=True, appended=2, spare_rows=2)
-        if kind.page_size or self.variant.splits > 1:
+        if spec.page_size or self.variant.splits > 1:
             yield self._long(max(2 * min(self.variant.splits, 4) - 1, 3))
-        if kind.dtype == "fp8":
+        if spec.dtype == "fp8":
             yield self.case("haystack", 2, HAYSTACK_TILES * n)
 
     def more_features(self) -> Iterator[Case]:
         if not self.featured:
             return
-        kind, m, n, few = self.kind, self.m, self.n, self.few
+        spec, m, n, few = self.spec, self.m, self.n, self.few
         # Steep slopes, sinks whose exponentials overflow, and rows with no key.
         yield self.varied(
             m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.usual, mask_axes="bq", each_batch=False
         )
-        if kind.ragged:
+        if spec.ragged:
             uneven = [(2, 0), (0, 1), (few, 2 * n + 1), (0, 4), (1, n), (0, 0)]
             yield self.varied(few, 2 * n + 1, uneven=uneven, window=(n, 1), align="top_left", spare_rows=m + 4)
         if self.variant.splits > 4:
             yield self._long(self.variant.splits)
-        if kind.window:
+        if spec.window:
             # Unless it is causal, the first has only a right side. In the second, late rows are past the last key.
-            window = (1, 0) if kind.causal else (-1, n + 1)
+            window = (1, 0) if spec.causal else (-1, n + 1)
             yield self.varied(m + 2, m + 2 * n, window=window, align="top_left", mask_axes="qk")
             yield self.varied(2 * m + 1, m + 1, window=(m // 2, -1), align="top_left", mask_axes="bk")
-        if kind.mask:
+        if spec.mask:
             yield self.varied(m + 1, 3 * n, sizes=(1, 2, 1), window=(2 * n, n), mask_axes="hk", narrow_bias=True)
             yield self.varied(2, n - 1, sizes=(2, 1, 1), mask_axes="bk")  # the first batch is all padding
         yield self.varied(2, 2 * n + 1, 30, sizes=(1, 2, 2), mask_axes="hqk", narrow_bias=True, each_batch=False)
-        if kind.ragged:
-            yield self.varied(1, n + 2, uneven=[(1, n + 2), (1, 1)] * (1 if kind.kvcache else 3), window=(3, 0))
+        if spec.ragged:
+            yield self.varied(1, n + 2, uneven=[(1, n + 2), (1, 1)] * (1 if spec.kvcache else 3), window=(3, 0))
 
     def _at_window_edges(self, right_row: int, right_key: int, left_row: int, left_key: int, **options: Any) -> Case:
         """Each edge of the window of one of the first tile's rows lies so many keys from the start of a tile.
@@ -170,7 +170,7 @@ class Maker:
         slip of one in either shows only where that edge is at a tile's.
         """
         m, n = self.m, self.n
-        right = 0 if self.kind.causal else 1
+        right = 0 if self.spec.causal else 1
         diagonal = (4 + math.ceil(m / n)) * n + right_key - right_row - right
         left = diagonal + left_row - ((2 + left_row // n) * n + left_key)
         return self.varied(m + 2, diagonal + m + 2, window=(left, right), **options)
@@ -178,6 +178,6 @@ class Maker:
     def _long(self, tiles: int) -> Case:
         """So many tiles of visible keys, or enough to cross a page, beside a sequence that leaves splits empty."""
         n = self.n
-        keys = max((tiles + self.kind.window) * n, min(self.kind.page_size or 0, MAX_PAGE_TILES * n) + n) - 3
+        keys = max((tiles + self.spec.window) * n, min(self.spec.page_size or 0, MAX_PAGE_TILES * n) + n) - 3
         queries = min(self.m, 2)
         return self.varied(queries, keys, uneven=[(queries, keys), (1, 2)], window=(keys - n - 5, 1))

@@ -61,7 +61,7 @@ class Inputs:
     value_scale: float = 1.0
 
     def head(self, batch: int, head: int) -> Head:
-        q, kv = self.q[batch][:, head], head // self.problem.kind.group
+        q, kv = self.q[batch][:, head], head // self.problem.spec.group
         plain = Head(q, self.k[batch][:, kv], self.v[batch][:, kv], np.arange(len(q)), len(q), self.scale)
         return with_features(plain._replace(value_scale=self.value_scale), self.arrays, batch, head, kv)
 
@@ -157,7 +157,7 @@ class Case:
                 chosen = -np.arange(problem.seqlen_q)[::-1] - 1
                 chosen[::5] = random.integers(problem.seqlen_k, size=len(chosen[::5]))
                 chosen[0] = 0
-                q = 3 * np.repeat(k[:, chosen % problem.seqlen_k], problem.kind.group, axis=2)
+                q = 3 * np.repeat(k[:, chosen % problem.seqlen_k], problem.spec.group, axis=2)
             case "varied":
                 # A zero query has exact scores, so even in FP8 its LSE counts the keys. The others tell them apart.
                 turn = np.arange(problem.seqlen_q)[:, None] + np.arange(problem.heads)
@@ -218,8 +218,8 @@ def _mask(problem: Problem, features: Features, random: np.random.Generator) -> 
     elif features.strength and shape[2] == 1:
         batch, head, _, key = np.indices(shape)
         tile, place = np.divmod(key, features.tile)
-        kinds: list[Any] = [True, False, keeps, place == features.tile - 1, place == 0, False]
-        keeps = np.choose((tile + 3 * batch + head + 1) % len(kinds), kinds)
+        specs: list[Any] = [True, False, keeps, place == features.tile - 1, place == 0, False]
+        keeps = np.choose((tile + 3 * batch + head + 1) % len(specs), specs)
     if problem.mask == "bool":
         return np.asarray(keeps * random.choice(np.array([1, 1, 2, 128], np.uint8), shape))
 

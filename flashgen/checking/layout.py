@@ -147,7 +147,7 @@ class Layout:
         lengths = [keys for _, keys in self._case.lengths]
         offsets = np.cumsum([0, *(max(keys, 0) + SPARE_KEYS * features.lengths_array for keys in lengths)])
         self._k_offsets = offsets
-        if problem.kind.ragged and features.lengths_array:
+        if problem.spec.ragged and features.lengths_array:
             self._integers("lengths", [keys if keys < 0 else keys - features.appended for keys in lengths])
         if problem.varlen and not (problem.page_size and features.lengths_array):
             self._integers("k_offsets", offsets)
@@ -164,7 +164,7 @@ class Layout:
         else:
             capacity = problem.seqlen_k + SPARE_KEYS * problem.kvcache
             shape, places = (problem.batch, capacity), list(enumerate(keys))
-        if problem.kind.ragged:
+        if problem.spec.ragged:
             self._numbers["capacity"] = capacity
 
         for name, sequences in ("k", self._inputs.k), ("v", self._inputs.v):

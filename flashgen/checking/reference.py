@@ -71,7 +71,7 @@ class Arithmetic(NamedTuple):
     @classmethod
     def of(cls, dtype: str, variant: Variant | None = None, fp8_out: str = "bf16") -> "Arithmetic":
         """That of this variant, or with none that of any kernel for these inputs."""
-        if variant and variant.kind.backward and variant.family == "simt":
+        if variant and variant.spec.backward and variant.family == "simt":
             return cls("fp32", "fp32" if dtype == "tf32" else dtype, 0)
         if dtype != "fp8":
             return cls(dtype, dtype, 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from flashgen.checking.backward.inputs import given_for
 from flashgen.checking.cases import problem_of, tile_tokens
-from flashgen.checking.gate import run_backward_case, run_case
+from flashgen.checking.correctness import run_backward_case, run_case
 from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, sass
 from flashgen.devices import Launcher
@@ -32,16 +32,16 @@ class _Counting(EmulatedDevice):
 
 def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
     """The extra shared-memory wavefronts of one more unmasked step of the main loop, counted on the emulator."""
-    device, kind, m, n = _Counting("emu", variant.gpu), variant.kind, variant.block_m, variant.block_n
+    device, spec, m, n = _Counting("emu", variant.gpu), variant.spec, variant.block_m, variant.block_n
     counts = []
     for tiles in (1, 2):
-        if kind.backward:
-            queries = (tiles + kind.causal * -(-n // m)) * m
-            problem = problem_of(kind, seqlen_q=queries, seqlen_k=n, causal=kind.causal and "top_left")
+        if spec.backward:
+            queries = (tiles + spec.causal * -(-n // m)) * m
+            problem = problem_of(spec, seqlen_q=queries, seqlen_k=n, causal=spec.causal and "top_left")
             inputs = (case := Case("normal", problem, 1.0)).inputs()
             run_backward_case(device, variant, binary, case, inputs, given_for(case, inputs))
         else:
-            case = Case("normal", problem_of(kind, seqlen_q=tile_tokens(variant), seqlen_k=m + tiles * n), 1.0)
+            case = Case("normal", problem_of(spec, seqlen_q=tile_tokens(variant), seqlen_k=m + tiles * n), 1.0)
             run_case(device, variant, binary, case, case.inputs())
         counts.append(device.conflicts)
     return counts[1] - counts[0]
@@ -52,7 +52,7 @@ def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None
 
     The step is one that a causal mask or a window leaves whole, and in which a `mask` has a value for every score.
     """
-    mask_bytes = variant.scores_per_thread if variant.kind.mask == "bool" else 0
+    mask_bytes = variant.scores_per_thread if variant.spec.mask == "bool" else 0
     path = sass.main_path(sass.disassemble(binary.cubin, encodings=True), mask_bytes)
     if not path:
         return None

@@ -15,7 +15,7 @@ from flashgen.problem import Problem
 
 Level = Literal["short", "full"]
 
-GATE_VERSION = 2  # raise it when the gate learns to catch more, and every stored verdict lapses
+CHECK_VERSION = 2  # raise it when the gate learns to catch more, and every stored verdict lapses
 REPEATS = 4
 GPU_SECONDS = 60.0
 EMULATOR_SECONDS = 900.0
@@ -32,7 +32,7 @@ class Verdict:
     on: str  # "hardware" or "emulator"
     error_ratio: float | None = None  # the worst ratio of error to tolerance, if it passed
     reason: str = ""
-    gate: int = GATE_VERSION
+    gate: int = CHECK_VERSION
 
 
 def deadline(device: Device, kernel_ms: float = 0) -> float:
@@ -44,15 +44,15 @@ def sampling_seconds(problem: Problem) -> float:
     """For the reference of a few rows of each gradient, which visits every query of two groups of heads."""
     if not problem.backward:
         return 0
-    rows = problem.seqlen_q * (2 * problem.kind.group + problem.batch * problem.sinks)
+    rows = problem.seqlen_q * (2 * problem.spec.group + problem.batch * problem.sinks)
     elements = rows * (problem.head_dim + problem.value_dim)
     return elements / SAMPLED_ELEMENTS_PER_SECOND + problem.nbytes / HASHED_BYTES_PER_SECOND
 
 
-def run_gate(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
+def run_check(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
     """The worst ratio of error to tolerance, in this process. Raises KernelError."""
     # A process that only runs kernels reads verdicts, and should not pay for the reference and ml_dtypes.
-    from flashgen.checking.gate import check_cases
+    from flashgen.checking.correctness import check_cases
     from flashgen.checking.workload import check_at_size, crowd
 
     worst = check_cases(device, variant, binary, level)
@@ -72,7 +72,7 @@ def stored_verdict(cache: Cache, device: Device, binary: Binary) -> Verdict | No
         verdict = Verdict(**(cache.check(binary, device.gpu, device.executor) or {}))
     except TypeError:
         return None
-    current = verdict.gate == GATE_VERSION and isinstance(verdict.passed, bool)
+    current = verdict.gate == CHECK_VERSION and isinstance(verdict.passed, bool)
     return verdict if current and blames_kernel(verdict.reason) else None
 
 
@@ -115,7 +115,7 @@ def verify(
         seconds = deadline(device, runs * variant.estimate(problem).ms) + sampling_seconds(problem)
         seconds += runs * problem.nbytes / HASHED_BYTES_PER_SECOND
     try:
-        ratio = worker.run_retrying(seconds, run_gate, variant, binary, level, problem)
+        ratio = worker.run_retrying(seconds, run_check, variant, binary, level, problem)
     except KernelError as error:
         return record_failure(cache, device, binary, level, error)
     verdict = Verdict(True, level, device.executor, error_ratio=round(ratio, 3))

@@ -71,7 +71,7 @@ class Workload:
 
     def bind(self, variant: Variant, binary: Binary, deterministic: bool = False) -> Launcher:
         """A function of a stream and one of `calls`."""
-        problem = replace(self.compact.problem, backward=variant.kind.backward)
+        problem = replace(self.compact.problem, backward=variant.spec.backward)
         schedule = variant.schedule(problem, replace(self.compact.call, deterministic=deterministic))
         run = schedule.bind(lambda launch: self._device.bind(binary, launch), list(self.compact.arrays))
         if schedule.scratch_bytes > self._scratch[1]:  # candidates run one at a time, so they share it
@@ -94,7 +94,7 @@ class Workload:
     def head(self, batch: int, head: int, rows: NDArray[Any], keys: NDArray[Any] | None = None) -> Head:
         """Some rows of one head, with all their keys or with these."""
         compact, problem = self.compact, self.compact.problem
-        kv_head = head // problem.kind.group
+        kv_head = head // problem.spec.group
         places = compact.key_rows(batch, kv_head, keys)
         q = self.pooled("q", compact.query_rows(batch, head, rows))
         plain = Head(q, self.pooled("k", places), self.pooled("v", places), rows, problem.seqlen_q, compact.scale)
@@ -210,10 +210,10 @@ def crowd(variant: Variant) -> Problem:
     """More blocks than the GPU holds at once, so that they meet each other's leftovers and timing."""
     blocks, laps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.tiles_in_flight + 1
     m, n = variant.block_m, variant.block_n
-    if variant.kind.backward:  # several blocks add to each tile of dQ
+    if variant.spec.backward:  # several blocks add to each tile of dQ
         keys = CROWDED_KEY_TILES * n
-        return problem_of(variant.kind, batch=-(-blocks // CROWDED_KEY_TILES), seqlen_q=laps * m + keys, seqlen_k=keys)
-    return problem_of(variant.kind, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=laps * n + m)
+        return problem_of(variant.spec, batch=-(-blocks // CROWDED_KEY_TILES), seqlen_q=laps * m + keys, seqlen_k=keys)
+    return problem_of(variant.spec, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=laps * n + m)
 
 
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:

@@ -60,7 +60,7 @@ def export(
     files = bundle(name, variant, problem, choice.binary, copy_binary(opened, store))
     folder.check(files)
 
-    verdict = _whole_gate(choice, problem, opened, store)
+    verdict = _full_check(choice, problem, opened, store)
     if not verdict.passed:
         reason = edit.located(verdict.reason) if edit else verdict.reason
         remedy = f"correct {edit.path}" if edit else "pin another kernel with --set, and please report this"
@@ -105,7 +105,7 @@ def _edit_sizes(
     return problems_for(edit, options, gpu), pins
 
 
-def _whole_gate(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:
+def _full_check(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:
     """A stored pass serves, unless there are splits, which it may not have seen."""
     verdict = checking.stored_verdict(cache, device, choice.binary)
     if verdict and verdict.passed and verdict.level == "full" and choice.variant.splits == 1:

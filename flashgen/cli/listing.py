@@ -35,7 +35,7 @@ def list_winners(
     ):
         place = "cache" if store.owns(path) else "shipped"
         if place == "cache" or winner.gpu.model == model:
-            key = place, winner.gpu.model, str(winner.problem.kind), winner.problem.bucket
+            key = place, winner.gpu.model, str(winner.problem.spec), winner.problem.bucket
             standing.setdefault(key, (place, winner))
     rows = [standing[key] for key in sorted(standing)]
     if json:

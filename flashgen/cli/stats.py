@@ -51,7 +51,7 @@ def _passed_over(choice: Choice, pins: Config) -> dict[str, str]:
         otherwise = f"a search stored this {variant.family} kernel as its winner ({choice.origin})"
     else:
         otherwise = "FLASHGEN_STRICT is set, and the cache has no built kernel of it"
-    faster = itertools.takewhile(lambda item: item[0] != variant.family, refusals(variant.kind, variant.gpu).items())
+    faster = itertools.takewhile(lambda item: item[0] != variant.family, refusals(variant.spec, variant.gpu).items())
     # A refusal ends with advice, after a semicolon.
     return {family: refusal.partition("; ")[0] if refusal else otherwise for family, refusal in faster}
 

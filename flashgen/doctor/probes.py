@@ -11,7 +11,7 @@ import numpy as np
 from flashgen.cache import Cache
 from flashgen.checking import Worker, deadline
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import case_error
+from flashgen.checking.correctness import case_error
 from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import Device
@@ -41,7 +41,7 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
                 yield _form(worker, device, form)
         failed = []
         for problem in PROBLEMS:
-            for family in reversed(families(problem.kind, device.gpu)):
+            for family in reversed(families(problem.spec, device.gpu)):
                 yield (finding := _family(worker, device, problem, family))
                 if finding.status == "failed":
                     failed.append(finding.name)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flashgen.cache import Cache
-from flashgen.checking.gate import worst_error
+from flashgen.checking.correctness import worst_error
 from flashgen.checking.inputs import Case
 from flashgen.checking.reference import Arithmetic
 from flashgen.devices import Device

@@ -40,7 +40,7 @@ class Arguments:
     """
 
     def __init__(self, variant: Variant, example: Problem, filled: bool = False) -> None:
-        self.program, self.kind, self._least = Program(), variant.kind, int(filled)
+        self.program, self.spec, self._least = Program(), variant.spec, int(filled)
         self.fields: list[Field] = []
         sms = self.program.given("kernel->sms", "int64_t", 1, _MAX_SMS)
         l2_bytes = self.program.given("kernel->l2_bytes", "int64_t", 0, _MAX_L2_BYTES)
@@ -61,7 +61,7 @@ class Arguments:
 
     def _sizes(self, example: Problem) -> dict[str, Any]:
         """Also sets `queries` and `keys`, the outer two sizes of those tensors, and `empty`."""
-        kind, group = self.kind, self.kind.group
+        kind, group = self.spec, self.spec.group
         batch = self._count("batch", example.batch, "sequences" if kind.ragged else "")
         heads = self._count("heads", example.heads, f"{group} for each KV head" if group > 1 else "", low=group)
         kv_heads = self._count("kv_heads", example.kv_heads, "" if group > 1 else "as many as heads", low=1)
@@ -88,7 +88,7 @@ class Arguments:
 
     def _keys(self, example: Problem, batch: int) -> Any:
         """The most that one sequence can have."""
-        if size := self.kind.page_size:
+        if size := self.spec.page_size:
             width = ceil_div(example.seqlen_k, size)
             pages = self.numbers["pages"] = self._count("pages", example.batch * width, f"of {size} rows each")
             self.keys, self.table_width = (
@@ -96,9 +96,9 @@ class Arguments:
                 self._count("table_width", width, "entries in a row of `table`"),
             )
             return named("capacity", minimum(self.table_width * size, MAX_SIZE))
-        if self.kind.varlen:
+        if self.spec.varlen:
             self.keys = 1, self._count("total_k", example.batch * example.seqlen_k, "the rows of K and V")
-        elif self.kind.kvcache:
+        elif self.spec.kvcache:
             self.keys = batch, self._count("capacity", example.seqlen_k, "the rows of one sequence's cache")
         else:
             self.keys = batch, self._count("seqlen_k", example.seqlen_k)
@@ -152,7 +152,7 @@ class Arguments:
             self.program.refuse(condition, message, *values, status="ARGUMENT")
 
         message = "heads is {} and kv_heads is {}: this kernel takes {} for each KV head"
-        group = self.kind.group
+        group = self.spec.group
         refuse(problem.heads != problem.kv_heads * group, message, problem.heads, problem.kv_heads, group)
         if "appended" in numbers:
             rows, capacity = numbers["appended"], numbers["capacity"]

@@ -58,69 +58,69 @@ class Arrays(dict[str, Array]):
     """By name, which is that of a Call's buffer."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self._arguments, self._kind = arguments, arguments.kind
+        self._arguments, self._spec = arguments, arguments.spec
         rows = arguments.queries[1]
-        self._rows = (rows,) if self._kind.varlen else (arguments.problem.batch, rows)
+        self._rows = (rows,) if self._spec.varlen else (arguments.problem.batch, rows)
         every = *self._main(), *self._features(), *self._sequences()
         super().__init__((array.name, array) for array in every)
 
     def _tensor(self, name: str, like: str, comment: str = "", rows: Any = None, **roles: Any) -> Array:
         """An array whose rows are those of Q, K, V or O."""
-        arguments, variant, kind = self._arguments, self._arguments.variant, self._kind
+        arguments, variant, spec = self._arguments, self._arguments.variant, self._spec
         outer = rows or (arguments.keys if like in "kv" else arguments.queries)
         heads = arguments.problem.kv_heads if like in "kv" else arguments.problem.heads
         shape = *outer, heads, variant.width if like in "qk" else variant.value_width
-        packed = kind.varlen and not (kind.page_size and like in "kv")
-        element = "bf16" if (kind.dtype, like) == ("fp8", "o") else kind.dtype
+        packed = spec.varlen and not (spec.page_size and like in "kv")
+        element = "bf16" if (spec.dtype, like) == ("fp8", "o") else spec.dtype
         axes = Strides._fields[packed:]
         return Array(name, element, shape[packed:], comment, axes, True, itemsize=ITEMSIZE[element], **roles)
 
     def _main(self) -> Iterator[Array]:
-        kind, problem, tensor = self._kind, self._arguments.problem, self._tensor
+        spec, problem, tensor = self._spec, self._arguments.problem, self._tensor
         appended = self._arguments.numbers.get("appended", 0)
         yield tensor("q", "q")
         yield from (tensor(name, name, written=appended > 0) for name in "kv")
-        if kind.kvcache:
+        if spec.kvcache:
             yield from (tensor(f"new_{name}", name, rows=(problem.batch, appended)) for name in "kv")
-        yield tensor("o", "o", "fp16 with out_is_fp16" if kind.dtype == "fp8" else "", written=not kind.backward)
+        yield tensor("o", "o", "fp16 with out_is_fp16" if spec.dtype == "fp8" else "", written=not spec.backward)
         rows = *self._rows[:-1], problem.heads, self._rows[-1]
-        yield Array("lse", "fp32", rows, written=not kind.backward, required=kind.backward)
-        if kind.backward:
+        yield Array("lse", "fp32", rows, written=not spec.backward, required=spec.backward)
+        if spec.backward:
             yield tensor("dout", "o")
             yield Array("dlse", "fp32", rows, "the LSE's gradient", required=False)
             yield from (tensor(f"d{name}", name, written=True) for name in "qkv")
 
     def _features(self) -> Iterator[Array]:
-        kind, problem = self._kind, self._arguments.problem
+        spec, problem = self._spec, self._arguments.problem
         scores, axes = (problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k), MaskStrides._fields
-        if kind.mask == "bool":
+        if spec.mask == "bool":
             yield Array("mask", "bool", scores, "0 hides a key", axes, itemsize=1)
-        elif kind.mask:
+        elif spec.mask:
             itemsize = select(self._arguments.numbers.get("bias_is_fp32", True), 4, 2)
             yield Array("mask", "fp32", scores, "added to the scaled scores", axes, itemsize=itemsize)
-        if kind.alibi:
+        if spec.alibi:
             yield Array("slopes", "fp32", (problem.batch, problem.heads), "ALiBi's", HeadStrides._fields)
-        if kind.sinks:
+        if spec.sinks:
             yield Array("sinks", "fp32", (problem.heads,), "one more logit for each head")
-        if kind.sinks and kind.backward:
+        if spec.sinks and spec.backward:
             yield Array("dsinks", "fp32", (problem.heads,), written=True)
-        for name in "qkv" if kind.dtype == "fp8" else ():
+        for name in "qkv" if spec.dtype == "fp8" else ():
             shape = problem.batch, problem.kv_heads
             yield Array(f"{name}_descale", "fp32", shape, "", HeadStrides._fields, required=False)
 
     def _sequences(self) -> Iterator[Array]:
-        kind, arguments, batch = self._kind, self._arguments, self._arguments.problem.batch
-        if kind.varlen:
+        spec, arguments, batch = self._spec, self._arguments, self._arguments.problem.batch
+        if spec.varlen:
             no_lengths = arguments.program.given("!a->lengths", "bool", False, True)
             yield Array("q_offsets", "int32", (batch + 1,), "0, then where each sequence ends", required=batch > 0)
-            required = (batch > 0) & (no_lengths if kind.page_size else True)
-            comment = "the same, or NULL with `lengths`" if kind.page_size else "the same"
+            required = (batch > 0) & (no_lengths if spec.page_size else True)
+            comment = "the same, or NULL with `lengths`" if spec.page_size else "the same"
             yield Array("k_offsets", "int32", (batch + 1,), comment, required=required)
             yield Array("lengths", "int32", (batch,), "how many of its keys each sequence uses", required=False)
-        if kind.kvcache:
+        if spec.kvcache:
             comment = "each cache's rows before the append; may be NULL if nothing is appended"
             yield Array("lengths", "int32", (batch,), comment, required=arguments.numbers["appended"] > 0)
-        if kind.page_size:
+        if spec.page_size:
             yield Array("table", "int32", (batch, arguments.table_width), "each sequence's pages", ("",))
 
     def strides(self, name: str) -> list[Any]:
@@ -142,6 +142,6 @@ class Arrays(dict[str, Array]):
             slope_strides=strides(HeadStrides, "slopes")[0],
             descale_strides=strides(HeadStrides, "q_descale", "k_descale", "v_descale"),
             table_stride=self.strides("table")[0] if "table" in self else 0,
-            gradient_strides=strides(Strides, "dout", "dq", "dk", "dv") if self._kind.backward else (),
+            gradient_strides=strides(Strides, "dout", "dq", "dk", "dv") if self._spec.backward else (),
             **self._arguments.numbers,
         )

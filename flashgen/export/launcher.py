@@ -103,7 +103,7 @@ class Plan:
         return variant.schedule(self._arguments.problem, call)
 
     def _append(self) -> Iterator[Launch]:
-        if self._arguments.kind.kvcache:
+        if self._arguments.spec.kvcache:
             names, call = ("k", "v", "new_k", "new_v"), self._arrays.call()
             views = [self._arrays.view(name) for name in names]
             launch = plan_append(views, self._arguments.variant.itemsize, call.capacity, call.table_stride)
@@ -121,7 +121,7 @@ class Plan:
         """Any rows that there are see no key. Their output is 0, and their LSE is the sink."""
         yield self._zeros("o")
         batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
-        if self._arguments.kind.sinks:
+        if self._arguments.spec.sinks:
             shape = self._if_given("lse", batch), heads, 1, rows
             launch = plan_copy(View(shape, (heads * rows, rows, 0, 1)), View(shape, (0, 1, 0, 0)), 4)
             yield replace(launch, buffers=("lse", "sinks"))
@@ -131,7 +131,7 @@ class Plan:
     def _clear_gradients(self) -> Iterator[Launch]:
         """Q, K and V have no effect. Each LSE is its sink, whose gradient is the LSEs'."""
         yield from map(self._zeros, ("dq", "dk", "dv"))
-        if self._arguments.kind.sinks:
+        if self._arguments.spec.sinks:
             batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
             self.fills.append(Fill("a->dsinks", 0, heads))
             yield plan_sum_for_sinks((batch, 1, self._if_given("dlse", heads), rows))

@@ -13,11 +13,11 @@ from xml.etree import ElementTree
 
 from flashgen import cli
 from flashgen.cache import Cache
-from flashgen.checking import run_gate
+from flashgen.checking import run_check
 from flashgen.errors import FlashgenError
 from flashgen.hardware_run.layout import ROOT
 from flashgen.hardware_run.limits import Outcome, run_limited, until, worst
-from flashgen.hardware_run.probe import short_gate
+from flashgen.hardware_run.probe import short_check
 from flashgen.hardware_run.run import Run
 from flashgen.kernels import default_variant, families
 from flashgen.tuning.compiling import compile_threads
@@ -43,9 +43,9 @@ def smoke(run: Run) -> Outcome:
             outcomes.append(_doctor())
             for problem, build in zip(problems, builds, strict=True):
                 try:
-                    outcomes.append(Outcome.FAILED if short_gate(run, *build.result()) else Outcome.PASSED)
+                    outcomes.append(Outcome.FAILED if short_check(run, *build.result()) else Outcome.PASSED)
                 except FlashgenError as error:
-                    print(f"{problem.kind}: FAILED: {error}")
+                    print(f"{problem.spec}: FAILED: {error}")
                     outcomes.append(Outcome.FAILED)
         pool.shutdown(cancel_futures=True)
     return worst([*outcomes, Outcome.PASSED if len(outcomes) > len(problems) else Outcome.UNFINISHED])
@@ -134,12 +134,12 @@ def small_cases(run: Run) -> Outcome:
     """
     run.prepare_checks()
     gpu, featured = run.device.gpu, [(problem, None) for problem in run.problems.featured()]
-    plain = [[(problem, family) for family in families(problem.kind, gpu)] for problem in run.problems.plain()]
+    plain = [[(problem, family) for family in families(problem.spec, gpu)] for problem in run.problems.plain()]
     with until(run.seconds_left):
         for problem, family in itertools.chain(*plain[:2], featured, *plain[2:]):
             variant, binary = default_variant(problem, gpu, Cache().build_kernel, {"family": family})
-            print(f"{problem.kind}, {variant}")
-            run_gate(run.device, variant, binary, "short", None)
+            print(f"{problem.spec}, {variant}")
+            run_check(run.device, variant, binary, "short", None)
         (run.folder / "small_cases.finished").touch()
     return Outcome.PASSED
 

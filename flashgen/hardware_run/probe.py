@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from flashgen.cache import Cache, files
-from flashgen.checking import Hang, run_gate
+from flashgen.checking import Hang, run_check
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import Device
 from flashgen.doctor import versions
 from flashgen.errors import KernelError
 from flashgen.hardware_run.layout import FAMILIES, MACHINES
 from flashgen.hardware_run.limits import Outcome
-from flashgen.hardware_run.run import JOB_SECONDS, SHORT_GATE_SECONDS, Failure, Run
+from flashgen.hardware_run.run import JOB_SECONDS, SHORT_CHECK_SECONDS, Failure, Run
 from flashgen.kernels import Variant, default_variant, families
 from flashgen.launch import Launch, Scalar
 from flashgen.tuning.compiling import compile_threads
@@ -70,7 +70,7 @@ def probe(run: Run) -> Outcome:
         builds = [
             pool.submit(default_variant, problem, gpu, cache.build_kernel, {"family": family})
             for problem in run.problems.plain()[:2]
-            for family in reversed(families(problem.kind, gpu))
+            for family in reversed(families(problem.spec, gpu))
         ]
         _record_machine(run)
         kernels = [build.result() for build in builds]
@@ -78,9 +78,9 @@ def probe(run: Run) -> Outcome:
     failures = [failure for failure in run.failures if failure.cubin_sha256 in checksums]
     for variant, binary in kernels:
         known = any(failure.cubin_sha256 == binary.checksum for failure in failures)
-        if not known and (error := short_gate(run, variant, binary)):
+        if not known and (error := short_check(run, variant, binary)):
             hung = isinstance(error, Hang)
-            failures.append(Failure(variant.family, variant.kind.backward, hung, str(error), binary.checksum))
+            failures.append(Failure(variant.family, variant.spec.backward, hung, str(error), binary.checksum))
         with files.replacing(run.folder / FAMILIES) as file:
             file.write(json.dumps([failure._asdict() for failure in failures], indent=1).encode())
     for failure in failures:
@@ -89,13 +89,13 @@ def probe(run: Run) -> Outcome:
     return Outcome.FAILED if failures else Outcome.PASSED
 
 
-def short_gate(run: Run, variant: Variant, binary: Binary) -> KernelError | None:
+def short_check(run: Run, variant: Variant, binary: Binary) -> KernelError | None:
     try:
-        run.worker.run_retrying(SHORT_GATE_SECONDS, run_gate, variant, binary, "short", None)
+        run.worker.run_retrying(SHORT_CHECK_SECONDS, run_check, variant, binary, "short", None)
     except KernelError as error:
-        print(f"{variant.kind}: FAILED, {variant}: {error}")
+        print(f"{variant.spec}: FAILED, {variant}: {error}")
         return error
-    print(f"{variant.kind}: passed, {variant}")
+    print(f"{variant.spec}: passed, {variant}")
     return None
 
 

@@ -15,7 +15,7 @@ from flashgen.kernels import FAMILIES as EVERY_FAMILY
 from flashgen.kernels import refusals
 from flashgen.kernels.space import SKIP_VARIABLE
 
-SHORT_GATE_SECONDS = 10.0  # after which it is taken to hang; it needs well under one
+SHORT_CHECK_SECONDS = 10.0  # after which it is taken to hang; it needs well under one
 JOB_SECONDS = 30.0  # the same for any other job, besides its kernels' own time; a race can take 13
 
 
@@ -36,7 +36,7 @@ class Run:
         self.problems = Problems(self.device.gpu, tiny)
         self.worker = Worker(self.device.name)  # one is all that a GPU in exclusive-process mode allows
         self.failures = [Failure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
-        refusals(self.problems.plain()[0].kind, self.device.gpu)  # raises if the variable names no family
+        refusals(self.problems.plain()[0].spec, self.device.gpu)  # raises if the variable names no family
         self.skipped_by_hand = {name for name in EVERY_FAMILY if name in os.environ.get(SKIP_VARIABLE, "").lower()}
         os.environ["FLASHGEN_CACHE"] = str(folder / CACHE)
 
@@ -53,7 +53,7 @@ class Run:
     def prepare_checks(self) -> None:
         """For this process and its children. A family that gave a wrong result still runs, so that they can say why."""
         self._skip({failure.family for failure in self.failures if failure.hung})
-        verdicts.GPU_SECONDS = SHORT_GATE_SECONDS
+        verdicts.GPU_SECONDS = SHORT_CHECK_SECONDS
 
     def prepare_timing(self, backward: bool) -> Cache:
         """Leave out the families that failed in this pass, and give the cache for what is found with the others.

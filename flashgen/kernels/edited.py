@@ -16,7 +16,7 @@ from flashgen.problem import Problem
 from flashgen.reading import PastLimit, read_bytes
 
 _SUMMARY = re.compile(
-    r"\b(?P<kind>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]{1,200})); "
+    r"\b(?P<spec>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]{1,200})); "
     r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\w+)"
 )
 _SWITCHES = "causal", "alibi", "sinks", "varlen", "kvcache", "backward"
@@ -29,7 +29,7 @@ _AGAIN = "write a new file with `flashgen inspect -o NEW.cu`"
 class EditedSource:
     path: str
     text: str
-    kind: str  # the class, as far as it is compiled in
+    spec: str  # the class, as far as it is compiled in
     fields: Mapping[str, Any]  # of a Problem of that class, but for its sizes
     group: int  # 1 unless the kernel packs heads
     config: Mapping[str, object]
@@ -66,7 +66,7 @@ class EditedSource:
         knobs = (setting.split("=") for setting in summary["knobs"].split())
         values = {knob: int(value) if value.isdigit() else value == "true" for knob, value in knobs}
         config = {"family": summary["family"], **values}
-        return cls(name, text, summary["kind"], fields, number("g") or 1, config, summary["target"])
+        return cls(name, text, summary["spec"], fields, number("g") or 1, config, summary["target"])
 
     def variant(self, problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> Variant:
         """The variant that this is an edit of. `pins` may set the knobs that are not compiled in."""
@@ -81,10 +81,10 @@ class EditedSource:
         try:
             variant = variants(problem.rounded_up(), gpu, {**(pins or {}), **self.config})[0]
         except ArgumentError as error:
-            raise ArgumentError(f"{self.path} ({self.kind}) cannot serve {problem.kind}: {error}") from None
-        if variant.summary.partition(";")[0] != self.kind:
+            raise ArgumentError(f"{self.path} ({self.spec}) cannot serve {problem.spec}: {error}") from None
+        if variant.summary.partition(";")[0] != self.spec:
             raise ArgumentError(
-                f"{self.path} is a kernel for {self.kind}, and the problem is {problem.kind}: "
+                f"{self.path} is a kernel for {self.spec}, and the problem is {problem.spec}: "
                 f"use a problem of the file's class, or {_AGAIN} for this one"
             )
         if change := _launch_change(variant.source, self.text):

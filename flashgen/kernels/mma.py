@@ -9,7 +9,7 @@ from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.variant import Space, StridedVariant, Tile
-from flashgen.problem import ProblemClass
+from flashgen.problem import AttentionSpec
 
 MAX_WARP_COLUMNS = 256  # 16 rows of that many take half of a thread's registers
 
@@ -43,21 +43,21 @@ class Mma(StridedVariant):
     lazy_rescale: bool
 
     @classmethod
-    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
-        if kind.dtype == "fp32":
+    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+        if spec.dtype == "fp32":
             return "tensor cores have no true fp32; ask for tf32, or use the simt family"
-        if kind.dtype == "fp8" and gpu.capability < 89:
+        if spec.dtype == "fp8" and gpu.capability < 89:
             return f"{gpu.name} has no FP8 tensor cores; use the simt family"
-        if kind.dtype != "fp16" and gpu.capability < 80:
+        if spec.dtype != "fp16" and gpu.capability < 80:
             return f"{gpu.name} has tensor cores for fp16 only; use fp16, or the simt family"
         return None
 
     @classmethod
-    def space_for(cls, kind: ProblemClass) -> Space:
-        space = super().space_for(kind)
-        if kind.kvcache:  # decoding has few rows, and the splits multiply the choices
+    def space_for(cls, spec: AttentionSpec) -> Space:
+        space = super().space_for(spec)
+        if spec.kvcache:  # decoding has few rows, and the splits multiply the choices
             space = {**space, "block_m": (32, 64, 128), "block_n": (16, 32, 64, 128)}
-        return {**space, **fp8_space(space)} if kind.dtype == "fp8" else space
+        return {**space, **fp8_space(space)} if spec.dtype == "fp8" else space
 
     @property
     def alignment(self) -> int:
@@ -66,7 +66,7 @@ class Mma(StridedVariant):
     @property
     def slices(self) -> int:
         """How many warps share each row of O."""
-        return 1 if self.kind.value_dim <= MAX_WARP_COLUMNS else 2
+        return 1 if self.spec.value_dim <= MAX_WARP_COLUMNS else 2
 
     @property
     def warp_m(self) -> int:
@@ -75,14 +75,14 @@ class Mma(StridedVariant):
     @property
     def depth(self) -> int:
         """The head dim in whole matrix instructions, which are 32 bytes deep."""
-        return round_up(self.kind.head_dim, 32 // self.itemsize)
+        return round_up(self.spec.head_dim, 32 // self.itemsize)
 
     @property
     def warp_columns(self) -> int:
         """The columns of O that a warp holds. A slice is whole panels of V."""
         if self.slices > 1:
-            return round_up(self.kind.value_dim, self.slices * 128 // self.itemsize) // self.slices
-        return round_up(self.kind.value_dim, 8 if self.itemsize == 4 else 16)
+            return round_up(self.spec.value_dim, self.slices * 128 // self.itemsize) // self.slices
+        return round_up(self.spec.value_dim, 8 if self.itemsize == 4 else 16)
 
     @functools.cached_property
     def tiles(self) -> dict[str, Tile]:
@@ -134,7 +134,7 @@ class Mma(StridedVariant):
         if not self.gathers:
             return 0
         threads = self.block_n * (self.tiles["K"].panel + self.tiles["V"].panel) / 16
-        return threads / 32 * (ROW_INSTRUCTIONS + LOOK_UP_INSTRUCTIONS * bool(self.kind.page_size or self.kind.mask))
+        return threads / 32 * (ROW_INSTRUCTIONS + LOOK_UP_INSTRUCTIONS * bool(self.spec.page_size or self.spec.mask))
 
     def work(self) -> Work:
         scores = self.block_m * self.block_n * self.slices

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from flashgen.kernels.call import HeadStrides, MaskStrides, Strides
 from flashgen.launch import Scalar
-from flashgen.problem import ProblemClass
+from flashgen.problem import AttentionSpec
 
 
 class Struct(NamedTuple):
@@ -69,93 +69,93 @@ class Params:
 
 
 @functools.cache
-def params_for(kind: ProblemClass, *, strided: bool, logits: bool, counter: bool) -> Params:
+def params_for(spec: AttentionSpec, *, strided: bool, logits: bool, counter: bool) -> Params:
     """`strided` kernels take pointers to Q, K and V; those that form `logits` take the scale as it is."""
-    buffers = _buffers(kind, strided, counter)
-    return Params((*buffers, *_strides(kind, strided), ORDER, *sizes(kind), *factors(kind, logits)))
+    buffers = _buffers(spec, strided, counter)
+    return Params((*buffers, *_strides(spec, strided), ORDER, *sizes(spec), *factors(spec, logits)))
 
 
-def _buffers(kind: ProblemClass, strided: bool, counter: bool) -> Iterator[Line]:
+def _buffers(spec: AttentionSpec, strided: bool, counter: bool) -> Iterator[Line]:
     if strided:
         yield Line("const elem*", "q k v")
-    if strided or kind.varlen:
-        yield Line("out_elem*" if kind.dtype == "fp8" else "elem*", "o")
-    yield Line("float*", "lse", f"{lse_shape(kind)}, or null")
-    yield from feature_buffers(kind)
-    if kind.kvcache:
+    if strided or spec.varlen:
+        yield Line("out_elem*" if spec.dtype == "fp8" else "elem*", "o")
+    yield Line("float*", "lse", f"{lse_shape(spec)}, or null")
+    yield from feature_buffers(spec)
+    if spec.kvcache:
         yield Line("float*", "partial_o", "for each row and split")
         yield Line("float2*", "partial_sums", "see combine_splits")
     if counter:
         yield Line("u32*", "counter", "of the tiles handed out since the first round, or null")
 
 
-def lse_shape(kind: ProblemClass) -> str:
-    return "(heads, total_q)" if kind.varlen else "(batch, heads, seqlen_q)"
+def lse_shape(spec: AttentionSpec) -> str:
+    return "(heads, total_q)" if spec.varlen else "(batch, heads, seqlen_q)"
 
 
-def feature_buffers(kind: ProblemClass) -> Iterator[Line]:
-    if kind.mask:
-        yield Line("const unsigned char*" if kind.mask == "bool" else "const void*", "mask")
-    if kind.mask and not kind.backward:
+def feature_buffers(spec: AttentionSpec) -> Iterator[Line]:
+    if spec.mask:
+        yield Line("const unsigned char*" if spec.mask == "bool" else "const void*", "mask")
+    if spec.mask and not spec.backward:
         yield Line("int*", "summary", "null unless the mask is the same for every row")
-    if kind.alibi:
+    if spec.alibi:
         yield Line("const float*", "slopes")
-    if kind.sinks:
+    if spec.sinks:
         yield Line("const float*", "sinks")
-    if kind.dtype == "fp8":
+    if spec.dtype == "fp8":
         yield Line("const float*", "q_descale k_descale v_descale", "each may be null")
-    if kind.varlen:
+    if spec.varlen:
         yield Line("const int*", "q_offsets k_offsets", "where each sequence starts, and where the last one ends")
-    if kind.ragged:
+    if spec.ragged:
         yield Line("const int*", "lengths", "how many keys each sequence has, or null")
-    if kind.page_size:
+    if spec.page_size:
         yield Line("const int*", "table", "each sequence's pages")
 
 
-def _strides(kind: ProblemClass, strided: bool) -> Iterator[Line]:
-    if strided or kind.varlen:
+def _strides(spec: AttentionSpec, strided: bool) -> Iterator[Line]:
+    if strided or spec.varlen:
         yield Line("Strides", "q_stride k_stride v_stride o_stride" if strided else "o_stride")
-    yield from feature_strides(kind)
+    yield from feature_strides(spec)
 
 
-def feature_strides(kind: ProblemClass) -> Iterator[Line]:
-    if kind.mask:
+def feature_strides(spec: AttentionSpec) -> Iterator[Line]:
+    if spec.mask:
         yield Line("MaskStrides", "mask_stride")
-    if kind.mask and not kind.backward:
+    if spec.mask and not spec.backward:
         yield Line("HeadStrides", "summary_stride")
-    if kind.alibi:
+    if spec.alibi:
         yield Line("HeadStrides", "slope_stride")
-    if kind.dtype == "fp8":
+    if spec.dtype == "fp8":
         yield Line("HeadStrides", "q_descale_stride k_descale_stride v_descale_stride")
-    if kind.page_size:
+    if spec.page_size:
         yield Line("i64", "table_stride")
 
 
-def sizes(kind: ProblemClass) -> Iterator[Line]:
-    if kind.varlen:
+def sizes(spec: AttentionSpec) -> Iterator[Line]:
+    if spec.varlen:
         yield Line("int", "batch total_q capacity top_left", "capacity: the most keys that the buffers can give")
-    elif kind.kvcache:
+    elif spec.kvcache:
         yield Line("int", "seqlen_q seqlen_k capacity appended top_left splits", "capacity: a sequence's most keys")
     else:
         yield Line("int", "seqlen_q seqlen_k diagonal")
-    if kind.page_size:
+    if spec.page_size:
         yield Line("int", "pages")
-    if kind.window:
+    if spec.window:
         yield Line("int", "left right", "how many keys a row sees on each side of its own")
-    if kind.mask == "bias" and kind.dtype in ("fp16", "bf16"):
+    if spec.mask == "bias" and spec.dtype in ("fp16", "bf16"):
         yield Line("int", "bias_is_fp32")
 
 
-def factors(kind: ProblemClass, logits: bool) -> Iterator[Line]:
+def factors(spec: AttentionSpec, logits: bool) -> Iterator[Line]:
     if logits:
         yield Line("float", "scale")
-    elif kind.backward:
+    elif spec.backward:
         yield Line("float", "scale exponent_scale", "as given, and times log2 e")
     else:
         yield Line("float", "scale", "|scale| log2 e, and never 0")
         yield Line("int", "scale_sign", "1, 0 or -1")
-    if kind.softcap:
+    if spec.softcap:
         yield Line("float", "softcap inverse_softcap")
-    if kind.dtype == "fp8":
+    if spec.dtype == "fp8":
         yield Line("float", "value_scale")
         yield Line("int", "out_is_fp16")

@@ -135,4 +135,4 @@ def _scale(variant: "Variant", scale: float) -> dict[str, float]:
 def _section(variant: "Variant", problem: Problem) -> int:
     """How many pairs run together. Causal tiles differ in length, so those of many heads are sorted as one."""
     kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.itemsize)
-    return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.kind.group // variant.pack)
+    return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.pack)

@@ -29,7 +29,7 @@ class SimtLayout(StridedVariant):
 
     @property
     def pitch(self) -> int:
-        return self.pitch_of(self.kind.head_dim)
+        return self.pitch_of(self.spec.head_dim)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +47,14 @@ class Simt(SimtLayout):
 
     @property
     def shared_bytes(self) -> int:
-        values = self.block_n * round_up(self.kind.value_dim, self.lanes)
+        values = self.block_n * round_up(self.spec.value_dim, self.lanes)
         return 4 * ((self.block_m + self.block_n) * self.pitch + values + self.block_m * self.weight_pitch)
 
     @property
     def _share(self) -> tuple[int, int, int]:
         """A thread's query rows, keys of a tile, and output columns."""
         rows = self.block_m * self.lanes // self.threads
-        return rows, self.block_n // self.lanes, ceil_div(self.kind.value_dim, self.lanes)
+        return rows, self.block_n // self.lanes, ceil_div(self.spec.value_dim, self.lanes)
 
     @property
     def registers(self) -> int:
@@ -68,9 +68,9 @@ class Simt(SimtLayout):
 
     def work(self) -> Work:
         rows, keys, columns = self._share
-        products = rows * (keys * self.kind.head_dim + columns * self.block_n)
-        reads = (rows + keys) * self.kind.head_dim / 4 + (rows / 4 + columns) * self.block_n
-        copies = self.block_n * (self.pitch + self.kind.value_dim) / self.threads
+        products = rows * (keys * self.spec.head_dim + columns * self.block_n)
+        reads = (rows + keys) * self.spec.head_dim / 4 + (rows / 4 + columns) * self.block_n
+        copies = self.block_n * (self.pitch + self.spec.value_dim) / self.threads
         return Work(
             product_clocks=products * self.threads / self.gpu.sm.fma_lanes,
             instructions=self.warps

@@ -15,7 +15,7 @@ from flashgen.kernels.mma import Mma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.variant import Variant
 from flashgen.kernels.wgmma import Wgmma
-from flashgen.problem import Problem, ProblemClass
+from flashgen.problem import AttentionSpec, Problem
 from flashgen.scalars import shown
 
 # Fastest first. The first that serves a problem is used, and the next takes over if its kernel fails.
@@ -27,34 +27,34 @@ SPILL_ATTEMPTS = 12
 SKIP_VARIABLE = "FLASHGEN_SKIP_FAMILIES"
 
 
-def _table(kind: ProblemClass) -> Mapping[str, type[Variant]]:
-    return BACKWARD_FAMILIES if kind.backward else FAMILIES
+def _table(spec: AttentionSpec) -> Mapping[str, type[Variant]]:
+    return BACKWARD_FAMILIES if spec.backward else FAMILIES
 
 
-def families(kind: ProblemClass, gpu: Gpu) -> list[str]:
+def families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
     """The families that serve a class on a GPU, fastest first."""
-    return [name for name, refusal in refusals(kind, gpu).items() if refusal is None]
+    return [name for name, refusal in refusals(spec, gpu).items() if refusal is None]
 
 
-def refusals(kind: ProblemClass, gpu: Gpu) -> dict[str, str | None]:
+def refusals(spec: AttentionSpec, gpu: Gpu) -> dict[str, str | None]:
     """Every family, fastest first, with the reason why it does not serve a class on a GPU, or None if it does."""
-    return {name: _refusal(family, kind, gpu) for name, family in _table(kind).items()}
+    return {name: _refusal(family, spec, gpu) for name, family in _table(spec).items()}
 
 
-def searched_families(kind: ProblemClass, gpu: Gpu) -> list[str]:
+def searched_families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
     """The families that a search covers: those on the tensor cores, or `simt` where none of them serves."""
-    return [name for name in families(kind, gpu) if name != Simt.family] or [Simt.family]
+    return [name for name in families(spec, gpu) if name != Simt.family] or [Simt.family]
 
 
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
     """The feasible variants of one family that have the pinned knobs, by estimated time. There is at least one."""
     pins = dict(pins or {})
-    family = _family(problem.kind, gpu, pins.pop("family", None))
+    family = _family(problem.spec, gpu, pins.pop("family", None))
     for knob, value in pins.items():
-        _check_pin(family, problem.kind, knob, value)
-    feasible = _feasible(family, problem.kind, gpu, **pins)
+        _check_pin(family, problem.spec, knob, value)
+    feasible = _feasible(family, problem.spec, gpu, **pins)
     if not feasible:
-        raise ArgumentError(_why_infeasible(family, problem.kind, gpu, pins))
+        raise ArgumentError(_why_infeasible(family, problem.spec, gpu, pins))
     return sorted(feasible, key=lambda variant: variant.estimate(problem).ms)
 
 
@@ -77,8 +77,8 @@ def default_variant(
 def _usual_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
     usual: list[Variant] = []
     with contextlib.suppress(ArgumentError):  # whatever is wrong with the pins is said below, without these
-        family = _family(problem.kind, gpu, pins.get("family"))
-        space = family.space_for(problem.kind)
+        family = _family(problem.spec, gpu, pins.get("family"))
+        space = family.space_for(problem.spec)
         usual = variants(
             problem, gpu, {knob: value for knob, value in family.usual.items() if value in space[knob]} | pins
         )
@@ -91,46 +91,46 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
     Knobs that are gone are ignored, and the estimator sets those that the config lacks.
     """
-    family = _table(problem.kind).get(str(config.get("family")))
+    family = _table(problem.spec).get(str(config.get("family")))
     if family is None:
         return None
     try:
-        knobs = ("family", *family.space_for(problem.kind))
+        knobs = ("family", *family.space_for(problem.spec))
         return variants(problem, gpu, {knob: config[knob] for knob in knobs if knob in config})[0]
     except ArgumentError:
         return None
 
 
-def _family(kind: ProblemClass, gpu: Gpu, name: object) -> type[Variant]:
-    table = _table(kind)
+def _family(spec: AttentionSpec, gpu: Gpu, name: object) -> type[Variant]:
+    table = _table(spec)
     if name is None:
-        return next(family for family in table.values() if _refusal(family, kind, gpu) is None)
+        return next(family for family in table.values() if _refusal(family, spec, gpu) is None)
     if not isinstance(name, str) or name not in table:
         raise ArgumentError(f"there is no kernel family {shown(name)}: use one of {', '.join(table)}")
-    if refusal := _refusal(table[name], kind, gpu):
-        raise ArgumentError(f"the {name} family does not serve {kind} here: {refusal}")
+    if refusal := _refusal(table[name], spec, gpu):
+        raise ArgumentError(f"the {name} family does not serve {spec} here: {refusal}")
     return table[name]
 
 
-def _refusal(family: type[Variant], kind: ProblemClass, gpu: Gpu) -> str | None:
+def _refusal(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
     skipped = set(os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split())
     optional = [name for name in FAMILIES if name != Simt.family]  # simt is the last fallback
     if unknown := skipped.difference(optional):
         raise ArgumentError(f"{SKIP_VARIABLE} names {shown(min(unknown))}: it can leave out {' and '.join(optional)}")
-    return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_refusal(family, kind, gpu)
+    return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_refusal(family, spec, gpu)
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_refusal(family: type[Variant], kind: ProblemClass, gpu: Gpu) -> str | None:
-    if refusal := family.refusal(kind, gpu):
+def _own_refusal(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
+    if refusal := family.refusal(spec, gpu):
         return refusal
-    if all(variant.broken_limit() for variant in _every(family, kind, gpu, {})):
+    if all(variant.broken_limit() for variant in _every(family, spec, gpu, {})):
         return f"its smallest tile is too large for {gpu.name}; use the simt family"
     return None
 
 
-def _check_pin(family: type[Variant], kind: ProblemClass, knob: str, value: object) -> None:
-    space = family.space_for(kind)
+def _check_pin(family: type[Variant], spec: AttentionSpec, knob: str, value: object) -> None:
+    space = family.space_for(spec)
     if knob not in space:
         knobs = ", ".join(("family", *space))
         raise ArgumentError(f"the {family.family} family has no knob {shown(knob)}: its knobs are {knobs}")
@@ -140,25 +140,25 @@ def _check_pin(family: type[Variant], kind: ProblemClass, knob: str, value: obje
         raise ArgumentError(f"{knob}={shown(value)} is not a value of the {family.family} family: use one of {allowed}")
 
 
-def _every(family: type[Variant], kind: ProblemClass, gpu: Gpu, pins: Mapping[str, object]) -> Iterator[Variant]:
-    space = family.space_for(kind)
+def _every(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> Iterator[Variant]:
+    space = family.space_for(spec)
     choices = ([value for value in values if value == pins.get(knob, value)] for knob, values in space.items())
     for values in itertools.product(*choices):
-        yield family(gpu=gpu, kind=kind, **dict(zip(space, values, strict=True)))
+        yield family(gpu=gpu, spec=spec, **dict(zip(space, values, strict=True)))
 
 
 @functools.lru_cache(maxsize=32)
-def _feasible(family: type[Variant], kind: ProblemClass, gpu: Gpu, **pins: object) -> list[Variant]:
-    return [variant for variant in _every(family, kind, gpu, pins) if variant.broken_limit() is None]
+def _feasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, **pins: object) -> list[Variant]:
+    return [variant for variant in _every(family, spec, gpu, pins) if variant.broken_limit() is None]
 
 
-def _why_infeasible(family: type[Variant], kind: ProblemClass, gpu: Gpu, pins: Mapping[str, object]) -> str:
+def _why_infeasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> str:
     """Blame the pins by way of the smallest variant that would be feasible without them."""
-    pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, kind, gpu))  # type: ignore[arg-type]
+    pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, spec, gpu))  # type: ignore[arg-type]
     # A rule between two knobs can often be met by moving the other, so a limit of the GPU is the better reason.
     smallest = min(pinned, key=lambda v: (v.broken_limit() != Variant.broken_limit(v), v.shared_bytes, v.registers))
     asked = ", ".join(f"{knob}={str(value).lower()}" for knob, value in pins.items())
     return (
-        f"no {family.family} kernel for {kind.dtype} at head dim {kind.head_dim} has {asked}: "
+        f"no {family.family} kernel for {spec.dtype} at head dim {spec.head_dim} has {asked}: "
         f"{smallest.broken_limit()}. Pin smaller values, or fewer knobs"
     )

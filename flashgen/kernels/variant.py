@@ -15,7 +15,7 @@ from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate, forward_grid
 from flashgen.kernels.params import Params, params_for
 from flashgen.launch import Schedule, TensorMap
-from flashgen.problem import ITEMSIZE, Problem, ProblemClass
+from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
 Space = Mapping[str, Sequence[int]]  # the values that each knob may take
@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 class Variant(ABC):
     """One kernel: a family's template with its knobs set, for one GPU and one class of problems.
 
-    A family is a subclass. Its fields after `gpu` and `kind` are the knobs, and its template reads it as `k`.
+    A family is a subclass. Its fields after `gpu` and `spec` are the knobs, and its template reads it as `k`.
     """
 
     family: ClassVar[str]
@@ -57,21 +57,21 @@ class Variant(ABC):
     strided: ClassVar[bool]  # whether the kernel takes pointers and strides, and not tensor maps
 
     gpu: Gpu
-    kind: ProblemClass
+    spec: AttentionSpec
     block_m: int
     block_n: int
     cluster: int = 1
     splits: int = 1  # the most blocks that share one tile's keys
 
     @classmethod
-    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
+    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         """Why the family does not serve this class on this GPU, if it does not."""
         return None
 
     @classmethod
-    def space_for(cls, kind: ProblemClass) -> Space:
+    def space_for(cls, spec: AttentionSpec) -> Space:
         """The knobs for one class."""
-        return {**cls.space, "splits": SPLITS} if kind.kvcache else cls.space
+        return {**cls.space, "splits": SPLITS} if spec.kvcache else cls.space
 
     @property
     @abstractmethod
@@ -99,26 +99,26 @@ class Variant(ABC):
 
     @property
     def fp8(self) -> bool:
-        return self.kind.dtype == "fp8"
+        return self.spec.dtype == "fp8"
 
     @property
     def itemsize(self) -> int:
-        return ITEMSIZE[self.kind.dtype]
+        return ITEMSIZE[self.spec.dtype]
 
     @property
     def width(self) -> int:
         """The elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
-        return round_up(self.kind.head_dim, self.alignment // self.itemsize)
+        return round_up(self.spec.head_dim, self.alignment // self.itemsize)
 
     @property
     def value_width(self) -> int:
         """The elements that it reads in a row of V, and writes in a row of O."""
-        return round_up(self.kind.value_dim, self.alignment // self.itemsize)
+        return round_up(self.spec.value_dim, self.alignment // self.itemsize)
 
     @property
     def modified(self) -> bool:
         """Whether a logit is more than the scaled product."""
-        return self.kind.softcap or self.kind.alibi or self.kind.mask == "bias"
+        return self.spec.softcap or self.spec.alibi or self.spec.mask == "bias"
 
     @property
     def logits(self) -> bool:
@@ -128,32 +128,32 @@ class Variant(ABC):
     @property
     def irregular(self) -> bool:
         """Whether tiles that need a mask can come after ones that do not."""
-        return self.kind.window or self.kind.mask is not None
+        return self.spec.window or self.spec.mask is not None
 
     @property
     def gathers(self) -> bool:
         """Whether each row of K and V is looked up, and not found by stepping."""
-        return self.strided and bool(self.kind.mask or self.kind.kvcache or self.kind.page_size)
+        return self.strided and bool(self.spec.mask or self.spec.kvcache or self.spec.page_size)
 
     @property
     def uneven(self) -> bool:
         """Whether tiles differ in the keys that they visit."""
-        return self.kind.causal or self.irregular or self.kind.ragged
+        return self.spec.causal or self.irregular or self.spec.ragged
 
     @property
     def pack(self) -> int:
         """How many query heads share a tile's rows, and so each load of K and V."""
-        return self.kind.group if self.kind.ragged and self.strided else 1
+        return self.spec.group if self.spec.ragged and self.strided else 1
 
     @property
     def feature_registers(self) -> int:
-        bias = self.scores_per_thread // 2 if self.kind.mask == "bias" else 0  # its loads are under way together
-        return bias + 12 * self.modified + 4 * bool(self.kind.mask) + 4 * self.kind.window + 8 * self.kind.ragged
+        bias = self.scores_per_thread // 2 if self.spec.mask == "bias" else 0  # its loads are under way together
+        return bias + 12 * self.modified + 4 * bool(self.spec.mask) + 4 * self.spec.window + 8 * self.spec.ragged
 
     @property
     def feature_instructions(self) -> int:
         """For each score. A bias is taken to be dense, and a boolean mask to be key padding, in few tiles."""
-        return self.modified + 14 * self.kind.softcap + 2 * self.kind.alibi + 17 * (self.kind.mask == "bias")
+        return self.modified + 14 * self.spec.softcap + 2 * self.spec.alibi + 17 * (self.spec.mask == "bias")
 
     # What the knobs imply
 
@@ -211,7 +211,7 @@ class Variant(ABC):
 
     @property
     def knobs(self) -> Space:
-        return self.space_for(self.kind)
+        return self.space_for(self.spec)
 
     @property
     def config(self) -> Config:
@@ -223,19 +223,19 @@ class Variant(ABC):
     @property
     def summary(self) -> str:
         """What is compiled in. Classes and configs that differ only in the rest share a source, and so a binary."""
-        kind = self.kind._replace(head_dim=self.width, value_dim=self.value_width, group=self.pack)
+        spec = self.spec._replace(head_dim=self.width, value_dim=self.value_width, group=self.pack)
         compiled = {knob: value for knob, value in self.config.items() if knob != "splits"}
-        return f"{str(kind).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.gpu.target}"
+        return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.gpu.target}"
 
     @functools.cached_property
     def source(self) -> str:
-        return render(f"{'backward' if self.kind.backward else 'forward'}/{self.family}.cu.jinja", k=self)
+        return render(f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja", k=self)
 
     # Launching
 
     @functools.cached_property
     def params(self) -> Params:
-        return params_for(self.kind, strided=self.strided, logits=self.logits, counter=self.uneven and not self.strided)
+        return params_for(self.spec, strided=self.strided, logits=self.logits, counter=self.uneven and not self.strided)
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
         """Whether an aligned tensor with these strides can be used in place."""
@@ -268,7 +268,7 @@ class StridedVariant(Variant):
     def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
         """Decoding should read the cache once for each 64 packed rows. The model takes a second read to hit L2."""
         estimate = super().estimate(problem, registers)
-        rereads = self.kind.kvcache and self.block_m < min(problem.seqlen_q * self.pack, 64)
+        rereads = self.spec.kvcache and self.block_m < min(problem.seqlen_q * self.pack, 64)
         return estimate._replace(ms=estimate.ms * REREAD_HANDICAP) if rereads else estimate
 
 

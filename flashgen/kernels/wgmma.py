@@ -13,7 +13,7 @@ from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
 from flashgen.kernels.variant import Space, Tile, Variant
 from flashgen.launch import TensorMap
-from flashgen.problem import Problem, ProblemClass
+from flashgen.problem import AttentionSpec, Problem
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 BARRIER_BYTES = 512  # the barriers, and the notes of which tile each Q stage holds
@@ -74,22 +74,22 @@ class Wgmma(Variant):
     polynomial_eighths: int
 
     @classmethod
-    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
+    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if gpu.capability != 90:
             return f"wgmma is Hopper's alone, and {gpu.name} is {gpu.target}; use the mma family"
-        if kind.dtype in ("tf32", "fp32"):
+        if spec.dtype in ("tf32", "fp32"):
             return "it has fp16, bf16 and fp8; use the mma family for tf32, and the simt family for fp32"
-        if kind.kvcache or kind.page_size:
+        if spec.kvcache or spec.page_size:
             return "TMA neither follows pages nor packs heads; use the mma family"
-        if kind.value_dim > (MAX_WARP_COLUMNS // 2 if kind.dtype == "fp8" else MAX_WARP_COLUMNS):
+        if spec.value_dim > (MAX_WARP_COLUMNS // 2 if spec.dtype == "fp8" else MAX_WARP_COLUMNS):
             return "a row of O this long does not fit a thread's registers; use the mma family"
-        if kind.dtype == "fp8" and (kind.varlen or kind.mask):
+        if spec.dtype == "fp8" and (spec.varlen or spec.mask):
             return "it cannot clear the padding of a transposed V; use the mma family"
         return None
 
     @classmethod
-    def space_for(cls, kind: ProblemClass) -> Space:
-        return {**cls.space, **fp8_space(cls.space), "cluster": (1,)} if kind.dtype == "fp8" else cls.space
+    def space_for(cls, spec: AttentionSpec) -> Space:
+        return {**cls.space, **fp8_space(cls.space), "cluster": (1,)} if spec.dtype == "fp8" else cls.space
 
     @property
     def alignment(self) -> int:
@@ -109,11 +109,11 @@ class Wgmma(Variant):
 
     @property
     def depth(self) -> int:
-        return round_up(self.kind.head_dim, 32 // self.itemsize)
+        return round_up(self.spec.head_dim, 32 // self.itemsize)
 
     @property
     def warp_columns(self) -> int:
-        return round_up(self.kind.value_dim, 32 // self.itemsize)
+        return round_up(self.spec.value_dim, 32 // self.itemsize)
 
     @functools.cached_property
     def tiles(self) -> dict[str, Tile]:
@@ -169,7 +169,7 @@ class Wgmma(Variant):
             return None
         if self.consumers != 2:
             return _SPLITS[self.consumers][0]
-        busy_producer = self.fp8 or self.kind.varlen or self.kind.mask
+        busy_producer = self.fp8 or self.spec.varlen or self.spec.mask
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property

@@ -26,16 +26,16 @@ class _WrongCall(ArgumentError, TypeError):
 class _OneKernel(Dispatcher):
     def __init__(self, problem: Problem, choice: Choice, device: Device, cache: Cache) -> None:
         super().__init__(function_for(problem))
-        self._kind, self._choice, self._device, self._cache = problem.kind, choice, device, cache
+        self._kind, self._choice, self._device, self._cache = problem.spec, choice, device, cache
         self.fp32_as = "tf32" if problem.dtype == "tf32" else "fp32"
 
     def state(self, gpu: int | None) -> Hashable:
         return None
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
-        if problem.kind != self._kind:
+        if problem.spec != self._kind:
             raise ArgumentError(
-                f"this kernel serves {self._kind} and the call is {problem.kind} (precision, head dim, causal or not, "
+                f"this kernel serves {self._kind} and the call is {problem.spec} (precision, head dim, causal or not, "
                 f"query heads for each KV head, features): load a kernel for that, or use flashgen.{self.function.name}"
             )
         if gpu is not None and self._device.name != f"cuda:{gpu}":
@@ -89,7 +89,7 @@ class Kernel:
         if len(arguments) != len(tensors) + len(options) or not options.keys() <= self._names:
             extra = ", ".join(f"{name}=" for name in options if name not in self._names) or "that many tensors"
             raise _WrongCall(
-                f"this kernel serves {self.problem.kind} and does not take {extra}: "
+                f"this kernel serves {self.problem.spec} and does not take {extra}: "
                 f"call it as {function.name}({', '.join(function.tensors)}, ...), with options by keyword"
             )
         for name, default in self._defaults.items():
@@ -98,7 +98,7 @@ class Kernel:
         return arguments
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.problem.kind} on {self.device}: {self._variant} ({self.origin})>"
+        return f"<Kernel {self.problem.spec} on {self.device}: {self._variant} ({self.origin})>"
 
 
 @fork_guard()

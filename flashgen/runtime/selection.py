@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flashgen.cache import Cache, Winner
-from flashgen.checking import GATE_VERSION, Verdict, Worker, stored_verdict, verify
+from flashgen.checking import CHECK_VERSION, Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError, CacheError, DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import Gpu
 from flashgen.kernels import Variant, default_variant, families, stored_variant
 from flashgen.kernels.copy import COPY_NAME, copy_source
-from flashgen.problem import Problem, ProblemClass
+from flashgen.problem import AttentionSpec, Problem
 from flashgen.scalars import plain, shown
 from flashgen.settings import switch
 
@@ -54,7 +54,7 @@ def choose(
     """The checked kernel for a problem's class and bucket. The process remembers it."""
     config = None if config is None else parse_pins(config)
     pins = repr(sorted(config.items(), key=repr)) if config else None
-    scope = generation(), _place(device, cache), problem.kind
+    scope = generation(), _place(device, cache), problem.spec
     for shelf in () if pins else _shelves.get(scope, ()):
         if choice := shelf(problem):
             return choice
@@ -78,10 +78,10 @@ def parse_pins(config: object) -> Pins:
     return pins
 
 
-def shelve(kind: ProblemClass, shelf: Shelf, device: Device, source: Cache, usual: Cache) -> None:
+def shelve(spec: AttentionSpec, shelf: Shelf, device: Device, source: Cache, usual: Cache) -> None:
     """Serve a class from kernels that came from `source`, both to its own users and to those of the `usual` cache."""
     for place in {_place(device, source), _place(device, usual)}:
-        scope = generation(), place, kind
+        scope = generation(), place, spec
         _shelves[scope] = shelf, *_shelves.get(scope, ())
         _copies[place] = copy_binary(device, source)
 
@@ -110,7 +110,7 @@ def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None) 
                 return Choice(variant, cache.build_kernel(variant), origin)
     pinned = f" with {dict(pins)}" if pins else ""
     raise CacheError(
-        f"FLASHGEN_STRICT is set and {cache.path} has no built kernel for {problem.kind}{pinned} on {gpu.name}: "
+        f"FLASHGEN_STRICT is set and {cache.path} has no built kernel for {problem.spec}{pinned} on {gpu.name}: "
         "run `flashgen tune` or `flashgen cache build` first, or unset FLASHGEN_STRICT"
     )
 
@@ -124,7 +124,7 @@ def _built_variants(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins) -> lis
 def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> Iterator[Choice]:
     first = look_up(problem, gpu, cache, pins)
     yield first
-    serving = families(problem.kind, gpu)
+    serving = families(problem.spec, gpu)
     for family in serving[serving.index(first.variant.family) + 1 :]:
         with contextlib.suppress(CacheError):
             fallback = look_up(problem, gpu, cache, {"family": family})
@@ -144,7 +144,7 @@ def first_to_pass(
                 _warn(f"{'; '.join(failures)}. The slower {choice.variant.family} family takes over. {remedy}")
             return choice
         failures.append(f"the kernel `{choice.variant}` failed its check on {device.gpu.name}: {reason}")
-    raise KernelError(f"{'; '.join(failures)}. No other kernel is left for {problem.kind}. {remedy}")
+    raise KernelError(f"{'; '.join(failures)}. No other kernel is left for {problem.spec}. {remedy}")
 
 
 def objection(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
@@ -175,7 +175,7 @@ def _vouches(winner: Winner | None, binary: Binary, device: Device) -> bool:
     """Whether a record says that these very bytes passed here. A pass on the emulator never speaks for hardware."""
     if winner is None or winner.cubin_sha256 != binary.checksum:
         return False
-    return (winner.check["on"], winner.check.get("gate")) == (device.executor, GATE_VERSION)
+    return (winner.check["on"], winner.check.get("gate")) == (device.executor, CHECK_VERSION)
 
 
 def _warn(message: str) -> None:

@@ -13,7 +13,7 @@ from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
-from flashgen.problem import MAX_SIZE, Bucket, Problem, ProblemClass
+from flashgen.problem import MAX_SIZE, AttentionSpec, Bucket, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.arrays.base import numpy_dtype
 from flashgen.runtime.dispatch import default_cache
@@ -46,9 +46,9 @@ class _Shelf:
         self._limits = [_limit(problem) for problem in problems]
         self._picked: dict[Bucket, Choice] = {}
 
-        records = cache.winners(f"{device.gpu.model}/{problems[0].kind}_*")
+        records = cache.winners(f"{device.gpu.model}/{problems[0].spec}_*")
         tuned = [
-            winner.problem for _, winner in records if winner.problem.kind == problems[0].kind and self._reaches(winner)
+            winner.problem for _, winner in records if winner.problem.spec == problems[0].spec and self._reaches(winner)
         ]
         smaller = _smaller(max(problems, key=lambda problem: math.prod(problem.bucket)))
         by_bucket = {problem.bucket: problem for problem in (*problems, *smaller, *tuned)}
@@ -107,11 +107,11 @@ def warmup(
     After it no such call compiles, starts a process, loads a module or opens a file, until this process tunes again.
     The calls use what was found in `cache`, even if their own cache is another.
     """
-    classes: dict[ProblemClass, list[Problem]] = {}
+    classes: dict[AttentionSpec, list[Problem]] = {}
     for problem in problems if isinstance(problems, Iterable) else [problems]:
         if not isinstance(problem, Problem):
             raise ArgumentError(f"a problem is a {type(problem).__name__}: pass a flashgen.Problem, or a list of them")
-        classes.setdefault(problem.kind, []).append(not_empty(problem))
+        classes.setdefault(problem.spec, []).append(not_empty(problem))
     opened = open_device(default_device_name() if device is None else device)
     store = _ReadOnce(cache if isinstance(cache, Cache) else Cache(cache))
 

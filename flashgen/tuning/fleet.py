@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from flashgen.cache import Cache, Winner
-from flashgen.checking import GATE_VERSION
+from flashgen.checking import CHECK_VERSION
 from flashgen.errors import CacheError, DeviceError, DeviceMemoryError, FlashgenError, FlashgenWarning
 from flashgen.gpus import Gpu
 from flashgen.kernels import stored_variant
@@ -176,8 +176,12 @@ class Fleet:
         """The stored winner, if a search as long as this one gave it, and its very cubin is today's and on disk."""
         problem, site, built = job.problem, job.site, Cache(self._cache.path, strict=True)
         trials = self._plan.trials
-        for path, winner in self._cache.winners(f"{site.gpu.model}/{problem.kind}_{problem.bucket}.{site.origin}"):
-            current = (winner.problem, winner.versions, winner.check.get("gate")) == (problem, versions(), GATE_VERSION)
+        for path, winner in self._cache.winners(f"{site.gpu.model}/{problem.spec}_{problem.bucket}.{site.origin}"):
+            current = (winner.problem, winner.versions, winner.check.get("gate")) == (
+                problem,
+                versions(),
+                CHECK_VERSION,
+            )
             if not (trials and self._cache.owns(path) and current):
                 continue
             enough = winner.trials >= trials or winner.trials >= sum(map(len, feasible_variants(problem, site.gpu)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from flashgen.checking import GATE_VERSION, Hang, Worker, deadline, run_gate, sampling_seconds
+from flashgen.checking import CHECK_VERSION, Hang, Worker, deadline, run_check, sampling_seconds
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, KernelError
@@ -50,10 +50,10 @@ class Measurements(Estimates):
     origin = "measured"
     finalists = 8
     _last_good: Built | None = None
-    _slowest_gate_seconds = 0.0
+    _slowest_check_seconds = 0.0
 
     def stamp(self, variant: Variant) -> str:
-        return f"gate{GATE_VERSION}-timer{timer.METHOD['version']}"
+        return f"gate{CHECK_VERSION}-timer{timer.METHOD['version']}"
 
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
         """Raises KernelError, which costs this one trial."""
@@ -62,7 +62,7 @@ class Measurements(Estimates):
             self._require_healthy()
         seconds = deadline(self.device, 20 * variant.estimate(self.problem).ms) + sampling_seconds(self.problem)
         try:
-            self._short_gate(variant, binary)
+            self._short_check(variant, binary)
             time_ms = self.worker.run_retrying(seconds, timer.time_trial, variant, binary, self.problem, best_ms)
         except KernelError as error:
             if isinstance(error, Hang) or not inherited:
@@ -77,18 +77,18 @@ class Measurements(Estimates):
         details = {"rounds": race.rounds, "noise": round(race.noise, 4), "clock_mhz": race.clock_mhz}
         return Ranking(race.times_ms, race.noise, {**timer.METHOD, **details})
 
-    def _short_gate(self, variant: Variant, binary: Binary) -> None:
+    def _short_check(self, variant: Variant, binary: Binary) -> None:
         seconds = deadline(self.device)
-        if self._slowest_gate_seconds:
-            seconds = min(seconds, HANG_SECONDS + HANG_FACTOR * self._slowest_gate_seconds)
-        self.worker.run_retrying(seconds, run_gate, variant, binary, "short", None)
-        self._slowest_gate_seconds = max(self._slowest_gate_seconds, self.worker.job_seconds)
+        if self._slowest_check_seconds:
+            seconds = min(seconds, HANG_SECONDS + HANG_FACTOR * self._slowest_check_seconds)
+        self.worker.run_retrying(seconds, run_check, variant, binary, "short", None)
+        self._slowest_check_seconds = max(self._slowest_check_seconds, self.worker.job_seconds)
 
     def _require_healthy(self) -> None:
         """After a crash, a kernel that was right must be right again, or the fault is the GPU's."""
         if self._last_good is not None:
             try:
-                self.worker.run_retrying(deadline(self.device), run_gate, *self._last_good, "short", None)
+                self.worker.run_retrying(deadline(self.device), run_check, *self._last_good, "short", None)
             except KernelError as error:
                 raise DeviceError(
                     f"{self.device.name} now fails a kernel that it passed before ({error}): "

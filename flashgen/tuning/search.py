@@ -210,7 +210,7 @@ class Search:
 
 def feasible_variants(problem: Problem, gpu: Gpu) -> list[list[Variant]]:
     """Those of each family that a search covers, best estimate first."""
-    return [variants(problem, gpu, {"family": family}) for family in searched_families(problem.kind, gpu)]
+    return [variants(problem, gpu, {"family": family}) for family in searched_families(problem.spec, gpu)]
 
 
 def versions() -> dict[str, str]:

@@ -108,7 +108,7 @@ class TrialRunner:
 
     def _resume(self) -> dict[Variant, Trial]:
         gpu, found = self._device.gpu, {}
-        families = searched_families(self._problem.kind, gpu)
+        families = searched_families(self._problem.spec, gpu)
         for trial in self._log.read():
             variant = (
                 stored_variant(self._problem, gpu, trial.config) if trial.config.get("family") in families else None

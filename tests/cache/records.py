@@ -4,7 +4,7 @@ import dataclasses
 
 from flashgen import resources
 from flashgen.cache import Cache, Trial, Winner
-from flashgen.checking import GATE_VERSION
+from flashgen.checking import CHECK_VERSION
 from flashgen.compiler import Binary
 from flashgen.gpus import GPUS
 from flashgen.kernels import stored_variant, variants
@@ -30,7 +30,7 @@ def winner(problem=PROBLEM, gpu=GPU, block_n=32, **changes):
         trials=5,
         default={"config": knobs, "time_ms": 2.0},
         cubin_sha256="",
-        check={"on": "hardware", "gate": GATE_VERSION},
+        check={"on": "hardware", "gate": CHECK_VERSION},
         timing={},
         versions={},
     )
@@ -62,7 +62,7 @@ def fill(cache, gpu=GPU, **changes):
     source = stored_variant(record.problem, gpu, record.config).source
     binary = Binary("key", source, "ptx", f"{gpu.target} {record.config}".encode(), "")
     cache.store_binary(binary, gpu.target, "mma", record.config)
-    cache.store_check(binary, gpu, "hardware", {"passed": True, "level": "full", "gate": GATE_VERSION})
+    cache.store_check(binary, gpu, "hardware", {"passed": True, "level": "full", "gate": CHECK_VERSION})
     cache.trial_log(record.problem, gpu, "hardware").append(Trial(record.config, "key", "ok", record.time_ms))
     cache.store_winner(dataclasses.replace(record, cubin_sha256=binary.checksum))
     return binary

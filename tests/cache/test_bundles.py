@@ -11,7 +11,7 @@ import pytest
 
 from flashgen.cache import Cache, bundles, files
 from flashgen.cache.bundles import MANIFEST, export_bundle, import_bundle
-from flashgen.checking import GATE_VERSION
+from flashgen.checking import CHECK_VERSION
 from flashgen.errors import ArgumentError, CacheError, FlashgenWarning
 from flashgen.gpus import GPUS
 from tests.cache.records import GPU, PROBLEM, empty_caches, fill, only, snapshot, truncate, winner
@@ -117,7 +117,7 @@ def test_import_mends_damage_and_adds_new_trials(theirs, ours, move):
 @pytest.mark.parametrize(("failed_in", "gate", "passed"), [(0, 0, False), (1, 0, False), (0, -1, True), (1, -1, True)])
 def test_a_failed_check_outweighs_a_pass_unless_its_gate_is_older(theirs, ours, move, failed_in, gate, passed):
     binary, _ = fill(theirs), fill(ours)
-    failure = {"passed": False, "level": "short", "gate": GATE_VERSION + gate}
+    failure = {"passed": False, "level": "short", "gate": CHECK_VERSION + gate}
     (theirs, ours)[failed_in].store_check(binary, GPU, "hardware", failure)
     move()
     assert ours.check(binary, GPU, "hardware")["passed"] == passed

@@ -74,7 +74,7 @@ def test_each_class_finds_its_own_record_and_opens_no_other(cache):
     records = [stored(cache, **changes) for changes in ({}, {"dtype": "fp8"}, *switches, *values, *pages)]
     for record in records:
         assert cache.winners_for(record.problem, GPU) == [record]
-        assert len(cache.winners(f"{GPU.model}/{record.problem.kind}_*")) == 1
+        assert len(cache.winners(f"{GPU.model}/{record.problem.spec}_*")) == 1
 
 
 def test_a_measurement_serves_half_and_twice_its_window(cache):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.checking.statistics import loop_bank_conflicts
 from flashgen.compiler import compile_source
 from flashgen.errors import KernelError
@@ -137,14 +137,14 @@ def planted(fault, family):
         for family in edits
     ],
 )
-def test_the_short_gate_rejects(fault, family):
+def test_the_short_check_rejects(fault, family):
     variant, binary = planted(fault, family)
     with pytest.raises(KernelError, match="wrong result"):
         check_cases(device_of(variant), variant, binary, "short")
 
 
 @pytest.mark.parametrize("family", PINS)
-def test_a_correct_kernel_passes_the_whole_gate(family):
+def test_a_correct_kernel_passes_the_full_check(family):
     variant = kernel(family, "causal")
     assert 0.1 < check_cases(device_of(variant), variant, build(variant), "full") <= 1
 
@@ -153,7 +153,7 @@ def test_a_correct_kernel_passes_the_whole_gate(family):
     ("gpu", "family", "name"),
     [("h100", "wgmma", "varlen"), ("rtx4090", "mma", "scores"), ("t4", "mma", "bias"), ("t4", "simt", "varlen")],
 )
-def test_a_correct_kernel_with_features_passes_the_short_gate(gpu, family, name):
+def test_a_correct_kernel_with_features_passes_the_short_check(gpu, family, name):
     pins = {"family": family, **PINS[family]} | ({"stages": 1} if (gpu, family) == ("t4", "mma") else {})
     variant = variants(large("fp16", 16, backward=True, **CLASSES[name]), GPUS[gpu], pins)[0]
     assert 0.1 < check_cases(device_of(variant), variant, build(variant), "short") <= 1
@@ -190,7 +190,7 @@ def test_the_cases_sit_at_the_edges_of_any_variant_and_ignore_its_splits(target,
         assert {1, n - 1, n, n + 1} <= {problem.seqlen_k for problem in problems}
         assert any(problem.seqlen_q + problem.diagonal - n > (variant.tiles_in_flight + 1) * m for problem in problems)
         assert any(problem.diagonal <= -m for problem in problems), "no tile of queries is left without a key"
-        assert {1, 2, 3} <= {problem.kind.group for problem in problems}
+        assert {1, 2, 3} <= {problem.spec.group for problem in problems}
         shared = [case.backward for case in cases(variant, "short") if case.problem.seqlen_k > n]
         for both in ([f.deterministic for f in shared], [f.dlse for f in shared], [f.splits > 1 for f in shared]):
             assert set(both) == {False, True}

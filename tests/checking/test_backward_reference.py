@@ -7,7 +7,7 @@ import pytest
 
 from flashgen.checking.backward.inputs import expected_gradients, given_for
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import worst_gradient_error
+from flashgen.checking.correctness import worst_gradient_error
 from flashgen.checking.inputs import Backward, Case, Features
 from flashgen.checking.reference import UNIT, Arithmetic, rounded
 from flashgen.gpus import GPUS

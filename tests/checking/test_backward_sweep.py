@@ -2,7 +2,7 @@
 
 import pytest
 
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant
 from tests.kernels.targets import Target, build, large
@@ -37,7 +37,7 @@ def sweep():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "dtype", "dims", "features"), list(sweep()), ids=lambda x: str(x).replace(" ", ""))
-def test_the_default_kernel_passes_the_whole_gate(target, dtype, dims, features, record_property):
+def test_the_default_kernel_passes_the_full_check(target, dtype, dims, features, record_property):
     problem = large(dtype, dims[0], value_dim=dims[1], backward=True, **FEATURES[features])
     variant, binary = default_variant(problem, GPUS[target.gpu], build, {"family": target.family})
     ratio = check_cases(target.device(), variant, binary, "full")

@@ -31,8 +31,8 @@ SIZES = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 19, "seqlen_k": 35}
 
 
 def sized(variant):
-    window = {"window": (20, 3), "softcap": 2.0} if variant.kind.window else {}
-    return problem_of(variant.kind, **SIZES, **window)
+    window = {"window": (20, 3), "softcap": 2.0} if variant.spec.window else {}
+    return problem_of(variant.spec, **SIZES, **window)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_wrong_forward_pass_is_not_taken_for_the_truth(monkeypatch):
     monkeypatch.setattr(workloads, "_compiled", miscompiled)
     variant = kernel("simt", "causal")
     with pytest.raises(DeviceError, match="forward kernel"):
-        Workload(device_of(variant), Compact(problem_of(variant.kind, seqlen_q=3)))
+        Workload(device_of(variant), Compact(problem_of(variant.spec, seqlen_q=3)))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_only_dq_may_change_its_bits_and_only_if_it_is_not_deterministic(gradien
         return launcher
 
     monkeypatch.setattr(Workload, "bind", bind_racy)
-    arguments = device, variant, build(variant), problem_of(variant.kind, seqlen_q=16), 1
+    arguments = device, variant, build(variant), problem_of(variant.spec, seqlen_q=16), 1
     if passes:
         assert check_at_size(*arguments) <= 1
     else:
@@ -140,6 +140,6 @@ def test_a_backward_trial_is_checked_and_timed_on_a_gpu():
 @pytest.mark.slow
 @on_standin(gpu="t4", l2_bytes=4096)
 def test_the_search_measures_a_backward_winner_on_a_gpu(tmp_path):
-    timer.time_trial, timer.race, verdicts.run_gate = jobs.time_trial, jobs.race, jobs.run_gate
+    timer.time_trial, timer.race, verdicts.run_check = jobs.time_trial, jobs.race, jobs.run_check
     found = flashgen.tune(TUNED, device="cuda:0", trials=2, cache=tmp_path).to_json()
     assert (found["origin"], found["check"]["on"], found["check"]["level"]) == ("measured", "hardware", "full")

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from flashgen.checking.cases import problem_of
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.checking.statistics import loop_bank_conflicts
 from flashgen.checking.workload import check_at_size
 from flashgen.compiler import compile_source
@@ -89,13 +89,13 @@ def test_a_correct_kernel_passes_the_gate_and_the_sampled_check(name):
     variant = kernel(name)
     binary = compile_source(variant.source, GPU.target)
     assert 0.01 < check_cases(device(), variant, binary, "full") <= 1
-    problem = problem_of(variant.kind, batch=2, heads=4, kv_heads=2, seqlen_q=3, seqlen_k=41)
+    problem = problem_of(variant.spec, batch=2, heads=4, kv_heads=2, seqlen_q=3, seqlen_k=41)
     assert 0 < check_at_size(device(), variant, binary, problem, 1) <= 1
     assert loop_bank_conflicts(variant, binary) == 0
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_short_gate_rejects(fault):
+def test_the_short_check_rejects(fault):
     name, old, new = FAULTS[fault]
     variant = kernel(name)
     planted = old in variant.source
@@ -104,7 +104,7 @@ def test_the_short_gate_rejects(fault):
         check_cases(device(), variant, compile_source(variant.source.replace(old, new), GPU.target), "short")
 
 
-def test_the_short_gate_rejects_a_softcap_by_the_hardwares_tanh():
+def test_the_short_check_rejects_a_softcap_by_the_hardwares_tanh():
     """Its relative error of 2^-11 is a large error in a logit that a loose cap leaves large."""
     variant = kernel("scores")
     fast = '[](float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }('

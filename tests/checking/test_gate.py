@@ -5,7 +5,7 @@ import re
 import pytest
 
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.compiler import compile_source
 from flashgen.devices.emulated import EmulatedDevice
 from flashgen.errors import KernelError

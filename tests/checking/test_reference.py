@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import worst_error
+from flashgen.checking.correctness import worst_error
 from flashgen.checking.inputs import Inputs
 from flashgen.checking.reference import UNIT, Arithmetic, Head, expected, rounded
 from flashgen.problem import Problem

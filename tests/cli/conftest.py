@@ -37,5 +37,5 @@ def flashgen(caches, capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def open_gate(monkeypatch):
+def passing_check(monkeypatch):
     monkeypatch.setattr(search, "verify", lambda *given: Verdict(True, "full", "emulator"))

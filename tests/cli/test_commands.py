@@ -17,7 +17,7 @@ from tests.tuning.faults import compile_with_fault
 SHAPE = "--heads 3 --seqlen 200 --head-dim 16"
 
 
-def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches, open_gate, monkeypatch):
+def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches, passing_check, monkeypatch):
     monkeypatch.setattr("flashgen.cli.progress.LOG_SECONDS", -1)
     status, out, err = flashgen(f"tune {SHAPE} --trials 3")
     (stored,) = caches[0].winners_for(PROBLEM, GPU)
@@ -30,19 +30,19 @@ def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches
     assert all("(estimated)" in line for line in (out + err).splitlines() if " ms" in line)
 
 
-def test_tune_takes_lists_and_shares_its_budget(flashgen, open_gate):
+def test_tune_takes_lists_and_shares_its_budget(flashgen, passing_check):
     found = flashgen("tune --heads 3 --seqlen 200,201 --batch 1,2 --head-dim 16 --budget 0.1s --json").json
     sizes = [(record["problem"]["seqlen_q"], record["problem"]["batch"], record["trials"]) for record in found]
     assert sorted(sizes) == [(200, 1, 2), (200, 2, 1), (201, 1, 1), (201, 2, 1)]  # one trial spends it all
 
 
-def test_tune_says_when_a_measurement_stands(flashgen, caches, open_gate):
+def test_tune_says_when_a_measurement_stands(flashgen, caches, passing_check):
     caches[0].store_winner(winner())
     _, out, err = flashgen(f"tune {SHAPE} --trials 1")
     assert "(measured)" in out and "an estimate does not replace" in err
 
 
-def test_tune_fails_but_prints_its_winner_when_the_cache_cannot_be_written(flashgen, open_gate):
+def test_tune_fails_but_prints_its_winner_when_the_cache_cannot_be_written(flashgen, passing_check):
     Path("file").touch()
     status, out, err = flashgen(f"tune {SHAPE} --trials 2 --cache file/cache --json")
     assert (status, json.loads(out)[0]["trials"]) == (1, 2)

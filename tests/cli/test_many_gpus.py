@@ -16,7 +16,7 @@ from tests.standin import on_standin
 
 SHAPE = "--heads 1 --head-dim 16"
 
-pytestmark = pytest.mark.usefixtures("open_gate")
+pytestmark = pytest.mark.usefixtures("passing_check")
 
 
 def tuned(result):

@@ -34,7 +34,7 @@ def test_json_has_exactly_the_fields_of_a_problem(flashgen):
     assert result.err.count("holds a copy") == 1
 
 
-@pytest.mark.usefixtures("open_gate")
+@pytest.mark.usefixtures("passing_check")
 def test_a_model_is_tuned_under_one_display_and_one_budget(flashgen, caches, monkeypatch):
     monkeypatch.setattr("flashgen.cli.progress.LOG_SECONDS", -1)
     save(config("mistral", 2, 1, 32, sliding_window=16))

@@ -77,7 +77,7 @@ def with_operand_forms(product):
 def kernel_sources(gpu, kernels):
     for fields in kernels:
         problem = Problem(heads=1, seqlen_q=16, head_dim=32 if fields["dtype"] == "fp8" else 16, **fields)
-        for family in families(problem.kind, gpu):
+        for family in families(problem.spec, gpu):
             pins = {"block_m": 64, "block_n": 32} if family == "mma" else {}
             if family == "wgmma":
                 pins = {"block_m": 128, "block_n": 32, "ping_pong": True, "cluster": 2 if fields is PLAIN[0] else 1}

@@ -6,7 +6,7 @@ import pytest
 
 from flashgen.checking.backward.inputs import given_for
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import run_backward_case
+from flashgen.checking.correctness import run_backward_case
 from flashgen.compiler import compile_source
 from flashgen.devices.emulated import EmulatedDevice
 from flashgen.gpus import GPUS

@@ -5,7 +5,7 @@ from tests.cli.conftest import caches, flashgen  # noqa: F401
 
 
 @pytest.fixture
-def open_gate(monkeypatch):
+def passing_check(monkeypatch):
     """For tests of what is written. The kernels themselves are checked elsewhere."""
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")
     monkeypatch.setattr(checking, "verify", lambda *given, **options: checking.Verdict(True, "full", "emulator"))

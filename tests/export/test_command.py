@@ -37,7 +37,7 @@ def test_bad_arguments_write_nothing(flashgen, arguments, words):
     assert not Path("out").exists()
 
 
-def test_only_files_that_are_as_it_left_them_are_overwritten(flashgen, open_gate):
+def test_only_files_that_are_as_it_left_them_are_overwritten(flashgen, passing_check):
     about = flashgen(f"{EXPORT} --json").json
     first = contents()
     assert sorted(Path(file).name for file in about["files"]) == sorted(first)
@@ -61,7 +61,7 @@ def test_only_files_that_are_as_it_left_them_are_overwritten(flashgen, open_gate
     assert contents("project") == {"CMakeLists.txt": b"mine"}
 
 
-def test_an_edited_source_is_exported_and_stays_the_users(flashgen, open_gate):
+def test_an_edited_source_is_exported_and_stays_the_users(flashgen, passing_check):
     assert flashgen(EXPORT).status == 0
     source = Path("out/attn.cu")
     source.write_text(edited := "// my note\n" + source.read_text())
@@ -75,7 +75,7 @@ def test_an_edited_source_is_exported_and_stays_the_users(flashgen, open_gate):
         assert Path("copy/attn.cu").read_text() == text
 
 
-def test_a_source_in_the_folder_keeps_the_bytes_that_its_editor_gave_it(flashgen, open_gate):
+def test_a_source_in_the_folder_keeps_the_bytes_that_its_editor_gave_it(flashgen, passing_check):
     assert flashgen(EXPORT).status == 0
     source = Path("out/attn.cu")
     source.write_bytes(edited := ("// caf\xe9\n" + source.read_text()).replace("\n", "\r\n").encode("cp1252"))
@@ -84,7 +84,7 @@ def test_a_source_in_the_folder_keeps_the_bytes_that_its_editor_gave_it(flashgen
         assert source.read_bytes() == edited
 
 
-def test_exporting_an_edit_makes_up_no_default_of_the_launcher(flashgen, open_gate):
+def test_exporting_an_edit_makes_up_no_default_of_the_launcher(flashgen, passing_check):
     first = flashgen(f"{EXPORT} --top-left --window 9 --softcap 30 --json").json
     launcher = Path("out/attn.c").read_text()
     again = flashgen("export --name attn -o out --source out/attn.cu --json").json
@@ -107,7 +107,7 @@ def test_a_kernel_that_fails_the_gate_is_not_exported(flashgen, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_whole_gate_runs_once(flashgen, monkeypatch):
+def test_the_full_check_runs_once(flashgen, monkeypatch):
     status, out, err = flashgen(EXPORT.replace("--head-dim 16", "--head-dim 12"))
     assert status == 0 and "passed the gate on the emulator" in out and "padded with zeros, to 16" in err
     check = json.loads(Path("out/attn.flashgen.json").read_text())["check"]

@@ -167,7 +167,7 @@ def test_a_formatter_may_reflow_the_first_comment(flashgen, width):
 )
 def test_every_source_names_its_own_variant(flashgen, fields):
     problem, gpu = dataclasses.replace(PROBLEM, **fields), GPUS["h100"]
-    for family in families(problem.kind, gpu):
+    for family in families(problem.spec, gpu):
         write(problem=problem, gpu="h100", pins={"family": family, "block_m": 64, "block_n": 64})
         edit = EditedSource.read("k.cu")
         (implied,) = problems_for(edit, ProblemOptions(), gpu)
@@ -183,7 +183,7 @@ def test_either_list_of_head_counts_follows_the_files_group(flashgen):
         assert [(problem.heads, problem.kv_heads) for problem in problems] == [(4, 1), (8, 2)]
 
 
-def test_verify_builds_an_edit_for_a_strict_process(flashgen, open_gate, monkeypatch):
+def test_verify_builds_an_edit_for_a_strict_process(flashgen, passing_check, monkeypatch):
     monkeypatch.setenv("FLASHGEN_STRICT", "1")
     write()
     with pytest.raises(CacheError, match="run `flashgen verify --source k"):
@@ -210,7 +210,7 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
         with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as out:
             return cli.run(["verify", "--source", "k.cu", "--heads", "1", "--seqlen", "40", *options]), out.getvalue()
 
-    timer.race, verdicts.run_gate = jobs.race, jobs.run_gate
+    timer.race, verdicts.run_check = jobs.race, jobs.run_check
     with contextlib.chdir(tmp_path):
         write(BARRIER, f"for (int i = 0; i < 50; ++i) {BARRIER}")  # the stand-in's clock counts instructions
     status, out = verify("--json")

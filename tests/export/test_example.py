@@ -9,7 +9,7 @@ import flashgen as package
 from tests.export.exported import STRICT, assert_example_gives_pythons_bits, run
 from tests.standin import environment_for_c
 
-pytestmark = pytest.mark.usefixtures("open_gate")
+pytestmark = pytest.mark.usefixtures("passing_check")
 
 SIZES = "--batch 2 --heads 2 --kv-heads 1 --head-dim 16"
 MMA = "--set family=mma,block_m=32,block_n=32"

@@ -67,7 +67,7 @@ def draw(library, variant, rng):
     for name, array in library.arrays.items():
         if name == "table":
             args.table_stride = size()
-        elif name in ("o", "dq", "dk", "dv") or (name in ("k", "v") and variant.kind.kvcache):
+        elif name in ("o", "dq", "dk", "dv") or (name in ("k", "v") and variant.spec.kvcache):
             shape, step = (1, *array.shape_for(args))[-4:], 16 * (4 + size(4))
             for axis in rng.sample(range(3), 3):  # what is written may not overlap itself
                 sign = rng.choice((1, 1, -1)) if variant.strided else 1
@@ -194,7 +194,7 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
 @pytest.mark.parametrize("fields", [{}, {"causal": True}, {"window": (9, 5)}, {"varlen": True}], ids=str)
 def test_every_family_exports_with_the_fewest_and_the_most_splits(fields, backward):
     problem = Problem(heads=4, kv_heads=2, seqlen_q=64, seqlen_k=512, head_dim=64, backward=backward, **fields)
-    for family in families(problem.kind, GPUS["h100"]):
+    for family in families(problem.spec, GPUS["h100"]):
         every = variants(problem, GPUS["h100"], {"family": family, "block_m": 64, "block_n": 64})
         for pick in (min, max):
             variant = pick(every, key=lambda variant: variant.splits)
@@ -222,7 +222,7 @@ def test_any_class_of_any_family_exports_as_clean_c(tmp_path):
             problem = Problem(kv_heads=1, seqlen_q=3, seqlen_k=4096, **{k: rng.choice(v) for k, v in choices.items()})
         except ArgumentError:
             continue
-        variant = rng.choice(variants(problem, gpu, {"family": rng.choice(families(problem.kind, gpu)[:2])}))
+        variant = rng.choice(variants(problem, gpu, {"family": rng.choice(families(problem.spec, gpu)[:2])}))
         for name, data in bundle("attn", variant, problem, NO_KERNELS, NO_KERNELS).items():
             (tmp_path / name).write_bytes(data)
         run("gcc", "-std=c99", "-O2", *STRICT, "-c", "attn.c", "attn_example.c", cwd=tmp_path)

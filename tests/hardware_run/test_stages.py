@@ -93,9 +93,9 @@ def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_p
         return Run(tmp_path, time.monotonic() + 600, tiny=True)
 
     def served(run, problem):
-        return run.prepare_timing(problem.backward).path.name, families(problem.kind, run.device.gpu)
+        return run.prepare_timing(problem.backward).path.name, families(problem.spec, run.device.gpu)
 
-    probe.SHORT_GATE_SECONDS = 5
+    probe.SHORT_CHECK_SECONDS = 5
     with new_command() as run:
         assert probe.probe(run) == Outcome.FAILED
     machine = json.loads((tmp_path / "machines.jsonl").read_text())
@@ -109,7 +109,7 @@ def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_p
     assert os.environ["FLASHGEN_SKIP_FAMILIES"] == "mma"
 
     gated = []
-    probe.short_gate, probe._record_machine = (lambda run, variant, binary: gated.append(variant)), (lambda run: None)
+    probe.short_check, probe._record_machine = (lambda run, variant, binary: gated.append(variant)), (lambda run: None)
     assert probe.probe(new_command()) == Outcome.FAILED and len(gated) == 3
     run = new_command()
     run.failures = [run.failures[0]._replace(cubin_sha256="of the kernel before a fix")]

@@ -46,7 +46,7 @@ def problem_with(feature, seqlen_q=1, seqlen_k=4096, **fields):
 
 
 def serves(target, problem):
-    return target.family in families(problem.kind, GPUS[target.gpu])
+    return target.family in families(problem.spec, GPUS[target.gpu])
 
 
 def with_features(*features, slow=()):
@@ -62,15 +62,15 @@ def with_features(*features, slow=()):
 
 def small_variant(target, problem, **pins):
     pins = {"family": target.family, "block_n": BLOCK_N, **_SMALL[target.family], **pins}
-    return _best(problem.kind, target.gpu, **({"splits": SPLITS} if problem.kvcache else {}) | pins)
+    return _best(problem.spec, target.gpu, **({"splits": SPLITS} if problem.kvcache else {}) | pins)
 
 
 @functools.cache
-def _best(kind, gpu, **pins):
+def _best(spec, gpu, **pins):
     """The sizes are fixed, so that a class has one binary."""
-    fields = {name: value for name, value in kind._asdict().items() if name != "group"}
-    fields |= {"window": (9, 9) if kind.window else None, "softcap": float(kind.softcap)}
-    return variants(Problem(heads=kind.group, kv_heads=1, seqlen_q=4096, **fields), GPUS[gpu], pins)[0]
+    fields = {name: value for name, value in spec._asdict().items() if name != "group"}
+    fields |= {"window": (9, 9) if spec.window else None, "softcap": float(spec.softcap)}
+    return variants(Problem(heads=spec.group, kv_heads=1, seqlen_q=4096, **fields), GPUS[gpu], pins)[0]
 
 
 def load(variant, problem):

@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
     @property
     def dtypes(self):
-        return [dtype for dtype in DTYPES if self.family in families(large(dtype).kind, GPUS[self.gpu])]
+        return [dtype for dtype in DTYPES if self.family in families(large(dtype).spec, GPUS[self.gpu])]
 
     def prefer(self, dtype):
         """That precision, or fp16 where the target lacks it."""

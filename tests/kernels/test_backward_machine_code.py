@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.compiler import sass
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant, variants
@@ -70,7 +70,7 @@ def test_every_knob_value_passes_the_gate(target):
     chosen, feasible = spread(target, backward=True)
     assert {setting for variant in chosen for setting in variant.config.items()} == feasible
     for variant in chosen:
-        assert check_cases(target.device(), variant, build(variant), "short") <= 1, f"{variant.kind} {variant}"
+        assert check_cases(target.device(), variant, build(variant), "short") <= 1, f"{variant.spec} {variant}"
 
 
 def test_every_tile_on_hopper_starts_where_its_swizzle_does():

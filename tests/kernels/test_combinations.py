@@ -44,11 +44,11 @@ def draw_class(chance, target):
             return fields
 
 
-def draw_variant(chance, target, kind):
+def draw_variant(chance, target, spec):
     family = FAMILIES[target.family]
     while True:
-        knobs = {knob: chance.choice(values) for knob, values in family.space_for(kind).items()}
-        variant = family(gpu=GPUS[target.gpu], kind=kind, **knobs)
+        knobs = {knob: chance.choice(values) for knob, values in family.space_for(spec).items()}
+        variant = family(gpu=GPUS[target.gpu], spec=spec, **knobs)
         if variant.broken_limit() is None and variant.block_n <= MAX_BLOCK_N and variant.scores_per_thread <= 48:
             return variant
 
@@ -57,21 +57,21 @@ def draw_scene(chance, variant, fields):
     def length(tile, most):
         return chance.choice([chance.randint(1, most) * tile + chance.randint(-1, 1), chance.randint(1, most * tile)])
 
-    batch, kind = chance.randint(1, 3 if variant.kind.ragged else 2), variant.kind
-    rows = chance.randint(1, 12) if kind.kvcache else length(variant.block_m // variant.pack, 1 + variant.strided)
+    batch, spec = chance.randint(1, 3 if variant.spec.ragged else 2), variant.spec
+    rows = chance.randint(1, 12) if spec.kvcache else length(variant.block_m // variant.pack, 1 + variant.strided)
     keys = length(variant.block_n, 4)
     lengths = [(rows, keys)] * batch
-    if kind.ragged:
+    if spec.ragged:
         lengths[1:] = [
-            (rows if kind.kvcache else chance.randint(0, rows), chance.randint(0, keys)) for _ in lengths[1:]
+            (rows if spec.kvcache else chance.randint(0, rows), chance.randint(0, keys)) for _ in lengths[1:]
         ]
         chance.shuffle(lengths)
     return Scene(
         Problem(**fields, batch=batch, seqlen_q=rows, seqlen_k=keys),
         lengths,
         mask_axes=chance.choice(["bk", "bk", "k", "hk", "qk", "bq", "bqk", "bhqk"]),
-        bias_type=chance.choice([np.float32, TYPES[kind.dtype]]) if variant.itemsize == 2 else np.float32,
-        scale=chance.choice([1, 1, -1, 0.3]) * kind.head_dim**-0.5,
+        bias_type=chance.choice([np.float32, TYPES[spec.dtype]]) if variant.itemsize == 2 else np.float32,
+        scale=chance.choice([1, 1, -1, 0.3]) * spec.head_dim**-0.5,
         seed=chance.randrange(2**32),
     )
 
@@ -79,7 +79,7 @@ def draw_scene(chance, variant, fields):
 def draw(target, seed):
     chance = random.Random(f"{target} {seed}")
     fields = draw_class(chance, target)
-    variant = draw_variant(chance, target, Problem(**fields, seqlen_q=1).kind)
+    variant = draw_variant(chance, target, Problem(**fields, seqlen_q=1).spec)
     return variant, [draw_scene(chance, variant, fields) for _ in range(2)]
 
 
@@ -97,10 +97,10 @@ def test_any_config_serves_any_combination_of_features(target, seed):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_draws_leave_out_no_feature(family):
-    kinds = [draw(target, seed)[0].kind for target, seed in DRAWS if target.family == family]
+    specs = [draw(target, seed)[0].spec for target, seed in DRAWS if target.family == family]
     switches = ["causal", "window", "softcap", "alibi", "sinks", "varlen"]
     for switch in switches + ["kvcache", "page_size"] * FAMILIES[family].strided:
-        assert {bool(getattr(kind, switch)) for kind in kinds} == {False, True}, switch
-    assert {kind.mask for kind in kinds} == {None, "bool", "bias"}
-    assert any(kind.dtype == "fp8" for kind in kinds)
-    assert any(kind.value_dim != kind.head_dim for kind in kinds)
+        assert {bool(getattr(spec, switch)) for spec in specs} == {False, True}, switch
+    assert {spec.mask for spec in specs} == {None, "bool", "bias"}
+    assert any(spec.dtype == "fp8" for spec in specs)
+    assert any(spec.value_dim != spec.head_dim for spec in specs)

@@ -8,7 +8,7 @@ import pytest
 
 from flashgen.arithmetic import ceil_div
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import check_cases
+from flashgen.checking.correctness import check_cases
 from flashgen.compiler import compile_source
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS

@@ -49,7 +49,7 @@ def test_the_default_neither_spills_nor_conflicts(target):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_no_default_spills_or_conflicts(gpu, dtype, head_dim):
     problem = large(dtype, head_dim, causal=(head_dim // 16 + DTYPES.index(dtype)) % 2 == 0)
-    assert_default_is_clean(problem, GPUS[gpu], families(problem.kind, GPUS[gpu])[0])
+    assert_default_is_clean(problem, GPUS[gpu], families(problem.spec, GPUS[gpu])[0])
 
 
 PREFILL = {"batch": 4, "heads": 32, "kv_heads": 8, "seqlen_q": 4096, "head_dim": 128, "dtype": "bf16", "causal": True}
@@ -71,7 +71,7 @@ COMMON_CLASSES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "problem", [Problem(**PREFILL | fields) for fields in COMMON_CLASSES], ids=lambda p: str(p.kind)
+    "problem", [Problem(**PREFILL | fields) for fields in COMMON_CLASSES], ids=lambda p: str(p.spec)
 )
 def test_no_h100_default_of_a_common_class_has_a_flaw_or_a_warning(problem):
     variant, binary = default_variant(problem, GPUS["h100"], build)

@@ -60,6 +60,6 @@ def test_flops_count_the_visible_scores(causal):
 def test_a_bucket_rounds_each_size_up_to_a_power_of_two():
     problem = Problem(batch=3, heads=8, kv_heads=2, seqlen_q=1024, seqlen_k=1025, head_dim=64, causal="top_left")
     assert problem.bucket == (32, 1024, 2048, 1)
-    assert (problem.rounded_up().bucket, problem.rounded_up().kind) == (problem.bucket, problem.kind)
-    assert problem.kind == dataclasses.replace(problem, causal=True).kind
-    assert problem.kind != dataclasses.replace(problem, kv_heads=8).kind
+    assert (problem.rounded_up().bucket, problem.rounded_up().spec) == (problem.bucket, problem.spec)
+    assert problem.spec == dataclasses.replace(problem, causal=True).spec
+    assert problem.spec != dataclasses.replace(problem, kv_heads=8).spec

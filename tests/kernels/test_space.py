@@ -14,8 +14,8 @@ from tests.kernels.targets import DTYPES, every_target, large
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_family_that_serves_the_widest_head_has_a_variant_that_fits(gpu, dtype):
     problem = large(dtype, MAX_HEAD_DIM, value_dim=MAX_VALUE_DIM)
-    assert families(problem.kind, gpu)[-1] == "simt"
-    for family in families(problem.kind, gpu):
+    assert families(problem.spec, gpu)[-1] == "simt"
+    for family in families(problem.spec, gpu):
         feasible = variants(problem, gpu, {"family": family})
         assert max(variant.shared_bytes for variant in feasible) <= gpu.sm.shared_per_block
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from flashgen.checking.cases import cases
-from flashgen.checking.gate import check_case, check_cases
+from flashgen.checking.correctness import check_case, check_cases
 from flashgen.gpus import GPUS
 from flashgen.kernels import FAMILIES, variants
 from flashgen.kernels.planning import splits_used
@@ -41,13 +41,13 @@ def spread(target, backward=False):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", SWEPT, ids=str)
-def test_every_knob_value_passes_the_whole_gate(target):
+def test_every_knob_value_passes_the_full_check(target):
     chosen, feasible = spread(target)
     assert {setting for variant in chosen for setting in variant.config.items()} == feasible
-    assert {variant.kind.dtype for variant in chosen} == set(target.dtypes)
-    assert {variant.kind.causal for variant in chosen} == {False, True}
+    assert {variant.spec.dtype for variant in chosen} == set(target.dtypes)
+    assert {variant.spec.causal for variant in chosen} == {False, True}
     for variant in chosen:
-        assert check_cases(target.device(), variant, build(variant), "full") <= 1, f"{variant.kind} {variant}"
+        assert check_cases(target.device(), variant, build(variant), "full") <= 1, f"{variant.spec} {variant}"
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_the_sweep_leaves_out_no_knob_value(family):
     [(target, feature) for target in QUICK_TARGETS for feature in FEATURES if serves(target, problem_with(feature))],
     ids=str,
 )
-def test_every_feature_passes_the_whole_gate(target, feature):
+def test_every_feature_passes_the_full_check(target, feature):
     variant = small_variant(target, problem_with(feature))
     assert check_cases(target.device(), variant, build(variant), "full") <= 1
 

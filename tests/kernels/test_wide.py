@@ -30,7 +30,7 @@ def wide(**fields):
         pytest.param(LATENT, marks=slow),
         pytest.param({"head_dim": 128, "dtype": "fp16"} | PAGED_DECODING, marks=slow),
     ],
-    ids=lambda fields: str(wide(**fields).kind),
+    ids=lambda fields: str(wide(**fields).spec),
 )
 def test_h100_serves_it_on_tensor_cores(fields):
     problem = wide(**fields)
@@ -42,8 +42,8 @@ def test_h100_serves_it_on_tensor_cores(fields):
 @pytest.mark.parametrize(("gpu", "dtype"), [("t4", "fp16"), pytest.param("rtx4090", "tf32", marks=slow)])
 def test_a_slower_family_serves_where_shared_memory_is_too_small(gpu, dtype):
     problem = wide(**LATENT, dtype=dtype, seqlen_q=2, seqlen_k=9)
-    assert families(wide(head_dim=64, dtype=dtype).kind, GPUS[gpu])[0] == "mma"
-    assert families(problem.kind, GPUS[gpu]) == ["simt"]
+    assert families(wide(head_dim=64, dtype=dtype).spec, GPUS[gpu])[0] == "mma"
+    assert families(problem.spec, GPUS[gpu]) == ["simt"]
     Scene(problem).check(gpu=gpu)
 
 

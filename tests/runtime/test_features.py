@@ -104,5 +104,5 @@ def test_a_kernel_takes_its_problems_window_and_cap():
     other = arrays | {"window": (1, 0), "softcap": 9.0}
     assert_close(kernel(Q, K, V, **other, return_lse=True), batched(Q, K, V, **other))
     for wrong in ({"softcap": 0}, {"window": (-1, -1)}, {"sinks": None}, {"cache_seqlens": 3}):
-        with pytest.raises(ArgumentError, match=f"this kernel serves {problem.kind}"):
+        with pytest.raises(ArgumentError, match=f"this kernel serves {problem.spec}"):
             kernel(Q, K, V, **arrays | wrong)

@@ -9,7 +9,7 @@ import pytest
 
 import flashgen
 from flashgen.cache import Cache, store
-from flashgen.checking import GATE_VERSION, Verdict, stored_verdict, verdicts
+from flashgen.checking import CHECK_VERSION, Verdict, stored_verdict, verdicts
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, CacheError, FlashgenWarning, KernelError
@@ -132,7 +132,7 @@ def test_a_record_vouches_only_for_its_own_bytes_and_todays_gate(cache, monkeypa
     checked = []
     monkeypatch.setattr(selection, "verify", lambda *given: checked.append(given) or Verdict(True, "short", "emulator"))
     checksum = look_up(PROBLEM, GPU, cache, config()).binary.checksum
-    for sha256, gate, total in [(checksum, GATE_VERSION, 0), ("stale", GATE_VERSION, 1), (checksum, 0, 2)]:
+    for sha256, gate, total in [(checksum, CHECK_VERSION, 0), ("stale", CHECK_VERSION, 1), (checksum, 0, 2)]:
         cache.store_winner(winner(cubin_sha256=sha256, check={"on": "emulator", "gate": gate}))
         load_afresh(cache)
         assert len(checked) == total
@@ -220,7 +220,7 @@ def test_a_cache_that_cannot_exist_still_computes(tmp_path, checks):
 def test_a_pass_on_the_emulator_does_not_vouch_for_hardware(tmp_path):
     cache, device = Cache(tmp_path), open_device("cuda:0")
     binary = look_up(PROBLEM, GPU, cache, config()).binary
-    cache.store_winner(winner(cubin_sha256=binary.checksum, check={"on": "emulator", "gate": GATE_VERSION}))
+    cache.store_winner(winner(cubin_sha256=binary.checksum, check={"on": "emulator", "gate": CHECK_VERSION}))
     cache.store_check(binary, GPU, "emulator", dataclasses.asdict(Verdict(True, "full", "emulator")))
     assert stored_verdict(cache, device, binary) is None
     assert choose(PROBLEM, device, cache).binary == binary

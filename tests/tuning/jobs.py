@@ -14,5 +14,5 @@ def race(*arguments):
     return timer.race(*arguments)
 
 
-def run_gate(device, variant, binary, level, problem):
-    return verdicts.run_gate(device, variant, binary, "short", None)
+def run_check(device, variant, binary, level, problem):
+    return verdicts.run_check(device, variant, binary, "short", None)

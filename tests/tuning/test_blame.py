@@ -9,7 +9,7 @@ import pytest
 
 import flashgen
 from flashgen import cli
-from flashgen.checking import GATE_VERSION, stored_verdict, verdicts
+from flashgen.checking import CHECK_VERSION, stored_verdict, verdicts
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.runtime.selection import look_up
@@ -26,7 +26,7 @@ def cache(tmp_path, monkeypatch):
     cache = empty_caches(tmp_path, monkeypatch)[0]
     monkeypatch.setenv("FLASHGEN_CACHE", str(cache.path))
     monkeypatch.setenv("ACCIDENTS", str(tmp_path))
-    monkeypatch.setattr(verdicts, "run_gate", gate_with_accidents)
+    monkeypatch.setattr(verdicts, "run_check", gate_with_accidents)
     return cache
 
 
@@ -37,7 +37,7 @@ def gate_with_accidents(*arguments):
         if path.name.startswith("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
         raise DeviceError("cuStreamSynchronize failed with CUDA_ERROR_ECC_UNCORRECTABLE")
-    return jobs.run_gate(*arguments)
+    return jobs.run_check(*arguments)
 
 
 def tune():
@@ -50,7 +50,7 @@ def outcomes(cache):
 
 def store_failure(cache, reason):
     binary = look_up(PROBLEM, GPU, cache).binary
-    failure = {"passed": False, "level": "full", "on": "emulator", "reason": reason, "gate": GATE_VERSION}
+    failure = {"passed": False, "level": "full", "on": "emulator", "reason": reason, "gate": CHECK_VERSION}
     cache.store_check(binary, GPU, "emulator", failure)
     return binary
 

@@ -54,7 +54,7 @@ def test_a_budget_buys_trials_of_both_families_and_a_strict_process_runs_the_win
 def test_one_warm_worker_serves_all_of_a_commands_searches(tmp_path, monkeypatch):
     started, start = [], Worker._start
     monkeypatch.setattr(Worker, "_start", lambda worker: started.append(start(worker)) or started[-1])
-    monkeypatch.setattr(verdicts, "run_gate", jobs.run_gate)
+    monkeypatch.setattr(verdicts, "run_check", jobs.run_check)
     line = f"tune --heads 1 --seqlen 16 --head-dim 16,32 --trials 1 --device emu:t4 --cache {tmp_path}"
     assert cli.run(line.split()) == 0
     assert len(list(tmp_path.rglob("*.emulator"))) == 2 and [process.poll() for process in started] == [-9]
@@ -69,8 +69,8 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_costs_one_trial(tmp_path):
         return compile_with_fault(planted[-1], source, target) if planted[-1] else compile_source(source, target)
 
     trials.compile_threads, compiling.compile_source, judges.HANG_SECONDS = lambda: 1, compile_next, 3
-    timer.time_trial, timer.race, verdicts.run_gate = jobs.time_trial, jobs.race, jobs.run_gate
-    judges.run_gate = jobs.run_gate
+    timer.time_trial, timer.race, verdicts.run_check = jobs.time_trial, jobs.race, jobs.run_check
+    judges.run_check = jobs.run_check
     with pytest.warns(FlashgenWarning, match="REJECTED") as caught:
         found = flashgen.tune(PROBLEM, device="cuda:0", trials=5, cache=tmp_path)
     first, *failed, last = Cache(tmp_path).trial_log(PROBLEM, GPUS["t4"], "hardware").read()
@@ -101,7 +101,7 @@ def test_a_crash_is_blamed_only_if_it_recurs_in_a_fresh_worker():
     assert (trial(), trial()) == (1.0, 2.0)
     with pytest.raises(Hang):
         trial()
-    assert names == ["run_gate", "time_trial", *["run_gate"] * 3, "time_trial", "run_gate", "time_trial"]
+    assert names == ["run_check", "time_trial", *["run_check"] * 3, "time_trial", "run_check", "time_trial"]
 
 
 def test_a_gpu_that_fails_a_good_kernel_ends_the_search():
@@ -131,7 +131,7 @@ def test_a_signal_loses_no_trial_and_leaves_no_worker(tmp_path, monkeypatch, cap
     finished = interrupt(lambda child: len(log.read()) >= 2 and log.read())
     (worker,) = interrupt(lambda child: [pid for pid, parent in live_processes().items() if parent == child.pid])
     wait_for(lambda: worker not in live_processes(), 30)
-    monkeypatch.setattr(verdicts, "run_gate", jobs.run_gate)
+    monkeypatch.setattr(verdicts, "run_check", jobs.run_check)
     assert cli.run(command[3:]) == 0
     resumed = capsys.readouterr()
     assert json.loads(resumed.out)[0]["trials"] == len(log.read()) == 4

@@ -121,7 +121,7 @@ class FlashAttn4(FlashAttn):
             options["scales"] = module.TensorwiseScales(*(small[name] for name in DESCALES))
         if problem.kvcache:
             options["num_splits"] = 0  # it chooses, as the kvcache functions of 2 and 3 do by default
-        if problem.kind.ragged:
+        if problem.spec.ragged:
             options |= renamed(small, lengths="seqused_k", table="page_table")
             return module.flash_attn_varlen_func, options | _packing(problem, small)
         return module.flash_attn_func, options

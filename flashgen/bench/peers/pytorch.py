@@ -31,7 +31,7 @@ def _heads_first(attend: Attend) -> Attend:
 
 
 def _grouping(problem: Problem) -> dict[str, Any]:
-    return {"enable_gqa": True} if problem.kind.group > 1 else {}
+    return {"enable_gqa": True} if problem.spec.group > 1 else {}
 
 
 def _window_as_slice(problem: Problem) -> tuple[Problem, slice]:

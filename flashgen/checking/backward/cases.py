@@ -19,7 +19,7 @@ class BackwardMaker(Maker):
         super().__init__(replace(variant, splits=1))
         self._made = 0
         # So many queries wrap the pipeline with tiles that need no mask.
-        self.wrapped = (variant.tiles_in_flight + 1) * self.m + (self.n if self.kind.causal else 0)
+        self.wrapped = (variant.tiles_in_flight + 1) * self.m + (self.n if self.spec.causal else 0)
 
     def case(
         self, recipe: Recipe, seqlen_q: int, seqlen_k: int, *, backward: dict[str, Any] | None = None, **options: Any
@@ -48,19 +48,19 @@ class BackwardMaker(Maker):
         yield case("normal", 1, 2 * n + 1, scale=0.0)
         yield case("normal", 3, n + 1, sizes=(2, 6, 2), backward={"gain": 2.0**-14})  # dS underflows in fp16
         yield case("normal", 1, 1)
-        if self.kind.causal or self.kind.window:
+        if self.spec.causal or self.spec.window:
             yield self._at_query_edges(0, -1, n - 1, 0)
             yield self._at_query_edges(n - 1, 1, 0, -2)
-        if self.kind.sinks:  # their gradient is one sum over every tile of queries
+        if self.spec.sinks:  # their gradient is one sum over every tile of queries
             yield self.varied(5 * m + 1, 1, sizes=(2, 1, 1), align="top_left", mask_axes="q")
 
     def _at_query_edges(self, first_key: int, first_row: int, last_key: int, last_row: int) -> Case:
         """The first query that sees one key of the first tile, and the last that sees another, each lie so many rows
         from the start of a tile."""
         m, n = self.m, self.n
-        right = 0 if self.kind.causal else 1
+        right = 0 if self.spec.causal else 1
         diagonal = first_key - right - ((1 + -(-first_key // m)) * m + first_row)
-        if not self.kind.window:
+        if not self.spec.window:
             return self.case("varied", n + 2 - diagonal, n + 2)
         left = (last_row + diagonal - last_key) % m + (m * -(-n // m) + m if last_key == 0 else m)
         keys = last_key + left + 3

@@ -50,7 +50,7 @@ def expected_gradients(
     inputs: Inputs, given: list[Given], arithmetic: Arithmetic
 ) -> Iterator[tuple[str, int, int, Bounded]]:
     """Each gradient's name, sequence and head, with its (rows, dim) values. The sinks' belong to sequence 0."""
-    problem, group = inputs.problem, inputs.problem.kind.group
+    problem, group = inputs.problem, inputs.problem.spec.group
     parts: dict[tuple[int, int], Shares] = {}
     for batch, (dout, out, lse, dlse) in enumerate(given):
         for h in range(problem.heads):

@@ -58,7 +58,7 @@ class GradientSamples:
         self._add("dq", self._compact.query_rows(batch, head, rows), [part.dq])
 
     def _sample_keys(self, batch: int, kv_head: int) -> None:
-        problem, group, keys = self._problem, self._problem.kind.group, sampled(self._problem.seqlen_k)
+        problem, group, keys = self._problem, self._problem.spec.group, sampled(self._problem.seqlen_k)
         parts = (
             self._shares(tokens, head, out[:, head], keys)
             for tokens, out in self._pieces(batch * problem.seqlen_q, (batch + 1) * problem.seqlen_q)

@@ -11,7 +11,7 @@ from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
 from flashgen.kernels.estimator import UNPROVEN, Work
 from flashgen.kernels.mma import Mma
 from flashgen.kernels.variant import Space, StridedVariant
-from flashgen.problem import ProblemClass
+from flashgen.problem import AttentionSpec
 
 PIECE_REGISTERS = 32
 
@@ -54,10 +54,10 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
     slices: int
 
     @classmethod
-    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
-        if kind.dtype == "tf32":
+    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+        if spec.dtype == "tf32":
             return "ldmatrix transposes only 16-bit types, which the backward pass needs; use the simt family"
-        return Mma.refusal(kind, gpu)
+        return Mma.refusal(spec, gpu)
 
     @property
     def slice_count(self) -> int:

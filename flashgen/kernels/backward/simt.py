@@ -27,7 +27,7 @@ class SimtBackward(BackwardVariant, SimtLayout):
 
     @property
     def value_pitch(self) -> int:
-        return self.pitch_of(self.kind.value_dim)
+        return self.pitch_of(self.spec.value_dim)
 
     @property
     def weight_pitch(self) -> int:
@@ -41,7 +41,7 @@ class SimtBackward(BackwardVariant, SimtLayout):
     @property
     def _share(self) -> tuple[int, int, int]:
         """A thread's kept rows, the rows that it meets in a step, and its columns of dK and dV together."""
-        columns = sum(ceil_div(dim, self.lanes) for dim in (self.kind.head_dim, self.kind.value_dim))
+        columns = sum(ceil_div(dim, self.lanes) for dim in (self.spec.head_dim, self.spec.value_dim))
         return self.block_n * self.lanes // self.threads, self.block_m // self.lanes, columns
 
     @property
@@ -57,7 +57,7 @@ class SimtBackward(BackwardVariant, SimtLayout):
     def work(self) -> Work:
         """A step of each kernel."""
         kept, met, columns = self._share
-        dims, sums = self.kind.head_dim + self.kind.value_dim, columns + ceil_div(self.kind.head_dim, self.lanes)
+        dims, sums = self.spec.head_dim + self.spec.value_dim, columns + ceil_div(self.spec.head_dim, self.lanes)
         products = kept * (2 * met * dims + sums * self.block_m)
         reads = (kept + met) * dims / 2 + (1.5 * kept + sums) * self.block_m
         copies = 2 * self.block_m * (self.pitch + self.value_pitch) / self.threads
@@ -73,7 +73,7 @@ class SimtBackward(BackwardVariant, SimtLayout):
 
     @functools.cached_property
     def params(self) -> Params:
-        return simt_params(self.kind)
+        return simt_params(self.spec)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         return planning.simt_schedule(self, problem, call)

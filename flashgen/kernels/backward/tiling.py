@@ -18,7 +18,7 @@ from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
 from flashgen.kernels.variant import Space, Tile
 from flashgen.launch import Schedule
-from flashgen.problem import Problem, ProblemClass
+from flashgen.problem import AttentionSpec, Problem
 
 SPLITS = (32, 16, 8, 4, 3, 2, 1)  # a tie goes to the first, which leaves the bucket's other sizes the most choice
 
@@ -45,7 +45,7 @@ class TensorCoreBackward(BackwardVariant):
     stages: int
 
     @classmethod
-    def space_for(cls, kind: ProblemClass) -> Space:
+    def space_for(cls, spec: AttentionSpec) -> Space:
         return {**cls.space, "splits": SPLITS}
 
     @property
@@ -72,11 +72,11 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def depth(self) -> int:
         """The head dim, in whole matrix instructions for each slice."""
-        return round_up(self.kind.head_dim, 16 * self.slice_count)
+        return round_up(self.spec.head_dim, 16 * self.slice_count)
 
     @property
     def value_depth(self) -> int:
-        return round_up(self.kind.value_dim, 16 * self.slice_count)
+        return round_up(self.spec.value_dim, 16 * self.slice_count)
 
     @property
     def queries(self) -> int:
@@ -90,7 +90,7 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def stats_bytes(self) -> int:
         """Of the templates' RowStats."""
-        return 4 * self.block_m * (3 if self.kind.mask == "bias" else 2) + (0 if self.logits else 16)
+        return 4 * self.block_m * (3 if self.spec.mask == "bias" else 2) + (0 if self.logits else 16)
 
     @property
     def dq_floats(self) -> int:
@@ -142,7 +142,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @functools.cached_property
     def params(self) -> Params:
-        return tensor_core_params(self.kind, strided=self.strided, logits=self.logits)
+        return tensor_core_params(self.spec, strided=self.strided, logits=self.logits)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         return planning.tensor_core_schedule(self, problem, call)

@@ -14,7 +14,7 @@ from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.variant import Space
 from flashgen.kernels.wgmma import POWER_LIMIT, Wgmma, split_for_two
 from flashgen.launch import TensorMap
-from flashgen.problem import Problem, ProblemClass
+from flashgen.problem import AttentionSpec, Problem
 
 CONSUMERS = 2
 BARRIER_BYTES = 96  # the barriers, and the block's ticket
@@ -37,15 +37,15 @@ class WgmmaBackward(TensorCoreBackward):
     bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the consumers from their registers
 
     @classmethod
-    def refusal(cls, kind: ProblemClass, gpu: Gpu) -> str | None:
-        if gpu.capability == 90 and kind.dtype == "tf32":
+    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+        if gpu.capability == 90 and spec.dtype == "tf32":
             return "its backward pass has fp16 and bf16; use the simt family"
-        return Wgmma.refusal(kind, gpu)
+        return Wgmma.refusal(spec, gpu)
 
     @classmethod
-    def space_for(cls, kind: ProblemClass) -> Space:
-        space = super().space_for(kind)
-        return {**space, "overlap": (False,)} if kind.softcap or kind.alibi or kind.mask == "bias" else space
+    def space_for(cls, spec: AttentionSpec) -> Space:
+        space = super().space_for(spec)
+        return {**space, "overlap": (False,)} if spec.softcap or spec.alibi or spec.mask == "bias" else space
 
     @property
     def threads(self) -> int:

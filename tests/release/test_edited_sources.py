@@ -58,12 +58,12 @@ def test_an_edited_source_verifies_loads_and_exports(release, name, empty_folder
     assert set(case["files"]) <= {path.name for path in Path("attn").iterdir()}
     assert Path("k.cu").read_bytes() == source
 
-    Path("caller.c").write_text(header_as_assertions(Path("my_attn.h").read_text()))
+    released = Path("my_attn.h").rename("released.h")  # or #include would find it before today's
+    Path("caller.c").write_text(header_as_assertions(released.read_text()))
     run("gcc", "-std=c11", "-Wall", "-Werror", "-Iattn", "-o", "caller", "caller.c", "attn/my_attn.c", "-ldl")
 
     # The release's example runs on today's launcher, and gives what it gave then.
-    Path("my_attn.h").rename("released.h")
-    outputs = example_outputs("my_attn_example.c", "released.h", case["gpu"])
+    outputs = example_outputs("my_attn_example.c", released, case["gpu"])
     assert outputs.keys() == case["example"].keys()
     for array, then in case["example"].items():
         tolerance = TOLERANCES[problem.dtype] * np.abs(then).max(initial=0, where=np.isfinite(then))

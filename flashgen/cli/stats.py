@@ -2,16 +2,17 @@
 
 import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from flashgen.cli.output import note, speed
 from flashgen.errors import CompileError
-from flashgen.kernels import Config, Variant, refusals
+from flashgen.kernels import Variant, refusals
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice
 
 
-def collect(problem: Problem, choice: Choice, pins: Config) -> dict[str, Any]:
+def collect(problem: Problem, choice: Choice, pins: Mapping[str, object]) -> dict[str, Any]:
     from flashgen.checking import statistics  # it loads the emulator
 
     variant, binary = choice.variant, choice.binary
@@ -42,7 +43,7 @@ def _estimate(problem: Problem, variant: Variant, registers: int) -> dict[str, A
     return {**estimate._asdict(), "gb_per_s": problem.traffic / estimate.ms / 1e6 if by_memory else None}
 
 
-def _passed_over(choice: Choice, pins: Config) -> dict[str, str]:
+def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
     """Each family that is faster as a rule, and why it is not used."""
     variant = choice.variant
     if "family" in pins:

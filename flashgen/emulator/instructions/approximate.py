@@ -64,7 +64,8 @@ def _absolute(power: float) -> Bound:
 
 def _sine_error(a: Vector, exact: Vector) -> Vector:
     """The manual promises nothing past 100 pi, where this keeps the wider bound."""
-    return np.where(np.abs(a) <= 2 * np.pi, 2.0**-20.5, 2.0**-14.7)
+    bound: Vector = np.where(np.abs(a) <= 2 * np.pi, 2.0**-20.5, 2.0**-14.7)
+    return bound
 
 
 def _rsqrt(a: Vector) -> Vector:

@@ -35,7 +35,7 @@ class Page:
         self.anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     def scripts(self):
-        return [block.text for block in self.blocks if block.spec == "sh"]
+        return [block.text for block in self.blocks if block.kind == "sh"]
 
 
 def clone(folder):

@@ -39,10 +39,10 @@ class Reader:
             if setting := re.fullmatch(r"export FLASHGEN_DEVICE=(emu:\w+)", code):
                 os.environ["FLASHGEN_DEVICE"] = setting[1]
         for block in self.page.blocks:
-            if not kinds or block.spec in kinds:
+            if not kinds or block.kind in kinds:
                 print(f"{self.page.path}:{block.line}", flush=True)
-                assert block.spec in KINDS, f"nothing exercises a block of kind {block.spec!r}"
-                KINDS[block.spec](self, block)
+                assert block.kind in KINDS, f"nothing exercises a block of kind {block.kind!r}"
+                KINDS[block.kind](self, block)
 
     def formula(self, block):
         """A fence with no language holds a formula or a diagram."""

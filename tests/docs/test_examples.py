@@ -82,8 +82,8 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_every_block_is_of_a_kind_that_is_exercised():
-    assert {block.spec for page in PAGES for block in Page(page).blocks} == KINDS.keys()
-    assert {block.spec for block in Page("README.md").blocks} == {"sh", "python"}
+    assert {block.kind for page in PAGES for block in Page(page).blocks} == KINDS.keys()
+    assert {block.kind for block in Page("README.md").blocks} == {"sh", "python"}
 
 
 @pytest.mark.parametrize(

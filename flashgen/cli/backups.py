@@ -1,6 +1,5 @@
 """Writing an output over an existing file without losing what a user wrote there."""
 
-import codecs
 import contextlib
 import filecmp
 import hashlib
@@ -51,10 +50,9 @@ class Output:
 
 
 def _is_text(path: Path) -> bool:
-    """A stray NUL does not make a file binary. An empty file holds no text."""
+    """Anything may be a user's text, in some encoding, but for an empty file, a cubin and a PNG."""
     with path.open("rb") as file:
-        start = file.read(8192)
-    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or start.count(0) < len(start) / 100
+        return file.read(4) not in (b"", b"\x7fELF", b"\x89PNG")
 
 
 def _checksum(path: Path) -> bytes:

@@ -82,11 +82,14 @@ def _attention(
     """
     eager = eager_inputs(type(module))
     known = ANYTHING not in eager
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if known:
         softcap = softcap if "softcap" in eager else None
         position_bias = position_bias if "position_bias" in eager else None
         s_aux = s_aux if "s_aux" in eager else None
         if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_a_tower
+            if cu_seq_lens_q is not None and causal and hasattr(getattr(module, "config", None), "vocab_size"):
+                raise ArgumentError("cu_seq_lens_q comes with no mask, which would hide nothing: pass the causal mask")
             cu_seq_lens_q = cu_seq_lens_k = None
     if "module.sinks" in eager:
         s_aux = getattr(module, "sinks", None)
@@ -110,7 +113,6 @@ def _attention(
                 f"sliding_window comes with no mask, and {type(module).__name__} has no eager_attention_forward that "
                 "shows whether it applies: pass a mask, as from create_sliding_window_causal_mask"
             )
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         pattern = Pattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
     else:
         plain = position_bias is None and cu_seq_lens_q is None and not needs_gradient(q, k, v, s_aux)

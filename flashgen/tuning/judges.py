@@ -40,6 +40,9 @@ class Estimates:
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
         return variant.estimate(self.problem, binary.registers).ms
 
+    def require_healthy(self, passed: Built) -> None:
+        """Raises DeviceError if a kernel that was right is no longer, because the fault is then the GPU's."""
+
     def final(self, entrants: Sequence[Built]) -> Ranking:
         return Ranking([self.trial(*built) for built in entrants], 0, {"method": "estimator"})
 
@@ -58,8 +61,8 @@ class Measurements(Estimates):
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
         """Raises KernelError, which costs this one trial."""
         inherited = self.worker.running
-        if not inherited:
-            self._require_healthy()
+        if not inherited and self._last_good:
+            self.require_healthy(self._last_good)
         seconds = deadline(self.device, 20 * variant.estimate(self.problem).ms) + sampling_seconds(self.problem)
         try:
             self._short_gate(variant, binary)
@@ -84,16 +87,14 @@ class Measurements(Estimates):
         self.worker.run_retrying(seconds, run_gate, variant, binary, "short", None)
         self._slowest_gate_seconds = max(self._slowest_gate_seconds, self.worker.job_seconds)
 
-    def _require_healthy(self) -> None:
-        """After a crash, a kernel that was right must be right again, or the fault is the GPU's."""
-        if self._last_good is not None:
-            try:
-                self.worker.run_retrying(deadline(self.device), run_gate, *self._last_good, "short", None)
-            except KernelError as error:
-                raise DeviceError(
-                    f"{self.device.name} now fails a kernel that it passed before ({error}): "
-                    "check the GPU with `flashgen doctor`, then run the same command to resume"
-                ) from None
+    def require_healthy(self, passed: Built) -> None:
+        try:
+            self.worker.run_retrying(deadline(self.device), run_gate, *passed, "short", None)
+        except KernelError as error:
+            raise DeviceError(
+                f"{self.device.name} now fails a kernel that it passed before ({error}): "
+                "check the GPU with `flashgen doctor`, then run the same command to resume"
+            ) from None
 
 
 def judge_for(problem: Problem, device: Device, worker: Worker) -> Estimates:

@@ -193,6 +193,7 @@ class _RelayedCache(Cache):
         return self._order.winners
 
     def store_check(self, binary: Binary, gpu: Gpu, executor: str, result: Mapping[str, object]) -> None:
+        self._order.checks[binary.checksum[:CHECK_DIGITS]] = dict(result)  # configs that differ in splits share one
         self._post("check", binary, gpu, executor, result)
 
     def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:

@@ -169,8 +169,7 @@ class Search:
             return []
         problem, gpu = self._problem, self._device.gpu
         current = [stored_variant(problem, gpu, winner.config) for winner in self._cache.winners_for(problem, gpu)[:1]]
-        working = self._space.families.keys() - self._space.dropped
-        return [variant for variant in [*current, default] if variant and variant.family in working]
+        return [variant for variant in [*current, default] if variant and variant.family in self._space.families]
 
     def _finalists(self, incumbents: list[Variant], rejections: collections.Counter[str]) -> dict[Variant, Binary]:
         def may_win(variant: Variant) -> bool:
@@ -190,6 +189,8 @@ class Search:
             try:
                 self._judge.final([(variant, binary)])
             except KernelError as error:
+                if others := [other for other in entrants if other[1].cubin != binary.cubin]:
+                    self._judge.require_healthy(others[-1])
                 rejections[variant.family] += 1
                 self._study.tell(variant, self._runner.blame(variant, binary, error))
         return None if rejections.total() > before else self._judge.final(entrants)

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 import time
 import warnings
 from collections.abc import Generator, Iterable
@@ -15,10 +16,14 @@ from flashgen.devices import Device, device_serial
 from flashgen.errors import CompileError, FlashgenWarning, KernelError
 from flashgen.gpus import Gpu
 from flashgen.kernels import Variant, describe, searched_families, stored_variant
+from flashgen.kernels.space import SKIP_VARIABLE
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import Compilation, compile_threads
 from flashgen.tuning.judges import judge_for
 from flashgen.tuning.timer import ImpossibleTime
+
+# A busy machine or a faulty clock can cause these, so they count for one run and the next tries the config again.
+_BUSY_MACHINE = re.compile(f"{Hang.WORDS}|beyond the GPU's peak|NVRTC did not finish|NVRTC_ERROR_OUT_OF_MEMORY")
 
 
 class TrialRunner:
@@ -120,11 +125,13 @@ class TrialRunner:
         return {variant: trial for variant, trial in found.items() if self._still_holds(variant, trial)}
 
     def _still_holds(self, variant: Variant, trial: Trial) -> bool:
-        """A failure lapses if it may have been the machine's, or if the kernel has since passed the whole gate."""
-        if trial.outcome != "failed":
-            return trial.outcome != "not compiled"
-        if not blames_kernel(trial.reason):
+        """A rejection lapses if it may have been the machine's, or if the kernel has since passed the whole gate."""
+        if trial.outcome not in ("failed", "not compiled"):
+            return True
+        if not blames_kernel(trial.reason) or _BUSY_MACHINE.search(str(trial.reason)):
             return False
+        if trial.outcome == "not compiled":
+            return True
         verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))
         return not (verdict and verdict.passed and verdict.level == "full")
 
@@ -135,9 +142,10 @@ def hung(trial: Trial) -> bool:
 
 def warn_if_rejected(trial: Trial, gpu: Gpu) -> None:
     if trial.outcome in ("failed", "not compiled"):
+        meanwhile = f". {SKIP_VARIABLE}={trial.config['family']} leaves its family out" if hung(trial) else ""
         warnings.warn(
             f"REJECTED `{describe(trial.config)}` on {gpu.name}: {trial.reason}. Every feasible config should be "
-            "right, so this is a bug in the template: please report it",
+            f"right, so this is a bug in the template: please report it{meanwhile}",
             FlashgenWarning,
             stacklevel=3,
         )

@@ -14,6 +14,8 @@ TEXTS = {
     "notes": b"my notes\n",
     "Latin-1": "// modèle\n".encode("latin-1"),
     "UTF-16": "// my kernel\r\n".encode("utf-16"),
+    "short, with NULs": b"// mine\0\0\n",
+    "UTF-16 with no mark": "// mine\n".encode("utf-16-le"),
     "a stray NUL": b"int x;\n" * 50 + b"\0",
 }
 

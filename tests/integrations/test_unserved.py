@@ -124,6 +124,11 @@ CASES = {
             ones(2, 2, 1, 16), ones(), ones(), ones(2, 1, 1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
         )
     },
+    "`cu_seq_lens_q` with no mask, in a causal layer of text": {
+        "cu_seq_lens_q comes with no mask": lambda _: transformers.AttentionInterface()[NAME](
+            tiny("llama").model.layers[0].self_attn, ones(), ones(), ones(), None, cu_seq_lens_q=OFFSETS
+        )
+    },
     "`cu_seq_lens_q` in the decoder of an encoder-decoder model": {
         "an encoder and its decoder": lambda _: tiny("bart").model.decoder(
             tokens(1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS

@@ -13,6 +13,7 @@ from flashgen.checking import GATE_VERSION, stored_verdict, verdicts
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.runtime.selection import look_up
+from flashgen.tuning import Plan, relay
 from tests.cache.records import GPU, PROBLEM, empty_caches
 from tests.tuning import jobs
 
@@ -98,3 +99,13 @@ def test_a_stored_failure_stands_until_verify(cache, tmp_path, tuned_before):
     assert not stored_verdict(cache, open_device("emu:a100"), binary).passed
     assert cli.run(["verify", *OPTIONS]) == 0
     assert tune().cubin_sha256 == binary.checksum
+
+
+def test_a_dask_worker_sees_the_coordinators_failures_and_its_own(cache):
+    binary, posted = store_failure(cache, "wrong result: a race"), []
+    other = dataclasses.replace(binary, cubin=b"another")
+    order = relay.Order(PROBLEM, Plan(1), [], [], cache.checks(GPU, "emulator"))
+    remote, device = relay._RelayedCache(order, lambda kind, *given: posted.append(kind)), open_device("emu:a100")
+    verdicts.record_failure(remote, device, other, "short", KernelError("a kernel crashed"))
+    assert "a race" in verdicts.standing_failure(remote, device, binary).reason
+    assert "crashed" in verdicts.standing_failure(remote, device, other).reason and posted == ["check"]

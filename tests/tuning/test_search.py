@@ -9,10 +9,10 @@ import pytest
 import flashgen
 from flashgen import cli
 from flashgen.cache import Cache
-from flashgen.checking import Hang, Verdict
+from flashgen.checking import Hang, Verdict, Worker
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
-from flashgen.errors import ArgumentError, DeviceMemoryError, FlashgenWarning, KernelError
+from flashgen.errors import ArgumentError, DeviceError, DeviceMemoryError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
@@ -131,7 +131,20 @@ def test_a_broken_family_leaves_the_trials_to_the_other(cache, monkeypatch, erro
     with pytest.warns(FlashgenWarning, match="REJECTED `wgmma"):
         found, log = tune_hopper(cache, monkeypatch, time_ms, trials=limit)
     assert found.config["family"] == "mma" and 0 < log.count(("wgmma", "failed")) <= wasted
-    assert len(log) == max(limit, 2) and tune_hopper(cache, monkeypatch, time_ms, trials=limit)[1] == log
+    assert len(log) == max(limit, 2)
+    later = tune_hopper(cache, monkeypatch, lambda config: 0.5 if config["family"] == "wgmma" else 1.0, trials=limit)[0]
+    assert later.config["family"] == ("wgmma" if isinstance(error, Hang) else "mma")  # a busy GPU can seem to hang
+
+
+def test_a_gpu_that_breaks_during_the_race_blames_no_kernel(cache, monkeypatch):
+    def crash(*given):
+        raise KernelError("a kernel crashed")
+
+    script_clock(monkeypatch, crash)
+    monkeypatch.setattr(Worker, "run_retrying", crash)
+    with pytest.raises(DeviceError, match="passed before"):
+        tune(cache, trials=2)
+    assert [trial.outcome for trial in logged(cache)] == ["ok", "ok"] and not cache.checks(GPU, "emulator")
 
 
 def test_a_skipped_family_is_neither_searched_nor_used(cache, monkeypatch):
@@ -221,6 +234,7 @@ def test_a_finalist_that_crashes_the_race_is_dropped_alone(cache, monkeypatch):
         return [1.0] * len(configs)
 
     script_clock(monkeypatch, race)
+    monkeypatch.setattr(Worker, "run_retrying", lambda *given: 0.5)  # the other finalist still passes its check
     with pytest.warns(FlashgenWarning, match="REJECTED.*it crashed"):
         found = tune(cache, trials=2)
     assert (found.config, found.default["time_ms"]) == (logged(cache)[1].config, None)

@@ -1,11 +1,18 @@
 """What is to be computed: a problem's sizes, its class and its size bucket."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
-from flashgen.scalars import plain, real, shown, spelled, whole
+from flashgen.scalars import plain, shown, whole
+from flashgen.spec.attention import AttentionSpec as AttentionSpec
+from flashgen.spec.attention import layouts
+from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
+from flashgen.spec.dtypes import Dtypes
+from flashgen.spec.dtypes import parse_dtype as parse_dtype
+from flashgen.spec.features import FEATURES, OPTIONS
 
 Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
@@ -16,28 +23,13 @@ MAX_VALUE_DIM = 512
 MAX_BACKWARD_DIM = 256
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
-SOFTCAPS = 2.0**-100, 2.0**100  # a cap and its inverse both fit fp32
+RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
 
-ITEMSIZE = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp8": 1}
-_DTYPE_SPELLINGS = {
-    **dict.fromkeys(("fp16", "f16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("tf32", "tfloat32", "tensorfloat32"), "tf32"),
-    **dict.fromkeys(("fp32", "f32", "float32", "float", "single"), "fp32"),
-    **dict.fromkeys(("fp8", "e4m3", "float8_e4m3fn"), "fp8"),
-}
-
-
-def parse_dtype(dtype: object) -> str:
-    """The precision that a name, a NumPy dtype or a PyTorch dtype stands for."""
-    name = spelled(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
-    if name not in _DTYPE_SPELLINGS:
-        raise ArgumentError(f"dtype {shown(name)} is not supported: use fp16, bf16, tf32, fp32 or fp8 (e4m3)")
-    return _DTYPE_SPELLINGS[name]
+parse_softcap = OPTIONS["softcap"].parse
 
 
 def parse_causal(causal: Any) -> Causal:
-    """False, True (aligned bottom right) or "top_left"."""
+    """Returns False, True (aligned bottom right) or "top_left"."""
     causal = plain("causal", causal)
     if isinstance(causal, str):
         if causal in ("top_left", "bottom_right"):
@@ -56,7 +48,7 @@ def _size(name: str, value: Any, low: int, high: int) -> int:
 
 
 def parse_window(window: Any, causal: Causal = False) -> Window | None:
-    """(left, right), inclusive, with -1 for no limit; None if it hides nothing that the causal mask does not."""
+    """Returns (left, right), inclusive and with -1 for no limit, or None if the window hides no more keys."""
     if window is None:
         return None
     window = plain("window", window, (2,))
@@ -67,16 +59,6 @@ def parse_window(window: Any, causal: Causal = False) -> Window | None:
     return None if left < 0 and (causal or right < 0) else (left, 0 if causal else right)
 
 
-def parse_softcap(softcap: Any) -> float:
-    """0 is off."""
-    if softcap is None:
-        return 0.0
-    cap = real("softcap", softcap)
-    if cap != 0 and not SOFTCAPS[0] <= cap <= SOFTCAPS[1]:
-        raise ArgumentError(f"softcap is {cap}: it must be positive and finite, or 0 for none")
-    return cap
-
-
 def _flag(name: str, value: Any) -> bool:
     value = plain(name, value)
     if getattr(value, "ndim", 0) or value not in (False, True):
@@ -84,36 +66,9 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-class AttentionSpec(NamedTuple):
-    """The problems that one kernel serves. Both causal alignments are one class, and so are all windows and caps."""
-
-    dtype: str
-    head_dim: int
-    causal: bool
-    group: int  # query heads for each KV head
-    value_dim: int
-    window: bool
-    softcap: bool
-    alibi: bool
-    sinks: bool
-    mask: Mask
-    varlen: bool
-    kvcache: bool
-    page_size: int | None
-    backward: bool
-
-    @property
-    def ragged(self) -> bool:
-        """Whether each sequence has lengths of its own, which only the device knows."""
-        return self.varlen or self.kvcache
-
-    def __str__(self) -> str:
-        dims = f"d{self.head_dim}" + (f"v{self.value_dim}" if self.value_dim != self.head_dim else "")
-        flags = [name for name in ("window", "softcap", "alibi", "sinks", "varlen", "kvcache") if getattr(self, name)]
-        extras = (self.mask, f"page{self.page_size}" if self.page_size else None, "backward" * self.backward)
-        return "-".join(
-            (self.dtype, dims, "causal" if self.causal else "full", f"g{self.group}", *flags, *filter(None, extras))
-        )
+@functools.lru_cache(maxsize=256)  # so that a class works out its arguments once
+def _spec(dtype: str, *fields: Any) -> AttentionSpec:
+    return AttentionSpec(Dtypes.of(dtype), *fields)
 
 
 class Bucket(NamedTuple):
@@ -194,7 +149,7 @@ class Problem:
             dtype=parse_dtype(dtype),
             causal=causal,
             window=parse_window(window, causal),
-            softcap=parse_softcap(softcap),
+            softcap=OPTIONS["softcap"].parse(softcap),
             alibi=_flag("alibi", alibi),
             sinks=_flag("sinks", sinks),
             mask=mask,
@@ -243,22 +198,11 @@ class Problem:
 
     @property
     def spec(self) -> AttentionSpec:
-        return AttentionSpec(
-            self.dtype,
-            self.head_dim,
-            bool(self.causal),
-            self.heads // self.kv_heads,
-            self.value_dim,
-            self.window is not None,
-            self.softcap > 0,
-            self.alibi,
-            self.sinks,
-            self.mask,
-            self.varlen,
-            self.kvcache,
-            self.page_size,
-            self.backward,
-        )
+        values = vars(self)
+        tags = [tag for tag, f in FEATURES.items() if (on := values[f.field]) and (f.field != "mask" or on == tag)]
+        sizes = self.head_dim, self.value_dim, self.heads // self.kv_heads
+        layout = *layouts(self.varlen, self.kvcache, self.page_size), self.page_size
+        return _spec(self.dtype, *sizes, *layout, bool(self.causal), self.window is not None, (*tags,), self.backward)
 
     @property
     def bucket(self) -> Bucket:
@@ -266,8 +210,14 @@ class Problem:
         sizes = self.batch * self.heads, self.seqlen_q, self.seqlen_k, span
         return Bucket(*(1 << max(size - 1, 0).bit_length() for size in sizes))
 
+    def to_json(self) -> dict[str, Any]:
+        """Returns the fields for a stored file. One that the first release lacks is left out while it has its default,
+        so that an older install still reads the file."""
+        defaults, fields = type(self).__init__.__kwdefaults__ or {}, enumerate(asdict(self).items())
+        return {name: value for place, (name, value) in fields if place < RELEASED_FIELDS or value != defaults[name]}
+
     def rounded_up(self) -> "Problem":
-        """The problem that stands for this one's class and bucket."""
+        """Returns the problem that stands for this one's class and bucket."""
         pairs, seqlen_q, seqlen_k, span = self.bucket
         group = self.heads // self.kv_heads
         kv_heads = max(1, pairs // group)
@@ -302,12 +252,12 @@ class Problem:
 
     @property
     def nbytes(self) -> int:
-        """Of Q, K, V and O, and in a backward pass of their gradients too."""
+        """The bytes of Q, K, V and O, and in a backward pass of their gradients too."""
         return self._bytes_with(self.seqlen_k)
 
     @property
     def traffic(self) -> int:
-        """The same, without the keys that no query's window reaches: what a call must move at the least."""
+        """The fewest bytes that a call must move: `nbytes` without the keys that no query's window reaches."""
         return self._bytes_with(min(self.seqlen_k, sum(self.reach) + self.seqlen_q))
 
     def _bytes_with(self, seqlen_k: int) -> int:
@@ -318,11 +268,11 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        """The work of the two matrix products, or of the backward pass's five, over the scores that the causal mask
-        and the window leave."""
+        """The work of the two GEMMs, or of the backward pass's five, over the scores that the causal mask and the
+        window leave."""
 
         def keys_before(offset: int) -> int:
-            """Summed over the queries: the keys before the one `offset` from the query's place."""
+            """Returns the sum, over the queries, of the keys that lie before the query's position plus `offset`."""
 
             def total(rows: int) -> int:  # of min(i, seqlen_k), for 0 <= i < rows
                 rising = max(min(rows, self.seqlen_k), 0)
@@ -347,9 +297,9 @@ class Problem:
             self.dtype,
             self.causal and ("causal top left" if self.causal == "top_left" else "causal"),
             self.window and f"window {self.window[0]}:{self.window[1]}",
-            self.softcap and f"softcap {self.softcap:g}",
+            *(f"{name} {value:g}" for name in OPTIONS if (value := getattr(self, name))),
             self.mask and f"{self.mask} mask",
-            *(name for name in ("alibi", "sinks", "varlen", "kvcache", "backward") if getattr(self, name)),
+            *(name for name in (*FEATURES, "varlen", "kvcache", "backward") if getattr(self, name, None) is True),
             self.page_size and f"pages of {self.page_size}",
         )
         return ", ".join(str(part) for part in parts if part)

@@ -33,12 +33,12 @@ class Winner:
     trials: int
     default: dict[str, Any]  # the config that would have run without tuning, and its time
     cubin_sha256: str
-    check: dict[str, Any]  # where and how the cubin passed the gate
+    check: dict[str, Any]  # where and how the cubin passed the correctness check
     timing: dict[str, Any]  # how the time was found
     versions: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+        return {"format": FORMAT, **dataclasses.asdict(self), "problem": self.problem.to_json()}
 
 
 def record_path(root: Path, winner: Winner) -> Path:
@@ -52,7 +52,7 @@ def encode(winner: Winner) -> bytes:
 
 
 def parse(text: bytes) -> Winner | None:
-    """The record, or None if it is damaged. Raises NewerFormat."""
+    """Returns the record, or None if it is damaged. Raises NewerFormat."""
     try:
         fields = parse_json(text)
         if fields["format"] > FORMAT:
@@ -71,7 +71,7 @@ def parse(text: bytes) -> Winner | None:
         )
     except NewerFormat:
         raise
-    except Exception:  # whatever a damaged file makes of the fields, it is only a miss
+    except Exception:  # any error from a damaged file counts as a cache miss
         return None
     return winner if whole else None
 

@@ -22,7 +22,7 @@ def _may_pack(spec: AttentionSpec) -> bool:
 def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
     """A problem of the class. By default it has one KV head, and a window and a cap that change next to nothing."""
     defaults = {
-        **{name: value for name, value in spec._asdict().items() if name != "group"},
+        **spec.problem_fields(),
         "heads": spec.group if _may_pack(spec) else 1,  # any other kernel serves every group size
         "kv_heads": 1,
         "window": WIDE_WINDOW if spec.window else None,

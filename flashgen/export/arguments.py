@@ -7,7 +7,7 @@ from flashgen.arithmetic import ceil_div, minimum, named, select
 from flashgen.export.program import Program
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
-from flashgen.problem import MAX_SIZE, SOFTCAPS, Problem
+from flashgen.problem import MAX_SIZE, Problem
 from flashgen.runtime.options import MAX_FACTOR
 
 _MAX_SMS, _MAX_L2_BYTES, _MAX_INT64 = 2**16, 2**40, 2**63 - 1
@@ -119,7 +119,7 @@ class Arguments:
             left = self._side("left", example.window[0])
             options["window"] = left, 0 if example.causal else self._side("right", example.window[1])
         if example.softcap:
-            options["softcap"] = self._field("softcap", "double", *SOFTCAPS, example.softcap)
+            options["softcap"] = self._field("softcap", "double", 2.0**-100, 2.0**100, example.softcap)
         return options
 
     def _factor(self, name: str, default: float, comment: str) -> Any:

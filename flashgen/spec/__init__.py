@@ -1,1 +1,1 @@
-"""Describes attention as data: its dtypes, its arrays and scalars, and its features."""
+"""Attention described as data: its precisions, its arrays and numbers, its features, and its classes of problems."""

@@ -68,7 +68,7 @@ def small_variant(target, problem, **pins):
 @functools.cache
 def _best(spec, gpu, **pins):
     """The sizes are fixed, so that a class has one binary."""
-    fields = {name: value for name, value in spec._asdict().items() if name != "group"}
+    fields = spec.problem_fields()
     fields |= {"window": (9, 9) if spec.window else None, "softcap": float(spec.softcap)}
     return variants(Problem(heads=spec.group, kv_heads=1, seqlen_q=4096, **fields), GPUS[gpu], pins)[0]
 

@@ -16,6 +16,7 @@ from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_p
 from flashgen.kernels.params import Params, params_for
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
+from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
 Space = Mapping[str, Sequence[int]]  # the values that each knob may take
@@ -114,6 +115,10 @@ class Variant(ABC):
     def value_width(self) -> int:
         """The elements that it reads in a row of V, and writes in a row of O."""
         return round_up(self.spec.value_dim, self.alignment // self.itemsize)
+
+    @property
+    def score_mod(self) -> ComposedScoreMod:
+        return score_mod_for(self.spec)
 
     @property
     def modified(self) -> bool:

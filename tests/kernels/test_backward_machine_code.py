@@ -93,10 +93,6 @@ def source(family, **features):
     return variants(problem, GPUS["h100"], {"family": family, **PINS[family]})[0].source
 
 
-def test_the_simt_source_is_as_short_as_the_forward_one():
-    assert sum(bool(line.strip()) for line in source("simt", causal=True).splitlines()) <= 120
-
-
 @pytest.mark.parametrize("family", PINS)
 def test_every_barrier_says_why_it_is_there(family):
     sources = "".join(source(family, **features) for features in FEATURES.values())

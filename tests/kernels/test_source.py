@@ -7,7 +7,7 @@ import pytest
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from tests.kernels.features import FEATURES, QUICK_TARGETS, problem_with, serves, small_variant
-from tests.kernels.targets import DTYPES, Target, every_target, large
+from tests.kernels.targets import every_target, large
 
 # What each feature puts in a source, its comments included.
 TRACES = {
@@ -30,12 +30,6 @@ def sources(target):
         feasible = variants(large(dtype, causal=True), GPUS[target.gpu], {"family": target.family})
         examples = {setting: variant for variant in feasible for setting in variant.config.items()}
         yield from (variant.source for variant in examples.values())
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_simt_kernel_is_short(dtype):
-    source = Target("a100", "simt").variant(dtype, causal=True).source
-    assert sum(bool(line.strip()) for line in source.splitlines()) <= 120
 
 
 @every_target

@@ -9,14 +9,8 @@ from flashgen.problem import Problem
 from flashgen.version import __version__
 
 if TYPE_CHECKING:
-    from flashgen.integrations.routing import (
-        attention,
-        attention_backward,
-        attention_varlen,
-        attention_with_kvcache,
-        warmup,
-    )
-    from flashgen.runtime import Gradients, load
+    from flashgen.api import attention, attention_backward, attention_varlen, attention_with_kvcache, load, warmup
+    from flashgen.runtime import Gradients
     from flashgen.tuning import tune
 
 __all__ = [
@@ -34,24 +28,17 @@ __all__ = [
     "warmup",
 ]
 
-# Imported on first use: a process that only runs kernels never loads Optuna, and the import itself is quick.
-_HOMES = {
-    **dict.fromkeys(
-        ("attention", "attention_backward", "attention_varlen", "attention_with_kvcache", "warmup"),
-        "integrations.routing",
-    ),
-    **dict.fromkeys(("Gradients", "load"), "runtime"),
-    "tune": "tuning",
-}
+# These are imported on first use, so that importing flashgen is quick and running kernels never loads Optuna.
+_MODULES = {**dict.fromkeys(__all__, "api"), "Gradients": "runtime", "tune": "tuning"}
 
 
 @fork_guard()
 def __getattr__(name: str) -> Any:
     if name == "integrations":
         return importlib.import_module("flashgen.integrations")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'flashgen' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"flashgen.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"flashgen.{_MODULES[name]}"), name)
     return value
 
 

@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from flashgen.api import attention, attention_with_kvcache
 from flashgen.errors import ArgumentError
-from flashgen.integrations.routing import attention, attention_with_kvcache
+from flashgen.runtime.torch_internals import in_autocast
 
 Tensor: TypeAlias = torch.Tensor
 
@@ -48,7 +49,7 @@ def _fit_together(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """If not, the error is to speak of the caller's k and v, and not of a cache."""
     if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 4 for tensor in (q, k, v)):
         return False
-    typed = q.dtype == k.dtype == v.dtype or torch._C._is_any_autocast_enabled()
+    typed = q.dtype == k.dtype == v.dtype or in_autocast(torch)
     return bool(typed and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3])
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from flashgen.api import attention_varlen
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, attend, refuse_dropout, refuse_gradient, truth
 from flashgen.integrations.flash_attn_cache import Cache
-from flashgen.integrations.routing import attention_varlen
 from flashgen.scalars import shown
 
 __all__ = [

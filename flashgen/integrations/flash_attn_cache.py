@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor
-from flashgen.integrations.routing import attention_varlen, attention_with_kvcache
 
 
 class Cache(NamedTuple):

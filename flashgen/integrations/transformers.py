@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
-from flashgen.integrations.routing import attention_varlen, attention_with_kvcache
 from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
 from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
+from flashgen.runtime.torch_internals import has_submodules
 
 __all__ = ["register"]
 
@@ -37,7 +38,7 @@ def _watch_new_models() -> None:
 
 
 def _warn_if_unused(model: torch.nn.Module, name: str, part: torch.nn.Module | None) -> None:
-    if not isinstance(model, PreTrainedModel) or model._modules:  # its first part is enough
+    if not isinstance(model, PreTrainedModel) or has_submodules(model):  # warn only for its first submodule
         return
     config: Any = getattr(model, "config", None)
     if getattr(config, "_attn_implementation", None) == NAME and _has_its_own_attention(type(config)):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as masking
 from transformers.utils.versions import require_version
 
 from flashgen.integrations.common import Tensor
+from flashgen.runtime import torch_internals as internals
 
 require_version("transformers>=5.27", "flashgen reads the masks of that version: pip install -U transformers")
 
@@ -29,8 +29,9 @@ _BY_POSITION = masking.remap_positions_for_packed_sequence(None, None).__code__
 # What can be asked of a mask without reading it. Checkpointing and torch.compile inspect their inputs in these ways.
 _METADATA = frozenset(("shape", "size", "ndim", "dim", "numel", "dtype", "device", "get_device", "requires_grad"))
 _METADATA |= {"__len__", "ndimension", "nelement", "element_size", "itemsize", "nbytes"}
-_METADATA |= {"layout", "stride", "storage_offset", "untyped_storage", "grad", "grad_fn", "_base", "_version"}
-_METADATA |= {name for name in dir(torch.Tensor) if name.startswith(("is_", "_is_"))} - {"is_nonzero"}
+_METADATA |= {"layout", "stride", "storage_offset", "untyped_storage", "grad", "grad_fn"}
+_METADATA |= {name for name in dir(torch.Tensor) if name.startswith("is_")} - {"is_nonzero"}
+_METADATA |= internals.private_metadata_names(torch)
 
 
 class Pattern(NamedTuple):
@@ -65,7 +66,7 @@ class Mask(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_overrides(torch):
             name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
             if name in _METADATA:
                 return func(*args, **kwargs)
@@ -75,7 +76,7 @@ class Mask(torch.Tensor):  # type: ignore[misc]
                 like = args[0].new_empty(0, 0, 0, 0).to(*args[1:], **kwargs)
                 if like.is_floating_point() and not kwargs.get("copy"):
                     return _moved(args[0], like)
-        args, kwargs = tree_map_only(Mask, Mask.dense, (args, kwargs))
+        args, kwargs = internals.tree_map_only(torch, Mask, Mask.dense, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -83,7 +84,7 @@ def _lazy(
     pattern: Pattern, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any
 ) -> Tensor:
     # Under torch.export, fake tensors or any other dispatch mode, a tensor cannot become a subclass.
-    if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+    if not torch.compiler.is_dynamo_compiling() and internals.in_dispatch_mode(torch):
         return build()
     mask: Mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(Mask)
     mask.pattern, mask.build, mask.built = pattern, build, None
@@ -94,7 +95,7 @@ def _moved(mask: Mask, like: Tensor) -> Tensor:
     """For a model that is spread over several GPUs, or whose layers cast their inputs."""
     if (like.device, like.dtype) == (mask.device, mask.dtype):
         return mask
-    pattern = tree_map_only(torch.Tensor, lambda field: field.to(like.device), mask.pattern)
+    pattern = internals.tree_map_only(torch, torch.Tensor, lambda field: field.to(like.device), mask.pattern)
     return _lazy(pattern, lambda: mask.build().to(like), mask.shape, like.dtype, like.device)
 
 

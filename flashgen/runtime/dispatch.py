@@ -1,10 +1,11 @@
-"""The path of every call: borrow the arrays, find the plan that was made for their forms, and run it."""
+"""The path of every call: describe the arrays, find the plan for their shapes and options, and run it."""
 
 import dataclasses
 import functools
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,19 +21,20 @@ from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.plan import Plan, make_plan
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import BACKWARD, Function, Signature, describe
+from flashgen.runtime.signature import BACKWARD, DENSE, KVCACHE, VARLEN, Function, Signature, describe
+from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 from flashgen.scalars import shown
 
 MAX_PLANS = 1024  # decoding over a growing tensor makes a new one for each length
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
-# Every call looks, and `os.environ.get` takes over a microsecond to decode a value or to find none.
+# Every call reads this variable, and `os.environ.get` takes over a microsecond to decode a value or to find none.
 _raw_environment = getattr(os.environ, "_data", os.environ)
 _RAW_CACHE_NAME = getattr(os.environ, "encodekey", str)("FLASHGEN_CACHE")
 
 
 class Gradients(NamedTuple):
-    """Each has the shape of its input. `dsinks` is float32, or None for a call without sinks."""
+    """The results of a backward pass. Each has the shape of its input. `dsinks` is float32, or None without sinks."""
 
     dq: Any
     dk: Any
@@ -40,9 +42,12 @@ class Gradients(NamedTuple):
     dsinks: Any = None
 
 
-class _Known(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _PlanCacheEntry:
+    """What is known about all the calls that have one key."""
+
     signature: Signature
-    apart: list[Pair]
+    disjoint: list[Pair]  # the arrays that must not overlap
     plans: dict[tuple[int, int] | None, Plan]  # by the lengths that the host sees, if it sees any
 
 
@@ -53,22 +58,22 @@ class Dispatcher(ABC):
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self._known: dict[Hashable, _Known] = {}
+        self._entries: OrderedDict[Hashable, _PlanCacheEntry] = OrderedDict()
 
     @abstractmethod
     def state(self, gpu: int | None) -> Hashable:
-        """Whatever else the choice of kernel depends on, given the arrays' GPU."""
+        """Returns whatever else the choice of kernel depends on, given the arrays' GPU."""
 
     @abstractmethod
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
-        """Where the problem runs, given the arrays' GPU and the device that the call named."""
+        """Returns the device and the cache to use, given the arrays' GPU and the device that the call named."""
 
     @abstractmethod
     def choose(self, problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice: ...
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
-        """An argument that is None counts as left out."""
-        if "torch._dynamo" in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
+        """Runs the function on arguments that are given by name. One that is None counts as left out."""
+        if DYNAMO_MODULE in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
             return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
         try:
             return_lse = bool(arguments.get("return_lse"))
@@ -82,17 +87,17 @@ class Dispatcher(ABC):
         return tuple(results) if return_lse else results[0]
 
     def plan(self, request: Request) -> Plan:
-        """Every refusal comes before a device is opened, unless it depends on the device."""
+        """Returns the call's plan. Bad arguments are refused before a device is opened, unless they depend on it."""
         key = request.key, self.state(request.gpu)
-        signature, apart, plans = known = self._known.get(key) or self._learn(key, request)
-        if apart:
-            check_apart(apart, request.arrays)
-        lengths = check_contents(signature, request.held) if request.held else None
-        return plans.get(lengths) or self._make_plan(request, known, lengths)
+        entry = self._entries.get(key) or self._add_entry(key, request)
+        if entry.disjoint:
+            check_apart(entry.disjoint, request.arrays)
+        lengths = check_contents(entry.signature, request.held) if request.held else None
+        return entry.plans.get(lengths) or self._make_plan(request, entry, lengths)
 
     @fork_guard()
-    def _make_plan(self, request: Request, known: _Known, lengths: tuple[int, int] | None) -> Plan:
-        signature, _, plans = known
+    def _make_plan(self, request: Request, entry: _PlanCacheEntry, lengths: tuple[int, int] | None) -> Plan:
+        signature = entry.signature
         problem = signature.problem
         if lengths:
             problem = dataclasses.replace(problem, seqlen_q=lengths[0], seqlen_k=lengths[1])
@@ -102,11 +107,11 @@ class Dispatcher(ABC):
         choice = None if problem.empty else self.choose(problem, device, cache, capturing)
         plan = make_plan(signature._replace(problem=problem), choice, device, cache)
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
-            plans[lengths] = plan
+            entry.plans[lengths] = plan
         return plan
 
     @fork_guard()
-    def _learn(self, key: Hashable, request: Request) -> _Known:
+    def _add_entry(self, key: Hashable, request: Request) -> _PlanCacheEntry:
         signature = describe(self.function, request.forms, request.options, request.held, self.fp32_as)
         if "workspace" in request.arrays:
             check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
@@ -114,12 +119,11 @@ class Dispatcher(ABC):
             signature = signature._replace(
                 forms={name: uploaded_form(name, form) for name, form in signature.forms.items()}
             )
-        if len(self._known) >= MAX_PLANS:
-            self._known.clear()
-        known = self._known[key] = _Known(
-            signature, pairs_to_check(request.arrays, (*signature.written, "workspace")), {}
-        )
-        return known
+        disjoint = pairs_to_check(request.arrays, (*signature.written, "workspace"))
+        entry = self._entries[key] = _PlanCacheEntry(signature, disjoint, {})
+        if len(self._entries) > MAX_PLANS:
+            self._entries.popitem(last=False)  # evicts the oldest
+        return entry
 
 
 def default_cache() -> Cache:
@@ -136,7 +140,7 @@ class BestKernel(Dispatcher):
     """Gives each call the best kernel on hand for its problem."""
 
     def state(self, gpu: int | None) -> Hashable:
-        return selection.generation(), _raw_environment.get(_RAW_CACHE_NAME), gpu is None and default_device_name()
+        return Cache.generation, _raw_environment.get(_RAW_CACHE_NAME), gpu is None and default_device_name()
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
         if gpu is None:
@@ -149,3 +153,6 @@ class BestKernel(Dispatcher):
 
     def choose(self, problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
         return selection.choose(problem, device, cache, capturing=capturing)
+
+
+DISPATCHERS = {function.name: BestKernel(function) for function in (DENSE, VARLEN, KVCACHE, BACKWARD)}

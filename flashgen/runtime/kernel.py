@@ -1,41 +1,43 @@
 """One loaded kernel, for callers who want to see it or to pin it."""
 
 import dataclasses
+import importlib
 import inspect
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from flashgen.cache import Cache
-from flashgen.devices import Device, default_device_name, open_device
+from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.forks import fork_guard
 from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
-from flashgen.runtime import edits, functions, selection
+from flashgen.runtime import edits, selection
 from flashgen.runtime.dispatch import Dispatcher
 from flashgen.runtime.request import Request
-from flashgen.runtime.selection import Choice
+from flashgen.runtime.selection import Choice, Pins
 from flashgen.runtime.signature import function_for
 
 
 class _WrongCall(ArgumentError, TypeError):
-    """The arguments are those of another function, or of none."""
+    """The arguments do not fit the function that serves the kernel's problem."""
 
 
-class _OneKernel(Dispatcher):
+class _FixedKernel(Dispatcher):
+    """Runs every call on one kernel, and refuses the calls that it does not serve."""
+
     def __init__(self, problem: Problem, choice: Choice, device: Device, cache: Cache) -> None:
         super().__init__(function_for(problem))
-        self._kind, self._choice, self._device, self._cache = problem.spec, choice, device, cache
+        self._spec, self._choice, self._device, self._cache = problem.spec, choice, device, cache
         self.fp32_as = "tf32" if problem.dtype == "tf32" else "fp32"
 
     def state(self, gpu: int | None) -> Hashable:
         return None
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
-        if problem.spec != self._kind:
+        if problem.spec != self._spec:
             raise ArgumentError(
-                f"this kernel serves {self._kind} and the call is {problem.spec} (precision, head dim, causal or not, "
+                f"this kernel serves {self._spec} and the call is {problem.spec} (precision, head dim, causal or not, "
                 f"query heads for each KV head, features): load a kernel for that, or use flashgen.{self.function.name}"
             )
         if gpu is not None and self._device.name != f"cuda:{gpu}":
@@ -50,7 +52,7 @@ class _OneKernel(Dispatcher):
 
 
 class Kernel:
-    """Takes any batch, head counts and lengths of its problem's class. `flashgen.load` makes one.
+    """A loaded kernel, from `flashgen.load`. It takes any batch, head counts and lengths of its problem's class.
 
     `origin` says how it was chosen: "measured", "estimated", "default" or "pinned".
     """
@@ -63,9 +65,9 @@ class Kernel:
         self.ptx: str = choice.binary.ptx
         self.cubin: bytes = choice.binary.cubin
         self._variant = choice.variant
-        self._dispatcher = _OneKernel(problem, choice, device, cache)
+        self._dispatcher = _FixedKernel(problem, choice, device, cache)
         self._defaults = {"causal": problem.causal, "window": problem.window, "softcap": problem.softcap or None}
-        function = getattr(functions, self._dispatcher.function.name)
+        function = getattr(importlib.import_module("flashgen.api"), self._dispatcher.function.name)
         self._names = inspect.signature(function).parameters.keys() - {"device"}
 
     @property
@@ -74,13 +76,13 @@ class Kernel:
 
     def __call__(self, *tensors: Any, **options: Any) -> Any:
         """Takes the arguments of `attention`, `attention_varlen`, `attention_with_kvcache` or `attention_backward`,
-        whichever serves its problem, but for `device`. `causal`, `window`, `softcap` and `precision` default to the
+        whichever serves its problem, except `device`. `causal`, `window`, `softcap` and `precision` default to the
         problem's. It records no gradients, and refuses a tensor that requires them."""
         return self._dispatcher.call(self._arguments(tensors, options))
 
     def workspace_bytes(self, *tensors: Any, **options: Any) -> int:
-        """All the scratch that the same call needs: for split keys, a tile counter, a mask's summary, the sums of a
-        backward pass, arrays that the host holds, and copies of those that the kernel cannot address."""
+        """Returns the scratch memory that the same call needs: for split-KV, a tile counter, a mask's summary, the
+        sums of a backward pass, host arrays, and copies of the arrays that the kernel cannot address."""
         return self._dispatcher.plan(Request(self._arguments(tensors, options))).scratch_bytes
 
     def _arguments(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -101,29 +103,17 @@ class Kernel:
         return f"<Kernel {self.problem.spec} on {self.device}: {self._variant} ({self.origin})>"
 
 
-@fork_guard()
-def load(
-    problem: Problem,
-    *,
-    device: Any = None,
-    config: Mapping[str, Any] | None = None,
-    source: str | os.PathLike[str] | None = None,
-    cache: Cache | str | os.PathLike[str] | None = None,
+def load_kernel(
+    problem: Problem, device: Device, cache: Cache, config: Pins | None, source: str | os.PathLike[str] | None
 ) -> Kernel:
-    """The best kernel on hand for the problem, the one that `config` pins, or the edited `.cu` file at `source`. It
-    never starts a search."""
-    if not isinstance(problem, Problem):
-        raise ArgumentError(f"problem is a {type(problem).__name__}: pass a flashgen.Problem")
-    opened = open_device(default_device_name() if device is None else device)
-    store = cache if isinstance(cache, Cache) else Cache(cache)
-    wanted = not_empty(problem), opened, store, config
+    wanted = not_empty(problem), device, cache, config
     choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted)
-    if not store.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
-        selection.copy_binary(opened, store)
-    return Kernel(problem, choice, opened, store)
+    if not cache.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
+        selection.copy_binary(device, cache)
+    return Kernel(problem, choice, device, cache)
 
 
 def not_empty(problem: Problem) -> Problem:
-    """An empty problem has a class like any other, and takes the kernel of the smallest sizes."""
+    """Returns the problem with each size of 0 raised to 1, so that a kernel can be chosen for it."""
     sizes: dict[str, Any] = {name: getattr(problem, name) or 1 for name in ("batch", "seqlen_q", "seqlen_k")}
     return dataclasses.replace(problem, **sizes)

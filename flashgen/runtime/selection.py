@@ -1,10 +1,10 @@
-"""Which kernel serves a problem: look-up, the check before first use, and the fallback. It never starts a search."""
+"""Choosing a problem's kernel: the look-up, the check before first use, and the fallback. No search is started."""
 
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flashgen.cache import Cache, Winner
@@ -30,42 +30,49 @@ class Choice:
     winner: Winner | None = None
 
 
-Shelf = Callable[[Problem], Choice | None]  # a kernel that is loaded already, for the sizes that were warmed up
-
-_choices: dict[object, Choice] = {}
-_shelves: dict[object, tuple[Shelf, ...]] = {}
-_copies: dict[object, Binary] = {}
-_verdicts: dict[object, Verdict] = {}  # by binary, for a cache that cannot be written and for a hang, which none stores
-_choosing = threading.Lock()
+Picker = Callable[[Problem], Choice | None]  # returns a preloaded kernel, if the problem's sizes were warmed up
 
 
-def generation() -> int:
-    """Changes when this process stores a winner, after which no remembered choice holds."""
-    return Cache.generation
+@dataclass
+class KernelRegistry:
+    """All that a process remembers about kernels. Every key includes the device and the cache.
+
+    The keys of `choices` and `preloaded` also include `Cache.generation`, so storing a winner outdates them.
+    """
+
+    choices: dict[Hashable, Choice] = field(default_factory=dict)  # by class, bucket and pins
+    preloaded: dict[Hashable, tuple[Picker, ...]] = field(default_factory=dict)  # by class, the latest first
+    copy_binaries: dict[Hashable, Binary] = field(default_factory=dict)
+    # By binary. They stand in for a cache that cannot be written, and record hangs, which no cache stores.
+    verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
+    choosing: threading.Lock = field(default_factory=threading.Lock)
 
 
-def _place(device: Device, cache: Cache) -> tuple[object, ...]:
+REGISTRY = KernelRegistry()
+
+
+def _place(device: Device, cache: Cache) -> Hashable:
     return device.name, cache.path, cache.strict
 
 
 def choose(
     problem: Problem, device: Device, cache: Cache, config: Pins | None = None, capturing: bool = False
 ) -> Choice:
-    """The checked kernel for a problem's class and bucket. The process remembers it."""
+    """Returns the checked kernel for a problem's class and bucket, and remembers it."""
     config = None if config is None else parse_pins(config)
     pins = repr(sorted(config.items(), key=repr)) if config else None
-    scope = generation(), _place(device, cache), problem.spec
-    for shelf in () if pins else _shelves.get(scope, ()):
-        if choice := shelf(problem):
+    scope = Cache.generation, _place(device, cache), problem.spec
+    for pick in () if pins else REGISTRY.preloaded.get(scope, ()):
+        if choice := pick(problem):
             return choice
-    key = scope, problem.bucket, pins
-    if key not in _choices:
-        with _choosing, Worker(device.name) as worker:
-            choice = _choices.get(key) or first_to_pass(problem, device, cache, None if capturing else worker, config)
+    key, choices = (scope, problem.bucket, pins), REGISTRY.choices
+    if key not in choices:
+        with REGISTRY.choosing, Worker(device.name) as worker:
+            choice = choices.get(key) or first_to_pass(problem, device, cache, None if capturing else worker, config)
             if capturing:  # its check may have been skipped, so the next call must come back for that
                 return choice
-            _choices[key] = choice
-    return _choices[key]
+            choices[key] = choice
+    return choices[key]
 
 
 def parse_pins(config: object) -> Pins:
@@ -78,24 +85,24 @@ def parse_pins(config: object) -> Pins:
     return pins
 
 
-def shelve(spec: AttentionSpec, shelf: Shelf, device: Device, source: Cache, usual: Cache) -> None:
-    """Serve a class from kernels that came from `source`, both to its own users and to those of the `usual` cache."""
-    for place in {_place(device, source), _place(device, usual)}:
-        scope = generation(), place, spec
-        _shelves[scope] = shelf, *_shelves.get(scope, ())
-        _copies[place] = copy_binary(device, source)
+def register_preloaded(spec: AttentionSpec, pick: Picker, device: Device, source: Cache, default: Cache) -> None:
+    """Serves a class from the kernels that came from `source`, to calls that use either of the two caches."""
+    for place in {_place(device, source), _place(device, default)}:
+        scope = Cache.generation, place, spec
+        REGISTRY.preloaded[scope] = pick, *REGISTRY.preloaded.get(scope, ())
+        REGISTRY.copy_binaries[place] = copy_binary(device, source)
 
 
 def copy_binary(device: Device, cache: Cache) -> Binary:
-    """The copy and append kernels."""
+    """Returns the binary that holds the copy and append kernels."""
     place = _place(device, cache)
-    if place not in _copies:
-        _copies[place] = cache.build(copy_source(), device.gpu.target, COPY_NAME)
-    return _copies[place]
+    if place not in REGISTRY.copy_binaries:
+        REGISTRY.copy_binaries[place] = cache.build(copy_source(), device.gpu.target, COPY_NAME)
+    return REGISTRY.copy_binaries[place]
 
 
 def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None) -> Choice:
-    """The kernel that would be tried first. This needs no device, and checks nothing."""
+    """Returns the kernel that would be tried first. This needs no device, and checks nothing."""
     if not pins:
         for winner in cache.winners_for(problem, gpu):
             if variant := stored_variant(problem, gpu, winner.config):
@@ -134,7 +141,10 @@ def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> 
 def first_to_pass(
     problem: Problem, device: Device, cache: Cache, worker: Worker | None, pins: Pins | None = None
 ) -> Choice:
-    """During graph capture there is no `worker`, and a kernel that has no verdict yet goes unchecked."""
+    """Returns the first candidate that passes the correctness check.
+
+    During graph capture there is no `worker`, and a kernel that has no verdict yet goes unchecked.
+    """
     failures: list[str] = []
     remedy = "Please report this, with the file from `flashgen doctor --report FILE`"
     for choice in _candidates(problem, device.gpu, cache, pins):
@@ -148,18 +158,18 @@ def first_to_pass(
 
 
 def objection(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
-    """Why the kernel must not be used, if there is a reason. A known failure counts even when no new check is made."""
+    """Returns why the kernel must not be used, or None. A known failure counts even when no new check is made."""
     may_check = switch("FLASHGEN_VERIFY", default=True)
     key = _place(device, cache), choice.binary.checksum
-    verdict = stored_verdict(cache, device, choice.binary) or _verdicts.get(key)
+    verdict = stored_verdict(cache, device, choice.binary) or REGISTRY.verdicts.get(key)
     if verdict is None:
-        if not may_check or _vouches(choice.winner, choice.binary, device):
+        if not may_check or _already_verified(choice.winner, choice.binary, device):
             return None
         try:
             if worker is None:
                 raise DeviceError("a graph is being captured; call flashgen.warmup, or make one call, before that")
             variant = with_keys_split(choice.variant)
-            verdict = _verdicts[key] = verify(worker, cache, device, variant, choice.binary, "short")
+            verdict = REGISTRY.verdicts[key] = verify(worker, cache, device, variant, choice.binary, "short")
         except DeviceError as error:
             _warn(f"the kernel `{choice.variant}` runs without its first check on {device.gpu.name}: {error}")
             return None
@@ -167,12 +177,12 @@ def objection(choice: Choice, device: Device, cache: Cache, worker: Worker | Non
 
 
 def with_keys_split(variant: Variant) -> Variant:
-    """A binary's verdict speaks for every split count, so the gate must see the keys split."""
+    """Returns the variant to check. A binary's verdict holds for every split count, so the check must use split-KV."""
     return replace(variant, splits=max(variant.splits, 2)) if "splits" in variant.knobs else variant
 
 
-def _vouches(winner: Winner | None, binary: Binary, device: Device) -> bool:
-    """Whether a record says that these very bytes passed here. A pass on the emulator never speaks for hardware."""
+def _already_verified(winner: Winner | None, binary: Binary, device: Device) -> bool:
+    """Whether a record says that this exact cubin passed here. A pass on the emulator never counts for hardware."""
     if winner is None or winner.cubin_sha256 != binary.checksum:
         return False
     return (winner.check["on"], winner.check.get("gate")) == (device.executor, CHECK_VERSION)

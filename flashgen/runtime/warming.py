@@ -2,17 +2,13 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from flashgen.arithmetic import round_up
 from flashgen.cache import Cache, Winner
 from flashgen.checking import Worker
-from flashgen.devices import Device, default_device_name, open_device
-from flashgen.errors import ArgumentError
-from flashgen.forks import fork_guard
+from flashgen.devices import Device
 from flashgen.problem import MAX_SIZE, AttentionSpec, Bucket, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.arrays.base import numpy_dtype
@@ -34,7 +30,7 @@ class _ReadOnce(Cache):
         return self._records[pattern]
 
 
-class _Shelf:
+class PreloadedKernels:
     """The loaded kernels of one class: those of its records, and the defaults of a few sizes.
 
     There are hundreds of buckets, and their defaults would be dozens of binaries to compile and check. So a bucket
@@ -65,7 +61,7 @@ class _Shelf:
         return any(all(size <= most for size, most in zip(bucket, limit, strict=True)) for limit in self._limits)
 
     def _reaches(self, winner: Winner) -> bool:
-        """A measurement also serves the buckets at half its sizes."""
+        """Whether a record serves any covered bucket. A measurement also serves the buckets at half its sizes."""
         return self._covers([size / (2 if winner.origin == "measured" else 1) for size in winner.problem.bucket])
 
     def pick(self, problem: Problem) -> Choice | None:
@@ -80,8 +76,8 @@ class _Shelf:
 
 
 def _limit(problem: Problem) -> Bucket:
-    """The largest bucket of a call at these sizes. Of lengths on the device, the host knows only a bound: the whole
-    of a packed tensor, or of the pages that a sequence's row of the table can name."""
+    """Returns the largest bucket that a call at these sizes can have. For lengths on the device the host knows only a
+    bound: the whole packed tensor, or all the pages that a row of the block table can name."""
     seqlen_q, seqlen_k = problem.seqlen_q, round_up(problem.seqlen_k, problem.page_size or 1)
     if problem.varlen:
         seqlen_q, seqlen_k = problem.batch * seqlen_q, problem.batch * seqlen_k
@@ -89,7 +85,7 @@ def _limit(problem: Problem) -> Bucket:
 
 
 def _smaller(problem: Problem) -> list[Problem]:
-    """The sizes that want other tiles: too little work to fill the GPU, and in a forward pass a single query."""
+    """Returns the sizes that need other tiles: too little work to fill the GPU, and in a forward pass one query."""
     short = min(problem.seqlen_q, 256)
     return [
         dataclasses.replace(problem, batch=1),
@@ -98,29 +94,19 @@ def _smaller(problem: Problem) -> list[Problem]:
     ]
 
 
-@fork_guard()
-def warmup(
-    problems: Problem | Iterable[Problem], *, device: Any = None, cache: Cache | str | os.PathLike[str] | None = None
-) -> None:
-    """Load and check every kernel that calls of these classes can pick, at these sizes or smaller ones.
-
-    After it no such call compiles, starts a process, loads a module or opens a file, until this process tunes again.
-    The calls use what was found in `cache`, even if their own cache is another.
-    """
-    classes: dict[AttentionSpec, list[Problem]] = {}
-    for problem in problems if isinstance(problems, Iterable) else [problems]:
-        if not isinstance(problem, Problem):
-            raise ArgumentError(f"a problem is a {type(problem).__name__}: pass a flashgen.Problem, or a list of them")
-        classes.setdefault(problem.spec, []).append(not_empty(problem))
-    opened = open_device(default_device_name() if device is None else device)
-    store = _ReadOnce(cache if isinstance(cache, Cache) else Cache(cache))
+def preload(problems: Iterable[Problem], device: Device, cache: Cache) -> None:
+    """Checks and loads the kernels for these problems and for smaller ones, and registers them for later calls."""
+    by_spec: dict[AttentionSpec, list[Problem]] = {}
+    for problem in problems:
+        by_spec.setdefault(problem.spec, []).append(not_empty(problem))
+    store = _ReadOnce(cache)
 
     numpy_dtype("bfloat16")  # it imports ml_dtypes, which a call may need for any array on the host
-    with Worker(opened.name) as worker:
-        shelves = {kind: _Shelf(sizes, opened, store, worker) for kind, sizes in classes.items()}
+    with Worker(device.name) as worker:
+        preloaded = {spec: PreloadedKernels(sizes, device, store, worker) for spec, sizes in by_spec.items()}
     # Loading makes a context. In exclusive-process mode, that has to wait until the worker has gone.
-    opened.load(selection.copy_binary(opened, store))
-    for kind, shelf in shelves.items():
-        for binary in shelf.binaries:
-            opened.load(binary)
-        selection.shelve(kind, shelf.pick, opened, store, default_cache())
+    device.load(selection.copy_binary(device, store))
+    for spec, kernels in preloaded.items():
+        for binary in kernels.binaries:
+            device.load(binary)
+        selection.register_preloaded(spec, kernels.pick, device, store, default_cache())

@@ -39,7 +39,7 @@ def audit(event, details):
 sys.addaudithook(audit)
 import flashgen
 assert not {"numpy", "jinja2", "cuda"} & set(sys.modules)
-import flashgen.cli, flashgen.doctor, flashgen.runtime, flashgen.tuning
+import flashgen.api, flashgen.cli, flashgen.doctor, flashgen.tuning
 assert not writes, writes
 assert not {"cuda.bindings.driver", "cuda.bindings.nvrtc", "optuna", "torch"} & set(sys.modules)
 """

@@ -166,7 +166,7 @@ def test_a_forked_child_is_told_what_to_do():
 
 
 def test_importing_starts_nothing_and_loads_no_framework():
-    program = "import sys, flashgen.runtime; print(*sys.modules); print(open('/proc/self/maps').read())"
+    program = "import sys, flashgen.api; print(*sys.modules); print(open('/proc/self/maps').read())"
     loaded = run_python(program)
     assert "libcuda" not in loaded
     assert not {"cuda.bindings", "torch", "jax", "cupy", "optuna", "flashgen.emulator"} & set(loaded.split())

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from flashgen import attention
 from flashgen.devices import open_device
-from flashgen.runtime import attention
 from tests.devices.contract import VALUES, bind_multiply, check_device, download, upload
 from tests.runtime.cases import SHAPE, emulated, inputs
 

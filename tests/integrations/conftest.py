@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from flashgen import api
 from flashgen.runtime.dispatch import Dispatcher
 from tests.runtime.cases import EMULATED
 
@@ -19,11 +20,12 @@ def _seeded():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The arguments of each call that reaches the runtime, with the function's name under "function"."""
+    """The arguments and defaults of each call that reaches the runtime, with the function's name under "function"."""
     seen, call = [], Dispatcher.call
 
     def watched(self, arguments):
-        seen.append({"function": self.function.name} | dict(arguments))
+        name = self.function.name
+        seen.append({"function": name, **getattr(api, name).__kwdefaults__, **arguments})
         return call(self, arguments)
 
     monkeypatch.setattr(Dispatcher, "call", watched)

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import flashgen
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch import calls
-from flashgen.runtime import functions, plan
+from flashgen.runtime import dispatch, plan
 from tests.integrations.tensors import assert_equal, gradients_of, leaves, tensors_of
 from tests.runtime import exact
 from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, everything, exact_dense, exact_ragged, inputs, ragged
@@ -30,7 +31,7 @@ def backward_calls(monkeypatch):
         return describe(draft)
 
     monkeypatch.setattr(plan._Draft, "_call", spy)
-    monkeypatch.setattr(functions.DISPATCHERS["attention_backward"], "_known", {})
+    monkeypatch.setattr(dispatch.DISPATCHERS["attention_backward"], "_entries", OrderedDict())
     return seen
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import flashgen
-from flashgen import runtime
+from flashgen.runtime.dispatch import DISPATCHERS
 from tests.integrations.tensors import assert_equal, leaves
 
 
@@ -27,7 +27,7 @@ def lazy_zeros(tensor):
 def test_a_view_of_no_memory_is_never_read(wrap):
     q, k, v = (tensor.detach() for tensor in leaves())
     with pytest.raises(ValueError, match="k has no strided memory"):
-        runtime.attention(q, second_of(k, wrap), v)
+        DISPATCHERS["attention"].call({"q": q, "k": second_of(k, wrap), "v": v})
 
 
 @pytest.mark.parametrize("training", [False, True])

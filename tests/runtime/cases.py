@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from flashgen import attention
 from flashgen.problem import Problem
-from flashgen.runtime import attention
 from tests.runtime import exact
 
 EMULATED = "emu:a100"

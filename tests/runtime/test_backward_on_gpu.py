@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import flashgen
+from flashgen import attention_backward
 from flashgen.errors import ArgumentError
-from flashgen.runtime import DLPackArray, attention_backward
+from flashgen.runtime import DLPackArray
 from tests.runtime import exact
 from tests.runtime.cases import BACKWARD, EMULATED, SHAPE, assert_same, everything, exact_dense, saved
 from tests.runtime.test_streams import misaligned

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from flashgen import attention, attention_varlen, load
 from flashgen.errors import ArgumentError
 from flashgen.problem import Problem
-from flashgen.runtime import attention, attention_varlen, dispatch, load
+from flashgen.runtime import dispatch
 from flashgen.runtime.options import OPTIONS
 from tests.runtime.cases import SHAPE, inputs
 
@@ -100,7 +101,7 @@ CASES = {
 def test_is_refused(monkeypatch, message):
     monkeypatch.delattr(dispatch, "open_device")
     with pytest.raises(ArgumentError, match=message) as refusal:
-        attention(**{"q": Q, "k": K, "v": V, **CASES[message]})
+        dispatch.DISPATCHERS["attention"].call({"q": Q, "k": K, "v": V, **CASES[message]})
     assert ": " in str(refusal.value)  # a remedy follows the cause
 
 

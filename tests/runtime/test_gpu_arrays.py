@@ -9,11 +9,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from flashgen import attention, load
 from flashgen.cache import Cache
 from flashgen.checking import stored_verdict
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, DeviceMemoryError, FlashgenWarning
-from flashgen.runtime import DLPackArray, attention, load, selection
+from flashgen.runtime import DLPackArray, selection
 from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, assert_same, emulated, inputs
 from tests.standin import on_standin
 from tests.standin.arrays import Producer, install_doubles, read, upload

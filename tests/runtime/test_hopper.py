@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from flashgen import attention, load
 from flashgen.errors import ArgumentError
 from flashgen.problem import Problem
-from flashgen.runtime import attention, load
 from tests.bench.exact import exact_attention
 from tests.runtime.cases import assert_same, inputs
 from tests.runtime.test_streams import misaligned

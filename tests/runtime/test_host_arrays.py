@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from flashgen import attention
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, DeviceMemoryError
-from flashgen.runtime import DLPackArray, attention, selection
+from flashgen.runtime import DLPackArray, selection
 from flashgen.runtime.arrays import library_of
 from tests.runtime.cases import EMULATED, SHAPE, assert_same, emulated, inputs
 

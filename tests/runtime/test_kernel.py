@@ -5,8 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 
+from flashgen import load
+from flashgen.cache import Cache
 from flashgen.errors import ArgumentError
-from flashgen.runtime import dispatch, functions, load, selection
+from flashgen.runtime import dispatch, selection
 from flashgen.runtime.signature import DENSE
 from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, assert_same, emulated, inputs
 
@@ -23,7 +25,7 @@ def choices(monkeypatch):
         return choose(problem, *arguments, **options)
 
     monkeypatch.setattr(selection, "choose", spy)
-    monkeypatch.setitem(functions.DISPATCHERS, "attention", dispatch.BestKernel(DENSE))
+    monkeypatch.setitem(dispatch.DISPATCHERS, "attention", dispatch.BestKernel(DENSE))
     return problems
 
 
@@ -70,21 +72,20 @@ def test_host_arrays_take_no_workspace():
         emulated(*inputs(), workspace=np.empty(4096, np.uint8))
 
 
-def test_a_plan_lasts_until_a_new_winner_is_stored(monkeypatch, choices):
+def test_a_plan_lasts_until_a_new_winner_is_stored(choices):
     emulated(*inputs())
     emulated(*inputs(seed=1))
     assert len(choices) == 1
-    later = selection.generation() + 1
-    monkeypatch.setattr(selection, "generation", lambda: later)
+    Cache.generation += 1
     emulated(*inputs())
     assert len(choices) == 2
 
 
-def test_plans_are_bounded(monkeypatch, choices):
+def test_only_the_oldest_plan_is_evicted(monkeypatch, choices):
     monkeypatch.setattr(dispatch, "MAX_PLANS", 2)
-    for scale in (1, 2, 3, 1):
+    for scale, planned in [(1, 1), (2, 2), (3, 3), (2, 3), (3, 3), (1, 4)]:
         emulated(*inputs(), scale=scale)
-    assert len(choices) == 4
+        assert len(choices) == planned
 
 
 def test_a_warm_call_still_checks_addresses():

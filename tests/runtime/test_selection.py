@@ -30,7 +30,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def checks(monkeypatch):
-    """The family of each kernel that goes through the gate."""
+    """The family of each kernel that goes through the correctness check."""
     families = []
 
     def verify(worker, cache, device, variant, *rest):
@@ -43,8 +43,8 @@ def checks(monkeypatch):
 
 def load_afresh(cache, problem=PROBLEM, **options):
     """As a new process would."""
-    selection._choices.clear()
-    selection._verdicts.clear()
+    selection.REGISTRY.choices.clear()
+    selection.REGISTRY.verdicts.clear()
     return flashgen.load(problem, device=DEVICE, cache=cache, **options)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from cuda.bindings.driver import CUstream
 
+from flashgen import attention
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, DeviceError, FlashgenWarning, KernelError
-from flashgen.runtime import attention, dispatch, execution, selection
+from flashgen.runtime import dispatch, execution, selection
 from flashgen.runtime.arrays.libraries import CuPy, PyTorch
 from flashgen.runtime.options import stream_handle
 from tests.runtime.cases import SHAPE, assert_same, emulated, inputs

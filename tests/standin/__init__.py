@@ -119,7 +119,7 @@ def on_standin(*, verify=False, **options):
 def _run_in_child(*arguments):
     # Children are forked from a server that has paid for the imports and has never touched a driver.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "ml_dtypes", "cuda.bindings.driver", "flashgen.runtime", "jinja2"])
+    context.set_forkserver_preload(["pytest", "ml_dtypes", "cuda.bindings.driver", "flashgen.api", "jinja2"])
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(sender, *arguments))
     child.start()

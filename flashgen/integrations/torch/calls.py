@@ -1,26 +1,25 @@
-"""From a public call's arguments to an op's. torch.compile traces all of this."""
+"""Converting a public call's arguments to an op's. torch.compile traces all of this module."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from flashgen import runtime
 from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
-from flashgen.integrations.routing import is_traced
 from flashgen.integrations.torch.autograd import check_differentiable, differentiable_call, wanting_gradients
 from flashgen.integrations.torch.ops import run_op
-from flashgen.runtime.functions import DISPATCHERS
+from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.options import OPTIONS
 from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, host_values
+from flashgen.runtime.torch_internals import has_python_dispatch, in_forward_ad, is_traced
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
 
 
 def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
-    """The public function of that name, under autograd, autocast or a tracer."""
+    """Runs the public function of that name under autograd, autocast or a tracer."""
     backward = name == "attention_backward"
     arguments = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():
@@ -49,7 +48,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     appends = name == "attention_with_kvcache" and ("k" in arguments or "v" in arguments)
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
     if backward:
-        return runtime.Gradients(*run_op(name, plain)[: 4 if "sinks" in arguments else 3])
+        return Gradients(*run_op(name, plain)[: 4 if "sinks" in arguments else 3])
     result, lse = (
         run_op("append_and_attend" if appends else name, plain) if traced else differentiable_call(name, plain)
     )
@@ -63,13 +62,13 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
 
 
 def _is_wrapper(value: Any) -> bool:
-    """Such as the result of a collective that is still under way. It hands an op the tensor within."""
-    return isinstance(value, torch.Tensor) and value._python_dispatch and not value.is_nested
+    """Whether it is a subclass that only an op can unwrap, such as the result of an unfinished collective."""
+    return isinstance(value, torch.Tensor) and has_python_dispatch(value) and not value.is_nested
 
 
 def _refuse_tangents(arguments: dict[str, Any]) -> None:
-    """An op would drop them without a word."""
-    if torch.autograd.forward_ad._current_level >= 0:
+    """Refuses forward-mode tangents, which an op would silently drop."""
+    if in_forward_ad(torch):
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
                 raise ArgumentError(
@@ -78,7 +77,7 @@ def _refuse_tangents(arguments: dict[str, Any]) -> None:
 
 
 def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that autocast changes. Like PyTorch's own functions, a call with `out` is left as it is."""
+    """Returns the arguments that autocast changes. As in PyTorch, a call with `out` is left as it is."""
     place = arguments["q"].device.type
     if "out" in arguments or place not in ("cuda", "cpu") or not torch.is_autocast_enabled(place):
         return {}
@@ -98,7 +97,7 @@ def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_the_op(name: str, value: Any, wants_gradients: bool) -> Any:
-    """The value in the one form that the op's schema takes."""
+    """Returns the value in the one form that the op's schema takes."""
     if name in ("stream", "workspace"):
         remedy = "call inside `with torch.cuda.stream(...)`" if name == "stream" else "leave it out"
         raise ArgumentError(f"{name}= is not served under autograd or tracing, where PyTorch manages that: {remedy}")

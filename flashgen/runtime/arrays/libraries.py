@@ -1,7 +1,7 @@
-"""NumPy, PyTorch, CuPy and JAX. Each is handed the module that the caller has already imported."""
+"""The adapters for NumPy, PyTorch, CuPy and JAX. Each is given the module that the caller has already imported."""
 
 import functools
-from math import gcd
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ALIGNMENT, ITEMSIZES, Form, Library, Operand, numpy_dtype
+from flashgen.runtime.arrays.base import ADDRESS_ALIGNMENTS, ALIGNMENT, ITEMSIZES, Form, Library, Operand, numpy_dtype
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
+from flashgen.runtime.torch_internals import raw_stream_getter
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
 
 
 class PyTorchRequired(ArgumentError):
-    """The tensor is more than its memory. The public calls take this as their cue to go through PyTorch."""
+    """The tensor cannot be treated as plain memory. The public functions catch this, and go through PyTorch."""
 
 
 @functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
@@ -26,7 +27,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 def _byte_strided(array: Any, address: int, writable: bool) -> Operand:
     dtype = _dtype_name(array.dtype)
-    return Operand(Form(array.shape, array.strides, 1, dtype, gcd(address, ALIGNMENT), writable), address, array)
+    form = _new(Form, (array.shape, array.strides, 1, dtype, ADDRESS_ALIGNMENTS[address % ALIGNMENT], writable))
+    return _new(Operand, (form, address, array))
 
 
 class NumPy(Library):
@@ -55,11 +57,12 @@ class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
-        self._known = {dtype: (ITEMSIZES[name], name) for name, dtype in self._dtypes.items()}
+        self._itemsize_and_name = {dtype: (ITEMSIZES[name], name) for name, dtype in self._dtypes.items()}
 
     def gpu(self, name: str, array: Any) -> int | None:
         if array.is_cuda:
-            return int(array.get_device())
+            index: int = array.get_device()
+            return index
         if array.is_cpu:
             return None
         raise ArgumentError(f"{name} is on the device {array.device}: move it to a CUDA GPU or to the CPU")
@@ -72,7 +75,7 @@ class PyTorch(Library):
             )
         if array.is_neg():
             raise PyTorchRequired(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
-        itemsize, dtype = self._known.get(array.dtype) or (array.itemsize, str(array.dtype))
+        itemsize, dtype = self._itemsize_and_name.get(array.dtype) or (array.itemsize, str(array.dtype))
         try:
             shape, strides, address, offset = array.shape, array.stride(), array.data_ptr(), array.storage_offset()
         except RuntimeError:
@@ -82,16 +85,19 @@ class PyTorch(Library):
                 f"{name} has no strided memory (it is sparse, nested, fake, freed, a wrapper or being traced): "
                 "pass a dense tensor, outside torch.vmap and torch.func"
             )
-        form = _new(Form, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
+        form = _new(Form, (shape, strides, itemsize, dtype, ADDRESS_ALIGNMENTS[address % ALIGNMENT], True))
         return _new(Operand, (form, address, array))
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
         array = like.new_empty(shape, dtype=self._dtypes[dtype])
         return array, array.data_ptr()
 
+    @functools.cached_property
+    def _raw_stream(self) -> Callable[[int], int]:
+        return raw_stream_getter(self._torch)  # not in __init__, because a build without CUDA lacks it
+
     def current_stream(self, gpu: int) -> int:
-        # What PyTorch's own compiled code calls. The public function builds a Stream, at many times the cost.
-        return int(self._torch._C._cuda_getCurrentRawStream(gpu))
+        return self._raw_stream(gpu)
 
     def wants_determinism(self) -> bool:
         return bool(self._torch.are_deterministic_algorithms_enabled())

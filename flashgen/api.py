@@ -1,0 +1,290 @@
+"""The public functions. An attention call goes straight to its dispatcher, unless PyTorch has a part in it.
+
+torch.compile traces the attention functions, so they keep to the Python that Dynamo understands.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flashgen.cache import Cache
+from flashgen.devices import Device, default_device_name, open_device
+from flashgen.errors import ArgumentError
+from flashgen.forks import fork_guard
+from flashgen.problem import Causal, Problem
+from flashgen.runtime.arrays.libraries import PyTorchRequired
+from flashgen.runtime.dispatch import DISPATCHERS, Gradients
+from flashgen.runtime.kernel import Kernel, load_kernel
+from flashgen.runtime.torch_internals import is_plain_eager
+from flashgen.runtime.warming import preload
+
+__all__ = ["attention", "attention_backward", "attention_varlen", "attention_with_kvcache", "load", "warmup"]
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    layout: str = "bshd",
+    mask: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    precision: str | None = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    out_dtype: Any = None,
+    sm_margin: int | None = None,
+    out: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Any:
+    """Computes softmax(scale * Q K^T) V with the best kernel on hand. Returns the output, or (output, LSE).
+
+    Args:
+        q, k, v: NumPy, PyTorch, CuPy, JAX or DLPack arrays of float16, bfloat16, float32 or float8_e4m3fn. On a GPU
+            they are used in place; on the host they are copied there and back. K and V may have fewer heads than Q,
+            and V another head dim.
+        layout: "bshd" for (batch, seqlen, heads, head_dim), or "bhsd".
+        mask: broadcasts to (batch, heads, seqlen_q, seqlen_k). A bool keeps a key where it is True. A float32, or
+            the inputs' own dtype, is added to the logit.
+        causal: True aligns the mask bottom right, as flash-attn does; "top_left" aligns it as PyTorch does.
+        scale: 1 / sqrt(head_dim) unless given.
+        window: (left, right), how many keys a query sees on each side of its own; -1 or None is no limit.
+        softcap: turns each scaled score s into softcap * tanh(s / softcap).
+        alibi_slopes: (heads,) or (batch, heads). A logit loses its slope times the key's distance from the query.
+        sinks: (heads,), one more logit in each row's softmax, with no value.
+        return_lse: also return each row's natural log-sum-exp, as float32 (batch, heads, seqlen_q).
+        deterministic: makes the gradients that PyTorch's autograd takes of this call repeat bit for bit.
+        precision: "tf32" lets float32 arrays use the tensor cores.
+        q_descale, k_descale, v_descale: what FP8 arrays are multiplied by. Each is a number, or an array that
+            broadcasts to (batch, kv_heads).
+        out_dtype: of the output for FP8 arrays: "bf16" (the default) or "fp16".
+        sm_margin: how many SMs a persistent kernel leaves free, say for communication. Other kernels ignore it.
+        out: an array to write to. It may not overlap an input.
+        workspace: uint8 scratch on the GPU, of `Kernel.workspace_bytes`. Otherwise the call allocates what it needs.
+        stream: where to queue the work, after what the library's current stream holds. By default, that stream.
+        device: where host arrays are computed: "cuda:N" or "emu:NAME". By default FLASHGEN_DEVICE, else "cuda:0".
+    """
+    values = layout, mask, causal, scale, window, softcap, alibi_slopes, sinks, return_lse, deterministic
+    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
+    return _call("attention", {"q": q, "k": k, "v": v}, values + rest)
+
+
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    block_table: Any = None,
+    seqused_k: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    precision: str | None = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    out_dtype: Any = None,
+    sm_margin: int | None = None,
+    out: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Any:
+    """Computes attention within each sequence of a packed batch. The LSE is (heads, total_q).
+
+    Args:
+        q, k, v: (total rows, heads, head_dim). With `block_table`, K and V are (pages, page_size, kv_heads, dim).
+        cu_seqlens_q, cu_seqlens_k: batch + 1 offsets, from 0 to the end of the last sequence. With `block_table`
+            and `seqused_k`, `cu_seqlens_k` may be left out.
+        max_seqlen_q, max_seqlen_k: the longest sequence's lengths. They only steer the choice of kernel.
+        block_table: (batch, pages for each sequence).
+        seqused_k: how many keys each sequence has.
+
+    The other options are those of `attention`.
+    """
+    arrays = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    lengths = max_seqlen_q, max_seqlen_k, block_table, seqused_k
+    values = causal, scale, window, softcap, alibi_slopes, sinks, return_lse, deterministic
+    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
+    return _call("attention_varlen", arrays, lengths + values + rest)
+
+
+def attention_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    *,
+    cache_seqlens: Any = None,
+    block_table: Any = None,
+    k: Any = None,
+    v: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    precision: str | None = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    out_dtype: Any = None,
+    sm_margin: int | None = None,
+    out: Any = None,
+    workspace: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Any:
+    """Computes the attention of a few new tokens over a KV cache, to which it can first append their rows.
+
+    Args:
+        q: (batch, seqlen_q, heads, head_dim).
+        k_cache, v_cache: (batch, capacity, kv_heads, dim), or with `block_table` (pages, page_size, kv_heads, dim).
+        cache_seqlens: the rows in use before the append: an int, or one for each sequence. By default, all of them.
+            A negative length marks an idle slot, which appends nothing and returns zeros.
+        block_table: (batch, pages for each sequence).
+        k, v: (batch, new rows, kv_heads, dim), written into the cache in place. The caller advances the lengths.
+
+    The other options are those of `attention`.
+    """
+    values = cache_seqlens, block_table, k, v, causal, scale, window, softcap, alibi_slopes, sinks, return_lse
+    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
+    return _call("attention_with_kvcache", {"q": q, "k_cache": k_cache, "v_cache": v_cache}, values + rest)
+
+
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    deterministic: bool = False,
+    dlse: Any = None,
+    layout: str = "bshd",
+    mask: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_k: Any = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    precision: str | None = None,
+    workspace: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> Gradients:
+    """Returns the gradients of Q, K, V and the sinks for a call of `attention` or of `attention_varlen`.
+
+    Args:
+        dout: the gradient of that call's output.
+        q, k, v, out, lse: its inputs, and what it returned with `return_lse=True`.
+        deterministic: sums dQ in a fixed order, so that it repeats bit for bit as the other gradients always do.
+        dlse: the gradient of its LSE, if that was used.
+
+    Give the other options the values that they had in that call.
+    """
+    arrays = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    values = deterministic, dlse, layout, mask, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k
+    rest = causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device
+    gradients: Gradients = _call("attention_backward", arrays, values + rest)
+    return gradients
+
+
+@fork_guard()
+def load(
+    problem: Problem,
+    *,
+    device: Any = None,
+    config: Mapping[str, Any] | None = None,
+    source: str | os.PathLike[str] | None = None,
+    cache: Cache | str | os.PathLike[str] | None = None,
+) -> Kernel:
+    """Returns the best kernel on hand for the problem, the one that `config` pins, or the edited `.cu` file at
+    `source`. It never starts a search."""
+    if not isinstance(problem, Problem):
+        raise ArgumentError(f"problem is a {type(problem).__name__}: pass a flashgen.Problem")
+    return load_kernel(problem, *_open(device, cache), config, source)
+
+
+@fork_guard()
+def warmup(
+    problems: Problem | Iterable[Problem], *, device: Any = None, cache: Cache | str | os.PathLike[str] | None = None
+) -> None:
+    """Loads and checks every kernel that calls of these classes can pick, at these sizes or smaller ones.
+
+    After it no such call compiles, starts a process, loads a module or opens a file, until this process tunes again.
+    The calls use what was found in `cache`, even if their own cache is another.
+    """
+    listed = list(problems) if isinstance(problems, Iterable) else [problems]
+    for problem in listed:
+        if not isinstance(problem, Problem):
+            raise ArgumentError(f"a problem is a {type(problem).__name__}: pass a flashgen.Problem, or a list of them")
+    preload(listed, *_open(device, cache))
+    if "torch.library" in sys.modules:  # otherwise the first call under autocast or autograd would import the ops
+        _import_ops()
+
+
+def _open(device: Any, cache: Cache | str | os.PathLike[str] | None) -> tuple[Device, Cache]:
+    opened = open_device(default_device_name() if device is None else device)
+    return opened, cache if isinstance(cache, Cache) else Cache(cache)
+
+
+_KEYWORD_DEFAULTS = {name: tuple(globals()[name].__kwdefaults__.items()) for name in DISPATCHERS}
+
+
+def _call(name: str, arguments: dict[str, Any], keywords: tuple[Any, ...]) -> Any:
+    """Runs a function, given its positional arguments by name and its keywords' values in the signature's order.
+
+    Keywords that have their defaults are left out. `locals()` would be slower, and older Dynamos cannot trace it.
+    """
+    for (keyword, default), value in zip(_KEYWORD_DEFAULTS[name], keywords):  # noqa: B905 (strict= is slow to parse)
+        if value is not default:
+            arguments[keyword] = value
+    torch: Any = sys.modules.get("torch")
+    if not isinstance(arguments["q"], getattr(torch, "Tensor", ())):
+        return DISPATCHERS[name].call(arguments)
+    if is_plain_eager(torch):
+        try:
+            return DISPATCHERS[name].call(arguments)
+        except PyTorchRequired:  # nothing has run yet
+            pass
+
+    if not torch.compiler.is_dynamo_compiling():
+        _import_ops()
+    from flashgen.integrations.torch.calls import call_with_pytorch
+
+    return call_with_pytorch(name, arguments)
+
+
+@fork_guard()
+def _import_ops() -> None:
+    importlib.import_module("flashgen.integrations.torch.calls")

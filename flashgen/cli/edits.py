@@ -1,6 +1,5 @@
 """`--source FILE.cu`: an edited kernel names its own class and GPU, so the other options may be left out."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from flashgen.cli.options import ProblemOptions, chosen_device, gpu_of, machine_
 from flashgen.cli.output import note
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
+from flashgen.kernels import stored_variant
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 
@@ -20,18 +20,18 @@ SourceOption = Annotated[
 _KV_HEADS = 8
 
 
-def emulator_for(gpu: Gpu | str) -> str | None:
-    """The emulated device of a GPU's model, or else the first of its architecture."""
-    target, model = (gpu, None) if isinstance(gpu, str) else (gpu.target, gpu.model)
-    names = sorted((name for name in GPUS if GPUS[name].target == target), key=lambda name: GPUS[name].model != model)
+def emulator_for(edit: EditedSource, gpu: Gpu | None = None) -> str | None:
+    """Returns an emulated device that runs the file, of the model of `gpu` if there is one."""
+    names = [name for name in GPUS if edit.runs_on(GPUS[name])]
+    names.sort(key=lambda name: gpu is not None and GPUS[name].model != gpu.model)
     return f"emu:{names[0]}" if names else None
 
 
 def device_for(edit: EditedSource, named: str | None) -> str:
     """The device that the user named, else the usual one if the file is for its architecture, else an emulated one."""
-    if named or gpu_of(machine_device(None)).target == edit.target:
+    if named or edit.runs_on(gpu_of(machine_device(None))):
         return chosen_device(named)
-    if (emulator := emulator_for(edit.target)) is None:
+    if (emulator := emulator_for(edit)) is None:
         raise ArgumentError(f"{edit.path} is for {edit.target}, which is not emulated: name such a GPU with --device")
     note(f"{edit.path} is for {edit.target}: using {emulator}.")
     return emulator
@@ -44,11 +44,8 @@ def is_unedited(path: Path) -> bool:
         problem = Problem(heads=edit.group, kv_heads=1, seqlen_q=1, **edit.fields)
     except ArgumentError:
         return False
-    for model in GPUS.values():
-        with contextlib.suppress(ArgumentError):
-            if edit.variant(problem, model).source == edit.text:
-                return True
-    return False
+    originals = (stored_variant(problem, gpu, edit.config) for gpu in GPUS.values() if edit.runs_on(gpu))
+    return any(original and original.source == edit.text for original in originals)
 
 
 def problems_for(edit: EditedSource, options: ProblemOptions, gpu: Gpu) -> list[Problem]:

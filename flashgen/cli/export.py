@@ -52,10 +52,7 @@ def export(
     )
     if others:
         raise ArgumentError("export writes one kernel: give one value for each option, not a list")
-    if edit:
-        choice = Choice(edit.variant(problem, opened.gpu, knobs), build_edit(edit, store), "pinned")
-    else:
-        choice = look_up(problem, opened.gpu, store, knobs)
+    choice = build_edit(edit, problem, opened.gpu, store, knobs) if edit else look_up(problem, opened.gpu, store, knobs)
     variant, folder = choice.variant, Folder(output.expanduser(), name, force, source)
     files = bundle(name, variant, problem, choice.binary, copy_binary(opened, store))
     folder.check(files)
@@ -70,7 +67,7 @@ def export(
         "flashgen": __version__,
         "problem": dataclasses.asdict(problem),
         "gpu": opened.gpu.name,
-        "target": opened.gpu.target,
+        "target": edit.target if edit else opened.gpu.target,
         "config": variant.config,
         "origin": choice.origin,
         "check": dataclasses.asdict(verdict),

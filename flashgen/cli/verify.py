@@ -30,7 +30,7 @@ from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import build_edit
-from flashgen.runtime.selection import look_up, with_keys_split
+from flashgen.runtime.selection import Choice, look_up, with_keys_split
 
 
 class _Timing(NamedTuple):
@@ -123,15 +123,16 @@ def _check_edit(
     today."""
     name = device_for(edit, device)
     opened = open_device(name)
-    jobs = [(problem, edit.variant(problem, opened.gpu, pins)) for problem in problems_for(edit, options, opened.gpu)]
-    binary = build_edit(edit, cache)
+    problems = problems_for(edit, options, opened.gpu)
+    jobs = [(problem, build_edit(edit, problem, opened.gpu, cache, pins)) for problem in problems]
 
-    def check(on: str, problem: Problem, variant: Variant) -> _Check:
+    def check(on: str, problem: Problem, choice: Choice) -> _Check:
+        variant, binary = choice.variant, choice.binary
         found = _check(cache, on, problem, with_keys_split(dataclasses.replace(variant, gpu=gpu_of(on))), binary)
         verdict = dataclasses.replace(found.verdict, reason=edit.located(found.verdict.reason))
         return dataclasses.replace(found, variant=variant, verdict=verdict, source=edit.path)
 
-    emulator = emulator_for(opened.gpu) if opened.has_clock else name
+    emulator = emulator_for(edit, opened.gpu) if opened.has_clock else name
     emulated = check(emulator, *jobs[0]) if emulator else None
     if emulated is None or (opened.has_clock and emulated.verdict.reason.startswith("unsupported")):
         why = emulated.verdict.reason if emulated else f"{edit.target} is not emulated"
@@ -143,17 +144,21 @@ def _check_edit(
     if not opened.has_clock:
         note(f"{name} has no clock: on a GPU, {edit.path} is also timed beside the original.")
         return
-    for problem, variant in jobs:
-        found = check(name, problem, variant)
+    for problem, choice in jobs:
+        found = check(name, problem, choice)
         if found.verdict.passed:
-            found = dataclasses.replace(found, timing=_time_edit(cache, opened, problem, variant, binary))
+            found = dataclasses.replace(found, timing=_time_edit(cache, opened, problem, choice))
         yield found
 
 
-def _time_edit(cache: Cache, device: Device, problem: Problem, variant: Variant, binary: Binary) -> _Timing:
+def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -> _Timing | None:
+    """Times the edit beside the kernel that today's template makes from the same config."""
     from flashgen.tuning.judges import Measurements  # its package loads Optuna
 
-    entrants = [(variant, cache.build_kernel(variant)), (variant, binary)]
+    if (original := stored_variant(problem, device.gpu, edited.variant.config)) is None:
+        note(f"The edit is not timed, because today's templates have no `{edited.variant}` to compare it with.")
+        return None
+    entrants = [(original, cache.build_kernel(original)), (edited.variant, edited.binary)]
     with checking.Worker(device.name) as worker:
         race = Measurements(problem, device, worker).final(entrants)
     return _Timing(race.times_ms[0], race.times_ms[1], race.noise)

@@ -1,6 +1,7 @@
-"""A kernel's source after a user has edited it. Its summary line says which variant plans its launches."""
+"""Reading a kernel's source after a user has edited it. Nothing here looks at today's templates."""
 
 import codecs
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -10,28 +11,52 @@ from typing import Any
 
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
-from flashgen.kernels.space import variants
+from flashgen.kernels import old_sources
+from flashgen.kernels.edited_variant import (
+    REMEDY,
+    EditedVariant,
+    SourceLaunch,
+    SourceParams,
+    edited_variant,
+    launch_changed,
+)
+from flashgen.kernels.launch_info import (
+    LAUNCH_VERSION,
+    LaunchInfo,
+    Structs,
+    head_checksum,
+    param_structs,
+    params_checksum,
+    without_comments,
+)
+from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
 from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
 from flashgen.reading import PastLimit, read_bytes
+from flashgen.scalars import shown
 
 _SUMMARY = re.compile(
     r"\b(?P<spec>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]{1,200})); "
-    r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\w+)"
+    r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\d{2,3}[af]?)\b"
+)
+_LAUNCH = re.compile(
+    r"\blaunch v(?P<version>\d{1,9}):"
+    r"(?: (?P<info>(?:\w+=\d{1,9}(?:,\d{1,9}){0,9}[ ;]){1,40}) checksums (?P<head>\w+) (?P<params>\w+))?"
 )
 _SWITCHES = "causal", "alibi", "sinks", "varlen", "kvcache", "backward"
 # The source holds neither the window nor the cap, so these stand in until a caller names its own.
 _WINDOW, _SOFTCAP = (1023, 0), 50.0
-_AGAIN = "write a new file with `flashgen inspect -o NEW.cu`"
+# A knob may have a value that today's family no longer lists, within these limits.
+_TILE_SIZES, _COUNTS = range(8, 257, 8), range(1, 9)
 
 
 @dataclass(frozen=True)
 class EditedSource:
     path: str
     text: str
-    spec: str  # the class, as far as it is compiled in
-    fields: Mapping[str, Any]  # of a Problem of that class, but for its sizes
-    group: int  # 1 unless the kernel packs heads
+    spec: str  # the name of the class, as far as it is compiled in
+    fields: Mapping[str, Any]  # a Problem's arguments for that class, without the sizes
+    group: int  # 1 unless the kernel packs a GQA group
     config: Mapping[str, object]
     target: str
 
@@ -40,13 +65,10 @@ class EditedSource:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"source is a {type(path).__name__}: pass the path of a .cu file")
         name, text = os.fspath(path), _read_text(os.fspath(path))
-        comments = " ".join(
-            re.findall(r"//(.*)", text)
-        )  # a formatter may have wrapped the line, or joined it to another
-        if (summary := _SUMMARY.search(" ".join(comments.split()))) is None:
+        if (summary := _SUMMARY.search(_comments(text))) is None:
             raise ArgumentError(
                 f"{name} does not say which kernel it is: put back its second line, which looks like "
-                f"`// fp16-d64-causal; mma block_m=64 ...; sm_80`, or {_AGAIN}"
+                f"`// fp16-d64-causal; mma block_m=64 ...; sm_80`, or {REMEDY}"
             )
         flags = summary["flags"].split("-")
 
@@ -68,35 +90,112 @@ class EditedSource:
         config = {"family": summary["family"], **values}
         return cls(name, text, summary["spec"], fields, number("g") or 1, config, summary["target"])
 
-    def variant(self, problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> Variant:
-        """The variant that this is an edit of. `pins` may set the knobs that are not compiled in."""
-        if gpu.target != self.target:
+    def runs_on(self, gpu: Gpu) -> bool:
+        """Returns whether the GPU has the target's compute capability: a B200 runs both sm_100 and sm_100a."""
+        return self.target.rstrip("af") == f"sm_{gpu.capability}"
+
+    def variant(self, problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> EditedVariant:
+        """Returns the variant that launches this source. `pins` may set the knobs that are not compiled in."""
+        if not self.runs_on(gpu):
             raise ArgumentError(
                 f"{self.path} is for {self.target}, and {gpu.name} is {gpu.target}: name a device of that "
-                f"architecture, or {_AGAIN} for this one"
+                f"architecture, or {REMEDY} for this one"
             )
-        for knob, value in (pins or {}).items():
-            if self.config.get(knob, value) != value:
-                raise ArgumentError(f"{knob} is compiled into {self.path}, as {self.config[knob]}: do not pin it")
-        try:
-            variant = variants(problem.rounded_up(), gpu, {**(pins or {}), **self.config})[0]
-        except ArgumentError as error:
-            raise ArgumentError(f"{self.path} ({self.spec}) cannot serve {problem.spec}: {error}") from None
+        family = (BACKWARD_FAMILIES if self.fields["backward"] else FAMILIES).get(str(self.config["family"]))
+        if family is None:
+            raise ArgumentError(f"{self.path}: there is no kernel family {shown(self.config['family'])}: {REMEDY}")
+        if problem.backward != self.fields["backward"]:
+            raise self._other_class(problem)
+        knobs, launch = self._knobs(family, problem), self._launch()
+        if launch.info.smem_bytes > gpu.sm.shared_per_block:
+            raise ArgumentError(f"{self.path} needs more shared memory than {gpu.name} gives a block: {REMEDY}")
+        variant = edited_variant(family, {"gpu": gpu, "spec": problem.spec, **knobs, "edit": launch})
         if variant.summary.partition(";")[0] != self.spec:
-            raise ArgumentError(
-                f"{self.path} is a kernel for {self.spec}, and the problem is {problem.spec}: "
-                f"use a problem of the file's class, or {_AGAIN} for this one"
-            )
-        if change := _launch_change(variant.source, self.text):
-            line, what = change
-            raise ArgumentError(
-                f"{self.path}{f':{line}' if line else ''}: {what}, and the launch depends on that: undo the change, "
-                f"or {_AGAIN} (--set changes a knob)"
-            )
-        return variant
+            raise self._other_class(problem)
+        splits = self._splits(variant, pins or {})
+        try:
+            candidates, bucket = (dataclasses.replace(variant, splits=count) for count in splits), problem.rounded_up()
+            return min(candidates, key=lambda candidate: candidate.estimate(bucket).ms)
+        except (ArithmeticError, LookupError, ValueError):
+            raise launch_changed(self.path, "the knobs in its first comment do not fit together") from None
+
+    def _other_class(self, problem: Problem) -> ArgumentError:
+        return ArgumentError(
+            f"{self.path} is a kernel for {self.spec}, and the problem is {problem.spec}: "
+            f"use a problem of the file's class, or {REMEDY} for this one"
+        )
+
+    def _knobs(self, family: type[Variant], problem: Problem) -> dict[str, object]:
+        """Returns a value for each knob that the family has today. One that is newer than the source has its first."""
+        space = family.space_for(problem.spec)
+        for knob, value in self.config.items():
+            limits = _TILE_SIZES if knob in ("block_m", "block_n") else (0, *_COUNTS)
+            if knob != "family" and value not in (*limits, *space.get(knob, ())):
+                raise launch_changed(self.path, f"{knob}={shown(value)} is out of range")
+        return {knob: self.config.get(knob, values[0]) for knob, values in space.items() if knob != "splits"}
+
+    def _splits(self, variant: Variant, pins: Mapping[str, object]) -> list[int]:
+        """Returns the split counts that the pins allow. No other knob can move."""
+        compiled = {**variant.config, **self.config}
+        for knob, value in pins.items():
+            if knob not in compiled:
+                raise ArgumentError(f"{self.path} has no knob {shown(knob)}: its knobs are {', '.join(compiled)}")
+            if knob != "splits" and compiled[knob] != value:
+                raise ArgumentError(f"{knob} is compiled into {self.path}, as {compiled[knob]}: do not pin it")
+        allowed, pinned = variant.knobs.get("splits", (1,)), pins.get("splits")
+        if "splits" in pins and (pinned not in allowed or isinstance(pinned, bool)):
+            counts = ", ".join(map(str, allowed))
+            raise ArgumentError(f"splits={shown(pinned)} is not a value for {self.path}: use one of {counts}")
+        return [count for count in allowed if pinned in (None, count)]
+
+    def _launch(self) -> SourceLaunch:
+        code, comments = without_comments(self.text), _comments(self.text)
+        structs, stated = param_structs(code), _LAUNCH.search(comments)
+        if stated and int(stated["version"]) != LAUNCH_VERSION:
+            raise ArgumentError(f"{self.path} was written by a newer flashgen: upgrade, or {REMEDY}")
+        self._check_constants(code, self.config)
+        try:
+            info = self._stated_info(stated, comments) if stated else old_sources.launch_info(self.fields, self.config)
+            info.check()
+        except (ArithmeticError, LookupError, ValueError):
+            raise launch_changed(self.path, "its first comment is not as flashgen wrote it") from None
+        self._check_constants(code, {"threads": info.threads})
+        self._check_structs(code, structs, stated["params"] if stated else None)
+
+        renamed = {} if stated else old_sources.RENAMED
+        members = [member._replace(name=renamed.get(member.name, member.name)) for member in structs["Params"]]
+        buffers = tuple(name for kind, name in members if kind == "*")
+        params = SourceParams(self.path, buffers, tuple(members[len(buffers) :]))
+        return SourceLaunch(self.text, self.target, info, params, {new: old for old, new in renamed.items()})
+
+    def _stated_info(self, stated: re.Match[str], comments: str) -> LaunchInfo:
+        summary, text = _SUMMARY.search(comments), (stated["info"] or "").removesuffix(";")
+        if summary is None or head_checksum(summary[0], text) != stated["head"]:
+            raise ValueError("the checksum differs")
+        return LaunchInfo.parse(text)
+
+    def _check_constants(self, code: str, settings: Mapping[str, object]) -> None:
+        """A number above Params must agree with the setting of its name. The correctness check judges all others."""
+        for statement in re.finditer(r"^constexpr\b[^;]*", re.split(r"\bstruct\s+Params\b", code)[0], re.MULTILINE):
+            for name, value in re.findall(r"\b([A-Z_]+)\s*=\s*(\d{1,9})\s*(?:,|\Z)", statement[0]):
+                if int(value) != settings.get(name.lower(), int(value)):
+                    place = self._place_of(code, statement.start())
+                    raise launch_changed(place, f"{name} is {value} where flashgen wrote {settings[name.lower()]}")
+
+    def _check_structs(self, code: str, structs: Structs, checksum: str | None) -> None:
+        pointers = [kind == "*" for kind, _ in structs["Params"]]
+        intact = params_checksum(structs) == checksum if checksum else old_sources.is_released(structs)
+        if not (intact and pointers and pointers == sorted(pointers, reverse=True)):  # the pointers are packed first
+            found = re.search(r"\bstruct\s+Params\b", code)
+            place = self._place_of(code, found.start()) if found else self.path
+            raise launch_changed(place, "struct Params, or a struct in it, is not as flashgen wrote it")
+
+    def _place_of(self, code: str, offset: int) -> str:
+        line = code.count("\n", 0, offset) + 1
+        return f"{self.path}:{line}"
 
     def located(self, report: object) -> str:
-        """What NVRTC or the emulator said, with each line as FILE:LINE."""
+        """Returns a message from NVRTC or the emulator, with each line number written as FILE:LINE."""
         places = r"\blines? (\d+(?:(?: >|,| and) \d+)*)|\bkernel\.cu\((\d+)\)"
         return re.sub(places, lambda found: re.sub(r"\d+", self._place, found[1] or found[2]), str(report))
 
@@ -105,7 +204,7 @@ class EditedSource:
 
 
 def _read_text(path: str) -> str:
-    """Whatever an editor did to the encoding and the line ends, the lines keep their numbers."""
+    """Returns the text with plain line ends. The lines keep their numbers."""
     if "\n" in path or "\0" in path:
         raise ArgumentError("source is not a path: write the text to a .cu file, and pass that file's path")
     try:
@@ -125,41 +224,6 @@ def _read_text(path: str) -> str:
     return text
 
 
-def _launch_change(original: str, edited: str) -> tuple[int, str] | None:
-    """The first thing that the host's arithmetic takes for granted and the edit has changed, and its line, if any."""
-    before, after = _without_comments(original), _without_comments(edited)
-
-    def line(match: re.Match[str]) -> int:
-        return after.count("\n", 0, match.start()) + 1
-
-    # The numbers that come from the variant stand before Params. One that the edit no longer uses may go.
-    for statement in re.findall(r"^constexpr int (.*?);", before.partition("struct Params")[0], re.MULTILINE):
-        for name, value in re.findall(r"(\w+) = (\d+)\s*(?:,|$)", statement):
-            found = re.search(rf"^constexpr\b[^;]*?\b{name}\s*=\s*([^,;]*)", after, re.MULTILINE)
-            if found and found[1].strip() != value:
-                return line(found), f"{name} is {found[1].strip()} where flashgen wrote {value}"
-    for name in re.findall(r"struct (Params|\w*Strides) \{", before):
-        old, new = (re.search(rf"struct\s+{name}\s*\{{([^}}]*)", text) for text in (before, after))
-        if old and (new is None or _tokens(new[1]) != _tokens(old[1])):
-            return line(new) if new else 0, f"struct {name} is not as flashgen wrote it"
-    entries = _entries(after)
-    for name, old in _entries(before).items():
-        if name not in entries:
-            return 0, f'there is no extern "C" kernel named {name}'
-        if entries[name][2].count(",") != old[2].count(","):
-            return line(entries[name]), f"{name} takes other parameters than flashgen gave it"
-    return None
-
-
-def _without_comments(source: str) -> str:
-    return re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", lambda comment: "\n" * comment[0].count("\n"), source, flags=re.DOTALL)
-
-
-def _tokens(code: str) -> list[str]:
-    return re.findall(r"\w+|\S", code)
-
-
-def _entries(source: str) -> dict[str, re.Match[str]]:
-    """Each kernel's name and parameters, which are the last parentheses before its body."""
-    pattern = r'extern\s+"C"\s+__global__[^{;]*?\b(\w+)\s*\(([^(){;]*)\)\s*\{'
-    return {match[1]: match for match in re.finditer(pattern, source)}
+def _comments(text: str) -> str:
+    """Returns all line comments as one line, because a formatter may have wrapped or joined them."""
+    return " ".join(" ".join(re.findall(r"//(.*)", text)).split())

@@ -1,5 +1,7 @@
-"""Running an edited source. It is checked like any kernel, but nothing takes over if it fails."""
+"""Running an edited source. It is checked like any kernel, but there is no fallback if it fails."""
 
+import dataclasses
+import hashlib
 import os
 from pathlib import Path
 
@@ -8,13 +10,28 @@ from flashgen.checking import Worker
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
+from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice, Pins, objection, parse_pins
 
 
-def build_edit(edit: EditedSource, cache: Cache) -> Binary:
-    """It is stored without a config, so no look-up ever finds it."""
+class _EditedBinary(Binary):
+    @property
+    def checksum(self) -> str:
+        """Verdicts are stored by this. It covers the source too, whose comments and names shape the launch."""
+        return hashlib.sha256(self.cubin + self.source.encode()).hexdigest()
+
+
+def build_edit(edit: EditedSource, problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> Choice:
+    """Returns the compiled source with the variant that launches it. It has not been checked yet."""
+    variant, binary = edit.variant(problem, gpu, pins), _compile(edit, cache)
+    variant = dataclasses.replace(variant, edit=dataclasses.replace(variant.edit, ptx=binary.ptx))
+    return Choice(variant, _EditedBinary(**dataclasses.asdict(binary)), "pinned")
+
+
+def _compile(edit: EditedSource, cache: Cache) -> Binary:
+    """The binary is cached without a config, so no look-up ever finds it."""
     if cache.would_rebuild(Path(edit.path)):
         raise ArgumentError(
             f"{edit.path} was edited inside the cache, which takes that for damage and overwrites it: "
@@ -34,10 +51,9 @@ def build_edit(edit: EditedSource, cache: Cache) -> Binary:
 def choose_edit(
     source: str | os.PathLike[str], problem: Problem, device: Device, cache: Cache, config: Pins | None
 ) -> Choice:
-    """The file is read on every call, so a process sees each new edit."""
+    """Returns the checked kernel of a file. The file is read on every call, so a process sees each new edit."""
     edit = EditedSource.read(source)
-    variant = edit.variant(problem, device.gpu, None if config is None else parse_pins(config))
-    choice = Choice(variant, build_edit(edit, cache), "pinned")
+    choice = build_edit(edit, problem, device.gpu, cache, None if config is None else parse_pins(config))
     with Worker(device.name) as worker:
         reason = objection(choice, device, cache, worker)
     if reason is not None:

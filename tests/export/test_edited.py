@@ -19,7 +19,7 @@ from flashgen.cli.edits import problems_for
 from flashgen.cli.options import ProblemOptions
 from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
 from flashgen.gpus import GPUS
-from flashgen.kernels import families, variants
+from flashgen.kernels import families, stored_variant, variants
 from flashgen.kernels.edited import EditedSource
 from flashgen.tuning import timer
 from tests.standin import on_standin
@@ -93,12 +93,13 @@ def test_a_compile_error_is_placed_at_its_line(flashgen):
     [
         ("// fp16-d16-causal;", "// a note:", "k.cu does not say which kernel it is"),
         ("BLOCK_N = 32", "BLOCK_N = 64", "k.cu:{line}: BLOCK_N is 64 where flashgen wrote 32"),
-        ("THREADS = 64", "THREADS=2 * 64", "k.cu:{line}: THREADS is 2 * 64"),
+        ("THREADS = 64", "THREADS=128", "k.cu:{line}: THREADS is 128"),
         ("block_n=32", "block_n=64", "BLOCK_N is 32 where flashgen wrote 64"),
-        ("block_n=32", "block_n=33", "block_n=33 is not a value"),
-        ("block_n=32", "block_z=32", "no knob 'block_z'"),
-        ("struct Params {", "struct Params { int mine;", "k.cu:{line}: struct Params is not as"),
-        ("i64 batch, row, head;", "int batch, row, head;", "k.cu:{line}: struct Strides is not as"),
+        ("block_n=32", "block_n=33", "block_n=33 is out of range"),
+        ("block_n=32", "block_z=32", "block_z=32 is out of range"),
+        ("struct Params {", "struct Params { int mine;", "k.cu:{line}: struct Params, or a struct in it, is not as"),
+        ("i64 batch, row, head;", "int batch, row, head;", "struct Params, or a struct in it, is not as"),
+        ("using i64 = long long;", "using i64 = int;", "takes other parameters"),
         ("attention_forward", "mine", 'no extern "C" kernel named attention_forward'),
         ("(const Params p) {", "(const Params p, int more) {", "attention_forward takes other parameters"),
         ("; sm_80", "; sm_87", "sm_87, which is not emulated"),
@@ -171,7 +172,8 @@ def test_every_source_names_its_own_variant(flashgen, fields):
         write(problem=problem, gpu="h100", pins={"family": family, "block_m": 64, "block_n": 64})
         edit = EditedSource.read("k.cu")
         (implied,) = problems_for(edit, ProblemOptions(), gpu)
-        assert edit.variant(implied, gpu).source == edit.variant(problem, gpu).source == edit.text
+        for each in implied, problem:
+            assert stored_variant(each, gpu, edit.variant(each, gpu).config).source == edit.text
         if "splits" in edit.variant(problem, gpu).knobs:
             assert edit.variant(problem, gpu, {"splits": 3}).splits == 3
 

@@ -1,4 +1,4 @@
-"""Whether a kernel is right: the float64 reference, the hard inputs, the gate, and the process that runs them."""
+"""The correctness check: the float64 reference, the hard inputs, and the worker process that runs a kernel on them."""
 
 from flashgen.checking.verdicts import (
     CHECK_VERSION,

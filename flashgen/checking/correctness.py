@@ -1,4 +1,4 @@
-"""The gate: run the exact binary on hard inputs, and compare every element with float64."""
+"""Running the exact binary on hard inputs, and comparing every element of its results with float64."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,8 @@ from flashgen.checking.backward.layout import GradientLayout, Gradients
 from flashgen.checking.cases import cases
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import Guarded, Layout
+from flashgen.checking.levels import Level
 from flashgen.checking.reference import Arithmetic, expected
-from flashgen.checking.verdicts import Level
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import KernelError
@@ -23,7 +23,7 @@ from flashgen.kernels import Variant
 Results = Sequence[NDArray[Any]]  # one array for each sequence
 
 
-class Error(NamedTuple):
+class WorstError(NamedTuple):
     ratio: float  # of error to tolerance
     batch: int
     head: int
@@ -33,7 +33,7 @@ class Error(NamedTuple):
 
 @contextlib.contextmanager
 def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[int]]:
-    """The address of each one's values. Afterwards the buffers hold what the device left in them."""
+    """Uploads the buffers and yields the addresses of their values. On exit they hold what the device left in them."""
     addresses: list[int] = []
     try:
         for buffer in buffers.values():
@@ -43,7 +43,9 @@ def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[
         for address, buffer in zip(addresses, buffers.values(), strict=True):
             device.download(address, buffer.bytes)
     finally:
-        with contextlib.suppress(KernelError):  # a crash fails every later call, and the first report is the one
+        with contextlib.suppress(
+            KernelError
+        ):  # a crash fails every later call, and the first error is the one to report
             for address in addresses:
                 device.free(address)
 
@@ -61,7 +63,7 @@ def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: L
 
 
 def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:
-    """The kernel's O and LSE. Raises KernelError if it wrote anywhere else."""
+    """Returns the kernel's O and LSE. Raises KernelError if it wrote anywhere else."""
     layout = Layout(variant, case, inputs)
     _run(device, variant, binary, case, layout)
     return layout.results()
@@ -70,33 +72,33 @@ def run_case(device: Device, variant: Variant, binary: Binary, case: Case, input
 def run_backward_case(
     device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs, given: list[Given]
 ) -> Gradients:
-    """The same for gradients. One binary serves every count of splits, so the case chooses it."""
+    """Returns the kernel's gradients. One binary serves every split count, so the case chooses the count."""
     layout = GradientLayout(variant, case, inputs, given)
     _run(device, dataclasses.replace(variant, splits=case.backward.splits), binary, case, layout)
     return layout.gradients()
 
 
-def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmetic) -> Error:
-    """Each sequence's O is (rows, heads, dim), and its LSE (heads, rows)."""
+def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmetic) -> WorstError:
+    """Returns the worst error of a forward pass. Each sequence's O is (rows, heads, dim), and its LSE (heads, rows)."""
     errors = []
     for batch, head in np.ndindex(len(inputs.q), inputs.problem.heads):
         if len(inputs.q[batch]):
             exact = expected(inputs.problem, inputs.head(batch, head), arithmetic)
             ratios = exact.error_ratios(out[batch][:, head], lse[batch][head])
-            errors.append(Error(float(ratios.max()), batch, head, int(ratios.argmax())))
+            errors.append(WorstError(float(ratios.max()), batch, head, int(ratios.argmax())))
     return max(errors, key=lambda error: error.ratio)
 
 
-def worst_gradient_error(inputs: Inputs, given: list[Given], found: Gradients, arithmetic: Arithmetic) -> Error:
+def worst_gradient_error(inputs: Inputs, given: list[Given], found: Gradients, arithmetic: Arithmetic) -> WorstError:
     errors = []
     for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic):
         if len(ratios := expectation.error_ratios(found[name][batch][:, head])):
-            errors.append(Error(float(ratios.max()), batch, head, int(ratios.argmax()), name))
+            errors.append(WorstError(float(ratios.max()), batch, head, int(ratios.argmax()), name))
     return max(errors, key=lambda error: error.ratio)
 
 
-def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> Error:
-    """Raises KernelError if the kernel misbehaves."""
+def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> WorstError:
+    """Runs a case and returns its worst error. Raises KernelError if the kernel misbehaves."""
     inputs, arithmetic = case.inputs(), Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
     try:
         if not case.problem.backward:
@@ -109,7 +111,7 @@ def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> 
 
 
 def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> float:
-    """The worst ratio of error to tolerance. Raises KernelError if it is above 1, or if the kernel misbehaves."""
+    """Returns the worst ratio of error to tolerance. Raises KernelError if it is above 1, or the kernel misbehaves."""
     worst, batch, head, row, gradient = case_error(device, variant, binary, case)
     if worst > 1:
         size = "not finite" if np.isinf(worst) else f"{worst:.3g} times the tolerance"

@@ -1,4 +1,4 @@
-"""Which cases a forward variant must pass. Their lengths sit at its own tile edges, and wrap its pipeline."""
+"""The cases that a forward variant must pass. Their lengths sit at its tile edges, and wrap around its pipeline."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def _may_pack(spec: AttentionSpec) -> bool:
 
 
 def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
-    """A problem of the class. By default it has one KV head, and a window and a cap that change next to nothing."""
+    """Returns a problem of the class. By default it has one KV head, and a window and a cap with almost no effect."""
     defaults = {
         **spec.problem_fields(),
         "heads": spec.group if _may_pack(spec) else 1,  # any other kernel serves every group size
@@ -32,20 +32,23 @@ def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
 
 
 def tile_tokens(variant: Variant) -> int:
-    """The queries of one head that a tile holds."""
+    """Returns how many queries of one head a tile holds."""
     return max(variant.block_m // variant.pack, 1)
 
 
-class Maker:
+class CaseGenerator:
+    """Makes one variant's cases. A tile has `m` queries and `n` keys."""
+
     def __init__(self, variant: Variant) -> None:
         self.variant, self.spec = variant, variant.spec
         spec = self.spec
         self.m, self.n = tile_tokens(variant), variant.block_n
         self.few = min(self.m + 1, 3)
-        self.usual = 1 / math.sqrt(spec.head_dim)
-        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if spec.causal else 0)  # that many unmasked
+        self.default_scale = 1 / math.sqrt(spec.head_dim)
+        # With this many keys, the tiles that need no mask wrap around the pipeline.
+        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if spec.causal else 0)
         switches = spec.window, spec.softcap, spec.alibi, spec.sinks, spec.mask, spec.ragged, spec.dtype == "fp8"
-        self.featured = any(switches)
+        self.has_features = any(switches)
 
     def case(
         self,
@@ -58,14 +61,14 @@ class Maker:
         align: Causal = True,
         heads_first: bool = False,
         window: Window = WIDE_WINDOW,
-        uneven: Sequence[tuple[int, int]] = (),
+        sequences: Sequence[tuple[int, int]] = (),
         **forms: Any,
     ) -> Case:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
-        class heeds `uneven`."""
+        class uses `sequences`, which lists the queries and keys of each."""
         spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
         features = Features(tile=self.n, **forms)
-        lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in uneven if spec.ragged)
+        lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in sequences if spec.ragged)
         if not spec.kvcache:
             features = features._replace(appended=0)
         elif lengths:
@@ -83,10 +86,12 @@ class Maker:
         )
         # With only two SMs left to it, a persistent kernel has more tiles than blocks. Splits need the whole GPU.
         sm_margin = 0 if self.variant.splits > 1 else max(self.variant.gpu.sms - 2, 0)
-        return Case(recipe, problem, self.usual if scale is None else scale, heads_first, sm_margin, features, lengths)
+        return Case(
+            recipe, problem, self.default_scale if scale is None else scale, heads_first, sm_margin, features, lengths
+        )
 
     def varied(self, seqlen_q: int, seqlen_k: int, strength: float = 1, **options: Any) -> Case:
-        """With every feature of the class at work."""
+        """Returns a case in which every feature of the class affects the result."""
         return self.case("varied", seqlen_q, seqlen_k, strength=strength, **options)
 
     def short_numerics(self) -> Iterator[Case]:
@@ -102,14 +107,14 @@ class Maker:
         yield case("normal", 1, 2 * n + 1, scale=0.0)
         yield case("needle", m, wrapped, sizes=(1, 2, 2))
         yield case("shifted", m + max(m, beyond) + 1, n - 1)
-        yield case("peaked", m + beyond + 1, 2 * max(m, n) + 3, scale=-self.usual, align="top_left")
+        yield case("peaked", m + beyond + 1, 2 * max(m, n) + 3, scale=-self.default_scale, align="top_left")
         yield case("outlier", m + beyond + 1, n, align="top_left", heads_first=True)
         yield case("peaked", m + 1, m + 2 * n + 1, sizes=(1, 3, 1))
         yield case("normal", 3, n + 1, sizes=(2, 6, 2))
         yield case("normal", 1, 1)
 
     def short_features(self) -> Iterator[Case]:
-        if not self.featured:
+        if not self.has_features:
             return
         spec, m, n, few = self.spec, self.m, self.n, self.few
         yield self.varied(
@@ -117,7 +122,7 @@ class Maker:
             n + 3,
             sizes=(2, 4, 2),
             window=(n // 2, 1),
-            uneven=[(few, n + 3), (2, 5)],
+            sequences=[(few, n + 3), (2, 5)],
             mask_axes="bhqk",
             fp8_out="fp16",
             appended=2,
@@ -130,25 +135,25 @@ class Maker:
             yield self.varied(3, 5 * n + 3, sizes=(2, 1, 1), mask_axes="bk")
         if spec.ragged:
             # A sequence with no queries has keys that are all NaN, on both sides of one that has.
-            uneven = [(0, 3), (m + 1, n + 1), (0, 2), (1, -1), (2, 2), (1, 2 * n)]
+            sequences = [(0, 3), (m + 1, n + 1), (0, 2), (1, -1), (2, 2), (1, 2 * n)]
             queries = m + 1 if spec.varlen else 1
-            yield self.varied(queries, 2 * n, uneven=uneven, lengths_array=True, appended=2, spare_rows=2)
+            yield self.varied(queries, 2 * n, sequences=sequences, lengths_array=True, appended=2, spare_rows=2)
         if spec.page_size or self.variant.splits > 1:
             yield self._long(max(2 * min(self.variant.splits, 4) - 1, 3))
         if spec.dtype == "fp8":
             yield self.case("haystack", 2, HAYSTACK_TILES * n)
 
     def more_features(self) -> Iterator[Case]:
-        if not self.featured:
+        if not self.has_features:
             return
         spec, m, n, few = self.spec, self.m, self.n, self.few
         # Steep slopes, sinks whose exponentials overflow, and rows with no key.
         yield self.varied(
-            m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.usual, mask_axes="bq", each_batch=False
+            m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.default_scale, mask_axes="bq", each_batch=False
         )
         if spec.ragged:
-            uneven = [(2, 0), (0, 1), (few, 2 * n + 1), (0, 4), (1, n), (0, 0)]
-            yield self.varied(few, 2 * n + 1, uneven=uneven, window=(n, 1), align="top_left", spare_rows=m + 4)
+            sequences = [(2, 0), (0, 1), (few, 2 * n + 1), (0, 4), (1, n), (0, 0)]
+            yield self.varied(few, 2 * n + 1, sequences=sequences, window=(n, 1), align="top_left", spare_rows=m + 4)
         if self.variant.splits > 4:
             yield self._long(self.variant.splits)
         if spec.window:
@@ -161,13 +166,13 @@ class Maker:
             yield self.varied(2, n - 1, sizes=(2, 1, 1), mask_axes="bk")  # the first batch is all padding
         yield self.varied(2, 2 * n + 1, 30, sizes=(1, 2, 2), mask_axes="hqk", narrow_bias=True, each_batch=False)
         if spec.ragged:
-            yield self.varied(1, n + 2, uneven=[(1, n + 2), (1, 1)] * (1 if spec.kvcache else 3), window=(3, 0))
+            yield self.varied(1, n + 2, sequences=[(1, n + 2), (1, 1)] * (1 if spec.kvcache else 3), window=(3, 0))
 
     def _at_window_edges(self, right_row: int, right_key: int, left_row: int, left_key: int, **options: Any) -> Case:
-        """Each edge of the window of one of the first tile's rows lies so many keys from the start of a tile.
+        """Returns a case where one row's right window edge, and another's left, lie at given offsets from a key tile.
 
-        A kernel works out which tiles it needs from its outermost edges, and which need no mask from its innermost. A
-        slip of one in either shows only where that edge is at a tile's.
+        A kernel finds the tiles that it needs from its outermost edges, and those that need no mask from its
+        innermost. An off-by-one error in either shows only where that edge is at a tile's edge.
         """
         m, n = self.m, self.n
         right = 0 if self.spec.causal else 1
@@ -176,8 +181,8 @@ class Maker:
         return self.varied(m + 2, diagonal + m + 2, window=(left, right), **options)
 
     def _long(self, tiles: int) -> Case:
-        """So many tiles of visible keys, or enough to cross a page, beside a sequence that leaves splits empty."""
+        """Returns a case with that many visible tiles, or enough to cross a page, and a sequence with empty splits."""
         n = self.n
         keys = max((tiles + self.spec.window) * n, min(self.spec.page_size or 0, MAX_PAGE_TILES * n) + n) - 3
         queries = min(self.m, 2)
-        return self.varied(queries, keys, uneven=[(queries, keys), (1, 2)], window=(keys - n - 5, 1))
+        return self.varied(queries, keys, sequences=[(queries, keys), (1, 2)], window=(keys - n - 5, 1))

@@ -3,6 +3,7 @@
 import collections
 from typing import Any
 
+from flashgen.arithmetic import ceil_div
 from flashgen.checking.backward.inputs import given_for
 from flashgen.checking.cases import problem_of, tile_tokens
 from flashgen.checking.correctness import run_backward_case, run_case
@@ -14,8 +15,8 @@ from flashgen.kernels import Variant
 from flashgen.launch import Launch
 
 
-class _Counting(EmulatedDevice):
-    """It keeps the count of the main kernel, whatever is launched after it."""
+class _ConflictCounter(EmulatedDevice):
+    """An emulated device that keeps the main kernel's bank conflicts, whatever is launched after it."""
 
     conflicts = 0
 
@@ -31,12 +32,12 @@ class _Counting(EmulatedDevice):
 
 
 def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
-    """The extra shared-memory wavefronts of one more unmasked step of the main loop, counted on the emulator."""
-    device, spec, m, n = _Counting("emu", variant.gpu), variant.spec, variant.block_m, variant.block_n
+    """Returns the extra shared-memory wavefronts of one unmasked step of the main loop, counted on the emulator."""
+    device, spec, m, n = _ConflictCounter("emu", variant.gpu), variant.spec, variant.block_m, variant.block_n
     counts = []
     for tiles in (1, 2):
         if spec.backward:
-            queries = (tiles + spec.causal * -(-n // m)) * m
+            queries = (tiles + spec.causal * ceil_div(n, m)) * m
             problem = problem_of(spec, seqlen_q=queries, seqlen_k=n, causal=spec.causal and "top_left")
             inputs = (case := Case("normal", problem, 1.0)).inputs()
             run_backward_case(device, variant, binary, case, inputs, given_for(case, inputs))
@@ -48,7 +49,7 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
 
 
 def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None:
-    """What a thread executes in one step, or None for a kernel without tensor cores.
+    """Returns the instructions that a thread executes in one step, or None for a kernel without tensor cores.
 
     The step is one that a causal mask or a window leaves whole, and in which a `mask` has a value for every score.
     """

@@ -1,11 +1,11 @@
-"""Putting a binary through the gate in a worker, and remembering what the gate said."""
+"""Running the correctness check on a binary in a worker, and storing its verdict."""
 
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from flashgen.cache import Cache
+from flashgen.checking.levels import Level
 from flashgen.checking.worker import Hang, Worker
 from flashgen.compiler import Binary
 from flashgen.devices import Device
@@ -13,9 +13,7 @@ from flashgen.errors import KernelError
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 
-Level = Literal["short", "full"]
-
-CHECK_VERSION = 2  # raise it when the gate learns to catch more, and every stored verdict lapses
+CHECK_VERSION = 2  # raise it when the check catches more, which outdates every stored verdict
 REPEATS = 4
 GPU_SECONDS = 60.0
 EMULATOR_SECONDS = 900.0
@@ -32,16 +30,16 @@ class Verdict:
     on: str  # "hardware" or "emulator"
     error_ratio: float | None = None  # the worst ratio of error to tolerance, if it passed
     reason: str = ""
-    gate: int = CHECK_VERSION
+    gate: int = CHECK_VERSION  # the version of the check, under the key that stored verdicts use
 
 
 def deadline(device: Device, kernel_ms: float = 0) -> float:
-    """Seconds after which a job that should keep the GPU busy for `kernel_ms` is taken to hang."""
+    """Returns the seconds after which a job that should keep the GPU busy for `kernel_ms` is taken to hang."""
     return GPU_SECONDS + 20 * kernel_ms / 1000 if device.has_clock else EMULATOR_SECONDS
 
 
 def sampling_seconds(problem: Problem) -> float:
-    """For the reference of a few rows of each gradient, which visits every query of two groups of heads."""
+    """Returns the time allowed for the reference of sampled gradients, which visits every query of two head groups."""
     if not problem.backward:
         return 0
     rows = problem.seqlen_q * (2 * problem.spec.group + problem.batch * problem.sinks)
@@ -50,14 +48,14 @@ def sampling_seconds(problem: Problem) -> float:
 
 
 def run_check(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
-    """The worst ratio of error to tolerance, in this process. Raises KernelError."""
+    """Runs the check in this process, and returns the worst ratio of error to tolerance. Raises KernelError."""
     # A process that only runs kernels reads verdicts, and should not pay for the reference and ml_dtypes.
     from flashgen.checking.correctness import check_cases
-    from flashgen.checking.workload import check_at_size, crowd
+    from flashgen.checking.workload import check_at_size, oversubscribed_problem
 
     worst = check_cases(device, variant, binary, level)
     if level == "full" and device.has_clock:
-        for sized in (crowd(variant), problem) if problem else (crowd(variant),):
+        for sized in filter(None, (oversubscribed_problem(variant), problem)):
             worst = max(worst, check_at_size(device, variant, binary, sized, REPEATS))
     return worst
 
@@ -77,7 +75,7 @@ def stored_verdict(cache: Cache, device: Device, binary: Binary) -> Verdict | No
 
 
 def standing_failure(cache: Cache, device: Device, binary: Binary) -> Verdict | None:
-    """A stored failure. A race can pass the next check by luck, so only `flashgen verify` replaces one."""
+    """Returns the stored failure, if any. A race can pass a check by luck, so only `flashgen verify` replaces one."""
     verdict = stored_verdict(cache, device, binary)
     if verdict is None or verdict.passed:
         return None
@@ -85,7 +83,7 @@ def standing_failure(cache: Cache, device: Device, binary: Binary) -> Verdict | 
 
 
 def record_failure(cache: Cache, device: Device, binary: Binary, level: Level, error: KernelError) -> Verdict:
-    """Store a fault or a wrong result. A hang is not stored, because a busy GPU does the same to a correct kernel."""
+    """Stores a fault or a wrong result. A hang is not stored, because a busy GPU does the same to a correct kernel."""
     verdict = Verdict(False, level, device.executor, reason=str(error))
     if not isinstance(error, Hang):
         cache.store_check(binary, device.gpu, device.executor, dataclasses.asdict(verdict))
@@ -103,7 +101,7 @@ def verify(
     *,
     replace: bool = False,
 ) -> Verdict:
-    """Run the gate and store its verdict. Raises DeviceError if the kernel could not be tried.
+    """Runs the correctness check and stores its verdict. Raises DeviceError if the kernel could not be tried.
 
     A stored failure is returned with no new check, unless it is to be replaced.
     """

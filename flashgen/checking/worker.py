@@ -31,7 +31,7 @@ class WorkerDied(DeviceError):
 class Hang(KernelError):
     """A job passed its deadline."""
 
-    WORDS = "it was taken to hang"  # by which a logged trial is known for one
+    WORDS = "it was taken to hang"  # a logged trial is recognised as a hang by these words
 
 
 class Worker:
@@ -55,7 +55,7 @@ class Worker:
     def run(
         self, seconds: float, job: Callable[Concatenate[Device, P], T], *arguments: P.args, **options: P.kwargs
     ) -> T:
-        """The job's result. KernelError blames the kernel; DeviceError says that it could not be tried."""
+        """Returns the job's result. KernelError blames the kernel; DeviceError says that it could not be tried."""
         try:
             process = self._process or self._start()
             start = time.monotonic()
@@ -69,13 +69,13 @@ class Worker:
     def run_retrying(
         self, seconds: float, job: Callable[Concatenate[Device, P], T], *arguments: P.args, **options: P.kwargs
     ) -> T:
-        """The same, with a second try if the child dies. The job must need nothing from an earlier one."""
+        """Runs the job, and once more if the child dies. The job must need nothing from an earlier one."""
         with contextlib.suppress(WorkerDied):
             return self.run(seconds, job, *arguments, **options)
         return self.run(seconds, job, *arguments, **options)
 
     def close(self) -> None:
-        """Kill the child. Another thread may call this to end a job."""
+        """Kills the child. Another thread may call this to end a job."""
         process, self._process = self._process, None
         if process is not None:
             process.kill()
@@ -133,14 +133,14 @@ class Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):  # a child that garbled its pipe is still alive
                 process.wait(EXIT_SECONDS)
             raise WorkerDied(
-                f"the process that checks kernels died with status {process.returncode}{self._last_words()}: "
+                f"the process that checks kernels died with status {process.returncode}{self._last_stderr_line()}: "
                 "see whether the machine is short of memory, and try again"
             )
         if isinstance(reply, FlashgenError):
             raise reply
         return reply
 
-    def _last_words(self) -> str:
+    def _last_stderr_line(self) -> str:
         if (stderr := self._stderr) is None:
             return ""
         stderr.seek(0)
@@ -163,7 +163,7 @@ def _receive(pipe: IO[bytes], deliver: Callable[[Any], None]) -> None:
 
 
 def serve() -> None:
-    """The child's side. It ends the moment that the parent's pipe closes, even in the middle of a hang."""
+    """Runs jobs in the child. It exits as soon as the parent's pipe closes, even in the middle of a hang."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -191,14 +191,14 @@ def serve() -> None:
 
 
 def _exit_with_parent(parent: int) -> None:
-    """A process that the parent forked keeps the pipe open after the parent's death."""
+    """Exits when the parent dies. A process that the parent forked would keep the pipe open after that."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(0)
 
 
 def _same_device(name: str, serial: str) -> Device:
-    """The parent's GPU. It has another index here if CUDA_VISIBLE_DEVICES changed after the parent started CUDA."""
+    """Opens the parent's GPU, which has another index if CUDA_VISIBLE_DEVICES changed after the parent started CUDA."""
     for candidate in [name, *(f"cuda:{index}" for index in range(gpu_count()))] if serial else ():
         with contextlib.suppress(DeviceError):
             if device_serial(device := open_device(candidate)) == serial:

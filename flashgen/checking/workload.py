@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.backward.samples import GradientSamples
 from flashgen.checking.cases import problem_of, tile_tokens
 from flashgen.checking.compact import Compact, sampled
@@ -25,11 +26,11 @@ from flashgen.problem import Problem
 
 POOL_ROWS = 4099  # a prime, so that no tile or head lines up with the repetition
 DOWNLOAD_BYTES = 2**26
-CROWDED_KEY_TILES = 5
+KEY_TILES_PER_HEAD = 5
 
 
 class Workload:
-    """A problem's compact arrays, `copies` times over. The host holds only a pool of the inputs' rows, which repeat.
+    """Holds `copies` copies of a problem's arrays. The inputs repeat a pool of rows, which is all that the host keeps.
 
     Each of `calls` has the addresses of one copy, in the order of `compact.arrays`. For a backward pass, O and the LSE
     hold the results of the forward one.
@@ -51,7 +52,7 @@ class Workload:
         self.calls: list[list[int]] = [[] for _ in range(copies)]
         try:
             for name, array in compact.arrays.items():
-                step = self._step(name)
+                step = self._copy_stride(name)
                 at = self._allocate(step * copies)
                 for i, call in enumerate(self.calls):
                     call.append(at + i * step)
@@ -60,17 +61,17 @@ class Workload:
                     self._repeat(at, values.nbytes, array.nbytes)
                     self._repeat(at, step, step * copies)
             if problem.backward:
-                self._attend()
+                self._run_forward()
         except BaseException:
             self.close()
             raise
 
     def address(self, name: str) -> int:
-        """Of the first copy of an array."""
+        """Returns the address of an array's first copy."""
         return self.calls[0][list(self.compact.arrays).index(name)]
 
     def bind(self, variant: Variant, binary: Binary, deterministic: bool = False) -> Launcher:
-        """A function of a stream and one of `calls`."""
+        """Returns a launcher that takes a stream and the addresses in one of `calls`."""
         problem = replace(self.compact.problem, backward=variant.spec.backward)
         schedule = variant.schedule(problem, replace(self.compact.call, deterministic=deterministic))
         run = schedule.bind(lambda launch: self._device.bind(binary, launch), list(self.compact.arrays))
@@ -80,7 +81,7 @@ class Workload:
         return lambda stream, *addresses: run(stream, scratch, *addresses)
 
     def run_fresh(self, launcher: Launcher) -> None:
-        """One launch on poisoned outputs and scratch, so that no earlier kernel can fill this one's gaps."""
+        """Launches once on poisoned outputs and scratch, so that earlier results cannot hide a missing write."""
         for at, size in *self._spans(self.compact.outputs), self._scratch:
             if size:
                 self._device.fill(at, np.uint8(POISON), size)
@@ -88,11 +89,11 @@ class Workload:
         self._device.synchronize()
 
     def pooled(self, name: str, places: NDArray[Any]) -> NDArray[Any]:
-        """Some rows of Q, K, V or dO."""
+        """Returns some rows of Q, K, V or dO."""
         return np.asarray(self._pools[name][places % POOL_ROWS, : self._dims[name]])
 
     def head(self, batch: int, head: int, rows: NDArray[Any], keys: NDArray[Any] | None = None) -> Head:
-        """Some rows of one head, with all their keys or with these."""
+        """Returns the reference's inputs for some rows of one head, with all the keys or with the given ones."""
         compact, problem = self.compact, self.compact.problem
         kv_head = head // problem.spec.group
         places = compact.key_rows(batch, kv_head, keys)
@@ -104,18 +105,18 @@ class Workload:
         return whole._replace(keys=keys, mask=None if whole.mask is None else whole.mask[:, keys])
 
     def expected(self, batch: int, head: int, rows: NDArray[Any], variant: Variant | None = None) -> Expected:
-        """The exact O and LSE for some rows of one head, with the tolerance for this variant or for any kernel."""
+        """Returns the exact O and LSE of some rows of a head, with the tolerance of the variant, or of any kernel."""
         problem = self.compact.problem
         return expected(problem, self.head(batch, head, rows), Arithmetic.of(problem.dtype, variant))
 
     def read(self, name: str, first: int, count: int) -> NDArray[Any]:
-        """Adjacent elements of an array's first copy."""
+        """Downloads adjacent elements of an array's first copy."""
         values = np.empty(count, self.compact.arrays[name].dtype)
         self._device.download(self.address(name) + first * values.itemsize, values.view(np.uint8))
         return values
 
     def gather(self, name: str, at: int, places: NDArray[Any]) -> NDArray[Any]:
-        """Some rows of an array at this address that is laid out as the named one is."""
+        """Downloads some rows from address `at`, which holds an array with the named one's layout."""
         shape, dtype = self.compact.arrays[name]
         values = np.empty((len(places), 1 if name in ("lse", "dsinks") else shape[-1]), dtype)
         for place, into in zip(places, values, strict=True):
@@ -123,19 +124,19 @@ class Workload:
         return values
 
     def output_rows(self, at: int, batch: int, head: int, rows: NDArray[Any]) -> NDArray[Any]:
-        """Some rows of one head, from an array at this address that is laid out as O is."""
+        """Downloads some rows of one head from address `at`, which holds an array with O's layout."""
         return self.gather("o", at, self.compact.query_rows(batch, head, rows))[:, : self.compact.problem.value_dim]
 
     def gradient_error(self, addresses: Mapping[str, int], variant: Variant | None = None) -> float:
-        """The worst ratio of error to tolerance in sampled rows of any of the compact dq, dk, dv and dsinks at these
-        addresses. With no variant they may be any library's, made from its own O and LSE."""
+        """Returns the worst ratio of error to tolerance in sampled rows of the gradients at these addresses. With no
+        variant they may be any library's, computed from its own O and LSE."""
         key = Arithmetic.of(self.compact.problem.dtype, variant), variant is None
         if key not in self._samples:
             self._samples[key] = GradientSamples(self, *key)
         return self._samples[key].error_ratio(addresses)
 
     def check_samples(self, variant: Variant) -> float:
-        """The worst ratio of error to tolerance over some rows of the first and the last head."""
+        """Returns the worst ratio of error to tolerance over some rows of the first and the last head."""
         problem = self.compact.problem
         if problem.backward:
             worst = self.gradient_error({name: self.address(name) for name in self.compact.outputs}, variant)
@@ -146,7 +147,7 @@ class Workload:
         return worst
 
     def digest(self, names: Sequence[str] = ()) -> bytes:
-        """A hash of every bit of these arrays, or of all the outputs."""
+        """Returns a hash of every bit of these arrays, or of all the outputs."""
         digest = hashlib.sha256()
         for at, size in self._spans(names or self.compact.outputs):
             for start in range(0, size, DOWNLOAD_BYTES):
@@ -156,7 +157,9 @@ class Workload:
         return digest.digest()
 
     def close(self) -> None:
-        with contextlib.suppress(KernelError):  # a crash fails every later call, and the first report is the one
+        with contextlib.suppress(
+            KernelError
+        ):  # a crash fails every later call, and the first error is the one to report
             while self._allocations:
                 self._device.free(self._allocations.pop())
 
@@ -170,21 +173,21 @@ class Workload:
         self._allocations.append(self._device.allocate(nbytes))
         return self._allocations[-1]
 
-    def _step(self, name: str) -> int:
-        """Each copy starts where a fresh allocation could."""
-        return -(-self.compact.arrays[name].nbytes // 256) * 256
+    def _copy_stride(self, name: str) -> int:
+        """Returns the bytes between copies of an array. Each is aligned like a fresh allocation."""
+        return round_up(self.compact.arrays[name].nbytes, 256)
 
     def _spans(self, names: Sequence[str]) -> list[tuple[int, int]]:
-        """The address and size of each one's first copy."""
+        """Returns the address and size of each array's first copy."""
         return [(self.address(name), self.compact.arrays[name].nbytes) for name in names]
 
-    def _attend(self) -> None:
-        """By `simt`, which takes rows of any width and rests on no tensor-core instruction."""
+    def _run_forward(self) -> None:
+        """Fills O and the LSE with the `simt` family, which takes rows of any width and uses no tensor cores."""
         forward = variants(replace(self.compact.problem, backward=False), self._device.gpu, {"family": "simt"})[0]
         self._device.fill(self.address("o"), np.uint8(0), self.compact.arrays["o"].nbytes)
         self.bind(forward, _compiled(forward.source, forward.gpu.target))(0, *self.calls[0])
         for name in "o", "lse":
-            self._repeat(self.address(name), self._step(name), self._step(name) * len(self.calls))
+            self._repeat(self.address(name), self._copy_stride(name), self._copy_stride(name) * len(self.calls))
         if self._forward_error(forward) > 1:
             raise DeviceError("the forward kernel that makes O for the backward pass is wrong: run `flashgen doctor`")
 
@@ -206,31 +209,31 @@ class Workload:
 _compiled = functools.cache(compile_source)
 
 
-def crowd(variant: Variant) -> Problem:
-    """More blocks than the GPU holds at once, so that they meet each other's leftovers and timing."""
-    blocks, laps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.tiles_in_flight + 1
+def oversubscribed_problem(variant: Variant) -> Problem:
+    """Returns a problem with more blocks than the GPU holds at once, which exposes races and stale shared memory."""
+    blocks, steps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.tiles_in_flight + 1
     m, n = variant.block_m, variant.block_n
     if variant.spec.backward:  # several blocks add to each tile of dQ
-        keys = CROWDED_KEY_TILES * n
-        return problem_of(variant.spec, batch=-(-blocks // CROWDED_KEY_TILES), seqlen_q=laps * m + keys, seqlen_k=keys)
-    return problem_of(variant.spec, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=laps * n + m)
+        batch, keys = ceil_div(blocks, KEY_TILES_PER_HEAD), KEY_TILES_PER_HEAD * n
+        return problem_of(variant.spec, batch=batch, seqlen_q=steps * m + keys, seqlen_k=keys)
+    return problem_of(variant.spec, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=steps * n + m)
 
 
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:
-    """Sampled rows against float64, and the same bits on every repeat: a race seldom gives them twice.
+    """Compares sampled rows with float64, and requires the same bits on every repeat, which a race seldom gives.
 
-    A backward kernel runs both ways, and its dQ has to repeat only when it is deterministic.
+    A backward kernel runs with and without `deterministic`, and its dQ has to repeat only with it.
     """
     worst = 0.0
     with Workload(device, Compact(problem, (variant.width, variant.value_width))) as workload:
         for deterministic in (False, True) if problem.backward else (True,):
-            steady = [name for name in workload.compact.outputs if deterministic or name != "dq"]
+            repeatable = [name for name in workload.compact.outputs if deterministic or name != "dq"]
             launcher, digests = workload.bind(variant, binary, deterministic), set[bytes]()
             for _ in range(repeats + 1):
                 workload.run_fresh(launcher)
                 if not digests or not deterministic:
                     worst = max(worst, workload.check_samples(variant))
-                digests.add(workload.digest(steady))
+                digests.add(workload.digest(repeatable))
                 if len(digests) > 1:
                     raise KernelError(f"the same inputs gave different bits on a repeat, at {problem}")
     return worst

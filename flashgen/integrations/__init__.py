@@ -9,7 +9,7 @@ from flashgen.forks import fork_guard
 
 @fork_guard()
 def __getattr__(name: str) -> Any:
-    """A module, or one of the drop-in functions."""
+    """Returns a module, or one of the drop-in functions."""
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     for prefix, module in (("scaled_dot_product_attention", "sdpa"), ("flash_attn_", "flash_attn")):

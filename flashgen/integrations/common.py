@@ -17,8 +17,8 @@ def refuse_dropout(name: str, probability: float) -> None:
         raise ArgumentError(f"{name} is {probability}, and flashgen has no attention dropout: set it to 0")
 
 
-def truth(name: str, value: Any) -> bool:
-    """`bool(value)`, with a clear error for a mask that was passed in the place of a flag."""
+def as_flag(name: str, value: Any) -> bool:
+    """Returns `bool(value)`, with a clear error for a mask that was passed in the place of a flag."""
     if not isinstance(value, bool) and math.prod(getattr(value, "shape", ())) != 1:
         raise ArgumentError(f"{name} is an array of shape {tuple(value.shape)}: pass True or False")
     return bool(value)
@@ -37,7 +37,7 @@ def refuse_gradient(name: str, bias: Tensor | None) -> None:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """As autocast would pass it to PyTorch's own attention."""
+    """Returns the tensor as autocast would pass it to PyTorch's own attention."""
     place = tensor.device.type
     enabled = place in ("cuda", "cpu") and torch.is_autocast_enabled(place)
     if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
@@ -45,8 +45,8 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _fit_together(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """If not, the error is to speak of the caller's k and v, and not of a cache."""
+def _shapes_agree(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the call is valid. An invalid one goes to `attention`, whose error names k and v and not a cache."""
     if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 4 for tensor in (q, k, v)):
         return False
     typed = q.dtype == k.dtype == v.dtype or in_autocast(torch)
@@ -63,18 +63,18 @@ def attend(
     deterministic: bool = False,
     **options: Any,
 ) -> Any:
-    """`flashgen.attention`, but a step of decoding reads K and V once for all the query heads that share them.
+    """Calls `flashgen.attention`, except that a decoding step reads K and V once for each GQA group.
 
     A mask has four axes. Nothing here depends on a length, other than on whether there is one query.
     """
     options["deterministic"] = deterministic
-    decoding = _fit_together(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
+    decoding = _shapes_agree(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
     if not decoding or options.get("causal") == "top_left" or needs_gradient(q, k, v, options.get("sinks")):
         return attention(q, k, v, layout=layout, mask=mask, **options)
     if layout == "bhsd":
         return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, **options).transpose(1, 2)
     if mask is None:
-        del options["deterministic"]  # which is about gradients
+        del options["deterministic"]  # it affects only gradients
         return attention_with_kvcache(autocast(q), autocast(k), autocast(v), **options)
     by_row = any(options.get(name) is not None for name in ("window", "sinks", "alibi_slopes", "return_lse"))
     if by_row or mask.shape[1] != 1 or q.shape[2] % k.shape[2]:

@@ -6,8 +6,8 @@ import torch
 
 from flashgen.api import attention_varlen
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, attend, refuse_dropout, refuse_gradient, truth
-from flashgen.integrations.flash_attn_cache import Cache
+from flashgen.integrations.common import Tensor, as_flag, attend, refuse_dropout, refuse_gradient
+from flashgen.integrations.flash_attn_cache import KVCacheView
 from flashgen.scalars import shown
 
 __all__ = [
@@ -34,7 +34,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flashgen.attention` of (batch, seqlen, heads, head_dim) tensors. `dropout_p` must be 0.
+    """Calls `flashgen.attention` on (batch, seqlen, heads, head_dim) tensors. `dropout_p` must be 0.
 
     With `return_attn_probs` it returns the output, the LSE, and an empty tensor in place of the dropout mask.
     """
@@ -55,7 +55,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` of a (batch, seqlen, 3, heads, head_dim) tensor."""
+    """Calls `flash_attn_func` on a (batch, seqlen, 3, heads, head_dim) tensor."""
     q, k, v = _unpack("qkv", qkv, "batch", "seqlen")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *rest)
@@ -73,7 +73,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` with K and V in a (batch, seqlen, 2, heads, head_dim) tensor."""
+    """Calls `flash_attn_func` with K and V in a (batch, seqlen, 2, heads, head_dim) tensor."""
     k, v = _unpack("kv", kv, "batch", "seqlen")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *rest)
@@ -97,7 +97,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`flashgen.attention_varlen` of (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
+    """Calls `flashgen.attention_varlen` on (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
     refuse_dropout("dropout_p", dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
     options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table)
@@ -118,7 +118,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` of a (total, 3, heads, head_dim) tensor."""
+    """Calls `flash_attn_varlen_func` on a (total, 3, heads, head_dim) tensor."""
     q, k, v = _unpack("qkv", qkv, "total")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
@@ -140,7 +140,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` with K and V in a (total, 2, heads, head_dim) tensor."""
+    """Calls `flash_attn_varlen_func` with K and V in a (total, 2, heads, head_dim) tensor."""
     k, v = _unpack("kv", kv, "total")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
@@ -167,7 +167,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """`flashgen.attention_with_kvcache`. There is no fused rotary, so `rotary_interleaved` has nothing to act on.
+    """Calls `flashgen.attention_with_kvcache`. There is no fused rotary, so `rotary_interleaved` is ignored.
 
     Args:
         cache_batch_idx: (batch,), the row of the cache that each sequence uses.
@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
             raise ArgumentError(f"{name} is given, and flashgen has no fused rotary: rotate q and k before the call")
     if num_splits not in (0, 1):
         raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for no splitting")
-    cache = Cache(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
+    cache = KVCacheView(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
     result = cache.attend_unsplit(q, k, v, **options) if num_splits else cache.attend(q, k, v, **options)
     return _with_lse(*result) if return_softmax_lse else result
@@ -193,7 +193,7 @@ def _options(
         raise ArgumentError(f"window_size is {shown(window)}: pass (left, right), with -1 for no limit")
     return {
         "scale": scale,
-        "causal": truth("causal", causal),
+        "causal": as_flag("causal", causal),
         "window": tuple(max(side, -1) for side in window),  # any negative side is no limit
         "softcap": softcap,
         "alibi_slopes": slopes,
@@ -202,12 +202,12 @@ def _options(
 
 
 def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """flash-attn 2 passes no gradient through the LSE, and gives +inf for a row that sees no key."""
+    """Returns the output, and the LSE as flash-attn 2 does: detached, and +inf for a row that sees no key."""
     return out, lse.detach().masked_fill(lse == -torch.inf, torch.inf)
 
 
 def _unpack(name: str, packed: Tensor, *rows: str) -> Any:
-    """The name has one letter for each tensor."""
+    """Returns the packed tensors. `name` has one letter for each."""
     if packed.ndim != len(rows) + 3 or packed.shape[-3] != len(name):
         axes = ", ".join((*rows, str(len(name)), "heads", "head_dim"))
         raise ArgumentError(f"{name} has shape {tuple(packed.shape)}: it must be ({axes})")

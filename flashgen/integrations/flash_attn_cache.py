@@ -1,4 +1,4 @@
-"""flash-attn's ways to address a KV cache, as block tables over views of it. The cache is never copied."""
+"""Expressing flash-attn's ways to address a KV cache as block tables over views of it. The cache is never copied."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,14 @@ from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor
 
 
-class Cache(NamedTuple):
+class KVCacheView(NamedTuple):
     keys: Tensor
     values: Tensor
     lengths: int | Tensor | None
     table: Tensor | None
 
-    def select(self, batch: int, rows: Tensor | None, starts: Tensor | None) -> "Cache":
-        """The part that a batch uses, given `cache_batch_idx` and `cache_leftpad`."""
+    def select(self, batch: int, rows: Tensor | None, starts: Tensor | None) -> "KVCacheView":
+        """Returns the part that a batch uses, given `cache_batch_idx` and `cache_leftpad`."""
         keys, values, lengths, table = self
         for name, cache in (("k_cache", keys), ("v_cache", values)):
             if cache.ndim != 4:
@@ -29,14 +29,14 @@ class Cache(NamedTuple):
 
         if starts is not None:  # each token is a page, so that a sequence can start anywhere
             capacity = keys.shape[1]
-            first = (_count(batch, starts) if rows is None else rows) * capacity + starts
+            first = (_arange(batch, starts) if rows is None else rows) * capacity + starts
             lengths = (capacity if lengths is None else lengths) - starts
-            table = first[:, None] + _count(capacity, starts)
-            return Cache(_token_pages("k_cache", keys), _token_pages("v_cache", values), lengths, table)
+            table = first[:, None] + _arange(capacity, starts)
+            return KVCacheView(_token_pages("k_cache", keys), _token_pages("v_cache", values), lengths, table)
         if rows is not None:  # each row of the cache is a page
-            return Cache(keys, values, lengths, rows[:, None])
+            return KVCacheView(keys, values, lengths, rows[:, None])
         if table is None and keys.shape[0] > batch:
-            return Cache(keys[:batch], values[:batch], lengths, None)
+            return KVCacheView(keys[:batch], values[:batch], lengths, None)
         return self
 
     def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any) -> Any:
@@ -45,10 +45,10 @@ class Cache(NamedTuple):
         )
 
     def attend_unsplit(self, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any) -> Any:
-        """On the varlen kernels, which give all of a row's keys to one block."""
+        """Attends without split-KV, by the varlen kernels, which give all of a row's keys to one block."""
         self.attend(q[:, :0], k, v)  # only appends
         batch, queries = q.shape[:2]
-        table = _count(batch, q)[:, None] if self.table is None else self.table
+        table = _arange(batch, q)[:, None] if self.table is None else self.table
         used = table.shape[1] * self.keys.shape[1] if self.lengths is None else self.lengths
         if isinstance(used, torch.Tensor):
             used = used.expand(batch)
@@ -57,15 +57,15 @@ class Cache(NamedTuple):
         if k is not None:
             used = torch.where(used < 0, used, used + k.shape[1])  # an idle slot stays idle
         options.update(block_table=table, seqused_k=used, max_seqlen_q=queries)
-        result = attention_varlen(q.flatten(0, 1), self.keys, self.values, _count(batch + 1, q) * queries, **options)
+        result = attention_varlen(q.flatten(0, 1), self.keys, self.values, _arange(batch + 1, q) * queries, **options)
         if not options["return_lse"]:
             return result.unflatten(0, (batch, queries))
         out, lse = result
         return out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
 
 
-def _count(size: int, beside: Tensor) -> Tensor:
-    return torch.arange(size, dtype=torch.int32, device=beside.device)
+def _arange(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=torch.int32, device=like.device)
 
 
 def _token_pages(name: str, cache: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, attend, autocast, refuse_dropout, refuse_gradient, truth
+from flashgen.integrations.common import Tensor, as_flag, attend, autocast, refuse_dropout, refuse_gradient
 from flashgen.problem import Causal
 
 __all__ = ["scaled_dot_product_attention"]
@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """PyTorch's function of this name, on flashgen's kernels.
+    """Computes PyTorch's function of this name with flashgen's kernels.
 
     Args:
         query, key, value: (..., heads, length, dim). The leading axes broadcast, and there may be none.
@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
     q, k, v = _checked(query=query, key=key, value=value)
-    causal: Causal = "top_left" if truth("is_causal", is_causal) else False
+    causal: Causal = "top_left" if as_flag("is_causal", is_causal) else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set
         causal, attn_mask = _alignment(attn_mask, is_causal, q, k), None
 
@@ -98,7 +98,7 @@ def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
 
 
 def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...]:
-    """Of the output. The last of them counts as the heads."""
+    """Returns the output's leading axes. The last of them counts as the heads."""
     shapes = [tensor.shape[:-2] for tensor in (q, k, v)]
     if enable_gqa:
         if not all(shapes) or any(shapes[0][-1] % max(shape[-1], 1) for shape in shapes):
@@ -121,7 +121,7 @@ def _with_one_batch_axis(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
 
 
 def _mask(mask: Tensor, dtype: torch.dtype, scores: tuple[int, ...]) -> Tensor:
-    """With four axes. It is copied only if it varies along some of the batch's axes, and not along others."""
+    """Returns the mask with four axes. It is copied only if it varies along some batch axes and not along others."""
     if mask.dtype not in (torch.bool, torch.float32, dtype):
         raise ArgumentError(f"attn_mask has dtype {mask.dtype}: convert it to bool, or to the query's {dtype}")
     aligned = zip(reversed(mask.shape), reversed(scores), strict=False)

@@ -12,7 +12,7 @@ from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
 from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
-from flashgen.integrations.transformers_masks import Mask, Pattern, make_mask
+from flashgen.integrations.transformers_masks import LazyMask, MaskPattern, make_mask
 from flashgen.runtime.torch_internals import has_submodules
 
 __all__ = ["register"]
@@ -33,7 +33,7 @@ def register() -> None:
 
 @functools.cache
 def _watch_new_models() -> None:
-    """Transformers accepts the name for any model, even one that will call neither of the two functions."""
+    """Installs the warning for models that accept the name but will call neither of the two functions."""
     torch.nn.modules.module.register_module_module_registration_hook(_warn_if_unused)
 
 
@@ -76,9 +76,9 @@ def _attention(
     deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """The function of Transformers' attention interface: heads come before tokens in, and after them out.
+    """Implements Transformers' attention interface. Heads come before tokens in the inputs, and after in the output.
 
-    As in eager attention, the mask says all there is to say about causality and windows, and no mask hides nothing.
+    As in eager attention, only the mask decides causality and windows, and without a mask every key is seen.
     An argument counts only if the layer's eager attention reads it. Where that is not known, each one counts.
     """
     eager = eager_inputs(type(module))
@@ -88,7 +88,7 @@ def _attention(
         softcap = softcap if "softcap" in eager else None
         position_bias = position_bias if "position_bias" in eager else None
         s_aux = s_aux if "s_aux" in eager else None
-        if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_a_tower
+        if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_media_encoder
             if cu_seq_lens_q is not None and causal and hasattr(getattr(module, "config", None), "vocab_size"):
                 raise ArgumentError("cu_seq_lens_q comes with no mask, which would hide nothing: pass the causal mask")
             cu_seq_lens_q = cu_seq_lens_k = None
@@ -114,13 +114,15 @@ def _attention(
                 f"sliding_window comes with no mask, and {type(module).__name__} has no eager_attention_forward that "
                 "shows whether it applies: pass a mask, as from create_sliding_window_causal_mask"
             )
-        pattern = Pattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
+        pattern = MaskPattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
     else:
         plain = position_bias is None and cu_seq_lens_q is None and not needs_gradient(q, k, v, s_aux)
         pattern = _pattern(attention_mask, q, k, plain)
     if pattern.keys is not None:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]
-    if (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and not _is_a_tower(module, attention_mask, pattern):
+    if (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and not _is_media_encoder(
+        module, attention_mask, pattern
+    ):
         if pattern.causal and getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             raise ArgumentError("cu_seq_lens_q cannot describe both an encoder and its decoder: pad the batch instead")
         _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
@@ -137,11 +139,11 @@ def _attention(
             q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), pattern.offsets_q, pattern.offsets_k, **options
         )
         return out.unflatten(0, q.shape[:2]), None
-    return attend(q, k, v, mask=_combined(pattern, position_bias, q), **options), None
+    return attend(q, k, v, mask=_combined_mask(pattern, position_bias, q), **options), None
 
 
-def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> Pattern:
-    if isinstance(mask, Mask):
+def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> MaskPattern:
+    if isinstance(mask, LazyMask):
         pattern = mask.pattern
         fits = mask.shape[2:] == (q.shape[1], k.shape[1]) or all(field is None or field is False for field in pattern)
         if mask.built is None and fits and (pattern.lengths is None or takes_lengths):
@@ -152,10 +154,10 @@ def _pattern(mask: Tensor, q: Tensor, k: Tensor, takes_lengths: bool) -> Pattern
             f"attention_mask is {mask.dtype} of shape {tuple(mask.shape)}: pass a 2D padding mask to the model, "
             "or a 4D mask of bools or floats"
         )
-    return Pattern(visible=mask)
+    return MaskPattern(visible=mask)
 
 
-def _is_a_tower(module: torch.nn.Module, mask: Tensor | None, pattern: Pattern) -> bool:
+def _is_media_encoder(module: torch.nn.Module, mask: Tensor | None, pattern: MaskPattern) -> bool:
     """Whether the layer encodes images or sound. A multimodal model hands such layers the offsets of its text too."""
     config = getattr(module, "config", None)
     return config is not None and not pattern.causal and (mask is None or not hasattr(config, "vocab_size"))
@@ -169,8 +171,8 @@ def _check_packing(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, q
         )
 
 
-def _combined(pattern: Pattern, bias: Tensor | None, q: Tensor) -> Tensor | None:
-    """One mask with four axes, for all that the flags do not say."""
+def _combined_mask(pattern: MaskPattern, bias: Tensor | None, q: Tensor) -> Tensor | None:
+    """Returns one mask with four axes, for everything that `causal` and `window` do not express."""
     if bias is not None and bias.stride(-1) > 1:  # T5's has its heads innermost, and kernels read along the keys
         bias = bias.contiguous()
     parts = [part[..., : pattern.keys] for part in (pattern.visible, bias) if part is not None]

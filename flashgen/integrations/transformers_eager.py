@@ -25,7 +25,7 @@ _FOLLOWED = {"head_dim", "is_causal", "num_key_value_groups", "sinks", "training
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def eager_inputs(layer: type) -> tuple[str, ...]:
-    """The keywords that the layer's eager attention reads, and the layer's attributes that it reads, as "module.x".
+    """Returns the keywords that the layer's eager attention reads, and the attributes that it reads as "module.x".
 
     `ANYTHING` is among them if they may not be all: the function is not found, or it gets its settings another way.
     """
@@ -48,7 +48,7 @@ def _eager_inputs(layer: type) -> tuple[str, ...]:
 
 
 def _eager_functions(layer: type) -> list[Any]:
-    """Those in the layer's source file, or else in that of its nearest base class that has any."""
+    """Returns the eager attention functions in the layer's source file, or in that of its nearest base with any."""
     for base in layer.__mro__:
         members = getattr(sys.modules.get(base.__module__), "__dict__", {})
         if found := [value for name, value in members.items() if name.endswith("eager_attention_forward")]:

@@ -17,7 +17,7 @@ from flashgen.runtime import torch_internals as internals
 
 require_version("transformers>=5.27", "flashgen reads the masks of that version: pip install -U transformers")
 
-Function = Callable[..., Any]
+MaskFunction = Callable[..., Any]
 
 # Closures from one factory share their code.
 _AND = masking.and_masks().__code__
@@ -34,27 +34,27 @@ _METADATA |= {name for name in dir(torch.Tensor) if name.startswith("is_")} - {"
 _METADATA |= internals.private_metadata_names(torch)
 
 
-class Pattern(NamedTuple):
-    """Which keys each query sees: those that every field allows."""
+class MaskPattern(NamedTuple):
+    """Describes which keys each query sees: those that every field allows."""
 
     causal: bool = False
     window: tuple[int, int] | None = None
     keys: int | None = None  # how many are in use; the causal mask and the window align to the last of them
     lengths: Tensor | None = None  # the same for each sequence, where only the device knows it
     visible: Tensor | None = None  # a mask with four axes, over all the keys
-    offsets_q: Tensor | None = None  # of packed sequences, in the flattened batch
+    offsets_q: Tensor | None = None  # where packed sequences start in the flattened batch
     offsets_k: Tensor | None = None
-    longest: int | None = None  # of those sequences
+    longest: int | None = None  # the length of the longest packed sequence
 
 
-class Mask(torch.Tensor):  # type: ignore[misc]
+class LazyMask(torch.Tensor):  # type: ignore[misc]
     """The float mask of eager attention, which is built only if something reads it.
 
     Models slice, extend and edit their masks, and some add them to scores of their own. They get the real values.
     Only a mask that reaches the attention function unread is replaced by its pattern.
     """
 
-    pattern: Pattern
+    pattern: MaskPattern
     build: Callable[[], Tensor]
     built: Tensor | None
 
@@ -70,29 +70,29 @@ class Mask(torch.Tensor):  # type: ignore[misc]
             name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
             if name in _METADATA:
                 return func(*args, **kwargs)
-            if name in ("contiguous", "detach", "to") and isinstance(args[0], Mask) and args[0].built is None:
+            if name in ("contiguous", "detach", "to") and isinstance(args[0], LazyMask) and args[0].built is None:
                 if name != "to":
                     return args[0]
                 like = args[0].new_empty(0, 0, 0, 0).to(*args[1:], **kwargs)
                 if like.is_floating_point() and not kwargs.get("copy"):
                     return _moved(args[0], like)
-        args, kwargs = internals.tree_map_only(torch, Mask, Mask.dense, (args, kwargs))
+        args, kwargs = internals.tree_map_only(torch, LazyMask, LazyMask.dense, (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _lazy(
-    pattern: Pattern, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any
+    pattern: MaskPattern, build: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any
 ) -> Tensor:
     # Under torch.export, fake tensors or any other dispatch mode, a tensor cannot become a subclass.
     if not torch.compiler.is_dynamo_compiling() and internals.in_dispatch_mode(torch):
         return build()
-    mask: Mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(Mask)
+    mask: LazyMask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
     mask.pattern, mask.build, mask.built = pattern, build, None
     return mask
 
 
-def _moved(mask: Mask, like: Tensor) -> Tensor:
-    """For a model that is spread over several GPUs, or whose layers cast their inputs."""
+def _moved(mask: LazyMask, like: Tensor) -> Tensor:
+    """Returns the mask on `like`'s device and in its dtype, for a model that spans GPUs or casts its inputs."""
     if (like.device, like.dtype) == (mask.device, mask.dtype):
         return mask
     pattern = internals.tree_map_only(torch, torch.Tensor, lambda field: field.to(like.device), mask.pattern)
@@ -105,20 +105,20 @@ def make_mask(
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Function = masking.causal_mask_function,
+    mask_function: MaskFunction = masking.causal_mask_function,
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
     **hints: Any,
 ) -> Tensor:
-    """The function of Transformers' mask interface."""
+    """Implements Transformers' mask interface."""
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.clone()  # a static cache advances its counter in place
     where = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
     how = {"use_vmap": hints.get("use_vmap", False), "device": device}
     shape = batch_size, 1, q_length, kv_length
 
-    pattern, complete = _read(mask_function, hints)
+    pattern, complete = _pattern_of(mask_function, hints)
     padding = masking.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         pattern = pattern._replace(visible=padding[:, None, None, kv_offset : kv_offset + kv_length].bool().clone())
@@ -134,15 +134,15 @@ def make_mask(
         elif aligned and (q_length > 1 or (complete and padding is None)):
             pattern = pattern._replace(keys=None if used == kv_length else used)
         else:  # for one query, the dense mask is no larger than the padding
-            pattern, complete = Pattern(), False
+            pattern, complete = MaskPattern(), False
     if not complete or (pattern.offsets_q is not None and (padding is not None or q_length != kv_length)):
         visible = masking.sdpa_mask(*where, allow_is_causal_skip=False, **how)
         pattern = pattern._replace(visible=visible, offsets_q=None, offsets_k=None)
     return _lazy(pattern, functools.partial(masking.eager_mask, *where, dtype=dtype, **how), shape, dtype, device)
 
 
-def _read(function: Function, hints: dict[str, Any]) -> tuple[Pattern, bool]:
-    """A pattern that hides nothing that the function shows, and whether it hides all that the function does."""
+def _pattern_of(function: MaskFunction, hints: dict[str, Any]) -> tuple[MaskPattern, bool]:
+    """Returns a pattern that keeps every key that the function keeps, and whether it equals the function."""
     if torch.compiler.is_compiling():
         # The compiler cannot look into a closure that holds a tensor. Transformers allows a skip only if there is
         # none, or for chunks.
@@ -150,7 +150,7 @@ def _read(function: Function, hints: dict[str, Any]) -> tuple[Pattern, bool]:
         chunks = getattr(hints.get("config"), "attention_chunk_size", None)
         plain = function is masking.causal_mask_function or function is masking.bidirectional_mask_function
         if not plain and (not skips or chunks):
-            return Pattern(), False
+            return MaskPattern(), False
     elif packed := _packed(function):
         function, offsets = packed
         pattern, complete = _flags(function)  # within a sequence, positions differ as indices do
@@ -158,14 +158,14 @@ def _read(function: Function, hints: dict[str, Any]) -> tuple[Pattern, bool]:
     return _flags(function)
 
 
-def _flags(function: Function) -> tuple[Pattern, bool]:
-    left, right, complete = _reach(function)
-    return Pattern(right == 1, (left - 1, right - 1) if left else None), complete
+def _flags(function: MaskFunction) -> tuple[MaskPattern, bool]:
+    left, right, complete = _window_sizes(function)
+    return MaskPattern(right == 1, (left - 1, right - 1) if left else None), complete
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _reach(function: Function) -> tuple[int, int, bool]:
-    """How many keys a query sees to each side, counting its own, or 0 for all. Then whether that is all it says."""
+def _window_sizes(function: MaskFunction) -> tuple[int, int, bool]:
+    """Returns the keys that a query sees on each side (with its own; 0 is all), and whether that is the whole mask."""
     lefts, rights, complete = [], [], True
     for term in _terms(function):
         code = getattr(term, "__code__", None)
@@ -182,8 +182,8 @@ def _reach(function: Function) -> tuple[int, int, bool]:
     return min(lefts, default=0), min(rights, default=0), complete
 
 
-def _packed(function: Function) -> tuple[Function, Tensor] | None:
-    """The function within each sequence and the sequences' offsets, if the positions restart."""
+def _packed(function: MaskFunction) -> tuple[MaskFunction, Tensor] | None:
+    """Returns the function within each sequence and the sequences' offsets, if the positions restart."""
     terms = list(_terms(function))
     if [getattr(term, "__code__", None) for term in terms] != [_BY_POSITION, _SAME_SEQUENCE]:
         return None
@@ -198,8 +198,8 @@ def _packed(function: Function) -> tuple[Function, Tensor] | None:
     return inner["mask_function"], torch.nn.functional.pad(starts, (0, 1), value=1).nonzero()[:, 0].int()
 
 
-def _terms(function: Function) -> Iterator[Function]:
-    """The functions that must all be true."""
+def _terms(function: MaskFunction) -> Iterator[MaskFunction]:
+    """Yields the functions that must all be true."""
     if getattr(function, "__code__", None) is _AND:
         for part in _captured(function)["mask_functions"]:
             yield from _terms(part)

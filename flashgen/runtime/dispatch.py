@@ -26,7 +26,7 @@ from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 from flashgen.scalars import shown
 
-MAX_PLANS = 1024  # decoding over a growing tensor makes a new one for each length
+MAX_PLANS = 1024  # decoding over a growing tensor makes a new plan for each length
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
 # Every call reads this variable, and `os.environ.get` takes over a microsecond to decode a value or to find none.
 _raw_environment = getattr(os.environ, "_data", os.environ)
@@ -132,7 +132,7 @@ def default_cache() -> Cache:
 
 @functools.lru_cache(maxsize=1)
 def _cache_for(*settings: str | None) -> Cache:
-    """Finding the folder takes longer than the rest of a plan, so it is done again only when a setting changes."""
+    """Returns the cache. Finding its folder takes longer than a plan, so that is redone only when a setting changes."""
     return Cache()
 
 

@@ -17,6 +17,7 @@ from flashgen.runtime.dispatch import Dispatcher
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice, Pins
 from flashgen.runtime.signature import function_for
+from flashgen.spec.features import OPTIONS
 
 
 class _WrongCall(ArgumentError, TypeError):
@@ -66,7 +67,10 @@ class Kernel:
         self.cubin: bytes = choice.binary.cubin
         self._variant = choice.variant
         self._dispatcher = _FixedKernel(problem, choice, device, cache)
-        self._defaults = {"causal": problem.causal, "window": problem.window, "softcap": problem.softcap or None}
+        self._defaults = {
+            "causal": problem.causal,
+            **{name: getattr(problem, name) or None for name in ("window", *OPTIONS)},
+        }
         function = getattr(importlib.import_module("flashgen.api"), self._dispatcher.function.name)
         self._names = inspect.signature(function).parameters.keys() - {"device"}
 

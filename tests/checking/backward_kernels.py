@@ -1,4 +1,4 @@
-"""The few small backward kernels that the gate's tests share."""
+"""The few small backward kernels that the correctness check's tests share."""
 
 import functools
 

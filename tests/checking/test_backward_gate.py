@@ -1,4 +1,4 @@
-"""The gate against real backward kernels, as they are and with faults planted in their source."""
+"""The correctness check against real backward kernels, as they are and with faults planted in their source."""
 
 from dataclasses import replace
 

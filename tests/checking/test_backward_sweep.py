@@ -1,4 +1,4 @@
-"""Gradients against float64 through the whole gate, over GPUs, precisions, head dims and features."""
+"""Gradients against float64 through the full check, over GPUs, precisions, head dims and features."""
 
 import pytest
 

@@ -14,7 +14,7 @@ from flashgen.checking.cases import problem_of
 from flashgen.checking.compact import Compact
 from flashgen.checking.inputs import Inputs
 from flashgen.checking.reference import rounded
-from flashgen.checking.workload import Workload, check_at_size, crowd
+from flashgen.checking.workload import Workload, check_at_size, oversubscribed_problem
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, KernelError
@@ -43,7 +43,7 @@ def sized(variant):
     ],
 )
 def test_a_correct_kernel_passes_the_sampled_check(family, name, monkeypatch):
-    monkeypatch.setattr(samples, "PIECE_TOKENS", 8)
+    monkeypatch.setattr(samples, "CHUNK_TOKENS", 8)
     variant = kernel(family, name)
     device = device_of(variant)
     assert 0.1 < check_at_size(device, variant, build(variant), sized(variant), 0) <= 1
@@ -114,11 +114,16 @@ def test_only_dq_may_change_its_bits_and_only_if_it_is_not_deterministic(gradien
 
 def test_the_crowd_overfills_the_gpu_with_blocks_that_share_their_queries():
     variant = kernel("mma", "causal")
-    problem = crowd(variant)
+    problem = oversubscribed_problem(variant)
     main = variant.schedule(problem, Compact(problem).call).launches[1]
     assert main.blocks > variant.gpu.sms * variant.blocks_per_sm and problem.seqlen_k > 2 * variant.block_n
     small = dataclasses.replace(variant := kernel("simt", "causal"), gpu=dataclasses.replace(variant.gpu, sms=1))
-    assert check_at_size(device_of(small), small, build(variant), dataclasses.replace(crowd(small), batch=1), 0) <= 1
+    assert (
+        check_at_size(
+            device_of(small), small, build(variant), dataclasses.replace(oversubscribed_problem(small), batch=1), 0
+        )
+        <= 1
+    )
 
 
 TUNED = Problem(heads=1, seqlen_q=16, head_dim=16, dtype="fp32", backward=True)

@@ -1,4 +1,4 @@
-"""The short gate against real kernels with a fault planted in one of their features."""
+"""The short check against real kernels with a fault planted in one of their features."""
 
 import functools
 
@@ -85,7 +85,7 @@ def device():
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_a_correct_kernel_passes_the_gate_and_the_sampled_check(name):
+def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
     variant = kernel(name)
     binary = compile_source(variant.source, GPU.target)
     assert 0.01 < check_cases(device(), variant, binary, "full") <= 1

@@ -1,4 +1,4 @@
-"""The gate against real kernels with faults planted in their source."""
+"""The correctness check against real kernels with faults planted in their source."""
 
 import re
 
@@ -126,7 +126,7 @@ def device_of(variant):
     return EmulatedDevice("emu", variant.gpu)
 
 
-def gate(variant, source):
+def check(variant, source):
     planted = source != variant.source
     assert planted, "the fault was not planted: the template has changed"
     return check_cases(device_of(variant), variant, compile_source(source, variant.gpu.target), "full")
@@ -149,14 +149,14 @@ def test_the_kernels_pass_before_a_fault_is_planted(variant):
 def test_a_wrong_kernel_is_rejected(fault, family):
     variant = KERNELS[family]
     with pytest.raises(KernelError, match=r"wrong result: .* row \d+ .* seed \d+"):
-        gate(variant, variant.source.replace(*WRONG_RESULTS[fault][family]))
+        check(variant, variant.source.replace(*WRONG_RESULTS[fault][family]))
 
 
 @pytest.mark.parametrize("write", MISPLACED_WRITES)
 def test_a_misplaced_write_is_rejected(write):
     family, old, new, message = MISPLACED_WRITES[write]
     with pytest.raises(KernelError, match=message):
-        gate(KERNELS[family], KERNELS[family].source.replace(old, new))
+        check(KERNELS[family], KERNELS[family].source.replace(old, new))
 
 
 def statements(pattern):
@@ -175,7 +175,7 @@ def statements(pattern):
 def assert_reported_without(variant, span):
     source = variant.source[: span[0]] + variant.source[span[1] :]
     with pytest.raises(KernelError, match=r"^(race|in-flight)") as caught:
-        gate(variant, source)
+        check(variant, source)
     line, text = re.search(r"at line (\d+) `(.*?)`", str(caught.value)).groups()
     assert source.split("\n")[int(line) - 1].strip() == text
 

@@ -1,1 +1,1 @@
-"""What the gate needs for backward kernels, beyond what it shares with forward ones."""
+"""The parts of the correctness check that only backward kernels need."""

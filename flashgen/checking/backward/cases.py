@@ -1,10 +1,11 @@
-"""Which cases a backward variant must pass. A block owns a tile of keys, and walks the tiles of queries."""
+"""The cases that a backward variant must pass. A block owns a tile of keys, and loops over the tiles of queries."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from flashgen.checking.forward_cases import Maker
+from flashgen.arithmetic import ceil_div, round_up
+from flashgen.checking.forward_cases import CaseGenerator
 from flashgen.checking.inputs import Backward, Case, Recipe
 from flashgen.kernels import Variant
 
@@ -12,19 +13,19 @@ from flashgen.kernels import Variant
 HUGE_SCALE, HUGE_GAIN = 4.0, 2.0**-13
 
 
-class BackwardMaker(Maker):
-    """The forward cases for features serve here too. All cases take turns at what is not compiled in."""
+class BackwardCaseGenerator(CaseGenerator):
+    """Reuses the forward cases for features. The run-time options (splits, determinism, dLSE) rotate over the cases."""
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(replace(variant, splits=1))
-        self._made = 0
-        # So many queries wrap the pipeline with tiles that need no mask.
+        self._count = 0
+        # With this many queries, the tiles that need no mask wrap around the pipeline.
         self.wrapped = (variant.tiles_in_flight + 1) * self.m + (self.n if self.spec.causal else 0)
 
     def case(
         self, recipe: Recipe, seqlen_q: int, seqlen_k: int, *, backward: dict[str, Any] | None = None, **options: Any
     ) -> Case:
-        turn, self._made = self._made, self._made + 1
+        turn, self._count = self._count, self._count + 1
         form = Backward(self.m, splits=(1, 2, 1, 3, 1)[turn % 5], deterministic=turn % 2 == 0, dlse=turn % 3 != 1)
         case = super().case(recipe, seqlen_q, seqlen_k, **options)
         return replace(case, sm_margin=0, backward=form._replace(**backward or {}))
@@ -44,7 +45,9 @@ class BackwardMaker(Maker):
         yield case("needle", m, 3 * n + 1, sizes=(1, 2, 2), backward={"deterministic": False})
         yield case("rising", wrapped - 1, n, sizes=(1, 2, 1), align="top_left", backward={"splits": 1})
         yield case("falling", m + n + 1, m + 1, heads_first=True)  # if causal, whole tiles of queries see no key
-        yield case("outlier", m - 1, m + n + 1, scale=-self.usual, align="top_left")  # and here no query sees some keys
+        yield case(
+            "outlier", m - 1, m + n + 1, scale=-self.default_scale, align="top_left"
+        )  # and here no query sees some keys
         yield case("normal", 1, 2 * n + 1, scale=0.0)
         yield case("normal", 3, n + 1, sizes=(2, 6, 2), backward={"gain": 2.0**-14})  # dS underflows in fp16
         yield case("normal", 1, 1)
@@ -55,13 +58,13 @@ class BackwardMaker(Maker):
             yield self.varied(5 * m + 1, 1, sizes=(2, 1, 1), align="top_left", mask_axes="q")
 
     def _at_query_edges(self, first_key: int, first_row: int, last_key: int, last_row: int) -> Case:
-        """The first query that sees one key of the first tile, and the last that sees another, each lie so many rows
-        from the start of a tile."""
+        """Returns a case where the first query that sees `first_key`, and the last that sees `last_key`, lie
+        `first_row` and `last_row` rows from the start of a tile."""
         m, n = self.m, self.n
         right = 0 if self.spec.causal else 1
-        diagonal = first_key - right - ((1 + -(-first_key // m)) * m + first_row)
+        diagonal = first_key - right - ((1 + ceil_div(first_key, m)) * m + first_row)
         if not self.spec.window:
             return self.case("varied", n + 2 - diagonal, n + 2)
-        left = (last_row + diagonal - last_key) % m + (m * -(-n // m) + m if last_key == 0 else m)
+        left = (last_row + diagonal - last_key) % m + (round_up(n, m) + m if last_key == 0 else m)
         keys = last_key + left + 3
         return self.varied(keys - diagonal, keys, window=(left, right), mask_axes="qk")

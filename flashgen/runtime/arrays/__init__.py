@@ -1,4 +1,4 @@
-"""The array libraries that callers bring. None is imported here: a caller who holds its arrays has done that."""
+"""Adapters for the callers' array libraries. None is imported here, since a caller with its arrays has done that."""
 
 import functools
 import sys

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from flashgen.devices import Device
 from flashgen.forks import fork_guard
 
-ALIGNMENT = 256  # of every GPU allocator's memory
+ALIGNMENT = 256  # every GPU allocator aligns its memory to this
 # The alignment of an address, by its remainder. Looking it up is several times faster than `math.gcd`.
 ADDRESS_ALIGNMENTS = tuple(math.gcd(remainder, ALIGNMENT) for remainder in range(ALIGNMENT))
 ITEMSIZES = {
@@ -22,7 +22,7 @@ ITEMSIZES = {
 
 
 class Form(NamedTuple):
-    """All that a call's plan depends on: everything about an array but its address."""
+    """Describes everything about an array except its address, which is all that a call's plan depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -33,7 +33,7 @@ class Form(NamedTuple):
 
     @classmethod
     def compact(cls, shape: tuple[int, ...], dtype: str) -> "Form":
-        """The form of a new array."""
+        """Describes a new, contiguous array."""
         return cls(tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, ALIGNMENT, True)
 
     @property
@@ -46,7 +46,7 @@ class Form(NamedTuple):
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        """An axis of one element is never stepped along, and libraries put anything there, so it gets 0."""
+        """The strides in bytes. An axis of one element gets 0, because libraries put any stride there."""
         axes = zip(self.shape, self.strides, strict=True)
         return tuple([stride * self.stride_unit if size > 1 else 0 for size, stride in axes])
 
@@ -56,7 +56,7 @@ class Form(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A borrowed array. Its memory stays valid while `owner` lives."""
+    """Refers to a caller's array. Its memory stays valid while `owner` lives."""
 
     form: Form
     address: int
@@ -80,7 +80,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def raw_view(operand: Operand) -> NDArray[Any]:
-    """The operand's bits as a NumPy array that keeps its owner alive. Over GPU memory it must never be read."""
+    """Returns the array's bits as a NumPy array that keeps its owner alive. Over GPU memory it must never be read."""
     form = operand.form
     interface = {
         "version": 3,
@@ -93,7 +93,7 @@ def raw_view(operand: Operand) -> NDArray[Any]:
 
 
 class Library(ABC):
-    """One array library. `gpu` is a GPU's index, or None for the host; `name` is the argument's, for messages."""
+    """Adapts one array library. `gpu` is a GPU's index, or None for the host. `name` names the argument in messages."""
 
     title: ClassVar[str]
     pools_for_graphs: ClassVar[bool] = False  # whether memory that it hands out during capture is kept for the graph
@@ -101,18 +101,18 @@ class Library(ABC):
 
     @abstractmethod
     def gpu(self, name: str, array: Any) -> int | None:
-        """Where the array is."""
+        """Returns the index of the array's GPU, or None for the host."""
 
     @abstractmethod
     def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
-        """The array in place. A library with no current stream also makes `stream` wait until it is ready."""
+        """Describes the array without copying it. A library with no current stream also makes `stream` wait for it."""
 
     @abstractmethod
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
-        """A new compact array beside `like`, and its address."""
+        """Returns a new contiguous array beside `like`, and its address."""
 
     def current_stream(self, gpu: int) -> int | None:
-        """The stream in whose order the library computes and reuses memory, if it says."""
+        """Returns the stream in whose order the library computes and reuses memory, or None if it does not say."""
         return None
 
     def wants_determinism(self) -> bool:
@@ -123,5 +123,5 @@ class Library(ABC):
         return raw_view(operand).view(numpy_dtype(operand.form.dtype))
 
     def written(self, array: Any, device: Device, stream: int) -> None:
-        """Hear that the work now on the stream fills this array."""
+        """Tells the library that the work now on the stream writes this array."""
         return

@@ -49,7 +49,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 def read_capsule(name: str, capsule: Any) -> Operand:
-    """The capsule is left unconsumed, so its own destructor releases the memory when the operand is dropped."""
+    """Describes the capsule's array. It stays unconsumed, so its destructor frees the memory with the result."""
     if _is_named(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
         if managed.major != VERSION[0]:
@@ -70,7 +70,7 @@ def read_capsule(name: str, capsule: Any) -> Operand:
 
 
 def make_capsule(operand: Operand, device_type: int, device_id: int) -> Any:
-    """NumPy exports the bits, and the device and type are then corrected in its struct.
+    """Returns a capsule that NumPy exports from the bits, with the device and type then corrected in its struct.
 
     That leaves the deleter to NumPy's C code. One written in Python would break when a consumer calls it with an
     exception pending, or while the interpreter shuts down.

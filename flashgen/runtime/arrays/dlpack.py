@@ -16,7 +16,7 @@ _NO_WAIT = -1
 
 
 class DLPackArray:
-    """A result that only knows its `shape` and `dtype`. Hand it to your library's `from_dlpack`."""
+    """This result has only a `shape` and `dtype`. Hand it to your library's `from_dlpack`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str, gpu: int | None, device: Device, stream: int) -> None:
         self.shape, self.dtype = shape, dtype
@@ -56,7 +56,7 @@ class DLPackArray:
 
 
 def _free(device: Device, address: int, writes: list[Event]) -> None:
-    """On the default stream, because the caller may have destroyed the one that wrote the array."""
+    """Frees on the default stream, because the caller may have destroyed the one that wrote the array."""
     with contextlib.suppress(FlashgenError):  # after a crash or a fork there is nothing left to free
         for event in writes:
             event.precede(0)
@@ -92,7 +92,7 @@ class DLPackLibrary(Library):
         return read_capsule(name, capsule)
 
     def stream_during_capture(self) -> int:
-        """A capturing stream may not wait for work outside its graph. Whoever replays it orders that."""
+        """Returns the stream to export on. A capturing stream may not wait for work outside its graph."""
         return _NO_WAIT
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:

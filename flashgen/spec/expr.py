@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -197,50 +197,54 @@ def _factors(expr: Expr) -> Iterator[Expr]:
 # CUDA
 
 
-class CudaCode(NamedTuple):
-    """The body of a device function. It reads `p`, and a variable named after each input, index and load."""
+class CudaVariable(NamedTuple):
+    kind: str  # the `op` of its node
+    name: str
+    value: str  # empty for a load or an index, which the template must fetch
 
-    variables: dict[str, str]  # each one's name and its initial value, in order
+
+class CudaCode(NamedTuple):
+    """The body of a device function, which has `p` and the inputs in scope."""
+
+    variables: tuple[CudaVariable, ...]  # in the order in which to define them
     results: tuple[str, ...]
 
 
-_CUDA_LEAVES = {"constant": "{}f", "scalar": "p.{}", "inverse": "p.inverse_{}"}
+_NUMBERS = {"constant": "{}f", "scalar": "p.{}", "inverse": "p.inverse_{}"}  # the CUDA for each kind
 
 
-def to_cuda(*roots: Expr, repeatable: bool = False) -> CudaCode:
-    """Returns code for these values. `a + b * c` and `a - b * c` become one FMA.
+def to_cuda(*roots: Expr, named: Iterable[Expr] = (), repeatable: bool = False) -> CudaCode:
+    """Returns code for these values, with a variable for each node that is shared or `named`.
 
-    The compiler may fuse any other product with the code around it, unless the code must be `repeatable`, which means
-    that it gives the same bits wherever it is inlined.
+    `a + b * c` and `a - b * c` become one FMA. The compiler may fuse any other product with the code around it, unless
+    the code must be `repeatable`, which means that it gives the same bits wherever it is inlined.
     """
     order = nodes(*roots)
-    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
-    variables: dict[str, str] = {}
-    text: dict[Expr, str] = {}
-    compound: set[Expr] = set()  # those that need parentheses beside an operator
-
-    def operand(node: Expr) -> str:
-        return f"({text[node]})" if node in compound else text[node]
-
+    uses = Counter([*roots, *named, *(arg for node in order for arg in node.args)])
+    variables: list[CudaVariable] = []
+    text: dict[Expr, str] = {}  # each node's code
+    operand: dict[Expr, str] = {}  # the same, with the parentheses that it needs beside an operator
     for node in order:
-        form = "__fmul_rn({}, {})" if repeatable and node.op == "mul" else OPS[node.op].cuda if node.args else ""
+        form = OPS[node.op].cuda if node.args else _NUMBERS.get(node.op, "{}")
+        if repeatable and node.op == "mul":
+            form = "__fmul_rn({}, {})"
+        is_infix = False
         if not node.args:
-            text[node] = _CUDA_LEAVES.get(node.op, "{}").format(node.name)
-        elif node.op in ("add", "sub") and node.args[1].op == "mul":
+            code = form.format(node.name)
+        elif node.op in ("add", "sub") and node.args[1].op == "mul" and uses[node.args[1]] == 1:
             a, (b, c) = node.args[0], node.args[1].args
-            text[node] = f"fmaf({'-' + operand(b) if node.op == 'sub' else text[b]}, {text[c]}, {text[a]})"
-        elif form.partition("(")[0].isidentifier():  # a function call
-            text[node] = form.format(*(text[arg] for arg in node.args))
+            code = f"fmaf({'-' + operand[b] if node.op == 'sub' else text[b]}, {text[c]}, {text[a]})"
         else:
-            text[node] = form.format(*map(operand, node.args))
-            compound.add(node)
-        if text[node].startswith("-"):
-            compound.add(node)
-        if node.args and uses[node] > 1 and not _is_index(node):
-            name = f"{node.op}_{len(variables)}"
-            variables[name], text[node] = text[node], name
-            compound.discard(node)
-    return CudaCode(variables, tuple(text[root] for root in roots))
+            is_infix = not form.partition("(")[0].isidentifier()
+            code = form.format(*((operand if is_infix else text)[arg] for arg in node.args))
+
+        if node.op in ("load", "index"):
+            variables.append(CudaVariable(node.op, node.name, ""))
+        elif node.args and not _is_index(node) and uses[node] > 1:
+            variables.append(CudaVariable(node.op, f"x{sum(bool(known.value) for known in variables)}", code))
+            code, is_infix = variables[-1].name, False
+        text[node], operand[node] = code, f"({code})" if is_infix or code.startswith("-") else code
+    return CudaCode(tuple(variables), tuple(text[root] for root in roots))
 
 
 # Float64
@@ -277,7 +281,7 @@ def evaluate(*roots: Expr, leaves: Mapping[str, Approximation]) -> list[Approxim
 
 def _leaf_value(leaf: Expr, leaves: Mapping[str, Approximation]) -> Approximation:
     """Returns a leaf's value. Constants and scalars are rounded to fp32 once, which leaves a power of two exact."""
-    if leaf.op not in _CUDA_LEAVES:
+    if leaf.op not in _NUMBERS:
         return leaves[leaf.name]
     number = float(leaf.name) if leaf.op == "constant" else leaves[leaf.name].value
     value = 1 / number if leaf.op == "inverse" else number

@@ -1,6 +1,7 @@
 """The score modifiers. The kernels, their derivatives and the correctness check all come from these declarations."""
 
 import functools
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,9 +76,15 @@ class ComposedScoreMod:
         return SCORE_MOD_REGISTERS * bool(self) + sum(int(mod.registers * scores_per_thread) for mod in self.mods)
 
     def cuda(self, with_derivative: bool = False) -> CudaCode:
-        """Returns code for all but the bias. With the derivative it is repeatable, as the backward pass needs."""
-        logit = ComposedScoreMod(tuple(mod for mod in self.mods if mod != BIAS)).expr
-        return expr.to_cuda(logit, self.derivative, repeatable=True) if with_derivative else expr.to_cuda(logit)
+        """Returns code for the logit without the bias, which is its last result, after the derivative if asked.
+
+        The backward pass recomputes a logit in several kernels, so its code is repeatable.
+        """
+        exprs = (mod.expr for mod in self.mods if mod != BIAS)
+        *earlier, logit = itertools.accumulate(exprs, expr.compose, initial=SCORE)
+        if not with_derivative:
+            return expr.to_cuda(logit, named=earlier)
+        return expr.to_cuda(self.derivative, logit, named=(*earlier, self.derivative), repeatable=True)
 
     @property
     def bias_cuda(self) -> str:

@@ -19,19 +19,20 @@ MAX_RECENT = 1000
 
 
 def back_up(path: Path, is_own: Callable[[Path], bool]) -> None:
-    """Copy a text file to FILE.N.bak, unless it is flashgen's own, unedited."""
+    """Copies a text file to FILE.N.bak, unless flashgen wrote it and nobody has edited it."""
     if not (os.access(path, os.W_OK) and path.is_file()):
         return
     real = path.resolve() if path.is_symlink() else path
     try:
         if _is_text(real) and not is_own(real):
-            note(f"{path} had text of its own, which is now in {_copy_aside(real)}.")
+            note(f"{path} had text of its own, which is now in {_write_backup(real)}.")
     except (OSError, FlashgenError) as error:
         raise FlashgenError(f"{path} is left as it is, because it could not be backed up: {error}") from None
 
 
 class Output:
-    """For text with no place for a checksum of itself, which the cache therefore keeps."""
+    """An output file that cannot hold its own checksum. The cache lists the checksums of recent outputs, so that
+    overwriting an unedited one makes no backup."""
 
     def __init__(self, path: Path, cache: Cache) -> None:
         self._path, self._list, self._written = path, cache.path / RECENT_OUTPUTS, False
@@ -60,8 +61,8 @@ def _checksum(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
-def _copy_aside(path: Path) -> Path:
-    """The first free name, unless a backup before it has the same bytes."""
+def _write_backup(path: Path) -> Path:
+    """Copies the file to the first free backup name and returns that, unless an earlier backup has the same bytes."""
     for number in itertools.count(1):
         backup = path.with_name(f"{path.name}.{number}.bak")
         if not os.path.lexists(backup):

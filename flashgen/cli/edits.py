@@ -28,7 +28,7 @@ def emulator_for(edit: EditedSource, gpu: Gpu | None = None) -> str | None:
 
 
 def device_for(edit: EditedSource, named: str | None) -> str:
-    """The device that the user named, else the usual one if the file is for its architecture, else an emulated one."""
+    """Returns the device that the user named, else the usual one if it runs the file, else an emulated one."""
     if named or edit.runs_on(gpu_of(machine_device(None))):
         return chosen_device(named)
     if (emulator := emulator_for(edit)) is None:
@@ -38,10 +38,10 @@ def device_for(edit: EditedSource, named: str | None) -> str:
 
 
 def is_unedited(path: Path) -> bool:
-    """Whether a file is a kernel's source as the templates make it."""
+    """Returns whether a file is a kernel's source exactly as today's templates write it."""
     try:
         edit = EditedSource.read(path)
-        problem = Problem(heads=edit.group, kv_heads=1, seqlen_q=1, **edit.fields)
+        problem = Problem(heads=edit.spec.group, kv_heads=1, seqlen_q=1, **edit.spec.problem_fields())
     except ArgumentError:
         return False
     originals = (stored_variant(problem, gpu, edit.config) for gpu in GPUS.values() if edit.runs_on(gpu))
@@ -49,15 +49,19 @@ def is_unedited(path: Path) -> bool:
 
 
 def problems_for(edit: EditedSource, options: ProblemOptions, gpu: Gpu) -> list[Problem]:
-    """The file's class fills in for the options that were not given."""
-    implied: dict[str, Any] = {name: value for name, value in edit.fields.items() if value}
+    """Returns the problems that the options name. The file's class supplies the options that were not given."""
+    implied: dict[str, Any] = {name: value for name, value in edit.spec.problem_fields().items() if value}
+    if edit.spec.value_dim == edit.spec.head_dim:
+        implied.pop("value_dim", None)  # so that it follows --head-dim
     if "window" in implied:
         implied["window"] = "{}:{}".format(*implied["window"])
-    spelt = {name: value if value is True else str(value) for name, value in implied.items()}
-    missing: dict[str, Any] = {name: value for name, value in spelt.items() if getattr(options, name) is None}
+    as_text = {name: value if value is True else str(value) for name, value in implied.items()}
+    missing: dict[str, Any] = {name: value for name, value in as_text.items() if getattr(options, name) is None}
     filled, given = dataclasses.replace(options, **missing), options.values()
-    if edit.group == 1 or {"heads", "kv_heads"} <= given.keys():
+    if edit.spec.group == 1 or {"heads", "kv_heads"} <= given.keys():
         return filled.problems(gpu)
-    counts = given.get("heads") or [count * edit.group for count in given.get("kv_heads", [_KV_HEADS])]
-    each = (dataclasses.replace(filled, heads=str(count), kv_heads=str(count // edit.group or 1)) for count in counts)
+    counts = given.get("heads") or [count * edit.spec.group for count in given.get("kv_heads", [_KV_HEADS])]
+    each = (
+        dataclasses.replace(filled, heads=str(count), kv_heads=str(count // edit.spec.group or 1)) for count in counts
+    )
     return [problem for one in each for problem in one.problems(gpu)]

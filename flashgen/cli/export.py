@@ -1,4 +1,4 @@
-"""`flashgen export`."""
+"""The `flashgen export` command."""
 
 import dataclasses
 from pathlib import Path
@@ -28,6 +28,7 @@ from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import build_edit
 from flashgen.runtime.selection import Choice, copy_binary, look_up, with_keys_split
+from flashgen.spec.features import OPTIONS
 from flashgen.version import __version__
 
 
@@ -48,7 +49,7 @@ def export(
     edit, store, knobs = EditedSource.read(source) if source else None, Cache(cache), parsing.pins(pins)
     opened = open_device(device_for(edit, device) if edit else chosen_device(device))
     (problem, *others), knobs = (
-        _edit_sizes(edit, options, opened.gpu, knobs) if edit else (options.problems(opened.gpu), knobs)
+        _problems_and_pins(edit, options, opened.gpu, knobs) if edit else (options.problems(opened.gpu), knobs)
     )
     if others:
         raise ArgumentError("export writes one kernel: give one value for each option, not a list")
@@ -61,7 +62,9 @@ def export(
     if not verdict.passed:
         reason = edit.located(verdict.reason) if edit else verdict.reason
         remedy = f"correct {edit.path}" if edit else "pin another kernel with --set, and please report this"
-        raise KernelError(f"nothing was exported, because `{variant}` failed the gate ({reason}): {remedy}")
+        raise KernelError(
+            f"nothing was exported, because `{variant}` failed the correctness check ({reason}): {remedy}"
+        )
     about = {
         "name": name,
         "flashgen": __version__,
@@ -82,20 +85,20 @@ def export(
         print_json({**about, "files": list(map(str, paths))})
     else:
         print(f"{problem} on {opened.gpu.name}: {variant} ({choice.origin})")
-        print(
-            f"It passed the gate on {'the emulator' if verdict.on == 'emulator' else 'this GPU'}. Written to {output}:"
-        )
+        where = "the emulator" if verdict.on == "emulator" else "this GPU"
+        print(f"It passed the correctness check on {where}. Written to {output}:")
         print("  " + " ".join(path.name for path in paths))
 
 
-def _edit_sizes(
+def _problems_and_pins(
     edit: EditedSource, options: ProblemOptions, gpu: Gpu, pins: dict[str, object]
 ) -> tuple[list[Problem], dict[str, object]]:
-    """The problems and the pins. They become the launcher's defaults, so no window or cap is made up."""
+    """The problem becomes the launcher's defaults, so the user must give the window and each feature's option."""
     if not options.values() and (earlier := exported_for(Path(edit.path))):
         problem, config = earlier
         return [problem], config | pins if edit.config.items() <= config.items() else pins
-    if missing := [f"--{name}" for name in ("window", "softcap") if edit.fields[name] and not getattr(options, name)]:
+    used = (name for name in ("window", *OPTIONS) if getattr(edit.spec, name))
+    if missing := [f"--{name.replace('_', '-')}" for name in used if not getattr(options, name)]:
         raise ArgumentError(
             f"{edit.path} does not hold the value that the launcher needs: give {' and '.join(missing)}"
         )
@@ -103,10 +106,11 @@ def _edit_sizes(
 
 
 def _full_check(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:
-    """A stored pass serves, unless there are splits, which it may not have seen."""
+    """Returns the full check's verdict. A stored pass is enough unless the kernel uses split-KV, which that check
+    may not have run."""
     verdict = checking.stored_verdict(cache, device, choice.binary)
     if verdict and verdict.passed and verdict.level == "full" and choice.variant.splits == 1:
         return verdict
-    note(f"Running the gate on {device.name}.")
+    note(f"Running the correctness check on {device.name}.")
     with checking.Worker(device.name) as worker:
         return checking.verify(worker, cache, device, with_keys_split(choice.variant), choice.binary, "full", problem)

@@ -1,4 +1,4 @@
-"""`flashgen inspect`."""
+"""The `flashgen inspect` command."""
 
 import dataclasses
 import enum
@@ -47,7 +47,7 @@ def inspect(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Print the kernel that a problem would run: its CUDA, PTX, machine code, cubin or figures."""
+    """Print the kernel that a problem would run: its CUDA, PTX, machine code, cubin or statistics."""
     if emit is Emit.CUBIN and (json or (output is None and sys.stdout.isatty())):
         raise ArgumentError("a cubin is binary: write it to a file with -o FILE, and without --json")
     opened, store = open_device(chosen_device(device)), Cache(cache)

@@ -1,4 +1,4 @@
-"""`flashgen verify`."""
+"""The `flashgen verify` command."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -33,20 +33,20 @@ from flashgen.runtime.edits import build_edit
 from flashgen.runtime.selection import Choice, look_up, with_keys_split
 
 
-class _Timing(NamedTuple):
+class _EditTiming(NamedTuple):
     original_ms: float
     edited_ms: float
-    noise: float  # two times that differ by less than this share are a tie
+    noise: float  # two times that differ by less than this fraction are a tie
 
 
 @dataclasses.dataclass(frozen=True)
-class _Check:
+class _CheckResult:
     problem: Problem
     device: str
     variant: Variant
     verdict: checking.Verdict
     source: str | None = None
-    timing: _Timing | None = None
+    timing: _EditTiming | None = None
 
     def to_json(self) -> dict[str, Any]:
         about = {"problem": dataclasses.asdict(self.problem), "device": self.device, "config": self.variant.config}
@@ -73,7 +73,7 @@ class _Check:
 def verify(
     options: ProblemOptions,
     everything: Annotated[
-        bool, typer.Option("--all", help="Every winner in your cache that the options admit.")
+        bool, typer.Option("--all", help="Check every winner in your cache that matches the options.")
     ] = False,
     source: SourceOption = None,
     pins: SetOption = None,
@@ -81,7 +81,7 @@ def verify(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Run the whole gate on a kernel, and on a GPU time an edited one. The exit status is 1 if it fails."""
+    """Run the full correctness check on a kernel, and on a GPU time an edited one. The exit status is 1 if it fails."""
     if everything and (pins or source):
         raise ArgumentError(
             f"--all checks the stored winners as they are: leave out {'--set' if pins else '--source'} or --all"
@@ -90,7 +90,9 @@ def verify(
     if source:
         checks = _check_edit(EditedSource.read(source), store, options, device, knobs)
     else:
-        jobs = _stored(store, options, device) if everything else _named(store, options, device, knobs)
+        jobs = (
+            _stored_winners(store, options, device) if everything else _requested_kernels(store, options, device, knobs)
+        )
         checks = (_check(store, name, problem, variant, store.build_kernel(variant)) for name, problem, variant in jobs)
     results = []
     for check in checks:
@@ -103,30 +105,30 @@ def verify(
         note(f"No winners to verify in {store.path}.")
     if failed := sum(not check.verdict.passed for check in results):
         if source:
-            raise KernelError(f"{source} failed the gate: correct it, and verify it again")
+            raise KernelError(f"{source} failed the correctness check: correct it, and verify it again")
         raise KernelError(
-            f"{failed} of {len(results)} kernels failed the gate and will not be used: "
+            f"{failed} of {len(results)} kernels failed the correctness check and will not be used: "
             "please report this, with the file from `flashgen doctor --report FILE`"
         )
 
 
-def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: Binary) -> _Check:
+def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: Binary) -> _CheckResult:
     with checking.Worker(name) as worker:
         verdict = checking.verify(worker, cache, open_device(name), variant, binary, "full", problem, replace=True)
-    return _Check(problem, name, variant, verdict)
+    return _CheckResult(problem, name, variant, verdict)
 
 
 def _check_edit(
     edit: EditedSource, cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
-) -> Iterator[_Check]:
-    """The emulator goes first even where there is a GPU: it alone names a line, and sees a race that does no harm
-    today."""
+) -> Iterator[_CheckResult]:
+    """The emulator runs first even where there is a GPU, because only it reports line numbers and finds races that
+    happen to give the right result."""
     name = device_for(edit, device)
     opened = open_device(name)
     problems = problems_for(edit, options, opened.gpu)
     jobs = [(problem, build_edit(edit, problem, opened.gpu, cache, pins)) for problem in problems]
 
-    def check(on: str, problem: Problem, choice: Choice) -> _Check:
+    def check(on: str, problem: Problem, choice: Choice) -> _CheckResult:
         variant, binary = choice.variant, choice.binary
         found = _check(cache, on, problem, with_keys_split(dataclasses.replace(variant, gpu=gpu_of(on))), binary)
         verdict = dataclasses.replace(found.verdict, reason=edit.located(found.verdict.reason))
@@ -151,20 +153,20 @@ def _check_edit(
         yield found
 
 
-def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -> _Timing | None:
+def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -> _EditTiming | None:
     """Times the edit beside the kernel that today's template makes from the same config."""
     from flashgen.tuning.judges import Measurements  # its package loads Optuna
 
     if (original := stored_variant(problem, device.gpu, edited.variant.config)) is None:
         note(f"The edit is not timed, because today's templates have no `{edited.variant}` to compare it with.")
         return None
-    entrants = [(original, cache.build_kernel(original)), (edited.variant, edited.binary)]
+    candidates = [(original, cache.build_kernel(original)), (edited.variant, edited.binary)]
     with checking.Worker(device.name) as worker:
-        race = Measurements(problem, device, worker).final(entrants)
-    return _Timing(race.times_ms[0], race.times_ms[1], race.noise)
+        race = Measurements(problem, device, worker).final(candidates)
+    return _EditTiming(race.times_ms[0], race.times_ms[1], race.noise)
 
 
-def _named(
+def _requested_kernels(
     cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
 ) -> Iterator[tuple[str, Problem, Variant]]:
     name = chosen_device(device)
@@ -173,8 +175,10 @@ def _named(
         yield name, problem, look_up(problem, gpu, cache, pins).variant
 
 
-def _stored(cache: Cache, options: ProblemOptions, device: str | None) -> Iterator[tuple[str, Problem, Variant]]:
-    """Each winner on its own GPU model: the real one if this machine has it, or else the emulated one."""
+def _stored_winners(
+    cache: Cache, options: ProblemOptions, device: str | None
+) -> Iterator[tuple[str, Problem, Variant]]:
+    """Yields each winner with a device of its GPU model: a real one if this machine has it, or else an emulated one."""
     names = (
         [chosen_device(device)]
         if device

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
@@ -34,18 +33,16 @@ from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
 from flashgen.reading import PastLimit, read_bytes
 from flashgen.scalars import shown
+from flashgen.spec.attention import AttentionSpec
 
 _SUMMARY = re.compile(
-    r"\b(?P<spec>(?P<dtype>\w+)-d(?P<head_dim>\d{1,9})(?:v(?P<value_dim>\d{1,9}))?-(?P<flags>[\w-]{1,200})); "
+    r"\b(?P<spec>\w+-d\d[\w-]{1,200}); "
     r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\d{2,3}[af]?)\b"
 )
 _LAUNCH = re.compile(
     r"\blaunch v(?P<version>\d{1,9}):"
     r"(?: (?P<info>(?:\w+=\d{1,9}(?:,\d{1,9}){0,9}[ ;]){1,40}) checksums (?P<head>\w+) (?P<params>\w+))?"
 )
-_SWITCHES = "causal", "alibi", "sinks", "varlen", "kvcache", "backward"
-# The source holds neither the window nor the cap, so these stand in until a caller names its own.
-_WINDOW, _SOFTCAP = (1023, 0), 50.0
 # A knob may have a value that today's family no longer lists, within these limits.
 _TILE_SIZES, _COUNTS = range(8, 257, 8), range(1, 9)
 
@@ -54,9 +51,8 @@ _TILE_SIZES, _COUNTS = range(8, 257, 8), range(1, 9)
 class EditedSource:
     path: str
     text: str
-    spec: str  # the name of the class, as far as it is compiled in
-    fields: Mapping[str, Any]  # a Problem's arguments for that class, without the sizes
-    group: int  # 1 unless the kernel packs a GQA group
+    spec_name: str  # as the file spells it
+    spec: AttentionSpec  # as it is compiled in: with padded head dims, and a group of 1 unless it is packed
     config: Mapping[str, object]
     target: str
 
@@ -70,25 +66,14 @@ class EditedSource:
                 f"{name} does not say which kernel it is: put back its second line, which looks like "
                 f"`// fp16-d64-causal; mma block_m=64 ...; sm_80`, or {REMEDY}"
             )
-        flags = summary["flags"].split("-")
-
-        def number(prefix: str) -> int | None:
-            return next((int(flag[len(prefix) :]) for flag in flags if re.fullmatch(prefix + r"\d{1,9}", flag)), None)
-
-        fields = {
-            "dtype": summary["dtype"],
-            "head_dim": int(summary["head_dim"]),
-            "value_dim": summary["value_dim"] and int(summary["value_dim"]),
-            "window": _WINDOW if "window" in flags else None,
-            "softcap": _SOFTCAP if "softcap" in flags else 0,
-            "mask": next((mask for mask in ("bool", "bias") if mask in flags), None),
-            "page_size": number("page"),
-            **{switch: switch in flags for switch in _SWITCHES},
-        }
+        try:
+            spec = AttentionSpec.parse(summary["spec"])
+        except ValueError as error:
+            raise ArgumentError(f"{name}: {error}: correct its second line, or {REMEDY}") from None
         knobs = (setting.split("=") for setting in summary["knobs"].split())
         values = {knob: int(value) if value.isdigit() else value == "true" for knob, value in knobs}
         config = {"family": summary["family"], **values}
-        return cls(name, text, summary["spec"], fields, number("g") or 1, config, summary["target"])
+        return cls(name, text, summary["spec"], spec, config, summary["target"])
 
     def runs_on(self, gpu: Gpu) -> bool:
         """Returns whether the GPU has the target's compute capability: a B200 runs both sm_100 and sm_100a."""
@@ -101,16 +86,18 @@ class EditedSource:
                 f"{self.path} is for {self.target}, and {gpu.name} is {gpu.target}: name a device of that "
                 f"architecture, or {REMEDY} for this one"
             )
-        family = (BACKWARD_FAMILIES if self.fields["backward"] else FAMILIES).get(str(self.config["family"]))
+        family = (BACKWARD_FAMILIES if self.spec.backward else FAMILIES).get(str(self.config["family"]))
         if family is None:
             raise ArgumentError(f"{self.path}: there is no kernel family {shown(self.config['family'])}: {REMEDY}")
-        if problem.backward != self.fields["backward"]:
+        if problem.backward != self.spec.backward:
             raise self._other_class(problem)
         knobs, launch = self._knobs(family, problem), self._launch()
         if launch.info.smem_bytes > gpu.sm.shared_per_block:
             raise ArgumentError(f"{self.path} needs more shared memory than {gpu.name} gives a block: {REMEDY}")
         variant = edited_variant(family, {"gpu": gpu, "spec": problem.spec, **knobs, "edit": launch})
-        if variant.summary.partition(";")[0] != self.spec:
+        if self.spec != problem.spec._replace(
+            head_dim=variant.width, value_dim=variant.value_width, group=variant.pack
+        ):
             raise self._other_class(problem)
         splits = self._splits(variant, pins or {})
         try:
@@ -121,7 +108,7 @@ class EditedSource:
 
     def _other_class(self, problem: Problem) -> ArgumentError:
         return ArgumentError(
-            f"{self.path} is a kernel for {self.spec}, and the problem is {problem.spec}: "
+            f"{self.path} is a kernel for {self.spec_name}, and the problem is {problem.spec}: "
             f"use a problem of the file's class, or {REMEDY} for this one"
         )
 
@@ -155,18 +142,19 @@ class EditedSource:
             raise ArgumentError(f"{self.path} was written by a newer flashgen: upgrade, or {REMEDY}")
         self._check_constants(code, self.config)
         try:
-            info = self._stated_info(stated, comments) if stated else old_sources.launch_info(self.fields, self.config)
+            info = self._stated_info(stated, comments) if stated else old_sources.launch_info(self.spec, self.config)
             info.check()
         except (ArithmeticError, LookupError, ValueError):
             raise launch_changed(self.path, "its first comment is not as flashgen wrote it") from None
         self._check_constants(code, {"threads": info.threads})
         self._check_structs(code, structs, stated["params"] if stated else None)
 
-        renamed = {} if stated else old_sources.RENAMED
-        members = [member._replace(name=renamed.get(member.name, member.name)) for member in structs["Params"]]
+        members = [
+            member._replace(name=old_sources.RENAMED.get(member.name, member.name)) for member in structs["Params"]
+        ]
         buffers = tuple(name for kind, name in members if kind == "*")
         params = SourceParams(self.path, buffers, tuple(members[len(buffers) :]))
-        return SourceLaunch(self.text, self.target, info, params, {new: old for old, new in renamed.items()})
+        return SourceLaunch(self.text, self.target, info, params)
 
     def _stated_info(self, stated: re.Match[str], comments: str) -> LaunchInfo:
         summary, text = _SUMMARY.search(comments), (stated["info"] or "").removesuffix(";")

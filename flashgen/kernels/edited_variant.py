@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast
 
 from flashgen.errors import ArgumentError
-from flashgen.kernels.launch_info import LaunchInfo, Member
+from flashgen.kernels.launch_info import LaunchInfo, StructMember
+from flashgen.kernels.old_sources import RENAMED
 from flashgen.kernels.variant import Space, Variant
 from flashgen.launch import Launch, Scalar, Schedule
 
@@ -23,7 +24,7 @@ class SourceParams(NamedTuple):
 
     path: str
     buffers: tuple[str, ...]
-    members: tuple[Member, ...]  # those after the pointers
+    members: tuple[StructMember, ...]  # those after the pointers
 
     def scalars(self, values: Mapping[str, Any]) -> tuple[Scalar, ...]:
         packed = []
@@ -35,39 +36,49 @@ class SourceParams(NamedTuple):
         return tuple(packed)
 
 
-@dataclass(frozen=True)
-class SourceLaunch:
+class EntryPoint(NamedTuple):
+    name: str
+    parameter_bytes: tuple[int, ...]  # 0 for a parameter that is no struct
+
+
+class SourceLaunch(NamedTuple):
     """All that a source says about its launch."""
 
     text: str
     target: str
     info: LaunchInfo
     params: SourceParams
-    old_names: Mapping[str, str] = dataclasses.field(hash=False)  # the source's name for each of today's, if it differs
-    ptx: str = ""  # once it is compiled
+    entries: tuple[EntryPoint, ...] | None = None  # known once it is compiled
+
+    def compiled(self, ptx: str) -> "SourceLaunch":
+        """Returns a copy that knows the entry points which the compiler made."""
+        entries = (
+            EntryPoint(name, tuple(int(size or 0) for size in re.findall(r"\.param\b[^,[]*\[?(\d*)", parameters)))
+            for name, parameters in re.findall(r"\.entry\s+(\w+)\s*\(([^)]*)", ptx)
+        )
+        return self._replace(entries=tuple(entries))
 
     def adapt(self, launch: Launch) -> Launch:
         """Returns a planned launch as this source needs it. Only the main kernels have dynamic shared memory."""
-        info, entry = self.info, self.old_names.get(launch.entry, launch.entry)
         maps = tuple(
             planned._replace(box=(swizzle // planned.itemsize, rows, *planned.box[2:]), swizzle=swizzle)
-            for planned, rows, swizzle in zip(launch.maps, info.tma_rows, info.tma_swizzle, strict=False)
+            for planned, rows, swizzle in zip(launch.maps, self.info.tma_rows, self.info.tma_swizzle, strict=False)
         )
-        threads = info.threads if launch.shared_bytes else launch.threads
-        adapted = dataclasses.replace(launch, entry=entry, threads=threads, maps=maps)
-        if self.ptx:
-            self._check_entry(adapted)
-        return adapted
+        threads = self.info.threads if launch.shared_bytes else launch.threads
+        launch = dataclasses.replace(launch, threads=threads, maps=maps)
+        return dataclasses.replace(launch, entry=self._entry_name(launch))
 
-    def _check_entry(self, launch: Launch) -> None:
-        """The compiler has the last word on an entry point's name and on the sizes of its parameters."""
-        codes = "Q" * (len(launch.buffers) - len(launch.maps)) + "".join(scalar.code for scalar in launch.scalars)
-        expected = [_TENSOR_MAP_BYTES] * len(launch.maps) + [struct.calcsize(f"@{codes}0q")]
-        entry = re.search(rf"\.entry\s+{launch.entry}\s*\(([^)]*)", self.ptx)
+    def _entry_name(self, launch: Launch) -> str:
+        """Returns the source's name for a launch's entry point, whose parameters must have the sizes that it packs."""
+        if self.entries is None:
+            return launch.entry
+        entry = next((entry for entry in self.entries if RENAMED.get(entry.name, entry.name) == launch.entry), None)
         if entry is None:
             raise launch_changed(self.params.path, f'there is no extern "C" kernel named {launch.entry}')
-        if re.findall(r"\.param\b[^,[]*\[?(\d*)", entry[1]) != list(map(str, expected)):
-            raise launch_changed(self.params.path, f"{launch.entry} takes other parameters than flashgen gave it")
+        codes = "Q" * len(self.params.buffers) + "".join(scalar.code for scalar in launch.scalars)
+        if entry.parameter_bytes != (*[_TENSOR_MAP_BYTES] * len(launch.maps), struct.calcsize(f"@{codes}0q")):
+            raise launch_changed(self.params.path, f"{entry.name} takes other parameters than flashgen gave it")
+        return entry.name
 
 
 def launch_changed(place: str, what: str) -> ArgumentError:

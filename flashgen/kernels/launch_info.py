@@ -5,8 +5,8 @@ import re
 import textwrap
 from typing import Any, NamedTuple, Self
 
-# Raise it when an entry point or a field of Params is renamed or changes its meaning, and adapt sources of the old
-# version in old_sources.py. Adding, removing or reordering fields needs no new version.
+# Raise it when a kernel is launched in another way or a member of Params changes its meaning, and adapt the sources of
+# the old version in old_sources.py. Adding, removing, reordering or renaming members needs no new version.
 LAUNCH_VERSION = 2
 
 _LIMITS = {
@@ -58,11 +58,9 @@ class LaunchInfo(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """The inverse of `str`, for text that has the form NAME=1 NAME=2,3. Raises ValueError for an unknown name."""
+        """Reads what `str` wrote, such as `threads=128 tma_rows=64,32`. Raises KeyError for an unknown name."""
         values: dict[str, Any] = {}
         for name, _, digits in (setting.partition("=") for setting in text.split()):
-            if name not in cls._fields:
-                raise ValueError(f"{name} is nothing that a launch has")
             kind, numbers = type(cls._field_defaults[name]), tuple(map(int, digits.split(",")))
             values[name] = kind(numbers if kind is tuple else numbers[0])
         return cls(**values)
@@ -80,14 +78,14 @@ class LaunchInfo(NamedTuple):
         return " ".join(f"{name}={','.join(map(str, numbers))}" for name, numbers in stated.items())
 
 
-class Member(NamedTuple):
+class StructMember(NamedTuple):
     """A member of a C++ struct. Every pointer has the type "*"."""
 
     type: str
     name: str
 
 
-Structs = dict[str, tuple[Member, ...]]
+Structs = dict[str, tuple[StructMember, ...]]
 
 
 def with_launch_info(source: str, variant: Any) -> str:
@@ -120,12 +118,12 @@ def without_comments(source: str) -> str:
     return re.sub(r"//[^\n]*|/\*.*?(?:\*/|\Z)", lambda comment: "\n" * comment[0].count("\n"), source, flags=re.DOTALL)
 
 
-def _members(body: str) -> tuple[Member, ...]:
-    members: list[Member] = []
+def _members(body: str) -> tuple[StructMember, ...]:
+    members: list[StructMember] = []
     for statement in filter(str.strip, body.split(";")):
         declarators = [re.findall(r"\w+|\S", part) or [""] for part in statement.split(",")]
         kind = " ".join(declarators[0][:-1])
-        members += [Member("*" if "*" in tokens else kind, tokens[-1]) for tokens in declarators]
+        members += [StructMember("*" if "*" in tokens else kind, tokens[-1]) for tokens in declarators]
     return tuple(members)
 
 

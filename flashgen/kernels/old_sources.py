@@ -1,7 +1,7 @@
-"""What is frozen about the sources that flashgen 0.1 wrote, which do not state their launch.
+"""The adapter for sources that earlier releases wrote: the names that have changed, and the launch of version 0.1.
 
-Everything here describes that release. Do not update it to follow today's templates, and do not rename its strings.
-Only the right-hand sides of RENAMED follow today's code.
+A source of 0.1 does not state its launch, so that release's arithmetic is frozen here. Never update it to follow the
+templates, and leave this file out of any renaming.
 """
 
 import math
@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from flashgen.arithmetic import ceil_div, round_up
-from flashgen.kernels.launch_info import LaunchInfo, Member, Structs
+from flashgen.kernels.launch_info import LaunchInfo, StructMember, Structs
+from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.dtypes import ITEMSIZE
 
-# Today's name for each entry point and each member of Params that has been renamed since.
+# Today's name for each entry point and member of Params that has been renamed. An old name is never used again.
 RENAMED: dict[str, str] = {}
 
 _PARAMS = {
@@ -27,37 +29,36 @@ _PARAMS = {
     "float": "scale exponent_scale softcap inverse_softcap value_scale",
 }
 _AXES = {"Strides": "batch row head", "MaskStrides": "batch head row key", "HeadStrides": "batch head"}
-_ITEMSIZE = {"fp8": 1, "fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
 _HOPPER_SMEM_BYTES = 227 * 1024
 
 
 def is_released(structs: Structs) -> bool:
-    """Returns whether Params, and each struct in it, has only members that the release wrote."""
-    strides = {struct: tuple(Member("i64", axis) for axis in axes.split()) for struct, axes in _AXES.items()}
+    """Returns whether Params, and each struct in it, has only members that version 0.1 wrote."""
+    strides = {struct: tuple(StructMember("i64", axis) for axis in axes.split()) for struct, axes in _AXES.items()}
     return all(
         name in _PARAMS.get(kind, "").split() and structs.get(kind) == strides.get(kind)
         for kind, name in structs["Params"]
     )
 
 
-def launch_info(fields: Mapping[str, Any], config: Mapping[str, Any]) -> LaunchInfo:
-    """Returns what the release worked out for a class, given as a Problem's fields, and a config."""
-    family, backward, itemsize = config["family"], fields["backward"], _ITEMSIZE[fields["dtype"]]
-    dims = fields["head_dim"], fields["value_dim"] or fields["head_dim"]
+def launch_info(spec: AttentionSpec, config: Mapping[str, Any]) -> LaunchInfo:
+    """Returns the figures that version 0.1 worked out for the class and the config in a source's first comment."""
+    family, backward, itemsize = config["family"], spec.backward, ITEMSIZE[spec.dtype]
+    dims = spec.head_dim, spec.value_dim
     info = LaunchInfo(
         threads=32 * config.get("warps", 0),
         alignment=itemsize if family == "simt" else 16,
-        packs_gqa=(fields["varlen"] or fields["kvcache"]) and family != "wgmma" and not backward,
-        can_split=family != "simt" if backward else fields["kvcache"],
-        log2_scale=not (family == "simt" or fields["softcap"] or fields["alibi"] or fields["mask"] == "bias"),
+        packs_gqa=spec.ragged and family != "wgmma" and not backward,
+        can_split=family != "simt" if backward else spec.kvcache,
+        log2_scale=not (family == "simt" or spec.has_score_mod),
     )
     if family == "simt":
         return info._replace(smem_bytes=_simt_smem_bytes(config, *dims, backward))
     if backward:
-        return _backward(info, config, *dims, fields["mask"] == "bias")
+        return _backward(info, config, *dims, spec.mask == "bias")
     if family == "mma":
         return info._replace(smem_bytes=_mma_smem_bytes(config, *dims, itemsize))
-    return _wgmma(info, config, *dims, itemsize, 3 if fields["varlen"] else 4)
+    return _wgmma(info, config, *dims, itemsize, 3 if spec.varlen else 4)
 
 
 def _simt_smem_bytes(config: Mapping[str, Any], d: int, dv: int, backward: bool) -> int:
@@ -113,7 +114,7 @@ def _backward(info: LaunchInfo, config: Mapping[str, Any], d: int, dv: int, has_
 
 
 def _mma_dq_floats(m: int, d: int, warps: int) -> int:
-    """The release cut a tile of dQ into the subtiles that cost the busiest warp least, and stored each one whole."""
+    """Version 0.1 cut a tile of dQ into the subtiles that cost the busiest warp least, and stored each one whole."""
 
     def cost(subtile: tuple[int, int, int]) -> tuple[float, int]:
         count, rows, columns = subtile

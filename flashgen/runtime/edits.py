@@ -26,7 +26,7 @@ class _EditedBinary(Binary):
 def build_edit(edit: EditedSource, problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> Choice:
     """Returns the compiled source with the variant that launches it. It has not been checked yet."""
     variant, binary = edit.variant(problem, gpu, pins), _compile(edit, cache)
-    variant = dataclasses.replace(variant, edit=dataclasses.replace(variant.edit, ptx=binary.ptx))
+    variant = dataclasses.replace(variant, edit=variant.edit.compiled(binary.ptx))
     return Choice(variant, _EditedBinary(**dataclasses.asdict(binary)), "pinned")
 
 

@@ -109,7 +109,7 @@ def test_a_kernel_that_fails_the_gate_is_not_exported(flashgen, monkeypatch):
 @pytest.mark.slow
 def test_the_full_check_runs_once(flashgen, monkeypatch):
     status, out, err = flashgen(EXPORT.replace("--head-dim 16", "--head-dim 12"))
-    assert status == 0 and "passed the gate on the emulator" in out and "padded with zeros, to 16" in err
+    assert status == 0 and "passed the correctness check on the emulator" in out and "padded with zeros, to 16" in err
     check = json.loads(Path("out/attn.flashgen.json").read_text())["check"]
     assert (check["passed"], check["level"]) == (True, "full") and 0 < check["error_ratio"] <= 1
     assert "PADDING" in Path("out/attn.h").read_text()

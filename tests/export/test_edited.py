@@ -67,7 +67,7 @@ def test_a_race_is_placed_at_its_line_and_nothing_takes_over(flashgen):
     line = write("__syncwarp();  // each lane now reads", "//")
     status, out, err = flashgen("verify --source k.cu")
     lines = [int(number) for number in re.findall(r"k\.cu:(\d+)", out)]
-    assert status == 1 and out.startswith("FAILED") and "race" in out and "k.cu failed the gate" in err
+    assert status == 1 and out.startswith("FAILED") and "race" in out and "k.cu failed the correctness check" in err
     assert any(line < number < line + 12 for number in lines) and " line " not in out
     with pytest.raises(KernelError, match=r"k\.cu failed its check .* race: .* k\.cu:\d+"):
         load()
@@ -103,7 +103,7 @@ def test_a_compile_error_is_placed_at_its_line(flashgen):
         ("attention_forward", "mine", 'no extern "C" kernel named attention_forward'),
         ("(const Params p) {", "(const Params p, int more) {", "attention_forward takes other parameters"),
         ("; sm_80", "; sm_87", "sm_87, which is not emulated"),
-        ("// fp16-d16", "// fp64-d16", "dtype 'fp64'"),
+        ("// fp16-d16", "// fp64-d16", "fp64-d16-causal names no class"),
     ],
 )
 def test_an_edit_that_the_launch_cannot_follow_is_refused(flashgen, old, new, words):

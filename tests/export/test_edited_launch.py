@@ -1,18 +1,73 @@
 """An edited source is launched from what it states, whatever today's families would do."""
 
 import dataclasses
+import json
+import re
 from pathlib import Path
 
 import pytest
 
 import flashgen as package
 from flashgen.compiler import Binary
+from flashgen.errors import ArgumentError, KernelError
 from flashgen.export import bundle
-from flashgen.gpus import GPUS
+from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels import families, variants
 from flashgen.kernels.edited import EditedSource
+from flashgen.kernels.launch_info import LaunchInfo, head_checksum
+from flashgen.kernels.params import Line, Params
+from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
+from tests.release.fixtures import files, unpack
+from tests.release.reference import check_call
 
 PROBLEM = package.Problem(heads=2, kv_heads=1, seqlen_q=40, head_dim=16, causal=True)
+EXPORT = "export --name attn -o attn --source k.cu --json"
+
+
+def future_of(family):
+    """The family after its template has changed in every way that a source must outlive."""
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Future(family):
+        new_knob: int
+
+        @classmethod
+        def space_for(cls, spec):
+            return {**family.space_for(spec), "block_n": (256,), "new_knob": (1, 2)}
+
+        @property
+        def params(self):
+            """The last line is removed, the others are reversed, and two are added."""
+            lines = Line("int", "new_number"), *super().params.lines[-2::-1], Line("float*", "new_buffer")
+            return Params(tuple(sorted(lines, key=lambda line: not line.type.endswith("*"))))
+
+        @property
+        def tiles(self):
+            return {name: tile._replace(rows=8, cut=16) for name, tile in super().tiles.items()}
+
+        shared_bytes = property(lambda self: 1024)
+        target = property(lambda self: self.gpu.target)
+        source = property(lambda self: pytest.fail("today's template was rendered"))
+        dq_floats = stats_bytes = adders = property(lambda self: 1)
+
+    return Future
+
+
+@pytest.fixture
+def change_the_templates(monkeypatch):
+    def change():
+        for table in FAMILIES, BACKWARD_FAMILIES:
+            for name, family in table.items():
+                monkeypatch.setitem(table, name, future_of(family))
+        monkeypatch.setattr(Gpu, "target", property(lambda gpu: f"sm_{gpu.capability}{'a' * (gpu.capability >= 90)}"))
+
+    return change
+
+
+def write_today(problem=PROBLEM, gpu="a100"):
+    source = variants(problem, GPUS[gpu], {"family": "mma", "block_m": 32, "block_n": 32})[0].source
+    Path("k.cu").write_text(source)
+    return source
 
 
 def launcher(variant, problem):
@@ -38,3 +93,65 @@ def test_an_unedited_source_is_launched_as_its_variant_is(fields, pins, tmp_path
         Path(tmp_path, "k.cu").write_text(original.source)
         edited = EditedSource.read(tmp_path / "k.cu").variant(problem, gpu, original.config)
         assert launcher(edited, problem) == launcher(original, problem)
+
+
+@pytest.mark.parametrize("name", ["mma-backward", "simt-kvcache", "wgmma-backward", "wgmma-cluster", "wgmma-fp8"])
+def test_later_templates_do_not_change_the_launch_of_a_released_source(name, tmp_path, change_the_templates):
+    released = files("0.1.0", "sources")
+    Path(tmp_path, "k.cu").write_bytes(released[f"{name}/k.cu"])
+    case, edit = json.loads(released[f"{name}/case.json"]), EditedSource.read(tmp_path / "k.cu")
+    problem, gpu = package.Problem(**case["problem"]), GPUS[case["gpu"]]
+
+    def launch():
+        return launcher(edit.variant(problem, gpu, case["pins"]), problem)
+
+    before = launch()
+    change_the_templates()
+    assert launch() == before
+
+
+@pytest.mark.parametrize("written", ["by the release", "today"])
+def test_a_source_loads_and_exports_after_the_templates_change(written, flashgen, passing_check, change_the_templates):
+    unpack("0.1.0", "sources", "mma-b200/")
+    case = json.loads(Path("case.json").read_text())
+    problem = package.Problem(**case["problem"])
+    if written == "today":
+        write_today(problem, "b200")
+    before = flashgen(f"{EXPORT} {case['options']}").json, Path("attn/attn.c").read_text()
+
+    change_the_templates()
+    kernel = package.load(problem, source="k.cu", device="emu:b200")
+    assert re.search(r"\.target sm_100\b", kernel.ptx) and kernel.config["block_n"] == 32
+    check_call(kernel)
+    after = flashgen(f"{EXPORT} {case['options']}").json
+    assert (after["target"], after["config"]) == ("sm_100", {**before[0]["config"], "new_knob": 1})
+    assert Path("attn/attn.c").read_text().replace("sm_100a", "sm_100") == before[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("int *tickets, *turns;", "int *tickets, *my_turns;", "k.cu:{line}: struct Params, or"),
+        ("float scale;", "int scale;", "k.cu:{line}: struct Params, or"),
+        ("i64 batch, row, head;", "i64 row, batch, head;", "k.cu:{line}: struct Params, or"),
+        ("STAGES = 2;", "STAGES = 1;", "STAGES is 1 where flashgen wrote 2"),
+        (" warps=4", "", "its first comment is not as"),
+        (" warps=4", " warps=0", "its first comment is not as"),
+        ("; mma ", "; mmx ", "no kernel family 'mmx'"),
+    ],
+)
+def test_a_released_source_whose_launch_was_broken_is_refused(flashgen, old, new, words):
+    source = files("0.1.0", "sources")["mma-backward/k.cu"].decode()
+    assert old in source
+    Path("k.cu").write_text(source.replace(old, new, 1))
+    status, _, err = flashgen("verify --source k.cu")
+    assert status == 2 and words.format(line=source.split("\n").index("struct Params {") + 1) in err
+
+
+def test_a_pass_does_not_speak_for_the_same_cubin_under_another_class(flashgen):
+    unpack("0.1.0", "sources", "mma-paged/")
+    problem = package.Problem(**json.loads(Path("case.json").read_text())["problem"])
+    passed = package.load(problem, source="k.cu", device="emu:a100")
+    Path("k.cu").write_text(passed.source.replace("-causal-", "-full-", 1))
+    with pytest.raises(KernelError, match="wrong result"):
+        package.load(dataclasses.replace(problem, causal=False), source="k.cu", device="emu:a100")

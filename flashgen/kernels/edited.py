@@ -40,7 +40,7 @@ _SUMMARY = re.compile(
     r"(?P<family>\w+)(?P<knobs>(?: \w+=(?:\d{1,9}|true|false))+); (?P<target>sm_\d{2,3}[af]?)\b"
 )
 _LAUNCH = re.compile(
-    r"\blaunch v(?P<version>\d{1,9}):"
+    r"\blaunch v(?P<version>\d{1,9}):(?= threads=)"
     r"(?: (?P<info>(?:\w+=\d{1,9}(?:,\d{1,9}){0,9}[ ;]){1,40}) checksums (?P<head>\w+) (?P<params>\w+))?"
 )
 # A knob may have a value that today's family no longer lists, within these limits.

@@ -9,12 +9,11 @@ import pytest
 
 import flashgen as package
 from flashgen.compiler import Binary
-from flashgen.errors import ArgumentError, KernelError
+from flashgen.errors import KernelError
 from flashgen.export import bundle
 from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels import families, variants
 from flashgen.kernels.edited import EditedSource
-from flashgen.kernels.launch_info import LaunchInfo, head_checksum
 from flashgen.kernels.params import Line, Params
 from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
 from tests.release.fixtures import files, unpack
@@ -149,9 +148,9 @@ def test_a_released_source_whose_launch_was_broken_is_refused(flashgen, old, new
 
 
 def test_a_pass_does_not_speak_for_the_same_cubin_under_another_class(flashgen):
-    unpack("0.1.0", "sources", "mma-paged/")
+    unpack("0.1.0", "sources", "simt/")
     problem = package.Problem(**json.loads(Path("case.json").read_text())["problem"])
-    passed = package.load(problem, source="k.cu", device="emu:a100")
-    Path("k.cu").write_text(passed.source.replace("-causal-", "-full-", 1))
+    passed = package.load(problem, source="k.cu", device="emu:t4")
+    Path("k.cu").write_text(passed.source.replace("-full-", "-causal-", 1))
     with pytest.raises(KernelError, match="wrong result"):
-        package.load(dataclasses.replace(problem, causal=False), source="k.cu", device="emu:a100")
+        package.load(dataclasses.replace(problem, causal=True), source="k.cu", device="emu:t4")

@@ -1,4 +1,4 @@
-"""flashgen beside its peers: the same inputs, the same timer, and every output checked."""
+"""Benchmarks flashgen against other libraries (its peers) with the same inputs and timer, and checks every output."""
 
 from flashgen.bench.peers import PEERS
 from flashgen.bench.results import FLASHGEN, Cell, Entry, Report

@@ -1,4 +1,4 @@
-"""The worker's side of a benchmark. It holds the buffers and the contestants of one problem at a time."""
+"""The benchmark's jobs, which run in the worker process. It holds the buffers of one problem at a time."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice
 from flashgen.tuning import timer
 
-# The tolerance bounds flashgen's own roundings. A peer may round once more, and to call it wrong would flatter us.
+# The tolerance bounds flashgen's own roundings. A peer may round once more without being wrong, so it gets twice that.
 PEER_SLACK = 2
 
 
@@ -65,9 +65,9 @@ class _Arena:
 
     def close(self) -> None:
         self.lanes.clear()
-        gc.collect()  # a graph that is destroyed during a later capture spoils it
+        gc.collect()  # destroying a CUDA graph during a later capture would invalidate that capture
         self._held.close()
-        self._device.synchronize()  # the driver's pool now gives its memory back, for PyTorch to take
+        self._device.synchronize()  # the driver's memory pool now releases its memory, so PyTorch can use it
 
     def _allocate(self, nbytes: int) -> int:
         address = self._device.allocate(nbytes)
@@ -75,7 +75,7 @@ class _Arena:
         return address
 
 
-_arenas: list[_Arena] = []  # at most one
+_arenas: list[_Arena] = []  # holds at most one item
 
 
 def _arena(device: Device, contest: Contest) -> _Arena:
@@ -87,28 +87,28 @@ def _arena(device: Device, contest: Contest) -> _Arena:
 
 
 def load(device: Device, name: str) -> Entry:
-    """A peer's version, as the reason of an entry that is ok, or why it is absent."""
+    """Imports a peer. The `reason` of the returned entry is its version, or says why it is absent."""
     try:
         lanes.start_pytorch(device)
         return Entry("ok", PEERS[name].load())
-    except Exception as error:  # a build for another PyTorch fails in many ways
+    except Exception as error:  # a build for another PyTorch version can raise almost anything
         return Entry("absent", lanes.reason(error))
 
 
 def set_up(device: Device, contest: Contest) -> None:
-    """A job of its own, so that no contestant is blamed for buffers that do not fit."""
+    """Allocates the buffers. This is a separate job, so that no candidate is blamed if they do not fit."""
     _arena(device, contest)
 
 
 def enter(device: Device, contest: Contest, name: str) -> Entry:
-    """Run a contestant once, and check it."""
+    """Runs a candidate once and checks its output."""
     return _arena(device, contest).enter(name)
 
 
 def race(device: Device, contest: Contest, names: Sequence[str]) -> tuple[dict[str, Entry], timer.Race]:
-    """Time contestants that have passed, and check what their timed launches wrote."""
+    """Times the candidates that have passed, and checks the outputs of their timed launches."""
     arena = _arena(device, contest)
-    for name in names:  # a crash may have replaced the process that they entered in
+    for name in names:  # after a crash, this is a new process in which they have not run yet
         if (entry := arena.enter(name)).status != "ok":
             raise KernelError(f"it passed at first, and then: {entry.reason}")
     stopwatches = [arena.lanes[name].stopwatch for name in names]

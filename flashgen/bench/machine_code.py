@@ -1,4 +1,4 @@
-"""What can be compared with no GPU: the instructions that a main loop spends on each score. It is no speed."""
+"""Counts the main loop's instructions per score. This needs no GPU, and it does not measure speed."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,8 @@ from flashgen.kernels.backward import WgmmaBackward
 from flashgen.problem import Problem
 
 QUOTED = "flash-attn-4 4.0.0b43", "Triton 3.9"
-# GPU, head dim, causal, the tile, and the figure of each of QUOTED. They were counted once, in 16-bit forward kernels.
+# Each row has the GPU, head dim, causal flag, tile size and the count for each library in QUOTED. The counts were taken
+# once, from 16-bit forward kernels.
 _TILES = (
     ("h100", 64, False, (192, 128), (6.53, 7.30)),
     ("h100", 128, False, (128, 128), (7.06, 8.08)),
@@ -24,7 +25,8 @@ _TILES = (
     ("a100", 128, False, (128, 64), (None, 15.44)),
 )
 QUOTED_BACKWARD = "Triton 3.9, one loop", "Triton 3.9, two loops"
-# By GPU and head dim, each in its best config without a spill. benchmarks/triton_backward.py counts them.
+# These are Triton's counts by GPU and head dim, each for its best config that does not spill.
+# benchmarks/triton_backward.py produces them.
 BACKWARD_FIGURES = {
     ("h100", 64): (9.34, 14.20),
     ("h100", 128): (13.31, 17.92),
@@ -41,7 +43,7 @@ class Count(NamedTuple):
     config: Config
     spill_bytes: int
     per_score: float | None
-    producers_per_score: float | None  # more, in the warps of a backward kernel that only move data
+    producers_per_score: float | None  # the additional count in a backward kernel's producer warps
     quoted: dict[str, float | None]
 
     @property
@@ -58,14 +60,17 @@ def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Mapping[str, int], qu
 
 
 def _producers_per_score(variant: WgmmaBackward, binary: Binary) -> float:
-    """One warp loads each step's tiles, and others may add its dQ. One thread of each works, and costs a whole warp."""
+    """Returns the instructions per score of the load warp and the dQ writer warps.
+
+    Only one thread of each is active, but it takes the issue slots of a whole warp.
+    """
     listing = sass.disassemble(binary.cubin)
     loading, adding = (len(sass.loop_through(listing, mnemonic)) for mnemonic in ("UTMALDG", "UBLKRED"))
     return round(32 * (loading + variant.adders * adding) / (variant.block_m * variant.block_n), 2)
 
 
 def forward_counts(cache: Cache) -> list[Count]:
-    """flashgen's default bf16 kernels with only the tile pinned, compiled and counted now."""
+    """Compiles flashgen's default bf16 forward kernels with only the tile size fixed, and returns their counts."""
     counts = []
     for name, head_dim, causal, (block_m, block_n), figures in _TILES:
         problem, tile = standard_problem(GPUS[name], head_dim, causal), {"block_m": block_m, "block_n": block_n}
@@ -74,7 +79,8 @@ def forward_counts(cache: Cache) -> list[Count]:
 
 
 def backward_counts(cache: Cache) -> list[Count]:
-    """The same with nothing pinned, because Triton's figures are at its own best tiles."""
+    """Returns the counts of the default backward kernels. The tile is free, as Triton's counts are at its best tiles.
+    """
     counts = []
     for (name, head_dim), figures in BACKWARD_FIGURES.items():
         problem = replace(standard_problem(GPUS[name], head_dim, False), backward=True)

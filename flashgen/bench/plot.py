@@ -1,4 +1,4 @@
-"""A benchmark as bar charts. Only this module needs matplotlib."""
+"""Draws a benchmark's results as bar charts. Only this module needs matplotlib."""
 
 import io
 import math
@@ -11,15 +11,15 @@ from flashgen.bench.results import FLASHGEN, Cell, Report
 from flashgen.errors import ArgumentError
 
 FORMATS = "png", "svg", "pdf"
-# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+# This is Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 _PALETTE = "#000000", "#009e73", "#56b4e9", "#0072b2", "#cc79a7", "#f0e442", "#e69f00", "#d55e00"
 _COLOURS = dict(zip((FLASHGEN, *PEERS), _PALETTE, strict=True))
 _COLUMNS = 2
-_GROUPS = 6  # of bars, in a panel
+_GROUPS = 6  # the most groups of bars in one panel
 
 
 def plot_format(path: Path) -> str:
-    """Raises now what would otherwise be raised after the measuring."""
+    """Returns the plot's file format. It checks the path and matplotlib now, so that errors come before the timing."""
     kind = path.suffix.removeprefix(".").lower()
     if kind not in FORMATS:
         raise ArgumentError(f"cannot plot to {path}: end its name in {', '.join(f'.{kind}' for kind in FORMATS)}")
@@ -33,7 +33,7 @@ def plot_format(path: Path) -> str:
 
 
 def draw(report: Report, kind: str) -> bytes:
-    """The file's bytes, for a report that has cells."""
+    """Returns the contents of the plot file. The report must have at least one cell."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -54,7 +54,10 @@ def draw(report: Report, kind: str) -> bytes:
 
 
 def _panels(cells: list[Cell]) -> list[list[Cell]]:
-    """One for each class of problem. Head dims that have a single cell share theirs, and so do all models' layers."""
+    """Groups the cells into one panel per attention spec.
+
+    Head dims that have a single cell share a panel, and so do the layers of all models.
+    """
     kinds = [cell.problem.spec._replace(group=1) for cell in cells]
     panels: dict[object, list[Cell]] = defaultdict(list)
     for kind, cell in zip(kinds, cells, strict=True):
@@ -76,7 +79,7 @@ def _draw_panel(axes: Any, cells: list[Cell], names: list[str]) -> None:
             at = place + (index - (len(names) - 1) / 2) * width
             if rate := cell.rate(name):
                 axes.bar(at, rate, width, color=_COLOURS[name])
-            else:  # an empty place must not look like a slow peer
+            else:  # a missing bar must not look like a slow peer
                 axes.text(at, 0, f" {cell.entries[name].status}", rotation=90, ha="center", va="bottom", size=7)
         if cell.ratio:
             top = max(cell.rate(name) or 0 for name in names)

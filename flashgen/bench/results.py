@@ -1,4 +1,4 @@
-"""What a benchmark found. Only an output that passed its check has a time."""
+"""The results of a benchmark. Only an output that passed its check has a time."""
 
 import dataclasses
 import statistics
@@ -15,7 +15,8 @@ Status = Literal["ok", "absent", "refused", "wrong", "crashed", "skipped"]
 
 @dataclass(frozen=True)
 class Entry:
-    """One contestant on one problem. `error_ratio` is the worst sampled error, as a share of flashgen's tolerance."""
+    """Holds one candidate's result on one problem. `error_ratio` is the worst sampled error over flashgen's tolerance.
+    """
 
     status: Status
     reason: str = ""
@@ -25,7 +26,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Cell:
-    """One problem. `origin` and `config` are those of flashgen's kernel, and `noise` is the share that makes a tie."""
+    """Holds the results for one problem.
+
+    `origin` and `config` describe flashgen's kernel. Times that differ by less than the fraction `noise` are a tie.
+    """
 
     problem: Problem
     origin: str | None
@@ -41,18 +45,18 @@ class Cell:
         return time_ms and self.problem.flops / time_ms / 1e9
 
     def gb_per_s(self, name: str) -> float | None:
-        """Of the bytes that any kernel must move."""
+        """Returns the bandwidth, counting only the bytes that any kernel must move."""
         time_ms = self.entries[name].time_ms
         return time_ms and self.problem.traffic / time_ms / 1e6
 
     @property
     def category(self) -> str:
-        """Each precision and each pass has peers of its own."""
+        """Names the precision and the pass, which are summarized separately because their peers differ."""
         return self.problem.dtype + " backward" * self.problem.backward
 
     @property
     def unit(self) -> str:
-        """Decoding is bound by memory, and the rest by arithmetic."""
+        """Is GB/s for decoding, which is memory-bound, and TFLOP/s otherwise."""
         return "GB/s" if self.problem.kvcache else "TFLOP/s"
 
     def rate(self, name: str) -> float | None:
@@ -65,7 +69,7 @@ class Cell:
 
     @property
     def ratio(self) -> float | None:
-        """flashgen's speed over the best peer's."""
+        """Returns flashgen's speed divided by the best peer's."""
         return self.ratio_to(self.best_peer) if self.best_peer else None
 
     def ratio_to(self, peer: str) -> float | None:
@@ -87,7 +91,7 @@ class Summary(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A goal for an H100, beside what this GPU gave on the problems that it concerns."""
+    """Holds a performance target for an H100, and what this GPU achieved on the problems that it covers."""
 
     figure: str
     at_least: float
@@ -105,16 +109,16 @@ class Report:
     method: dict[str, Any]
     cells: list[Cell] = field(default_factory=list)
     left_out: dict[Problem, str] = field(default_factory=dict)
-    deterministic: bool = False  # of the backward passes
+    deterministic: bool = False  # whether the backward passes were deterministic
 
     @property
     def contestants(self) -> list[str]:
-        """Those that are installed, flashgen first."""
+        """Returns the names of the installed candidates, with flashgen first."""
         entries = (item for cell in self.cells for item in cell.entries.items())
         return list(dict.fromkeys(name for name, entry in entries if entry.status != "absent"))
 
     def summaries(self) -> dict[str, Summary]:
-        """The ratios of each category apart."""
+        """Returns a summary of the speed ratios for each category."""
         found = {}
         for category in dict.fromkeys(cell.category for cell in self.cells):
             cells = [cell for cell in self.cells if cell.category == category]
@@ -133,13 +137,13 @@ class Report:
         return self._over_twin(cell, dtype="bf16") if cell.problem.dtype == "fp8" else None
 
     def _over_twin(self, cell: Cell, **changes: Any) -> float | None:
-        """flashgen's speed over its own on the problem with these changes, if that was timed too."""
+        """Returns flashgen's speed divided by its speed on the problem with these changes, if both were timed."""
         times = {other.problem: other.entries[FLASHGEN].time_ms for other in self.cells}
         own, twin = cell.entries[FLASHGEN].time_ms, times.get(dataclasses.replace(cell.problem, **changes))
         return twin / own if own and twin else None
 
     def targets(self) -> list[Target]:
-        """Those that some cell has a figure for."""
+        """Returns the targets for which at least one cell has a result."""
         decoding = [cell for cell in self.cells if cell.problem.kvcache and not cell.problem.window]
         long = [cell for cell in decoding if cell.problem.seqlen_k >= LONG_CONTEXT]
         prefill = [cell for cell in self.cells if not (cell.problem.kvcache or cell.problem.backward)]
@@ -190,5 +194,5 @@ def cell_from_json(fields: dict[str, Any]) -> Cell:
 
 
 def _known(kind: Any, fields: dict[str, Any]) -> Any:
-    """Without the figures that are derived."""
+    """Builds a dataclass from JSON fields, and ignores the derived ones."""
     return kind(**{known.name: fields[known.name] for known in dataclasses.fields(kind)})

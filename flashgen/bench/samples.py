@@ -1,4 +1,4 @@
-"""The rows of an output that are compared with float64. The exact values are worked out once for all contestants."""
+"""Compares sampled output rows with the float64 reference, which is computed once for all candidates."""
 
 from collections.abc import Mapping
 
@@ -9,24 +9,24 @@ from flashgen.checking.workload import Workload
 from flashgen.kernels import Variant
 
 ROWS = 8
-LATENT_O = "latent o"  # in place of "o", from a contestant whose V is the first columns of K
+LATENT_O = "latent o"  # replaces "o" for a candidate whose V is the first columns of K
 
 
 class Samples:
-    """There is no LSE here, because most peers give none. The workload samples gradients itself."""
+    """Checks sampled rows of O, but not the LSE, which most peers do not return. The workload checks gradients."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload, problem = workload, workload.compact.problem
-        first = max(-problem.diagonal - problem.reach[1], 0)  # no row before it sees a key
+        first = max(-problem.diagonal - problem.reach[1], 0)  # earlier rows attend to no key
         self._rows = np.unique(np.linspace(first, problem.seqlen_q - 1, ROWS).astype(np.int64))
-        # The first and the last head would not show query heads that are dealt out to KV heads in turn.
+        # The first and last heads alone would not catch query heads that are mapped to KV heads round-robin.
         self._heads = {(0, 0), (problem.batch // 2, min(1, problem.heads - 1)), (problem.batch - 1, problem.heads - 1)}
         self._exact = {} if problem.backward else {"o": self._expected("o")}
 
     def error_ratio(self, outputs: Mapping[str, int], variant: Variant | None = None) -> float:
-        """The worst ratio of error to tolerance in the compact outputs at these addresses.
+        """Returns the worst ratio of error to tolerance in the contiguous outputs at these addresses.
 
-        Gradients with no variant are a peer's, which come from its own O and LSE.
+        With no variant, the gradients are a peer's, computed from its own O and LSE.
         """
         if self._workload.compact.problem.backward:
             return self._workload.gradient_error(outputs, variant)
@@ -35,7 +35,7 @@ class Samples:
             self._exact[name] = self._expected(name)
         for (batch, head), exact in self._exact[name].items():
             ratios = exact.error_ratios(self._workload.output_rows(address, batch, head, self._rows), exact.lse)
-            # Libraries differ on a row that sees no key, and only such a row has no tolerance.
+            # Libraries differ on a fully masked row, so it is skipped. Only such a row has a tolerance of zero.
             worst = max(worst, float(ratios.max(initial=0, where=exact.out_tolerance.any(axis=1))))
         return worst
 

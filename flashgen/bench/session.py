@@ -1,4 +1,4 @@
-"""The parent's side of a benchmark. Contestants run in a worker, so a crash or a hang costs only their own entry."""
+"""Drives a benchmark. Candidates run in a worker process, so a crash or a hang loses only their own entry."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -14,15 +14,16 @@ from flashgen.problem import Problem
 from flashgen.runtime.selection import first_to_pass
 from flashgen.tuning import timer
 
-PEER_SECONDS = 300.0  # to import PyTorch from a network disk, or to compile
-MAX_CRASHES = 3  # each costs a new process, or the whole deadline
+PEER_SECONDS = 300.0  # allows for importing PyTorch from a network disk, or for compiling
+MAX_CRASHES = 3  # each crash costs a new process, and each hang costs the whole timeout
 _CRASH = KernelError, DeviceError  # a peer can also end the process, or leave the driver with an error
 
 
 class Session:
-    """`report` grows by one cell for each problem measured. `versions` are this machine's, and gain the peers'.
+    """Measures problems one at a time, and adds a cell to `report` for each.
 
-    It starts a worker of its own, unless it is given one that has warmed the GPU up already.
+    The peers' versions are added to `versions` as they load. The session starts its own worker, unless it is given one
+    that has already warmed up the GPU.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class Session:
         return Entry("crashed", str(error))
 
     def _race(self, contest: jobs.Contest, entries: dict[str, Entry]) -> timer.Race | None:
-        """Gives the entries their times. If the race crashes, each runs alone to show which did it."""
+        """Adds times to the entries. If timing them together crashes, each runs alone to find the cause."""
 
         def run(names: list[str]) -> tuple[dict[str, Entry], timer.Race]:
             return self._worker.run(self._seconds(contest, len(set(names) - {FLASHGEN})), jobs.race, contest, names)

@@ -1,4 +1,4 @@
-"""Named sets of problems. Each maps a problem to the model that it comes from, or to "" for none."""
+"""The benchmark suites. Each maps its problems to the model that they come from, or to "" for none."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ VIDEO_HEADS = {72: 16, 128: 12}  # by head dim
 PROMPT_TOKENS = 512
 MEMORY_SHARE = 0.4  # for Q, K, V, O and any gradients; the peers' outputs, masks and workspaces need the rest
 
-# Query heads, KV heads and head dim, and what else all layers of that name have.
+# Each model has its query heads, KV heads and head dim, and the other fields that all its layers share.
 _LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "Llama 3 8B": (32, 8, 128, {}),
     "Llama 3.1 70B": (64, 8, 128, {}),
@@ -36,7 +36,7 @@ _LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
 
 class Suite(NamedTuple):
     problems: dict[Problem, str]
-    left_out: dict[Problem, str]  # with why this GPU cannot run each
+    left_out: dict[Problem, str]  # the reason why this GPU cannot run each problem
 
 
 def _half(gpu: Gpu) -> str:
@@ -49,7 +49,7 @@ def standard_problem(gpu: Gpu, head_dim: int, causal: bool, length: int = MIDDLE
 
 
 def _standard(gpu: Gpu) -> dict[Problem, str]:
-    """The shapes that flash attention's papers report, and some that libraries serve less well."""
+    """Returns the shapes that the FlashAttention papers report, and some that libraries handle less well."""
     masks = False, True
     problems = [
         *(standard_problem(gpu, dim, causal, length) for dim in HEAD_DIMS for causal in masks for length in LENGTHS),
@@ -66,7 +66,10 @@ def _layer(gpu: Gpu, model: str, **fields: Any) -> tuple[Problem, str]:
 
 
 def _decode(gpu: Gpu) -> dict[Problem, str]:
-    """Long contexts come first, for a run that is cut short. flash-attn 2 takes pages of 256, and no smaller."""
+    """Returns the decoding problems, with long contexts first in case the run is cut short.
+
+    Most use pages of 256, the smallest that flash-attn 2 supports.
+    """
 
     def step(model: str, batch: int, context: int, **fields: Any) -> tuple[Problem, str]:
         return _layer(gpu, model, **{"seqlen_q": 1} | fields, batch=batch, seqlen_k=context, kvcache=True)
@@ -75,7 +78,7 @@ def _decode(gpu: Gpu) -> dict[Problem, str]:
         *(step("Llama 3 8B", 8, 32768, page_size=page_size) for page_size in (None, 16, 256)),
         step("Llama 3 8B", 1, 131072),
         step("Llama 3.1 70B", 32, 32768, page_size=256),
-        step("DeepSeek V3 latent", 16, 32768, page_size=64, heads=16),  # one GPU's share among eight
+        step("DeepSeek V3 latent", 16, 32768, page_size=64, heads=16),  # one GPU's heads under 8-way tensor parallelism
         step("DeepSeek V3 latent", 64, 4096, page_size=64),
         *(step("Llama 3 8B", 64, 1024, page_size=page_size) for page_size in (None, 16)),
         step("Llama 3 8B", 1, 1024),
@@ -88,7 +91,7 @@ def _decode(gpu: Gpu) -> dict[Problem, str]:
 
 
 def _models(gpu: Gpu) -> dict[Problem, str]:
-    """A problem with a mask or in FP8 follows its twin, so that the two are timed at much the same clock."""
+    """Returns the models' prefill problems. A masked or FP8 one follows its baseline, so both see a similar clock."""
 
     def prefill(model: str, length: int = 8192, **fields: Any) -> tuple[Problem, str]:
         return _layer(gpu, model, batch=TOKENS // length, seqlen_q=length, **fields)
@@ -114,7 +117,7 @@ def _models(gpu: Gpu) -> dict[Problem, str]:
 
 
 def _video(gpu: Gpu) -> dict[Problem, str]:
-    """A diffusion transformer attends to all its tokens and to a prompt. The cheapest problems come first."""
+    """Returns a diffusion transformer's self-attention and cross-attention problems, cheapest first."""
     problems = (
         Problem(heads=heads, seqlen_q=length, seqlen_k=keys, head_dim=dim, dtype=_half(gpu), backward=backward)
         for length in VIDEO_LENGTHS
@@ -137,7 +140,7 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
 
 
 def _backward(problems: dict[Problem, str]) -> dict[Problem, str]:
-    """The backward passes of those that have one."""
+    """Returns the backward problem of each problem that has one."""
     found = {}
     for problem, model in problems.items():
         with contextlib.suppress(ArgumentError):

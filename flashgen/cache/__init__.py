@@ -1,4 +1,4 @@
-"""What flashgen keeps on disk: winners, binaries, the gate's verdicts and the logs of searches."""
+"""The on-disk cache of winners, binaries, correctness check results and trial logs."""
 
 from flashgen.cache.store import Cache
 from flashgen.cache.trials import Trial, TrialLog

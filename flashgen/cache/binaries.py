@@ -1,4 +1,4 @@
-"""Compiled kernels on disk: NAME.cubin, NAME.cu and NAME.ptx, and a NAME.meta that vouches for the three."""
+"""Stores compiled kernels as NAME.cubin, NAME.cu and NAME.ptx, with their checksums in NAME.meta."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from flashgen.cache import files
 from flashgen.compiler import Binary
 from flashgen.reading import parse_json
 
-SUFFIXES = "cubin", "cu", "ptx", "meta"  # in the order of publishing
+SUFFIXES = "cubin", "cu", "ptx", "meta"  # in the order in which they are written
 
 
 def checksum(data: bytes) -> str:
@@ -18,7 +18,7 @@ def checksum(data: bytes) -> str:
 
 
 def store(root: Path, name: str, binary: Binary, target: str, config: Mapping[str, object] | None) -> None:
-    """Publish a binary. The .meta goes last, so a reader that finds it finds the rest."""
+    """Writes a binary's files. The .meta is written last, so a reader that finds it finds the rest."""
     parts = {"cubin": binary.cubin, "cu": binary.source.encode(), "ptx": binary.ptx.encode()}
     meta = {
         "key": binary.key,
@@ -33,20 +33,20 @@ def store(root: Path, name: str, binary: Binary, target: str, config: Mapping[st
 
 
 def read(root: Path, name: str) -> dict[str, bytes]:
-    """Those of a binary's files that can be read, by suffix. The .meta is read first, because it is written last."""
+    """Returns a binary's readable files by suffix. The .meta is read first, because it is written last."""
     found = {suffix: files.read(root / "kernels" / f"{name}.{suffix}") for suffix in reversed(SUFFIXES)}
     return {suffix: data for suffix in SUFFIXES if (data := found[suffix]) is not None}
 
 
 def vouched(parts: Mapping[str, bytes]) -> dict[str, Any] | None:
-    """The .meta of a binary's files, if they are all there and have its checksums."""
+    """Returns the parsed .meta if all of a binary's files are present and match its checksums."""
     meta = _parse(parts["meta"]) if len(parts) == len(SUFFIXES) else None
     sums = {suffix: checksum(data) for suffix, data in parts.items() if suffix != "meta"}
     return meta if meta and meta["sha256"] == sums else None
 
 
 def load(root: Path, name: str) -> Binary | None:
-    """The binary, if it is all there. One that fails its checksums is a miss and a warning."""
+    """Returns the binary, or None if a file is missing. A checksum mismatch also returns None, with a warning."""
     parts = read(root, name)
     if len(parts) < len(SUFFIXES):
         return None
@@ -59,7 +59,7 @@ def load(root: Path, name: str) -> Binary | None:
 
 
 def catalogue(root: Path, target: str) -> Iterator[tuple[str, dict[str, object] | None, str]]:
-    """The name, the config and the source's checksum of each binary for a target."""
+    """Yields the name, the config and the source's checksum of each binary for a target."""
     for name, meta in metas(root):
         if meta["target"] == target:
             yield name, meta["config"], meta["sha256"].get("cu", "")

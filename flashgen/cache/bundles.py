@@ -1,4 +1,4 @@
-"""A cache in one zip file: its files under their own names, and a manifest of their checksums."""
+"""Exports and imports a bundle: a zip file of a cache's files and a manifest of their checksums."""
 
 import collections
 import contextlib
@@ -28,19 +28,19 @@ MANIFEST = "flashgen-bundle.json"
 MAX_BYTES = 2 * GIB
 MAX_FILES = 200_000
 
-# What zipfile raises for a file that is cut short or garbled.
+# zipfile raises these for a truncated or corrupt file.
 _UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError
 
-# What a file manager leaves in a folder that it has shown or zipped.
+# File managers leave these in a folder that they have shown or zipped.
 _LITTER = re.compile(r"(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\.ini)$")
 
 
 class _Refused(Exception):
-    """Why a bundle is not imported."""
+    """The bundle cannot be imported, for the reason in the message."""
 
 
 def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, int]:
-    """Write the cache's files, or one GPU model's, and count them by part. A failure leaves `path` as it was."""
+    """Writes the cache's files, or one GPU model's, and returns their counts by part. A failure leaves `path` alone."""
     sums: dict[str, str] = {}
     try:
         if path.exists() and not (path.is_file() and _is_replaceable(path)):
@@ -63,7 +63,7 @@ def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, i
 
 
 def _is_replaceable(path: Path) -> bool:
-    """An earlier bundle, one that was cut short, or an empty file."""
+    """Returns whether the file is an earlier bundle, a truncated one, or empty."""
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith(MANIFEST) for name in archive.namelist())
@@ -79,12 +79,12 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
 
 
 def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
-    # The records are read before the kernels, so each one's cubin is there, even beside a running search.
+    # The records are read before the kernels, so each record's cubin exists even while a search is running.
     records = [winner for path in layout.paths(root, "winners", gpu) if (winner := winners.load(path))]
     for winner in {winners.record_path(root, winner): winner for winner in records}.values():
         yield winners.record_path(Path(), winner).as_posix(), winners.encode(winner)
 
-    # A kernel that ships with this installation is not copied into the cache, and another may lack it.
+    # Shipped kernels are not in the cache folder, but are included because another installation may lack them.
     cubins, targets = {winner.cubin_sha256 for winner in records}, {winner.gpu.target for winner in records}
     places = {
         name: resources.TUNED
@@ -107,7 +107,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
 def import_bundle(
     root: Path, path: Path, gpu: Gpu | None = None, *, max_bytes: int = MAX_BYTES, replace: bool = False
 ) -> Tally:
-    """Merge a bundle into the cache. All of it is unpacked elsewhere and checked before the cache is touched."""
+    """Merges a bundle into the cache, after unpacking and checking all of it in a temporary folder."""
     try:
         if not (path.is_file() or path.is_dir()) and path.exists():
             raise ArgumentError(f"{path} is a pipe or a device, and a zip file is read from its end: save it first")
@@ -134,7 +134,7 @@ def _temporary_folder() -> Iterator[Path]:
     try:
         yield Path(folder)
         shutil.rmtree(folder, ignore_errors=True)
-    except BaseException:  # this takes in an interrupt of the removal above, which is slow for a large bundle
+    except BaseException:  # this also covers an interrupt during the removal above, which is slow for a large bundle
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
@@ -153,7 +153,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
 
     def read(name: str) -> bytes:
         nonlocal left
-        with archive.open(entries[name]) as member:  # the sizes that an archive states are not believed
+        with archive.open(entries[name]) as member:  # the sizes that an archive declares are not trusted
             data = member.read(min(left, MAX_FILE_BYTES) + 1)
         left -= len(data)
         if left < 0:
@@ -179,7 +179,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
 
 
 def _without_top_folder(entries: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
-    """A bundle that was unpacked and zipped again has one around all its files."""
+    """Strips the folder that encloses all files of a bundle that was unpacked and zipped again."""
     top = next((name.removesuffix(MANIFEST) for name in entries if name.endswith(f"/{MANIFEST}")), "")
     if all(name.startswith(top) for name in entries):
         return {name.removeprefix(top): entry for name, entry in entries.items()}
@@ -187,7 +187,7 @@ def _without_top_folder(entries: dict[str, zipfile.ZipInfo]) -> dict[str, zipfil
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The plain files, without the folders and the litter that other zip programs add."""
+    """Returns the regular files, without the folders and the metadata files that other zip programs add."""
     if len(archive.infolist()) > MAX_FILES:
         raise _Refused(f"holds more than {MAX_FILES} files: export one GPU model at a time, with --device")
     entries, seen = {}, set()
@@ -204,7 +204,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
             raise _Refused(f"holds {shown(name)} as a link or a device, and not as a file: do not trust it")
         if name.lower() in seen:
             raise _Refused(f"holds {shown(name)} twice: do not trust it")
-        # The other methods' decoders take no limit on what they produce.
+        # The decoders of the other compression methods cannot limit the size of their output.
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
             raise _Refused(
                 f"holds {shown(name)} encrypted, or compressed by a method other than deflate: export it again"
@@ -236,6 +236,6 @@ def _require_whole(folder: Path) -> None:
             winner = winners.parse(path.read_bytes())
         except winners.NewerFormat:
             continue
-        # Under another's name, an estimate could take a measurement's place.
+        # Under the wrong file name, an estimate could replace a measurement.
         if winner is None or winners.record_path(folder, winner) != path:
             raise _damaged(f"{path.relative_to(folder).as_posix()} is not the record that its name says")

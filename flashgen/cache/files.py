@@ -1,4 +1,4 @@
-"""Reading and writing single files so that no reader sees half of one, and no failure stops a computation."""
+"""Reads and writes single files, so that no reader sees a partial one and no I/O error stops a computation."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def warn(message: str) -> None:
 
 
 def warn_unwritable(root: Path, error: OSError) -> None:
-    """Say once for each cache that it cannot be written."""
+    """Warns, once for each cache, that it cannot be written."""
     if root not in _unwritable:
         _unwritable.add(root)
         warn(
@@ -31,7 +31,7 @@ def warn_unwritable(root: Path, error: OSError) -> None:
 
 
 def read(path: Path) -> bytes | None:
-    """None for what is missing, unreadable, too large, or a pipe or a device, which might never end."""
+    """Returns the contents, or None if the path is missing, unreadable, too large or not a regular file."""
     try:
         return reading.read_bytes(path, MAX_FILE_BYTES) if path.is_file() else None
     except reading.PastLimit as error:
@@ -42,7 +42,7 @@ def read(path: Path) -> bytes | None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The object that a file holds, or None if it is missing or damaged. One past a limit is also a warning."""
+    """Returns the file's JSON object, or None if it is missing or damaged. Exceeding a limit also gives a warning."""
     try:
         fields = reading.parse_json(read(path) or b"")
     except ValueError as error:
@@ -65,7 +65,7 @@ def listing(folder: Path, pattern: str) -> list[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the path by atomic rename once it is whole. Racing writers leave one whole copy."""
+    """Opens a temporary file, and renames it atomically to `path` once written. Racing writers leave one whole copy."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -79,7 +79,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def publish(root: Path, path: Path, data: bytes) -> bool:
-    """Write a file of the cache at `root`, and say whether the disk took it."""
+    """Writes a file of the cache at `root` atomically, and returns whether that succeeded."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -7,7 +7,7 @@ from pathlib import Path
 from flashgen.cache import files
 from flashgen.gpus import Gpu
 
-CHECK_DIGITS = 24  # of a cubin's checksum, in the name of its verdict
+CHECK_DIGITS = 24  # how many digits of a cubin's checksum name its check result
 
 _MODEL = r"[a-z0-9-]*-sm\d+-\d+"
 _SIZED_CLASS = r"[a-z0-9-]+_[a-z0-9-]+"
@@ -23,13 +23,13 @@ _TEMPORARY = r"\.[0-9a-f]{32}\.tmp"
 
 
 def part_of(name: str) -> str | None:
-    """The top folder of a path within the cache, if the path names a file of its own."""
+    """Returns the top folder of a path within the cache, or None if the path is not one of the cache's own files."""
     part = name.partition("/")[0]
     return part if part in _FILES and _matches(part, _FILES[part], name) else None
 
 
 def is_for(name: str, gpu: Gpu | None) -> bool:
-    """Whether one of the cache's files concerns a GPU model. With no model, all do."""
+    """Returns whether one of the cache's files belongs to a GPU model. With no model, all do."""
     if gpu is None:
         return True
     return name.split("-")[-2] == gpu.target if part_of(name) == "kernels" else name.split("/")[1] == gpu.model
@@ -40,12 +40,12 @@ def paths(root: Path, part: str, gpu: Gpu | None = None) -> list[Path]:
 
 
 def kernel_names(root: Path, gpu: Gpu | None = None) -> list[str]:
-    """Of the binaries that have at least one file."""
+    """Returns the names of the binaries that have at least one file."""
     return list(dict.fromkeys(path.stem for path in paths(root, "kernels", gpu)))
 
 
 def temporaries(root: Path) -> list[Path]:
-    """The files that are being written, and those that a killed writer left."""
+    """Returns the files that are being written, and those that a killed writer left."""
     return [root / name for part in _FOLDERS for name in _names(root, part, _TEMPORARY)]
 
 

@@ -1,4 +1,4 @@
-"""Adding one cache's files to another, by the cache's rules."""
+"""Merges one cache's files into another."""
 
 import collections
 import contextlib
@@ -13,17 +13,20 @@ from flashgen.errors import CacheError
 from flashgen.gpus import Gpu
 from flashgen.reading import parse_json
 
-# "kept" is for one that differs, and "present" for one that the cache had already.
+# "kept" means that the cache's own, different item stays. "present" means that the cache already had the item.
 Fate = Literal["added", "replaced", "present", "kept", "skipped"]
 Tally = dict[str, collections.Counter[Fate]]
 
 
 def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> Tally:
-    """What became of each part's items. The records go last, so one that is cut short leaves none without its cubin."""
+    """Merges the files, and returns counts of the outcomes for each part.
+
+    The records go last, so an interrupted merge leaves no record without its cubin.
+    """
     merger = _Merger(source, root, replace)
-    with contextlib.suppress(OSError):  # the lock is the folder's; the first write reports a failure
+    with contextlib.suppress(OSError):  # the lock needs the folder; the first write reports any failure
         root.mkdir(parents=True, exist_ok=True)
-    with Cache(root).locked():  # until its record is there, pruning takes a kernel for unused
+    with Cache(root).locked():  # pruning would take a kernel for unused until its record is written
         return {
             "kernels": collections.Counter(map(merger.kernel, layout.kernel_names(source, gpu))),
             "checks": collections.Counter(map(merger.check, layout.paths(source, "checks", gpu))),
@@ -51,7 +54,8 @@ class _Merger:
         return self._copy(path)
 
     def log(self, path: Path) -> Fate:
-        """A config's last line counts, so theirs are added only for the configs that ours has not tried."""
+        """Appends only the trials of configs that our log lacks, because a config's last line is the one that counts.
+        """
         log = TrialLog(self._root, self._place(path))
         tried = set(map(_subject, log.read()))
         new = [trial for trial in TrialLog(self._source, path).read() if _subject(trial) not in tried]
@@ -61,7 +65,7 @@ class _Merger:
         return "added"
 
     def record(self, path: Path) -> Fate:
-        """An estimate and a measurement have different names, so they never meet here."""
+        """Merges a winner's record. Estimates and measurements have different file names, so they never conflict."""
         place = self._place(path)
         try:
             theirs, ours = winners.parse(path.read_bytes()), winners.parse(files.read(place) or b"")
@@ -70,7 +74,7 @@ class _Merger:
             return "skipped"
         if theirs == ours:
             return "present"
-        # Times from two GPUs, or of two sizes in one bucket, do not compare. The longer search is the better bet.
+        # Times from two GPUs, or of two sizes in one bucket, are not comparable, so the longer search is preferred.
         if theirs and ours and theirs.trials <= ours.trials and not self._replace:
             return "kept"
         return self._copy(path)
@@ -92,7 +96,7 @@ class _Merger:
 
 
 def _weight(verdict: bytes) -> tuple[int, bool, bool]:
-    """A later gate's word counts first, then a failure, then the whole gate over its short form."""
+    """Returns a check result's priority: a newer check version first, then a failure, then the full check."""
     try:
         fields = parse_json(verdict)
         return int(fields["gate"]), not fields["passed"], fields["level"] == "full"

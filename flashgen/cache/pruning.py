@@ -1,4 +1,4 @@
-"""Which of the cache's files can go, and why."""
+"""Finds the cache's files that can be removed, each with the reason."""
 
 import contextlib
 import time
@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 from flashgen.cache import binaries, files, layout, winners
 from flashgen.gpus import Gpu
 
-SETTLED_SECONDS = 3600  # a younger file may belong to a writer that is still at work
+SETTLED_SECONDS = 3600  # a newer file may belong to a writer that is still running
 
-# Only "debris" is of no use to any process.
+# The reasons appear in --json output. "debris" means incomplete or corrupt files, which no process can use.
 Reason = Literal["debris", "kernels", "trials", "estimates"]
 
 
@@ -22,17 +22,17 @@ class Spare(NamedTuple):
 
 
 def debris(root: Path, gpu: Gpu | None) -> list[Spare]:
-    """Half-written files, and kernels that lack a file or fail their checksums."""
+    """Returns the half-written files, and the kernels that lack a file or fail their checksums."""
     groups = [[path] for path in layout.temporaries(root)]
     for name in layout.kernel_names(root, gpu):
         parts, paths = binaries.read(root, name), _kernel_files(root, name)
-        if len(parts) == len(paths) and not binaries.vouched(parts):  # a file that we may not read may be sound
+        if len(parts) == len(paths) and not binaries.vouched(parts):  # an unreadable file may be intact
             groups.append(paths)
     return _spares((path for group in groups if _settled(group) for path in group), "debris")
 
 
 def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> list[Spare]:
-    """The kernels whose source and target are not `needed`, with their passes. A failure is never forgotten."""
+    """Returns the kernels whose source and target are not `needed`, and their passed checks. Failed checks are kept."""
     wanted = {(binaries.checksum(source.encode()), target) for source, target in needed}
     paths, gone, kept = [], set(), set()
     for name in layout.kernel_names(root, gpu):
@@ -53,13 +53,13 @@ def trial_logs(root: Path, gpu: Gpu | None) -> list[Spare]:
 
 
 def estimates(root: Path, gpu: Gpu | None) -> list[Spare]:
-    """By what a record says, and not by its name. One that is damaged or from a newer flashgen stays."""
+    """Returns the records whose contents say that they are estimates. Damaged and newer-format records are kept."""
     records = ((path, winners.load(path)) for path in layout.paths(root, "winners", gpu))
     return _spares((path for path, winner in records if winner and winner.origin == "estimated"), "estimates")
 
 
 def _kernel_files(root: Path, name: str) -> list[Path]:
-    """The .meta first: once it is gone, readers see no kernel."""
+    """Returns a kernel's files with the .meta first, because readers see no kernel once that is removed."""
     paths = (root / "kernels" / f"{name}.{suffix}" for suffix in reversed(binaries.SUFFIXES))
     return [path for path in paths if path.exists()]
 
@@ -76,7 +76,7 @@ def _is_pass(path: Path) -> bool:
 
 
 def _spares(paths: Iterable[Path], reason: Reason) -> list[Spare]:
-    """The cache makes no links, so a link is someone else's."""
+    """Returns the paths with their sizes. Symbolic links are skipped, because the cache never makes one."""
     found = []
     for path in paths:
         with contextlib.suppress(OSError):

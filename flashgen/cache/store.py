@@ -1,4 +1,4 @@
-"""The cache: a folder that flashgen writes, in front of the read-only one that ships with the package."""
+"""The cache is a writable folder, searched before the read-only one that ships with the package."""
 
 import contextlib
 import json
@@ -30,10 +30,10 @@ class Buildable(Protocol):
 
 
 class Cache:
-    """Readers take no lock. Damage is a miss and a warning, and so is a folder that cannot be written."""
+    """Reads and writes a cache folder. Readers take no lock, and damage or a failed write only gives a warning."""
 
-    generation: ClassVar[int] = 0  # counts the winners that this process has stored, for those who remember look-ups
-    _unsaved: ClassVar[dict[Path, Winner]] = {}  # winners that no disk would take still serve this process
+    generation: ClassVar[int] = 0  # counts this process's stored winners, to invalidate memoized lookups
+    _unsaved: ClassVar[dict[Path, Winner]] = {}  # winners that could not be written still serve this process
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, strict: bool | None = None) -> None:
         if path is not None and not isinstance(path, str | os.PathLike):
@@ -44,7 +44,7 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps pruning apart from the writing of a winner and its kernel, where the file system has locks."""
+        """Keeps pruning from running while a winner and its kernel are written, if the file system has locks."""
         with contextlib.ExitStack() as held:
             with contextlib.suppress(ImportError, OSError):
                 import fcntl
@@ -58,7 +58,7 @@ class Cache:
     # Binaries
 
     def build(self, source: str, target: str, name: str, config: Mapping[str, object] | None = None) -> Binary:
-        """The binary of a source: from disk, or else compiled and published."""
+        """Returns the binary of a source from the cache, or compiles and stores it."""
         stem = _stem(name, source, target)
         for root in self._roots:
             binary = binaries.load(root, stem)
@@ -82,18 +82,18 @@ class Cache:
         return self.build(variant.source, variant.gpu.target, str(variant.config["family"]), variant.config)
 
     def would_rebuild(self, path: Path) -> bool:
-        """Whether a file belongs to a kernel of this folder that fails its checksums."""
+        """Returns whether a file belongs to a kernel in this folder that fails its checksums."""
         path = path.resolve()
         inside = path.is_relative_to(self.path) and layout.part_of(path.relative_to(self.path).as_posix()) == "kernels"
         return inside and not binaries.vouched(binaries.read(self.path, path.stem))
 
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
-        """The configs of the attention kernels on disk, of whatever class."""
+        """Yields the configs of all attention kernels on disk for a target."""
         for root in self._roots:
             yield from (config for _, config, _ in binaries.catalogue(root, target) if config)
 
     def built_targets(self) -> set[str]:
-        """The targets that this folder has a binary for."""
+        """Returns the targets for which this folder has a binary."""
         return binaries.targets(self.path)
 
     def _built_by_any_compiler(self, source: str, target: str) -> Binary | None:
@@ -115,21 +115,21 @@ class Cache:
         Cache.generation += 1
 
     def store_with_kernel(self, winner: Winner, binary: Binary) -> None:
-        """Until its record is there, pruning takes a winner's kernel for unused."""
+        """Stores both under the lock, because pruning would take the kernel for unused until its record is written."""
         with self.locked():
             self.store_binary(binary, winner.gpu.target, winner.config["family"], winner.config)
             self.store_winner(winner)
 
     def could_not_store(self, winner: Winner) -> bool:
-        """Whether the disk refused this winner, so that it ends with the process."""
+        """Returns whether writing this winner failed, so that it lasts only as long as the process."""
         return winners.record_path(self.path, winner) in Cache._unsaved
 
     def owns(self, record: Path) -> bool:
-        """Whether a record's path is in this folder, and not the shipped one."""
+        """Returns whether a record's path is in this folder rather than the shipped one."""
         return record.parents[2] == self.path
 
     def winners(self, pattern: str) -> list[tuple[Path, Winner]]:
-        """The records whose "gpu model/file name" matches, each with its path; the user's before the shipped."""
+        """Returns the path and record of each match for a "gpu model/file name" glob, the user's before the shipped."""
         found = [
             (path, winner)
             for path, winner in Cache._unsaved.items()
@@ -158,12 +158,12 @@ class Cache:
         files.publish(self.path, self.path / _check_name(binary, gpu, executor), json.dumps(result).encode())
 
     def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:
-        """What the gate last said of these very bytes on this GPU model."""
+        """Returns the latest correctness check result for this exact cubin on this GPU model."""
         results = (files.read_json(root / _check_name(binary, gpu, executor)) for root in self._roots)
         return next(filter(None, results), None)
 
     def checks(self, gpu: Gpu, executor: str) -> dict[str, dict[str, Any]]:
-        """All that this folder holds for a GPU model, by the first digits of each cubin's checksum."""
+        """Returns this folder's check results for a GPU model, keyed by the first digits of each cubin's checksum."""
         paths = (path for path in layout.paths(self.path, "checks", gpu) if path.suffix == f".{executor}")
         return {path.stem: result for path in paths if (result := files.read_json(path))}
 
@@ -176,7 +176,7 @@ class Cache:
 
 
 def _folder(chosen: str | os.PathLike[str] | None) -> Path:
-    """With no home folder, as under a container's arbitrary user, the result is a path that takes no file."""
+    """Returns the cache's path. With no home folder, as under a container's arbitrary user, it is the null device."""
     try:
         if not chosen:
             import platformdirs

@@ -1,4 +1,4 @@
-"""The log of a search: one JSON line for each finished trial, from which the search resumes."""
+"""The trial log has one JSON line for each finished trial. A search resumes from it."""
 
 import contextlib
 import dataclasses
@@ -18,14 +18,15 @@ Outcome = Literal["ok", "flawed", "not compiled", "failed"]
 
 @dataclass(frozen=True)
 class Trial:
-    """What became of one config. `key` names its binary and its judge, so the trial lapses when either changes."""
+    """Holds the result of one config. `key` identifies its binary and evaluator, so the trial lapses if either changes.
+    """
 
     config: dict[str, Any]
     key: str
     outcome: Outcome
     time_ms: float = math.inf
     reason: str = ""
-    serial: str = ""  # of the very GPU that timed it; empty for an estimate, and in older logs
+    serial: str = ""  # the UUID of the GPU that timed it; empty for an estimate, and in older logs
 
 
 class TrialLog:
@@ -33,7 +34,7 @@ class TrialLog:
         self._root, self.path = root, path
 
     def read(self) -> list[Trial]:
-        """The whole lines, oldest first. A kill can cut the last one short."""
+        """Returns the trials, oldest first. It skips damaged lines, such as a last one that a kill cut short."""
         trials, excess = [], None
         for line in self.lines():
             try:
@@ -52,7 +53,7 @@ class TrialLog:
         return trials
 
     def lines(self) -> Iterator[bytes]:
-        """Those that are not blank. Of one that is too long, only enough is kept to show that it is."""
+        """Yields the lines that are not blank. A line over the size limit is truncated to one byte past the limit."""
         most = reading.MAX_TEXT_BYTES + 1
         with contextlib.suppress(OSError):
             if self.path.is_file():
@@ -64,7 +65,7 @@ class TrialLog:
                         begins = piece.endswith(b"\n")
 
     def append(self, *trials: Trial) -> bool:
-        """Whether the disk took them."""
+        """Appends the trials, and returns whether the write succeeded."""
         lines = b"".join(map(_line, trials))
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +73,7 @@ class TrialLog:
                 file.seek(max(file.tell() - 1, 0))
                 cut_short = file.read(1) not in (b"", b"\n")
                 rest = b"\n" * cut_short + lines
-                while rest:  # one write, so that two searches never mix their lines; after a short one, the next fails
+                while rest:  # a single write keeps two searches' lines apart; after a partial one, the next fails
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Where kernels run: a GPU through the CUDA driver, or the emulator."""
+"""The devices that run kernels: a GPU through the CUDA driver, or the emulator."""
 
 from flashgen.devices.base import Device, Event, Launcher, Timing
 from flashgen.devices.driver import driver_version, gpu_count

@@ -1,4 +1,4 @@
-"""What the rest of flashgen may ask of a device."""
+"""The interface that every device implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,16 +12,16 @@ from flashgen.compiler import Binary
 from flashgen.gpus import Gpu
 from flashgen.launch import Launch
 
-# Queues one launch: called with a stream handle, then one address for each of the launch's buffers.
+# A launcher queues one launch. It takes a stream handle, then one address for each of the launch's buffers.
 Launcher = Callable[..., None]
-# Records in a graph what its argument queues on the stream that it is handed. The result replays that graph on the
-# default stream.
+# A capture function passes a stream to its argument, and records the work queued on it in a CUDA graph. It returns a
+# function that replays the graph on the default stream.
 Capture = Callable[[Callable[[int], None]], Callable[[], None]]
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One timed span: the time of a launch, and the state of the GPU just after (None where it cannot be read)."""
+    """Holds the time per launch, and the GPU's state just afterwards. The clock is None if it cannot be read."""
 
     ms: float
     clock_mhz: int | None = None
@@ -29,14 +29,14 @@ class Timing:
 
 
 class Event(ABC):
-    """The work that a stream held at one moment."""
+    """Marks the work that was queued on a stream at one moment, like a CUDA event."""
 
     @abstractmethod
     def is_done(self) -> bool: ...
 
     @abstractmethod
     def precede(self, stream: int) -> None:
-        """Make whatever is queued on this stream from now on wait for that work."""
+        """Makes all work queued on this stream from now on wait for the event."""
 
 
 class Device(ABC):
@@ -45,60 +45,60 @@ class Device(ABC):
     name: str  # as a user writes it: "cuda:0", "emu:a100"
     gpu: Gpu
     executor: Literal["hardware", "emulator"]  # recorded beside each check
-    has_clock: bool  # whether `stopwatch` works; such a device also runs problems at their full size quickly
+    has_clock: bool  # whether `stopwatch` works; such a device also runs full-size problems quickly
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int = 0) -> int:
-        """The address of new memory, 256-byte aligned and usable in stream order. Raises DeviceMemoryError.
+        """Returns the address of new memory, 256-byte aligned and usable in stream order. Raises DeviceMemoryError.
 
         During graph capture the memory belongs to the graph: free it on the same stream before the capture ends.
         """
 
     @abstractmethod
     def free(self, address: int, stream: int = 0) -> None:
-        """Release memory once the work queued on the stream is done."""
+        """Releases memory once the work queued on the stream is done."""
 
     @abstractmethod
     def upload(self, address: int, data: NDArray[np.generic], stream: int = 0) -> None:
-        """Copy a C-contiguous array to the device. The array may be changed as soon as this returns."""
+        """Copies a C-contiguous array to the device. The array may be changed as soon as this returns."""
 
     @abstractmethod
     def download(self, address: int, into: NDArray[np.generic], stream: int = 0) -> None:
-        """Fill a C-contiguous array from the device, after the stream's work. Raises KernelError if that failed."""
+        """Fills a C-contiguous array from the device, after the stream's work. Raises KernelError if that failed."""
 
     @abstractmethod
     def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
-        """Copy within the device."""
+        """Copies within the device."""
 
     @abstractmethod
     def fill(self, address: int, value: np.generic, count: int, stream: int = 0) -> None:
-        """Write `count` copies of a value of 1, 2 or 4 bytes."""
+        """Writes `count` copies of a value of 1, 2 or 4 bytes."""
 
     @abstractmethod
     def load(self, binary: Binary) -> None:
-        """Load all of the binary's kernels now, so that `bind` has nothing slow left to do."""
+        """Loads all of the binary's kernels now, so that `bind` has nothing slow left to do."""
 
     @abstractmethod
     def bind(self, binary: Binary, launch: Launch) -> Launcher:
-        """Load the binary, unless it is loaded already, and prepare the launch. Any thread may call the result."""
+        """Loads the binary if necessary, and returns a launcher that any thread may call."""
 
     @abstractmethod
     def synchronize(self, stream: int = 0) -> None:
-        """Wait for the stream's work. Raises KernelError if a kernel failed."""
+        """Waits for the stream's work. Raises KernelError if a kernel failed."""
 
     @abstractmethod
     def record(self, stream: int) -> Event:
-        """Mark the work that is on the stream now."""
+        """Records an event on the stream."""
 
     @abstractmethod
     def is_capturing(self, stream: int) -> bool:
-        """Whether the stream is recording a graph, so that nothing may wait for it."""
+        """Returns whether the stream is capturing a graph, in which case it must not be synchronized."""
 
     @abstractmethod
     def stopwatch(
         self, launcher: Launcher, calls: Sequence[Sequence[int]], capture: Capture | None = None
     ) -> Callable[[], Timing]:
-        """A function that runs the launcher once on each set of addresses, with no Python inside the timed span.
+        """Returns a function that times one launch on each set of addresses, with no Python in the timed span.
 
         A launcher that calls a library with its own allocator needs that library's `capture`.
         """

@@ -1,4 +1,4 @@
-"""A GPU's primary context: the one that PyTorch, CuPy and JAX keep their arrays in."""
+"""Wraps a GPU's primary context, which is the one that PyTorch, CuPy and JAX use."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _REMEMBERED_ENCODERS = 64
 
 
 class _ParameterBuffer(threading.local):
-    """A kernel's parameters, and the list of pointers to them that the driver takes.
+    """Holds a kernel's parameters, and the list of pointers to them that the driver takes.
 
     Every parameter but the last is a tensor map, so the same list serves every kernel.
     """
@@ -38,16 +38,16 @@ _parameters = _ParameterBuffer()
 
 
 class Context:
-    """Pushed for each call and popped after it, so any thread may call and its current device stays as it was."""
+    """Pushes the primary context for each call and pops it afterwards, so the calling thread's device is unchanged."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
         self._handle: Any = None
-        # Plans that share a map share its encodings: in decoding, those of Q and O outlast the plan.
+        # Plans that share a tensor map share its encodings. In decoding, those of Q and O outlive the plan.
         self._encoder = functools.lru_cache(maxsize=_REMEMBERED_ENCODERS)(MapEncoder)
 
     def _retained(self) -> Any:
-        """Retained on first use, because in exclusive-process mode a context keeps the checking process off the GPU.
+        """Retains the context on first use, as in exclusive-process mode it would lock out the checking process.
 
         It is never released: the caller's graphs may hold its kernels until the process ends.
         """
@@ -57,8 +57,9 @@ class Context:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        # While any thread captures a graph, the driver refuses calls that a replay would not repeat, such as loading
-        # a module or polling an event, and spoils the capture. No graph needs ours repeated: the relaxed mode says so.
+        # While any thread captures a graph, the driver refuses calls that a replay would not repeat, such as loading a
+        # module or polling an event, and invalidates the capture. The relaxed mode declares that no graph needs these
+        # calls repeated.
         with contextlib.ExitStack() as undo:
             call("cuCtxPushCurrent", self._retained())
             undo.callback(call, "cuCtxPopCurrent")
@@ -71,15 +72,15 @@ class Context:
             return call(function, *arguments)
 
     def destroy_with(self, owner: object, function: str, handle: object) -> None:
-        """Hand a resource back to the driver once its owner is garbage."""
+        """Destroys a driver resource when its owner is garbage-collected."""
         weakref.finalize(owner, self._destroy, function, handle).atexit = False
 
     def _destroy(self, function: str, handle: object) -> None:
-        with contextlib.suppress(FlashgenError):  # after a crash or a fork there is nothing left to hand back
+        with contextlib.suppress(FlashgenError):  # after a crash or a fork, the resource is already gone
             self.call(function, handle)
 
     def launcher(self, function: Any, launch: Launch) -> Launcher:
-        """Every warm call comes through here, so it calls the bindings directly and packs only the addresses."""
+        """Returns the launcher. It is on the hot path, so it calls the bindings directly and packs only addresses."""
         push, pop, launch_kernel = api().cuCtxPushCurrent, api().cuCtxPopCurrent, api().cuLaunchKernel
         context, blocks, threads, shared_bytes = self._retained(), launch.blocks, launch.threads, launch.shared_bytes
         clear, zeroed_words = api().cuMemsetD32Async, -(-launch.zeroed_bytes // 4)

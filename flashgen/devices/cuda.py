@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the CUDA driver."""
+"""Runs kernels on an NVIDIA GPU through the CUDA driver API."""
 
 import re
 import threading
@@ -80,7 +80,7 @@ class CudaDevice(Device):
         self._context = Context(self._handle)
         # Modules stay loaded, because a queued launch or a caller's graph may still need them.
         self._modules: dict[bytes, Any] = {}
-        self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}  # each with the shared bytes it may use
+        self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}  # each with its dynamic shared memory limit
         self._loading = threading.Lock()
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""The CUDA driver: starting it, and turning each status that it returns into an error with a remedy."""
+"""Initializes the CUDA driver, and turns each error status into an exception with a remedy."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ _KERNEL_FAULTS = re.compile(
     "ASSERT|HARDWARE_STACK_ERROR|ILLEGAL_(ADDRESS|INSTRUCTION)|INVALID_(ADDRESS_SPACE|PC)|LAUNCH_(FAILED|TIMEOUT)"
     "|MISALIGNED_ADDRESS|TENSOR_MEMORY_LEAK"
 )
-# What the driver refuses on any healthy machine. The same status from another function says nothing about a kernel.
+# These statuses mean that the driver rejected the kernel itself. The same status from another function does not.
 _KERNEL_REFUSALS = {
     ("cuModuleLoadData", "INVALID_IMAGE"): "the cubin is damaged, so clear the cache",
     ("cuModuleGetFunction", "INVALID_IMAGE"): "the cubin is damaged, so clear the cache",
@@ -65,7 +65,7 @@ def _note_fork() -> None:
 
 
 def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
-    """The error for a status that is not success. Only KernelError and KernelRefusedError blame a kernel."""
+    """Returns the exception for an error status. Only KernelError and KernelRefusedError blame a kernel."""
     name = getattr(status, "name", str(status))
     cause = name.removeprefix("CUDA_ERROR_")
     if _KERNEL_FAULTS.fullmatch(cause):
@@ -83,7 +83,7 @@ def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
 @functools.cache
 @fork_guard()
 def api() -> Any:
-    """The bindings' driver module, with the driver started."""
+    """Initializes the driver and returns the `cuda.bindings.driver` module."""
     from cuda.bindings import driver
 
     try:
@@ -99,7 +99,7 @@ def api() -> Any:
 
 
 def call(function: str, *arguments: object) -> Any:
-    """Call the driver, and return what the function gives besides its status: nothing, a value or a list."""
+    """Calls the driver, and returns the function's results other than its status: nothing, a value or a list."""
     if forked:
         raise DeviceError(FORKED)
     try:
@@ -115,7 +115,8 @@ def call(function: str, *arguments: object) -> Any:
 
 @functools.cache
 def entry_point(function: str, *types: Any) -> Any:
-    """A function in the form that CUDA 12.0 has, to be called through ctypes. The bindings ask for the newest form."""
+    """Returns the CUDA 12.0 version of a driver function, through ctypes. The bindings always use the newest version.
+    """
     address, _ = call("cuGetProcAddress", function.encode(), _OLDEST_CUDA, 0)
     if not address:
         raise DeviceError(f"the NVIDIA driver lacks {function}: install driver 580 or later")
@@ -123,7 +124,7 @@ def entry_point(function: str, *types: Any) -> Any:
 
 
 def read(function: str, result: Any, *handles: Any) -> Any:
-    """`call` for an `entry_point` that takes a place for its result, which is a ctypes object, and then handles."""
+    """Calls an `entry_point` whose arguments are a pointer to `result`, a ctypes object, and then handles."""
     if forked:
         raise DeviceError(FORKED)
     entry = entry_point(function, *[ctypes.c_void_p] * (1 + len(handles)))
@@ -133,13 +134,13 @@ def read(function: str, result: Any, *handles: Any) -> Any:
 
 
 def driver_version() -> tuple[int, int]:
-    """The newest CUDA version that the driver serves."""
+    """Returns the newest CUDA version that the driver supports."""
     version = call("cuDriverGetVersion")
     return version // 1000, version % 1000 // 10
 
 
 def gpu_count() -> int:
-    """How many GPUs this process can use: 0 where there is no working driver."""
+    """Returns how many GPUs this process can use, which is 0 if there is no working driver."""
     try:
         return int(call("cuDeviceGetCount"))
     except FlashgenError:

@@ -24,7 +24,7 @@ class _PastEvent(Event):
 
 
 class EmulatedDevice(Device):
-    """Each call is finished when it returns, so streams mean nothing here. `stats` describes the last launch.
+    """Runs every call synchronously, and ignores streams. `stats` describes the last launch.
 
     Set `seed` to vary the order in which blocks start and warps run, as a GPU does from one run to the next.
     """
@@ -65,7 +65,7 @@ class EmulatedDevice(Device):
         self.upload(address, np.full(count, value))
 
     def load(self, binary: Binary) -> None:
-        # The key is the PTX itself, because a test of the gate may edit it and keep the binary's name.
+        # The key is the PTX itself, because a test of the correctness check may edit it and keep the binary's name.
         if binary.ptx not in self._programs:
             self._programs[binary.ptx] = Program(binary.ptx, source=binary.source)
 

@@ -1,4 +1,4 @@
-"""From a device's name to the one object that stands for it in this process."""
+"""Parses device names, and opens one Device object for each name in a process."""
 
 import contextlib
 import ctypes
@@ -22,12 +22,12 @@ _opening = threading.Lock()
 
 
 def default_device_name() -> str:
-    """The device for calls whose arrays are on no GPU."""
+    """Returns the name of the device for calls whose arrays are on the host."""
     return os.environ.get("FLASHGEN_DEVICE") or "cuda:0"
 
 
 def device_name(device: Any) -> str:
-    """The full name, "cuda:N" or "emu:NAME", for a name, an index, a `torch.device` or a Device. Opens nothing."""
+    """Returns "cuda:N" or "emu:NAME" for a name, an index, a `torch.device` or a Device, without opening it."""
     if isinstance(device, Device):
         return device.name
     device = plain("device", device)
@@ -47,7 +47,7 @@ def names_several(text: str) -> bool:
 
 
 def device_names(text: str) -> list[str]:
-    """The devices of a comma list, where "cuda:all" is every GPU. An emulated model may come more than once."""
+    """Returns the devices of a comma-separated list, where "cuda:all" is every GPU. Emulated models may repeat."""
     names: list[str] = []
     for item in text.split(","):
         if item.strip().lower() != _ALL:
@@ -63,23 +63,23 @@ def device_names(text: str) -> list[str]:
 
 
 def device_serial(device: Device) -> str:
-    """What tells this very GPU from others of its model, in any process or container. An emulated one has none."""
+    """Returns the GPU's UUID, which is the same in every process and container. An emulated GPU's is empty."""
     kind, _, which = device.name.partition(":")
     if kind != "cuda":
         return ""
-    # Bindings 12 call an older form, which gives all MIG instances of a GPU one UUID.
+    # Version 12 of the bindings calls an older function, which gives all MIG instances of a GPU one UUID.
     return bytes(read("cuDeviceGetUuid", ctypes.create_string_buffer(16), call("cuDeviceGet", int(which)))).hex()
 
 
 def match_compiler() -> None:
-    """Settle on the NVRTC whose cubins this machine's driver loads, if there are both. Opening a GPU does the same."""
+    """Selects the NVRTC version whose cubins this machine's driver can load. Opening a GPU does the same."""
     if gpu_count():
         with contextlib.suppress(CompileError):  # the cubins may be for another machine
             require_driver(driver_version()[0])
 
 
 def open_device(device: Any) -> Device:
-    """The device of that name, opened on first use. Takes whatever `device_name` takes."""
+    """Returns the device, and opens it on first use. It accepts whatever `device_name` accepts."""
     if isinstance(device, Device):
         return device
     name = device_name(device)
@@ -90,7 +90,7 @@ def open_device(device: Any) -> Device:
 
 
 def _create(name: str) -> Device:
-    # Imported here, so that a process pays only for the kind of device that it uses.
+    # These are imported here, so that a process loads only the kind of device that it uses.
     kind, _, which = name.partition(":")
     if kind == "emu":
         from flashgen.devices.emulated import EmulatedDevice

@@ -1,12 +1,12 @@
-"""A GPU's clock and throttle state, read through NVML where it is installed. Nothing here changes a setting."""
+"""Reads a GPU's clock and throttle state through NVML, if it is installed. Nothing here changes a setting."""
 
 import ctypes
 import functools
 from typing import Any
 
 _SM_CLOCK = 1
-# Hardware slowdown, thermal limits (software, hardware) and the power brake. The software power cap is left out:
-# it is how many GPUs run any sustained load, and the clock shows its effect.
+# These bits are hardware slowdown, the software and hardware thermal limits, and the power brake. The software power
+# cap is left out, because many GPUs reach it under any sustained load and the clock shows its effect.
 _THROTTLE_REASONS = 0x08 | 0x20 | 0x40 | 0x80
 
 
@@ -25,7 +25,7 @@ def _read(function: str, result: Any, *arguments: object) -> int | None:
 
 
 class Monitor:
-    """Found by PCI address, because NVML ignores CUDA_VISIBLE_DEVICES and numbers the GPUs its own way."""
+    """Monitors one GPU. It is found by PCI address, because NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, pci_address: str) -> None:
         self._handle = _read("nvmlDeviceGetHandleByPciBusId_v2", ctypes.c_void_p(), pci_address.encode())

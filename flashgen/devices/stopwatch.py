@@ -1,4 +1,4 @@
-"""Timing by graph replay. The two events are nodes of the graph, so no host delay can fall between them."""
+"""Times launches by CUDA graph replay. Both events are nodes of the graph, so no host delay falls between them."""
 
 import ctypes
 import functools
@@ -52,10 +52,10 @@ class Stopwatch:
         return functools.partial(context.call, "cuGraphLaunch", executable, 0)
 
     def __call__(self) -> Timing:
-        """Replay on the default stream, after whatever filled the buffers there."""
+        """Replays the graph on the default stream, after any work there that fills the buffers."""
         self._replay()
         with self._context.entered():
             call("cuStreamSynchronize", 0)
-            # Bindings 13 ask for the form of CUDA 12.8.
+            # Version 13 of the bindings would need the CUDA 12.8 version of this function.
             ms = read("cuEventElapsedTime", ctypes.c_float(), self._start, self._end).value
         return Timing(ms / self._launches, self._monitor.clock_mhz(), self._monitor.throttled())

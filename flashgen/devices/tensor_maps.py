@@ -1,4 +1,4 @@
-"""The driver's encoding of tensor maps, which Hopper's copy engine reads."""
+"""Encodes TMA tensor maps through the driver."""
 
 import ctypes
 import functools
@@ -8,24 +8,24 @@ from flashgen.launch import TensorMap
 
 MAP_BYTES = 128
 _ALIGNMENT = 128  # the documents ask for 64, and CUDA 13's header aligns the type to 128
-_REMEMBERED_MAPS = 4096  # about 1.5 MB
+_REMEMBERED_MAPS = 4096  # they take about 1.5 MB
 
 _ENCODE = "cuTensorMapEncodeTiled"
 _ENCODE_TYPES = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
-# Values of cuda.h's enums. A plain copy reads no meaning into the elements, so they are unsigned integers.
+# These are the values of cuda.h's enums. A plain copy does not interpret elements, so they are unsigned integers.
 _DATA_TYPES = {1: 0, 2: 1, 4: 2}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
 def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]:
-    """The enums that the driver takes: the data type, and the interleave, swizzle, L2 promotion and fill."""
+    """Returns the driver's enums for the data type, and for the interleave, swizzle, L2 promotion and fill."""
     swizzle = _SWIZZLES[tensor_map.swizzle]
     return _DATA_TYPES[tensor_map.itemsize], (_NO_INTERLEAVE, swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
 
 
 class MapEncoder:
-    """All of a tensor map but its address."""
+    """Holds every field of a tensor map except its address."""
 
     def __init__(self, tensor_map: TensorMap) -> None:
         _, sizes, strides, box, _ = self._map = tensor_map
@@ -38,7 +38,7 @@ class MapEncoder:
         self._arrays = wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * rank)
 
     def encode(self, address: int) -> bytes:
-        """The context must be current."""
+        """Returns the encoded tensor map for this address. The context must be current."""
         memory, start = aligned_memory(MAP_BYTES)
         status = self._function(ctypes.addressof(memory) + start, *self._head, address, *self._arrays, *self._tail)
         if status:
@@ -47,7 +47,7 @@ class MapEncoder:
 
 
 def aligned_memory(nbytes: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
-    """Host memory, and the offset in it at which a tensor map may start."""
+    """Returns host memory, and the offset in it that is aligned for a tensor map."""
     memory = (ctypes.c_char * (nbytes + _ALIGNMENT))()
     return memory, -ctypes.addressof(memory) % _ALIGNMENT
 

@@ -1,4 +1,4 @@
-"""Whether flashgen works on this machine, and if not, the first thing that goes wrong."""
+"""Checks whether flashgen works on this machine, and finds the first thing that goes wrong."""
 
 from flashgen.doctor.finding import Finding
 from flashgen.doctor.machine import has_no_gpu, survey, versions

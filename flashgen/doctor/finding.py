@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""The result of one of the doctor's checks."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 @dataclass(frozen=True)
 class Finding:
-    """With its seed and source, a probe can be repeated elsewhere."""
+    """Is one line of the doctor's report. With its seed and source, a probe can be repeated elsewhere."""
 
     name: str
     status: Literal["ok", "failed", "warning", "skipped"]
@@ -18,7 +18,7 @@ class Finding:
 
     @classmethod
     def of_ratio(cls, name: str, ratio: float, seed: int, where: str = "") -> Self:
-        """The finding for a comparison. `where` is added if it failed."""
+        """Returns the finding for a comparison. `where` is appended to the detail if it failed."""
         finite = math.isfinite(ratio)
         detail = f"the worst error is {ratio:.3g} times the tolerance" if finite else "a result is not finite"
         if ratio <= 1:

@@ -1,6 +1,7 @@
-"""Each matrix, copy, barrier and atomic instruction form that the templates use, as a tiny kernel.
+"""Tests each MMA, copy, barrier and atomic instruction that the templates use, in a tiny kernel.
 
-The gate trusts the emulator wherever there is no GPU, so a form on which the two disagree explains a wrong kernel.
+Without a GPU the correctness check trusts the emulator, so an instruction on which the GPU and the emulator disagree
+explains a wrong kernel.
 """
 
 import functools
@@ -27,18 +28,18 @@ TOLERANCE = 0.5  # every result is a whole number that even the 14 bits of an FP
 
 @dataclass(frozen=True)
 class Form:
-    """`template` is under templates/probes/. It extends the frame there, and reads this object as `form`."""
+    """Describes one probe. `template` is under templates/probes/, and reads this object as `form`."""
 
     name: str
     template: str
-    inputs: str | None = None  # a precision, for arithmetic with fp32 results; otherwise words are only moved
+    inputs: str | None = None  # the input precision of arithmetic with fp32 results; None if data is only moved
     threads: int = 32
     capabilities: range = range(75, 1000)
-    words: int = 4  # of each thread's result
+    words: int = 4  # 32-bit words in each thread's result
     blocks: int = 1
-    clustered: bool = True  # several blocks are one cluster
-    swizzle: int = 0  # bytes
-    itemsize: int = 2  # of a tensor map
+    clustered: bool = True  # whether the blocks form one cluster
+    swizzle: int = 0  # in bytes
+    itemsize: int = 2  # the element size of the tensor map
 
     @property
     def opcode(self) -> str:
@@ -46,7 +47,7 @@ class Form:
 
     @property
     def tensor_map(self) -> TensorMap | None:
-        """A tensor that ends inside the tile. A tile has 16 rows, each as wide as the swizzle."""
+        """Returns a map of a tensor that ends inside the tile. The tile has 16 rows, each as wide as the swizzle."""
         row, columns = self.swizzle, self.swizzle // self.itemsize
         ragged = columns - 16 // self.itemsize
         box = columns, 16 // self.blocks, 1, 1
@@ -89,7 +90,7 @@ def _swizzled_forms(swizzle: int, precision: str) -> Iterator[Form]:
     yield product(swizzle, "A and B transposed", "wgmma_transposed")
 
 
-# A form comes after those that its probe relies on.
+# Each probe comes after the probes of the instructions that it relies on.
 FORMS = (
     Form("ld.global.nc.v4, st.shared.v4, ld.shared.v4", "vector_copy"),
     Form("bar.warp.sync", "barrier"),
@@ -126,7 +127,7 @@ FORMS = (
 
 
 def compare(device: Device, form: Form, binary: Binary) -> Finding:
-    """The device's result beside the emulator's."""
+    """Runs the probe on the device and on the emulator, and compares the results."""
     actual, emulated = (run(executor, form, binary) for executor in (device, EmulatedDevice("emu", device.gpu)))
     ratios = np.nan_to_num(np.abs(actual - emulated) / TOLERANCE, nan=np.inf, posinf=np.inf)
     first = int((ratios > 1).argmax())

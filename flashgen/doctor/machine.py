@@ -1,4 +1,4 @@
-"""What is installed, and whether the parts fit each other. No kernel runs here."""
+"""Checks what is installed, and whether the versions are compatible. No kernel runs here."""
 
 import contextlib
 import importlib.metadata
@@ -18,7 +18,7 @@ _NO_GPU_SIGNS = ("no NVIDIA driver", "CUDA_ERROR_NO_DEVICE")
 
 
 def has_no_gpu() -> bool:
-    """Whether there is no GPU at all. One behind a broken or old driver is a fault to report."""
+    """Returns whether there is no GPU at all. A GPU behind a broken or old driver is reported as a fault instead."""
     try:
         driver_version()
     except FlashgenError as error:
@@ -38,7 +38,7 @@ def versions() -> dict[str, str]:
 
 
 def survey(device: str, cache: Cache) -> list[Finding]:
-    """The driver comes first, because it decides which NVRTC is loaded."""
+    """Checks the driver, NVRTC, the GPU and the cache. The driver is first, as it decides which NVRTC is loaded."""
     emulated = device.startswith("emu:")
     findings = [_driver(emulated), _nvrtc()]
     if all(finding.status != "failed" for finding in findings):
@@ -74,7 +74,7 @@ def _gpu(name: str) -> Finding:
 
 def _cache(cache: Cache) -> Finding:
     try:
-        # The folder is made on first use, so until then it is the nearest one above it that must take a file.
+        # The folder is made on first use, so until then its nearest existing parent must be writable.
         folder = next(folder for folder in (cache.path, *cache.path.parents) if folder.exists())
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"\0")

@@ -1,6 +1,6 @@
-"""The probes, from the simplest up, so that the first to fail is the nearest to the cause.
+"""Runs the probes from the simplest up, so that the first to fail is the nearest to the cause.
 
-Each runs in the worker under a deadline, and one that fails takes its process with it.
+Each runs in the worker process with a timeout, and the process is replaced after a failure.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ PYTORCH_SECONDS = 300.0  # its first import can take minutes on a network disk
 
 
 def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding]:
-    """Driver calls and each family's two passes; when thorough, the instruction forms and PyTorch too."""
+    """Probes the driver calls and each family's two passes. If `thorough`, it also probes instructions and PyTorch."""
     with Worker(device.name) as worker:
         driver = _attempt(worker, deadline(device), Finding(DRIVER_CALLS, "failed", ""), _driver_calls)
         yield driver
@@ -58,7 +58,7 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
 def _attempt(
     worker: Worker, seconds: float, failure: Finding, job: Callable[..., Finding], *arguments: object
 ) -> Finding:
-    """The job's finding, or `failure` with the reason why there is none."""
+    """Returns the job's finding, or `failure` with the job's error as its detail."""
     try:
         finding = worker.run_retrying(seconds, job, *arguments)
     except FlashgenError as error:
@@ -78,7 +78,7 @@ def _form(worker: Worker, device: Device, form: forms.Form) -> Finding:
 
 
 def _family(worker: Worker, device: Device, problem: Problem, family: str) -> Finding:
-    """Compiled afresh, so that nothing in the cache can be the cause."""
+    """Probes one family. The kernel is compiled afresh, so that nothing in the cache can cause a failure."""
     name = f"{family} family" + (", backward" if problem.backward else "")
     try:
         variant, binary = default_variant(

@@ -1,4 +1,4 @@
-"""Calls from PyTorch, which bring its streams, its allocator and its graphs. These run in the worker."""
+"""Probes calls from PyTorch, with its streams, allocator and CUDA graphs. These run in the worker process."""
 
 import dataclasses
 import importlib
@@ -19,12 +19,13 @@ from flashgen.runtime import load
 PROBLEM = Problem(heads=2, seqlen_q=200, head_dim=64, dtype="fp16", causal=True)
 CASE = Case("peaked", PROBLEM, 1 / math.sqrt(PROBLEM.head_dim))
 
-# Given torch, a call on some tensors, and a function that writes the real inputs to them, gives the call's results.
+# A scenario takes torch, a call on some tensors, and a function that writes their real values. It returns the call's
+# results.
 Scenario = Callable[[Any, Callable[[], Any], Callable[[], None]], Any]
 
 
 def side_stream(torch: Any, call: Callable[[], Any], write_inputs: Callable[[], None]) -> Any:
-    """The inputs arrive late, so a launch on any other stream reads zeros."""
+    """Calls on a side stream whose inputs are written late, so a launch on any other stream reads zeros."""
     with torch.cuda.stream(torch.cuda.Stream()):
         ballast = torch.ones(4096, 4096, device="cuda")
         torch.mm(ballast, ballast)
@@ -33,7 +34,7 @@ def side_stream(torch: Any, call: Callable[[], Any], write_inputs: Callable[[], 
 
 
 def graph_replay(torch: Any, call: Callable[[], Any], write_inputs: Callable[[], None]) -> Any:
-    """The inputs arrive after the capture, so a launch that escaped it leaves a stale result."""
+    """Writes the inputs after the capture, so a launch that was not captured leaves a stale result."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = call()

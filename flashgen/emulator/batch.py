@@ -1,4 +1,5 @@
-"""The state of several blocks that run side by side, each register one vector over all their threads."""
+"""Holds the state of several thread blocks that run side by side. Each register is one vector over all their threads.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -24,7 +25,7 @@ _LANES_LIMIT = 1024
 
 @dataclass
 class Stats:
-    """What a launch did. `bank_conflicts` maps a line of the kernel's body to its extra wavefronts."""
+    """Counts what a launch did. `bank_conflicts` maps a line of the kernel's body to its extra wavefronts."""
 
     instructions: int = 0
     bank_conflicts: Counter[int] = field(default_factory=Counter)
@@ -34,10 +35,10 @@ class Stats:
 
 @dataclass(frozen=True)
 class Setting:
-    """What all the batches of one launch have in common. `shared_bytes` is static and dynamic together.
+    """Holds what all the batches of one launch share.
 
-    `registers` is each thread's count at entry, if known. A `coordinated` kernel needs a `Coordinator`.
-    `random` varies the order in which threads run.
+    `shared_bytes` counts static and dynamic shared memory. `registers` is each thread's count at entry, if known. A
+    `coordinated` kernel needs a `Coordinator`. `random` varies the order in which threads run.
     """
 
     capability: int
@@ -64,10 +65,11 @@ class Setting:
 
 
 class Batch:
-    """A vector in `registers` is contiguous and is never changed in place, so registers may share one.
+    """Holds the registers and memories of some thread blocks. `blocks` lists whole clusters, each in order of rank.
 
-    An instruction computes every lane, and has side effects only for the `active` ones. Whoever narrowed
-    `active` puts back the registers of the others. `blocks` holds whole clusters, each in order of rank.
+    A vector in `registers` is contiguous and is never changed in place, so registers may share one. An instruction
+    computes every lane, and has side effects only for the `active` ones. The code that narrowed `active` restores the
+    registers of the other lanes.
     """
 
     def __init__(self, setting: Setting, blocks: Sequence[int]) -> None:
@@ -86,7 +88,7 @@ class Batch:
         self._at_barriers = 0
         self.turns = Turns(setting.random)
         self.flags = Flags(setting.flags, self.block)
-        self.sums: dict[int, Vector] = {}  # accumulators on their way from one wgmma to the next, by first slot
+        self.sums: dict[int, Vector] = {}  # accumulators passed between chained wgmmas, keyed by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}
         self._lanes: dict[int, Lanes] = {}
@@ -115,7 +117,7 @@ class Batch:
         return lanes
 
     def require_whole_warps(self, among: int) -> None:
-        """Each active warp must be here with all of its lanes that are in `among`."""
+        """Raises unless each active warp is here with all of its lanes that are in `among`."""
         missing = self.active.whole_warps & among & ~self.active.bits
         if missing:
             thread = (missing & -missing).bit_length() - 1
@@ -123,7 +125,7 @@ class Batch:
             raise Hazard("divergence", f"{detail} does not")
 
     def arrive(self, barrier: Hashable) -> None:
-        """Block the active lanes until every live thread of their block has arrived at this barrier."""
+        """Blocks the active lanes until every live thread of their block has arrived at this barrier."""
         self._arrivals[barrier] = self._arrivals.get(barrier, 0) | self.active.bits
         self._at_barriers |= self.active.bits
         self._release()

@@ -1,4 +1,4 @@
-"""A parsed kernel to basic blocks of closures, so that running it looks at no text."""
+"""Decodes a parsed kernel into basic blocks of closures, so that running it involves no text."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,22 +25,22 @@ _JUMPS = _BRANCHES + _EXITS
 
 @dataclass
 class Block:
-    """Straight-line code. Threads then go to `taken` if `condition` holds or there is none, else to `following`."""
+    """Holds straight-line code. Threads go next to `taken` if `condition` is true or absent, else to `following`."""
 
     statements: Sequence[Statement]
     steps: list[Step]
-    outputs: list[int]  # the slots it writes that other blocks, or its own next pass, may read
+    outputs: list[int]  # the slots that it writes and that other blocks, or its own next iteration, may read
     collective: bool
     warpgroup: bool
     blocking: bool
-    poll: Statement | None  # if it has one, threads let all others run before they enter
+    poll: Statement | None  # its polling instruction, if any; threads yield to all others before they enter
     condition: int | None
     taken: int
     following: int
 
 
 class Kernel(NamedTuple):
-    """`blocks` are in the order in which the scheduler prefers them."""
+    """Holds a decoded kernel. `blocks` are in the order in which the scheduler prefers them."""
 
     entry: Entry
     blocks: list[Block]
@@ -104,7 +104,10 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
 
 
 def _yields_at(piece: Sequence[_Use], successor: Sequence[_Use]) -> Statement | None:
-    """A spin yields once a lap, so that all which are let through go on together: at its poll, or else at its sleep."""
+    """Returns the statement at which a spin loop yields: its poll, or else its sleep.
+
+    A loop yields only once per iteration, so that all the threads that it releases continue together.
+    """
     polls = [use.statement for use in piece if use.form and use.form.polls]
     if not any(use.form and use.form.polls for use in successor):
         polls += [use.statement for use in piece if use.form and use.form.sleeps]
@@ -139,7 +142,7 @@ def _use(statement: Statement, entry: Entry, source: Sequence[str]) -> _Use:
 
 
 def _exits(last: Statement, following: int, labels: dict[str, int]) -> tuple[int, int]:
-    """Where threads go when the last statement's predicate is true, and when it is false."""
+    """Returns the successors for a true and for a false predicate on the last statement."""
     if last.opcode not in _JUMPS:
         return following, following
     target = EXIT if last.opcode in _EXITS else labels.get("".join(last.operands))
@@ -151,7 +154,9 @@ def _exits(last: Statement, following: int, labels: dict[str, int]) -> tuple[int
 
 
 def _carried_registers(pieces: Iterable[Sequence[_Use]]) -> set[str]:
-    """Those that some block reads before it writes them, or branches on. The rest never outlive a block."""
+    """Returns the registers that some basic block reads before writing, or branches on. The rest are local to one
+    block.
+    """
     carried: set[str] = set()
     for piece in pieces:
         written: set[str] = set()

@@ -1,4 +1,4 @@
-"""PTX's types as NumPy's."""
+"""Maps PTX's types to NumPy dtypes."""
 
 from typing import Any
 
@@ -27,9 +27,9 @@ INTEGERS = {
 }
 FLOATS = {"f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
 PAIRS = {"f16x2": F16, "bf16x2": BF16, "f32x2": F32}
-# What a register of each type holds. A pair is kept as the bits of both halves.
+# This is the dtype of a register of each type. A packed pair is stored as the bits of both halves.
 TYPES = {"pred": PRED, **INTEGERS, **FLOATS, **{name: UNSIGNED[2 * half.itemsize] for name, half in PAIRS.items()}}
-# An access of each width as one opaque element, so that a single index moves all of it.
+# An access of each width is one opaque element, so that a single index moves all of it.
 UNITS: dict[int, Type] = {**UNSIGNED, 16: np.dtype("V16"), 32: np.dtype("V32")}
 
 POISON = 0xFF  # a run of these bytes is a NaN in every floating-point type

@@ -1,7 +1,7 @@
-"""Flags in global memory, by which blocks put their float adds in order.
+"""Checks the flags in global memory (semaphores) with which blocks order their floating-point atomic adds.
 
-This follows no addresses of adds. It finds a warp that adds after reading the flag of another block that has added,
-where the flag's write was no release or its read no acquire.
+It does not track the addresses of the adds. It reports a warp that adds after reading the flag of another block that
+has added, if the flag's write was not a release or its read was not an acquire.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from flashgen.emulator.lanes import Lanes, to_bits
 
 
 class Ordering(NamedTuple):
-    """What an access or a fence orders across the whole GPU."""
+    """Says whether an access or a fence acquires or releases at GPU scope."""
 
     acquires: bool = False
     releases: bool = False
@@ -27,14 +27,15 @@ class Flag(NamedTuple):
 
 
 class Flags:
-    """`written` is shared by the batches of a launch, and goes by address. `blocks` has each lane's block."""
+    """Tracks the flags. `written` is keyed by address and shared by a launch's batches. `blocks` has each lane's block.
+    """
 
     def __init__(self, written: dict[int, Flag], blocks: Vector) -> None:
         self._written = written
         self._blocks = blocks
         self._adders = 0
         self._fenced = 0  # lanes that have run a fence since their warp last added
-        self._unordered: dict[tuple[Flag, int], int] = {}  # lanes, by the flag that they last read and the line
+        self._unordered: dict[tuple[Flag, int], int] = {}  # lanes, keyed by the flag that they last read and the line
 
     def add(self, lanes: Lanes) -> None:
         self._adders |= lanes.whole_blocks

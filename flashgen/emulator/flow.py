@@ -1,10 +1,10 @@
-"""The order in which to run basic blocks so that threads that part ways meet again."""
+"""Orders the basic blocks so that diverged threads reconverge."""
 
 from collections.abc import Sequence
 
 
 def convergent_order(successors: Sequence[Sequence[int]]) -> list[int]:
-    """The blocks reachable from block 0, each after all that lead to it, and each loop in one piece.
+    """Returns the blocks reachable from block 0, each after its predecessors, with each loop's blocks adjacent.
 
     Running the earliest block that has threads then holds every thread at a join, or at a loop's exit,
     until the rest have caught up. The order of the PTX text does not do that: compilers move rare paths to the end.
@@ -16,7 +16,8 @@ def convergent_order(successors: Sequence[Sequence[int]]) -> list[int]:
         for successor in successors[block]:
             predecessors[successor].append(block)
 
-    headers: dict[int, list[int]] = {block: [] for block in order}  # of the loops around a block, outermost first
+    # each block's enclosing loop headers, outermost first
+    headers: dict[int, list[int]] = {block: [] for block in order}
     for header in order:
         body: set[int] = set()
         pending = [header]

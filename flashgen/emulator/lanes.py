@@ -1,4 +1,5 @@
-"""Sets of threads. A batch lays its blocks end to end, each padded to whole warps, one lane for each thread."""
+"""Represents sets of threads. A batch lays its blocks end to end, each padded to whole warps, with a lane per thread.
+"""
 
 from functools import cached_property
 
@@ -11,12 +12,12 @@ WARPGROUP = 4 * WARP
 
 
 def to_bits(mask: Vector) -> int:
-    """A set as one integer, on which the scheduler's unions and tests cost far less than a NumPy call."""
+    """Returns a mask as one integer, on which the scheduler's unions and tests cost far less than a NumPy call."""
     return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 class Lanes:
-    """One set of lanes in each form that is needed. A batch keeps these, so each form is worked out once."""
+    """Holds a set of lanes as bits, a mask and indices. A batch caches these, so each form is computed once."""
 
     def __init__(self, bits: int, total: int, per_block: int) -> None:
         self.bits = bits
@@ -36,30 +37,31 @@ class Lanes:
 
     @cached_property
     def whole_warps(self) -> int:
-        """Every lane of the warps that have a lane in this set."""
+        """Returns every lane of the warps that have a lane in this set."""
         return to_bits(self.mask.reshape(-1, WARP).any(axis=1).repeat(WARP))
 
     @cached_property
     def warpgroup_leaders(self) -> list[int]:
-        """The first lane of each warpgroup that has a lane in this set."""
+        """Returns the first lane of each warpgroup that has a lane in this set."""
         leaders: list[int] = np.unique(self.index - self.index % self.per_block % WARPGROUP).tolist()
         return leaders
 
     @cached_property
     def whole_warpgroups(self) -> int:
-        """Every lane of those warpgroups. A block's last one may be short."""
+        """Returns every lane of the warpgroups that have a lane in this set. A block's last warpgroup may be partial.
+        """
         sizes = {lane: min(WARPGROUP, self.per_block - lane % self.per_block) for lane in self.warpgroup_leaders}
         return sum((1 << size) - 1 << lane for lane, size in sizes.items())
 
     @cached_property
     def starts_block(self) -> Vector:
-        """For each lane of this set, whether it is the first in its block."""
+        """Returns, for each lane of this set, whether it is the set's first in its block."""
         starts: Vector = np.diff(self.index // self.per_block, prepend=-1) != 0
         return starts
 
     @cached_property
     def whole_blocks(self) -> int:
-        """Every lane of the blocks that have a lane in this set."""
+        """Returns every lane of the blocks that have a lane in this set."""
         return to_bits(self.mask.reshape(-1, self.per_block).any(axis=1).repeat(self.per_block))
 
     @cached_property
@@ -67,11 +69,11 @@ class Lanes:
         return self.whole_warps.bit_count() // WARP
 
     def pick(self, vector: Vector) -> Vector:
-        """The elements of these lanes."""
+        """Returns the vector's elements for these lanes."""
         return vector if self.everyone else vector.take(self.index)
 
     def spread(self, values: Vector) -> Vector:
-        """The inverse of `pick`, with zeros for the other lanes."""
+        """Inverts `pick`, with zeros for the other lanes."""
         if self.everyone:
             return values
         vector = np.zeros(self.total, values.dtype)
@@ -79,5 +81,5 @@ class Lanes:
         return vector
 
     def merge(self, new: Vector, old: Vector) -> Vector:
-        """`new` in these lanes and `old` in the others."""
+        """Returns `new` in these lanes and `old` in the others."""
         return new if new is old else np.where(self.mask, new, old.view(new.dtype))

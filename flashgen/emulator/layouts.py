@@ -1,4 +1,4 @@
-"""Where TMA and `wgmma` find a tile in shared memory. Both move it in chunks of 16 bytes."""
+"""Computes the shared-memory layouts of TMA and `wgmma`. Both move tiles in chunks of 16 bytes."""
 
 import functools
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from flashgen.emulator.sync.ledger import Shape, shape_of
 
 CHUNK = 16
 _DEPTH = 16  # the K of a wgmma on 16-bit inputs, which alone can be transposed
-_SWIZZLES = (0, 128, 64, 32)  # by a descriptor's top two bits
+_SWIZZLES = (0, 128, 64, 32)  # indexed by a descriptor's top two bits
 _FIELD = 0x3FFF
 
 
 class Descriptor(NamedTuple):
-    """In bytes. `leading` and `stride` are the manual's LBO and SBO."""
+    """Holds a wgmma matrix descriptor's fields, in bytes. `leading` and `stride` are the manual's LBO and SBO."""
 
     start: int
     leading: int
@@ -26,7 +26,7 @@ class Descriptor(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """`chunks` count from the start of shared memory: (row, half of K) if K-major, else (k, 8 rows)."""
+    """Locates an operand. `chunks` indexes shared memory, shaped (row, half of K) if K-major, else (k, 8 rows)."""
 
     chunks: Vector
     start: int
@@ -34,13 +34,13 @@ class Operand(NamedTuple):
 
 
 def swizzled(addresses: Vector, swizzle: int) -> Vector:
-    """Bits 7 and up of an address flip as many bits, from 4 up, as it takes to number the chunks of a row."""
+    """Applies the swizzle, which XORs address bits 7 and up into the bits, from 4 up, that number a row's chunks."""
     return addresses ^ addresses >> 3 & swizzle - CHUNK if swizzle else addresses
 
 
 @functools.lru_cache(maxsize=256)
 def box_chunks(nbytes: int, swizzle: int) -> Vector:
-    """Where each chunk of a TMA box goes."""
+    """Returns the shared-memory position of each chunk of a TMA box."""
     return swizzled(np.arange(0, nbytes, CHUNK), swizzle) // CHUNK
 
 
@@ -53,7 +53,7 @@ def read_descriptor(bits: int) -> Descriptor:
 
 @functools.lru_cache(maxsize=4096)
 def matrix_operand(descriptor: int, rows: int, transposed: bool) -> Operand:
-    """A with 64 rows, or the transpose of B with N."""
+    """Returns the layout of A, which has 64 rows, or of the transpose of B, which has N."""
     start, leading, stride, swizzle = read_descriptor(descriptor)
     # With no base offset, a tile starts in the first of the 8 rows over which its swizzle repeats.
     if swizzle and start % (8 * swizzle) + (CHUNK if transposed else 2 * CHUNK) > swizzle:

@@ -1,4 +1,4 @@
-"""The launches that the driver would refuse."""
+"""Rejects the launches that the driver would reject."""
 
 from collections.abc import Sequence
 from math import prod
@@ -12,13 +12,14 @@ from flashgen.gpus import MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
-_MAX_CLUSTER = 8  # more takes an opt-in
+_MAX_CLUSTER = 8  # a larger cluster needs an opt-in
 _CLUSTERS_SINCE = 90
 _REGISTER_UNIT = 8
 
 
 def check_target(target: str, gpu: Gpu) -> None:
-    """Plain PTX runs on every later GPU, an `f` target within its family, and an `a` target on its own alone."""
+    """Checks the target. Plain PTX runs on later GPUs, an `f` target within its family, and an `a` target on one GPU.
+    """
     capability = int(target.removeprefix("sm_").rstrip("af"))
     runs = capability <= gpu.capability
     if target.endswith("f"):
@@ -50,7 +51,7 @@ def check_launch(
 
 
 def cluster_shape(entry: Entry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> Dim3:
-    """The kernel's own cluster, or else the launch's."""
+    """Returns the cluster shape that the kernel requires, or else the launch's."""
     shape = entry.required_cluster or asked
     if shape is None:
         if entry.needs_cluster:
@@ -67,7 +68,7 @@ def cluster_shape(entry: Entry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> Dim
 
 
 def registers_at_entry(entry: Entry, reported: int | None) -> int | None:
-    """What each thread is given: ptxas's count, or else the limit that the kernel's directives set."""
+    """Returns each thread's registers at entry: ptxas's count, or else the limit that the kernel's directives set."""
     count = reported or entry.max_registers
     threads = entry.max_threads or prod(entry.required_block or (0,))
     if not count and threads and entry.min_blocks:

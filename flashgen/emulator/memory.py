@@ -1,4 +1,4 @@
-"""Global memory: allocations far apart, each backed only where it has been written."""
+"""Emulates global memory. Allocations lie far apart, and each uses host memory only where it has been written."""
 
 import bisect
 import threading
@@ -17,7 +17,7 @@ _GAP = 1 << 24  # an overrun of many rows still lands in no other allocation
 
 
 class _Allocation:
-    """`table` maps a page to its place in `frames`. Frame 0 stands for every page that was never written."""
+    """Holds one allocation. `table` maps a page to its offset in `frames`, and frame 0 backs every unwritten page."""
 
     def __init__(self, start: int, size: int) -> None:
         self.start = start
@@ -27,7 +27,7 @@ class _Allocation:
         self.frames_used = 1
 
     def back(self, pages: Vector) -> None:
-        """Give each of these pages a frame of its own."""
+        """Gives each of these pages a frame of its own."""
         fresh = pages[self.table[pages] == 0]
         if not fresh.size:
             return
@@ -42,11 +42,11 @@ class _Allocation:
         self.frames_used = last
 
     def units(self, offsets: Vector, width: int) -> Vector:
-        """Where these offsets lie in `frames`, counted in accesses of this width."""
+        """Returns the positions of these offsets in `frames`, in units of `width` bytes."""
         return (self.table.take(offsets >> _PAGE_BITS) | (offsets & (_PAGE - 1))) >> (width.bit_length() - 1)
 
     def pieces(self, offset: int, size: int) -> Iterator[tuple[slice, slice]]:
-        """A range, page by page: its place in `frames`, and its place in the range."""
+        """Yields, for each page of a range, its slice of `frames` and its slice of the range."""
         done = 0
         while done < size:
             page, within = divmod(offset + done, _PAGE)
@@ -57,7 +57,7 @@ class _Allocation:
 
 
 class Memory:
-    """The memory of one emulated GPU. Fresh memory reads as NaN, and an address is never given out twice."""
+    """Is the global memory of one emulated GPU. Fresh memory reads as NaN, and an address is never reused."""
 
     def __init__(self, capacity: int, base: int = 1 << 40) -> None:
         self.capacity = capacity
@@ -92,7 +92,7 @@ class Memory:
             self._starts.remove(address)
 
     def write(self, address: int, data: Vector | bytes | bytearray | memoryview) -> None:
-        """Copy in bytes, or an array's elements in C order."""
+        """Copies in bytes, or an array's elements in C order."""
         raw = (
             np.ascontiguousarray(data).reshape(-1).view(U8) if isinstance(data, np.ndarray) else np.frombuffer(data, U8)
         )
@@ -116,7 +116,7 @@ class Memory:
             return raw
 
     def gather(self, addresses: Vector, width: int) -> Vector:
-        """One aligned access of `width` bytes at each address."""
+        """Reads `width` aligned bytes at each address."""
         values = np.empty(addresses.size, UNITS[width])
         with self._lock:
             for allocation, which, offsets in self._route(addresses, width):
@@ -124,19 +124,19 @@ class Memory:
         return values
 
     def scatter(self, addresses: Vector, values: Vector) -> None:
-        """The inverse of `gather`."""
+        """Writes one value at each address."""
         with self._lock:
             for allocation, which, offsets in self._route(addresses, values.itemsize):
                 allocation.back(offsets >> _PAGE_BITS)
                 allocation.frames.view(values.dtype).put(allocation.units(offsets, values.itemsize), values[which])
 
     def check(self, addresses: Vector, width: int) -> None:
-        """Raise now what `scatter` would raise later."""
+        """Raises now what `scatter` would raise later."""
         with self._lock:
             list(self._route(addresses, width))
 
     def _route(self, addresses: Vector, width: int) -> Iterator[tuple[_Allocation, slice | Vector, Vector]]:
-        """Split accesses by allocation. Nearly always, one holds them all."""
+        """Splits accesses by allocation. Nearly always, one allocation holds them all."""
         check_alignment(addresses, width, "global")
         allocation = self._find(int(addresses.min()), width)
         if int(addresses.max()) + width <= allocation.end:

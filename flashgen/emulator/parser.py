@@ -1,4 +1,4 @@
-"""PTX text to kernels: their declarations, and their instructions with the operands still as text."""
+"""Parses PTX text into kernels, with their declarations and their instructions. Operands stay as text."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _MODULE_SHARED = re.compile(r"^(?:\.(?:extern|visible|weak)\s+)?\.shared\s[^;]*"
 
 
 class Variable(NamedTuple):
-    """A parameter, or an array in shared or local memory. Dynamic shared memory has size 0."""
+    """Describes a parameter, or an array in shared or local memory. Dynamic shared memory has size 0."""
 
     name: str
     size: int
@@ -27,7 +27,7 @@ class Variable(NamedTuple):
 
 
 class Line(int):
-    """A line of the kernel's body that prints with the lines inlined there, since one call may hold a whole loop."""
+    """Is a line number in the kernel's body. It prints with its inlined lines, since one call may hold a whole loop."""
 
     chain: tuple[int, ...] = ()
 
@@ -37,9 +37,9 @@ class Line(int):
 
 @dataclass(slots=True)
 class Statement:
-    """`lines` are source lines: the kernel's own, then one in each function inlined there.
+    """Holds one instruction. `lines` has its line in the kernel's source, then its line in each inlined function.
 
-    A `chained` wgmma leaves its sums to the next one, and nothing else looks at them.
+    A `chained` wgmma passes its accumulator straight to the next one, and nothing else reads it.
     """
 
     opcode: str
@@ -73,7 +73,7 @@ class Entry:
 
 
 def parse(ptx: str) -> tuple[str, list[Entry]]:
-    """The module's target, such as "sm_90a", and its kernels."""
+    """Returns the module's target, such as "sm_90a", and its kernels."""
     text = _COMMENT.sub("", ptx)
     target = re.search(r"\.target\s+(sm_\d+[af]?)", text)
     if not target or not re.search(r"\.address_size\s+64", text):
@@ -122,7 +122,7 @@ def _read_directives(entry: Entry, directives: str) -> None:
 
 
 class _Scope(NamedTuple):
-    """A pair of braces. What it declares gets `suffix`, since inline assembly reuses its names."""
+    """Is a pair of braces. The names that it declares get `suffix`, because inline assembly reuses names."""
 
     first_statement: int
     suffix: str
@@ -138,7 +138,7 @@ class _BodyReader:
         self.call_chains: dict[tuple[str, ...], tuple[int, ...]] = {}
 
     def read(self, text: str, position: int) -> int:
-        """Read up to the brace that ends the kernel, and return its position."""
+        """Reads up to the brace that ends the kernel, and returns its position."""
         statements = self.entry.statements
         while self.scopes:
             match = _STATEMENT.match(text, position)
@@ -168,7 +168,7 @@ class _BodyReader:
         self.lines = chain or self.lines
 
     def _line(self, position: tuple[str, ...]) -> tuple[int, ...]:
-        """Nothing for a line of the compiler's own headers, or for line 0, which stands for no line."""
+        """Returns the line as a tuple, which is empty for the compiler's own headers and for line 0 (no line)."""
         return (int(position[1]),) if position[0] == self.file and position[1] != "0" else ()
 
     def _declare(self, name: str) -> str:

@@ -1,8 +1,8 @@
-"""Which registers a `wgmma` may still be using, and which were touched since the last `wgmma.fence`.
+"""Tracks which registers a `wgmma` may still be using, and which were touched since the last `wgmma.fence`.
 
-This follows names, not values: each basic block takes one state to another, and a loop soon repeats its states, so
-the check costs one look-up for each block that runs. A `mov` is no access, because ptxas coalesces the copies that
-compilers leave around a `wgmma`. Its target takes on the state of its source.
+It tracks names, not values. Each basic block maps one state to another, and a loop soon repeats its states, so the
+check costs one lookup for each block that runs. A `mov` does not count as an access, because ptxas coalesces the copies
+that compilers leave around a `wgmma`. Its target inherits the state of its source.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class Effect(NamedTuple):
 
 
 class _Flight(NamedTuple):
-    """`age` counts the commits since the wgmma. `shape` is empty for a part of A."""
+    """Describes a register in use by a wgmma. `age` counts the commits since then. `shape` is empty for part of A."""
 
     age: int
     shape: str
@@ -42,7 +42,7 @@ def is_product(statement: Statement) -> bool:
 
 
 def mark_chains(effects: Sequence[Effect]) -> None:
-    """Find each wgmma of a basic block whose sums go straight into another."""
+    """Marks each wgmma of a basic block whose accumulator goes straight into another."""
     for position, (statement, _, writes) in enumerate(effects):
         if is_product(statement):
             names = set(writes)
@@ -56,10 +56,10 @@ class Pipeline:
         self._source = source
         self._operands = _operand_sources([effect for block in blocks for effect in block])
         self._transitions: dict[tuple[int, State], State] = {}
-        self._states: dict[State, State] = {}  # one object for each, so that comparing them is quick
+        self._states: dict[State, State] = {}  # interned, so that comparing them is quick
 
     def advance(self, states: dict[State, int], block: int, lanes: int) -> dict[State, int]:
-        """`states` holds the lanes in each state. These `lanes` now run a basic block."""
+        """Returns the lanes in each state after `lanes` have run a basic block."""
         after: dict[State, int] = {}
         for state, bits in states.items():
             if bits & ~lanes:
@@ -83,7 +83,7 @@ class Pipeline:
 
 
 def _operand_sources(effects: Iterable[Effect]) -> frozenset[str]:
-    """The registers that a wgmma takes, and all that are copied into them."""
+    """Returns the registers that any wgmma takes, and all that are copied into them."""
     pending: list[str] = []
     copied_from: dict[str, list[str]] = {}
     for statement, reads, writes in effects:

@@ -1,4 +1,4 @@
-"""A PTX module, decoded once and run any number of times."""
+"""Decodes a PTX module once, and runs it any number of times."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -21,7 +21,7 @@ _BATCH_SHARED_BYTES = 4 * MIB  # the race detector may need 40 times as much
 
 
 class Program:
-    """`source` is the CUDA text that the PTX came from, for a hazard to quote. Threads may share a program."""
+    """Is a loaded PTX module, which threads may share. `source` is its CUDA text, for hazards to quote."""
 
     def __init__(self, ptx: str, source: str | None = None) -> None:
         self._source = source.split("\n") if source else []
@@ -46,10 +46,11 @@ class Program:
         registers: int | None = None,
         seed: int | None = None,
     ) -> Stats:
-        """Launch a kernel. `blocks` chooses some of the grid by linear index, x fastest, and with them their clusters.
+        """Launches a kernel, and returns its statistics.
 
-        `cluster` is for a kernel that does not fix its own. `registers` is ptxas's count, for `setmaxnreg`.
-        Each `seed` starts the blocks in another order, and interleaves their warps in another way.
+        `blocks` selects part of the grid by linear index, x fastest, along with the rest of their clusters. `cluster`
+        is for a kernel that does not fix its own. `registers` is ptxas's count, for `setmaxnreg`. Each `seed` starts
+        the blocks in another order, and interleaves their warps in another way.
         """
         kernel = self._kernel(entry)
         check_target(self._target, gpu)
@@ -101,7 +102,7 @@ class Program:
 
 
 def _whole_clusters(blocks: Iterable[int], grid: Dim3, cluster: Dim3) -> list[int]:
-    """The blocks of every cluster that has one of these, each cluster in order of rank."""
+    """Returns the blocks of every cluster that contains one of these, each cluster in order of rank."""
     axes = list(zip((1, grid[0], grid[0] * grid[1]), grid, cluster, strict=True))
     firsts = {block - sum(block // step % size % side * step for step, size, side in axes) for block in blocks}
     offsets = [x + grid[0] * (y + grid[1] * z) for z, y, x in np.ndindex(*cluster[::-1])]

@@ -1,4 +1,4 @@
-"""Finds shared-memory races by bookkeeping, so that the order in which warps happen to run does not matter.
+"""Detects shared-memory races from timestamps, so that the order in which warps happen to run does not matter.
 
 Each cell of shared memory has a stamp for its last write and four for its reads. A stamp packs a time, a thread and a
 source line into one integer. Time advances at barriers. An earlier access is ordered before a later one if the same
@@ -22,7 +22,7 @@ _LOG_LIMIT = 4096
 
 
 class Access(NamedTuple):
-    """One instruction's accesses. `units` counts in `width` bytes from `shift`; `start:end` bounds it in a block."""
+    """Holds one instruction's accesses. `units` counts `width` bytes from `shift`, within `start:end` of a block."""
 
     lanes: Lanes
     units: Vector
@@ -46,7 +46,7 @@ class RaceDetector:
         self._thread_ids = lane // WARP * _IDS_PER_WARP + lane % WARP
         self._warp_ids = lane // WARP * _IDS_PER_WARP + WARP
         self._now = 1
-        # For each lane, the time of its last block barrier, and of its last barrier of either kind.
+        # Each lane has the time of its last block barrier, and of its last barrier of either kind.
         self._block_synced = self._warp_synced = np.ones(total, S64)
         self._horizons: dict[int, int] = {}
         # Cells start wide, and split when a narrower access first comes.
@@ -90,12 +90,12 @@ class RaceDetector:
             self._lanes_in_flight += access.lanes.count
 
     def land(self, access: Access) -> None:
-        """A copy in flight has been waited for: from now on it is an ordinary write by its thread."""
+        """Records that a cp.async has been waited for. From now on it is an ordinary write by its thread."""
         self._stamp_write(access, self._now)
         self._lanes_in_flight -= access.lanes.count
 
     def _horizon(self, lanes: Lanes) -> int:
-        """Whatever happened before this time is ordered before all of these lanes."""
+        """Returns the time before which every access is ordered before all of these lanes."""
         if lanes.bits not in self._horizons:
             self._horizons[lanes.bits] = int(lanes.pick(self._block_synced).min())
         return self._horizons[lanes.bits]
@@ -110,7 +110,7 @@ class RaceDetector:
         return access.lanes.pick(self._warp_ids if access.collective else self._thread_ids)
 
     def _cells(self, access: Access) -> Vector:
-        """The cells touched, with a column for each lane."""
+        """Returns the cells touched, with a column for each lane."""
         span = access.width // self._cell
         units = access.units + access.shift
         cells: Vector = units[None] if span == 1 else units * span + np.arange(span)[:, None]
@@ -122,7 +122,7 @@ class RaceDetector:
         self._last_write = self._now
 
     def _stamp_reads(self, start: int, end: int) -> None:
-        """Move the logged reads that may touch this range of a block's memory into the stamps."""
+        """Moves the logged reads that may touch this range of a block's memory into the stamps."""
         kept = []
         for read in self._log:
             access = read.access

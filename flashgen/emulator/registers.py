@@ -1,4 +1,4 @@
-"""Where each operand lives in a batch's list of vectors."""
+"""Assigns each operand a slot in a batch's list of register vectors."""
 
 import re
 import struct
@@ -26,7 +26,8 @@ def integer(token: str) -> int:
 
 
 class RegisterFile:
-    """Constants and special registers get slots too, so that an instruction reads all its sources alike."""
+    """Assigns the slots. Constants and special registers get slots too, so an instruction reads all its sources alike.
+    """
 
     def __init__(self, types: Mapping[str, Type], symbols: Mapping[str, int], shared: Container[str]) -> None:
         self.types = types
@@ -36,7 +37,8 @@ class RegisterFile:
         self._size = 1
         self._spare: list[int] = []
         self._unset: dict[int, Type] = {}
-        self._constants: dict[tuple[int, Type, bool], int] = {}  # by bits, type, and being a shared address
+        # keyed by bits, type and whether it is a shared address
+        self._constants: dict[tuple[int, Type, bool], int] = {}
         self._specials: dict[str, int] = {}
 
     def _new_slot(self) -> int:
@@ -44,12 +46,14 @@ class RegisterFile:
         return self._size - 1
 
     def keep(self, name: str) -> None:
-        """Give a register a slot for the whole kernel. It starts as NaN."""
+        """Gives a register a slot for the whole kernel. It starts as NaN."""
         self.slots[name] = slot = self._new_slot()
         self._unset[slot] = self.types[name]
 
     def borrow(self, name: str) -> None:
-        """Lend a slot until `release`. Reusing slots frees dead vectors, and keeps the live ones in the CPU's cache."""
+        """Gives a register a slot until `release`. Reusing slots frees dead vectors, and keeps live ones in the CPU
+        cache.
+        """
         self.slots[name] = self._spare.pop() if self._spare else self._new_slot()
 
     def release(self, name: str) -> None:
@@ -104,7 +108,7 @@ class RegisterFile:
 
 
 class Operands:
-    """One statement's operands, for an instruction to turn into slots."""
+    """Resolves one statement's operands to slots."""
 
     def __init__(self, statement: Statement, file: RegisterFile) -> None:
         self.tokens = statement.operands
@@ -121,7 +125,7 @@ class Operands:
             raise unsupported(f"this instruction with {len(self.tokens)} operands")
 
     def elements(self, position: int) -> list[str]:
-        """The parts of `{a, b}` or `a|b`, or else the operand alone."""
+        """Returns the parts of `{a, b}` or `a|b`, or else the operand alone."""
         return self.tokens[position].strip("{}").replace("|", ",").split(",")
 
     def source(self, position: int, dtype: Type) -> int:
@@ -143,17 +147,18 @@ class Operands:
         return tokens
 
     def condition(self, position: int) -> tuple[int, bool]:
-        """A predicate's slot, and whether it is negated."""
+        """Returns a predicate's slot, and whether it is negated."""
         token = self.tokens[position]
         return self.file.source(token.removeprefix("!"), PRED), token.startswith("!")
 
     def holder(self, token: str, dtype: Type) -> Type:
-        """The type to use a register as: loads, stores and conversions allow one wider than their own type."""
+        """Returns the type to access a register as. Loads, stores and conversions allow one wider than their own type.
+        """
         size = self.file.types.get(token, dtype).itemsize
         return UNSIGNED[size] if size > dtype.itemsize else dtype
 
     def address(self, position: int) -> tuple[int, int]:
-        """The slot of the base, which has 32 or 64 bits, and the constant offset."""
+        """Returns the slot of the base address, which has 32 or 64 bits, and the constant offset."""
         return self.address_in(self.tokens[position])
 
     def address_in(self, token: str) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from flashgen.emulator.sync.pool import Request
 
 def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
     batch.registers = kernel.file.initial(batch)
-    waiting = {0: batch.live}  # the threads before each basic block
+    waiting = {0: batch.live}  # the threads waiting to enter each basic block
     states = {State(): batch.live}
     groups = np.arange(batch.total) - batch.thread % (WARPGROUP if kernel.pipeline else WARP)
     while waiting:
@@ -47,7 +47,7 @@ def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
 
 
 def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> tuple[int, int] | None:
-    """The earliest basic block that has threads able to run, and those threads.
+    """Returns the earliest basic block that has runnable threads, and those threads.
 
     Part of a warp or warpgroup is held back from an instruction for all of it while anything else can run. After
     that it is let through, and the instruction decides whether it may do without the others.
@@ -71,7 +71,7 @@ def _ready(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], block
 
 
 def _together(block: Block, batch: Batch, bits: int) -> int:
-    """The lanes that should run this block along with these."""
+    """Returns the lanes that should run this basic block together with these."""
     if block.warpgroup:
         return batch.lanes(bits).whole_warpgroups
     return batch.lanes(bits).whole_warps if block.collective else bits
@@ -82,7 +82,7 @@ def _absent(block: Block, batch: Batch, bits: int) -> int:
 
 
 def _spinning(batch: Batch) -> int:
-    """The lanes that wait on an mbarrier or a flag. When they hold up the rest of their warp, the wait is at fault."""
+    """Returns the lanes that wait on an mbarrier or a flag. If they hold up their warp, the wait is at fault."""
     waits = batch.coordinator.waits.on if batch.setting.coordinated else {}
     return batch.turns.asleep | sum(bits for obstacle, bits in waits.items() if isinstance(obstacle, MBarrier))
 
@@ -111,7 +111,7 @@ def _exit(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> None:
 
 
 def _deadlock(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
-    """Every thread spins, or is blocked just past the instruction that ends some basic block."""
+    """Describes a deadlock, in which every thread spins or is blocked just after the end of some basic block."""
     for number, bits in waiting.items():
         if (poll := blocks[number].poll) and (spinning := bits & batch.turns.asleep & ~batch.blocked):
             lane = (spinning & -spinning).bit_length() - 1
@@ -128,7 +128,7 @@ def _deadlock(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], so
 
 
 def _stalled(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
-    """Says what each group of threads waits for, in the first cluster that is stuck."""
+    """Describes what each group of threads waits for, in the first cluster that is stuck."""
     size, stuck = batch.per_block * batch.setting.per_cluster, batch.blocked
     cluster = (1 << size) - 1 << ((stuck & -stuck).bit_length() - 1) // size * size
     groups = [
@@ -138,7 +138,7 @@ def _stalled(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], sou
         if block.blocking and (here := bits & cluster & waiting.get(block.following, 0))
         for run in batch.coordinator.runs(batch.lanes(here))
     ]
-    # Registers that never come, or else an mbarrier, are the likeliest cause of the other waits.
+    # An unsatisfied setmaxnreg, or else an mbarrier, is the likeliest cause of the other waits.
     groups.sort(key=lambda group: (not isinstance(group[1], Request), not isinstance(group[1], MBarrier)))
     reports = []
     for statement, obstacle, run in groups:

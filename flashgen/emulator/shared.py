@@ -1,4 +1,4 @@
-"""The shared memory of a batch of blocks: bounds, bank conflicts, and copies in flight."""
+"""Emulates the shared memory of a batch of blocks, with its bounds, bank conflicts and copies in flight."""
 
 from collections import Counter
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ _PATTERN_LIMIT = 1024
 
 
 class _Pattern(NamedTuple):
-    """What follows from a vector of addresses, and holds whatever aligned constant is added to them."""
+    """Caches the facts about a vector of addresses that stay true when an aligned constant is added."""
 
     units: Vector
     lowest: int
@@ -27,24 +27,24 @@ class _Pattern(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """A cp.async in flight. `groups` is how many groups each lane of the batch had committed before it."""
+    """Describes a cp.async in flight. `groups` is how many groups each lane of the batch had committed before it."""
 
     access: Access
     values: Vector
     groups: Vector
-    tracked: bool = False  # by an mbarrier. Its bytes are in place, and are ordered only before those who wait
+    tracked: bool = False  # whether an mbarrier tracks it; its bytes are then in place, but visible only to waiters
 
 
 def extra_wavefronts(addresses: Vector, lanes: Vector, width: int) -> int:
-    """The passes beyond one that each phase needs. A phase is as many lanes as could fill the 32 banks once."""
+    """Returns the extra wavefronts caused by bank conflicts. A phase is as many lanes as can fill the 32 banks once."""
     word = max(width, _BANK_BYTES)
     slots = _BANKS * _BANK_BYTES // word
     words = addresses >> _log2(word)
-    banks = lanes & -slots | words & slots - 1  # numbered on from one phase to the next
+    banks = lanes & -slots | words & slots - 1  # each phase has its own range of bank numbers
     if np.bincount(banks).max() == 1:
         return 0
     keys = np.sort(banks << 32 | words & 0xFFFFFFFF)
-    distinct = np.append(keys[:-1][keys[:-1] != keys[1:]], keys[-1])  # lanes that share a word share its pass
+    distinct = np.append(keys[:-1][keys[:-1] != keys[1:]], keys[-1])  # lanes that share a word share a wavefront
     depths = np.bincount(distinct >> 32, minlength=(int(lanes[-1]) & -slots) + slots)
     return int(np.maximum(depths.reshape(-1, slots).max(axis=1) - 1, 0).sum())
 
@@ -54,7 +54,7 @@ def _log2(power: int) -> int:
 
 
 def block_stride(nbytes: int) -> int:
-    """How far apart the blocks of a batch lie."""
+    """Returns the distance between the shared memories of a batch's blocks."""
     return -(-nbytes // 16) * 16
 
 
@@ -68,7 +68,7 @@ class Detector(Protocol):
 
 
 class SharedMemory:
-    """`ranks` has each lane's rank in its cluster. `chunks` is the memory as (block, 16 bytes), with no checks."""
+    """Holds a batch's shared memory. `ranks` has each lane's cluster rank. `chunks` is an unchecked 16-byte view."""
 
     def __init__(self, nbytes: int, ranks: Vector, per_block: int, conflicts: Counter[int], races: Detector) -> None:
         self._nbytes = nbytes
@@ -87,7 +87,7 @@ class SharedMemory:
     def access(
         self, lanes: Lanes, base: Vector, offset: int, width: int, line: int, collective: bool = False
     ) -> Access:
-        """Check the addresses `base + offset` of these lanes, and count their bank conflicts."""
+        """Checks the addresses `base + offset` of these lanes, and counts their bank conflicts."""
         offset -= SHARED_START
         residue = offset % max(width, _BANK_BYTES)
         offset -= residue
@@ -127,7 +127,7 @@ class SharedMemory:
         self._groups = self._groups + lanes.mask
 
     def await_copies(self, lanes: Lanes, pending: int) -> None:
-        """Land the copies of these lanes, but for their `pending` newest groups and any not yet committed."""
+        """Completes these lanes' copies, except for their `pending` newest groups and any uncommitted copies."""
         copies, self._copies = self._copies, []
         groups, due = None, 0
         for copy in copies:
@@ -144,7 +144,7 @@ class SharedMemory:
                     self._put(part.access, part.values)
 
     def track_copies(self, lanes: Lanes) -> None:
-        """An mbarrier will tell of the end of these lanes' copies, so other threads may be the ones to wait."""
+        """Hands these lanes' copies to an mbarrier, so that other threads may be the ones to wait for them."""
         copies, self._copies = self._copies, []
         for copy in copies:
             issuers = copy.access.lanes.bits
@@ -157,7 +157,7 @@ class SharedMemory:
                 self._copies.append(part._replace(tracked=True))
 
     def check_drained(self, exiting: int) -> None:
-        """Nothing promises that a copy ends with its thread, and the memory passes to another block."""
+        """Raises if a thread exits with a copy in flight, which could then write to another block's memory."""
         for copy in self._copies:
             if copy.access.lanes.bits & exiting and not copy.tracked:
                 detail = f"a thread exits while its cp.async of line {copy.access.line} is in flight: wait for it first"
@@ -178,7 +178,7 @@ class SharedMemory:
 
 
 def _narrow(copy: _Copy, bits: int) -> _Copy:
-    """The part of a copy that some of its lanes issued."""
+    """Returns the part of a copy that some of its lanes issued."""
     issuers = copy.access.lanes
     if bits == issuers.bits:
         return copy

@@ -1,4 +1,4 @@
-"""Tensor maps: the driver's rules for them, and the emulator's own encoding of their 128 bytes."""
+"""Checks tensor maps against the driver's rules, and encodes their 128 bytes in the emulator's own format."""
 
 import functools
 import struct
@@ -14,7 +14,7 @@ _ENCODING = struct.Struct(f"<8sQ2H{_MAX_RANK}H{_MAX_RANK}Q{_MAX_RANK}Q")
 
 
 class TensorMap(NamedTuple):
-    """Each tuple has the innermost dimension first. `strides` are in bytes, and start with the element's size."""
+    """Holds a tensor map, innermost dimension first. `strides` are in bytes, and start with the element size."""
 
     address: int
     sizes: tuple[int, ...]
@@ -26,7 +26,7 @@ class TensorMap(NamedTuple):
 def encode_tensor_map(
     *, address: int, itemsize: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
 ) -> bytes:
-    """What `cuTensorMapEncodeTiled` does for a dense box with zero fill, refusals included.
+    """Emulates `cuTensorMapEncodeTiled` for a dense box with zero fill, and rejects what the driver rejects.
 
     `sizes` and `box` count elements, innermost first. `strides` are in bytes and leave out the innermost dimension.
     `swizzle` is in bytes.

@@ -1,4 +1,4 @@
-"""Whose turn it is: threads that wait on global memory yield, and under a seed any may be held back for a while."""
+"""Interleaves threads. Those that poll global memory yield, and with a seed any may be delayed for a while."""
 
 from collections.abc import Hashable
 
@@ -13,9 +13,10 @@ _OVERTAKES = 3 / 4
 
 
 class Turns:
-    """Threads fall `asleep` before each poll, and wake together once nothing else can run.
+    """Decides which threads may run.
 
-    Those that are `held` run only when no others can.
+    Threads fall `asleep` before each poll, and wake together once nothing else can run. Those that are `held` run only
+    when no others can.
     """
 
     def __init__(self, random: np.random.Generator | None) -> None:
@@ -26,13 +27,13 @@ class Turns:
         self._idle_rounds = 0
 
     def observe(self, sight: Hashable) -> None:
-        """What a poll found, and where. Anything new may be what some thread waits for."""
+        """Records a poll's addresses and values. Anything new may be what some thread is waiting for."""
         if (key := hash(sight)) not in self._seen:
             self._seen.add(key)
             self._idle_rounds = 0
 
     def wake(self) -> bool:
-        """Let some more threads run. False if there are none, or only sleepers that have long seen nothing new."""
+        """Lets more threads run. Returns False if there are none, or only pollers that have long seen nothing new."""
         if self.held and self._random:
             # Sleepers may go first, so that a block can overtake a warp of the one that it waits for.
             if self.asleep and self._random.random() < _OVERTAKES:
@@ -48,14 +49,14 @@ class Turns:
         return True
 
     def vary(self, groups: Vector) -> None:
-        """Now and then, hold back another half of the groups. `groups` gives each lane the first lane of its own."""
+        """Occasionally holds back a new random half of the groups. `groups` has the first lane of each lane's group."""
         if self._random and self._random.random() < _RESHUFFLES:
             self.held = to_bits(self._random.integers(2, size=groups.size, dtype=bool)[groups])
 
     def hurries(self) -> bool:
-        """Whether writes that may land late do so at once."""
+        """Returns whether writes that may complete late do so at once this time."""
         return self._random is not None and self._random.random() < 1 / 2
 
     def order(self, count: int) -> Vector:
-        """For accesses that one instruction makes at the same time."""
+        """Returns the order in which to apply the simultaneous accesses of one instruction."""
         return self._random.permutation(count) if self._random else np.arange(count)

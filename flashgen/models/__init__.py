@@ -1,4 +1,4 @@
-"""From a model's config.json to the attention problems that serving it needs."""
+"""Derives a model's attention problems from its config.json."""
 
 from flashgen.models.layers import Layer
 from flashgen.models.model import Model, read_model

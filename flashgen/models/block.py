@@ -1,4 +1,4 @@
-"""One block of a config file, read through its keys' many spellings and its family's defaults."""
+"""Reads one section of a config file, with its keys' alternative spellings and its family's defaults."""
 
 import json
 import math
@@ -30,7 +30,8 @@ _NULL_IS_OFF = {"sliding_window", "attn_logit_softcapping", "attention_chunk_siz
 
 @dataclass(frozen=True)
 class Block:
-    """`name` is the block's key in the file, or empty for the top level. `notes` gathers the assumptions."""
+    """Holds one section. `name` is its key in the file, or empty for the top level. `notes` collects the assumptions.
+    """
 
     name: str
     values: Mapping[str, Any]
@@ -82,7 +83,7 @@ class Block:
         return self._find(key)[1]
 
     def require_few(self, key: str, entries: Sized) -> None:
-        """For a value with an entry for each layer."""
+        """Raises if a value that has one entry per layer has too many."""
         if len(entries) > MAX_LAYERS:
             raise ArgumentError(
                 f"{self._path(key)} has {len(entries)} entries, and the limit is {MAX_LAYERS}: shorten it"
@@ -95,7 +96,7 @@ class Block:
         return f"{self.name}.{key}" if self.name else key
 
     def _find(self, key: str) -> tuple[str, Any]:
-        """The key as the file spells it, and its value; else the family's default, which is an assumption."""
+        """Returns the key as the file spells it, and its value. A missing key gets the family's default and a note."""
         for spelling in (self.family.spellings.get(key, key), *_SPELLINGS.get(key, ())):
             value: Any = self.values
             for step in spelling.split("."):
@@ -109,12 +110,12 @@ class Block:
 
 
 def shortened(text: str) -> str:
-    """A value of the file, for a message."""
+    """Truncates a value from the file for use in a message."""
     return text if len(text) <= 40 else text[:37] + "..."
 
 
 def _number(value: object) -> float:
-    """NaN if it is none. Some tools save 32 as 32.0 or "32"."""
+    """Returns the value as a number, or NaN if it is not one. Some tools save 32 as 32.0 or "32"."""
     try:
         return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
     except (ValueError, OverflowError):

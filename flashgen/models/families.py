@@ -1,4 +1,4 @@
-"""What a `model_type` implies: the values of keys that its files may leave out, and facts that have no key."""
+"""Lists what each `model_type` implies: defaults for keys that its files may omit, and facts that have no key."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,9 +14,9 @@ class Family:
     spellings: Mapping[str, str] = field(default_factory=dict)  # keys that only this family spells its own way
     sinks: bool = False
     alibi: bool = False
-    bias: bool = False  # a learned bias on the scores of self-attention
+    bias: bool = False  # whether self-attention adds a learned bias to the scores
     scale: float | None = None
-    class_tokens: int = 0  # that a vision tower adds to its patches
+    class_tokens: int = 0  # how many tokens a vision tower adds to its patches
     caveat: str = ""  # what is not plain attention, in every model of the family
     refusal: str = ""  # why there is nothing to tune
 
@@ -105,11 +105,11 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"), Family(refusal="it is a recurrent model")),
 }
 
-# Towers that are borrowed from another family, for files whose nested block has no `model_type`.
+# These towers come from another family. The table is for files whose nested section has no `model_type`.
 _BORROWED = {("gemma3", "vision"): "siglip", ("llava", "vision"): "clip", ("llava", "text"): "llama"}
 
 
 def family_name(model_type: str, part: str) -> str | None:
-    """The entry for one part ("text", "vision" or "audio") of a model type, which may be the whole model's."""
+    """Returns the key in FAMILIES for one part ("text", "vision" or "audio") of a model type."""
     stem = _BORROWED.get((model_type, part), model_type)
     return next((name for name in (f"{stem}_{part}", f"{stem}_{part}_model", stem) if name in FAMILIES), None)

@@ -1,4 +1,4 @@
-"""The distinct attention layers of one stack: their heads, dims, windows and score modifiers."""
+"""Finds the distinct attention layers of one stack, with their heads, dims, windows and score modifiers."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from flashgen.problem import Window
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """What decides the problems of one kind of layer. Lengths of None are the caller's to choose."""
+    """Describes one kind of attention layer. The caller chooses any length that is None."""
 
     name: str
     heads: int
@@ -29,14 +29,14 @@ class Layer:
     latent: tuple[int, int] | None = None  # the head dim and value dim when decoding absorbs the projections
     chunk: int | None = None
     decodes: bool = False
-    tower: bool = False  # beside the language model, for images or sound
+    tower: bool = False  # whether it is in a vision or audio tower
     context: int | None = None  # the longest sequence that the model takes
     tokens: int | None = None  # the length of every input
-    source_tokens: int | None = None  # the same, for the keys of cross-attention
+    source_tokens: int | None = None  # the length of the keys in cross-attention, if it is fixed
 
 
 def stack_layers(block: Block, causal: bool) -> list[Layer]:
-    """A stack's self-attention, each distinct layer once and in order."""
+    """Returns a stack's distinct self-attention layers, in order."""
     if block.family.caveat:
         block.note(block.family.caveat)
     listed = block.mapping("per_layer_config")
@@ -47,7 +47,7 @@ def stack_layers(block: Block, causal: bool) -> list[Layer]:
 
 
 def _of_layer(block: Block, per_layer: Mapping[str, object], index: int, kind: Kind) -> Block:
-    """The block with one layer's own values in place of the common ones."""
+    """Returns the section with one layer's own values in place of the common ones."""
     if per_layer:
         own = per_layer.get(str(index))
         if not isinstance(own, dict | None):

@@ -1,4 +1,4 @@
-"""A whole config file: its language model, its towers, and what each of them does."""
+"""Reads a whole config file, with its language model and its vision and audio towers."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ class Model:
 
 
 def read_model(name: str) -> Model:
-    """The attention of a config file, of a folder that holds one, or of a Hugging Face model."""
+    """Reads the attention layers from a config file, a folder that holds one, or a Hugging Face model."""
     config = read_config(name)
     try:
         return _model(Block("", config, Family(), []))
@@ -74,7 +74,7 @@ def _role(block: Block) -> Role:
 
 
 def _tower(root: Block, key: str, part: str) -> list[Layer]:
-    """A tower that cannot be read is no reason to refuse the language model."""
+    """Returns a tower's layers. A tower that cannot be read is left out with a note, and is not an error."""
     block = _block(root, key, part)
     try:
         return [replace(layer, name=f"{part} {layer.name}", tower=True) for layer in _layers(block, "encoder")]
@@ -111,7 +111,7 @@ def _side(block: Block, side: str) -> Block:
 
 
 def _tokens(block: Block) -> int | None:
-    """The length of an encoder's input, where pictures or sound clips all have one size."""
+    """Returns the length of an encoder's input, if all its images or audio clips have one size."""
     if frames := block.size("max_source_positions"):
         return frames
     if any(isinstance(block.raw(key), list) for key in ("image_size", "patch_size")):
@@ -121,7 +121,7 @@ def _tokens(block: Block) -> int | None:
 
 
 def _dtype(name: object) -> str | None:
-    """An 8-bit type there is the weights', and says nothing of attention."""
+    """Returns the config's dtype, or None. An 8-bit type there describes the weights, and not attention."""
     try:
         dtype = parse_dtype(name)
     except ArgumentError:

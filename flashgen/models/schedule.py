@@ -1,4 +1,4 @@
-"""Which kind of attention each layer has, from `layer_types` or from the older keys that it replaced."""
+"""Finds each layer's kind of attention, from `layer_types` or from the older keys that it replaced."""
 
 import collections
 from typing import Literal
@@ -8,7 +8,7 @@ from flashgen.models.block import MAX_LAYERS, Block, shortened
 Kind = Literal["full", "sliding", "chunked"]
 
 UNCOUNTED_LAYERS = 48  # enough to show every kind of layer in any usual pattern
-_NAMED_KINDS = 4  # of those that are left out
+_NAMED_KINDS = 4  # how many unsupported kinds the notes name
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("full_attention", "attention", "global", "indexed_attention"), "full"),
@@ -20,7 +20,7 @@ _KINDS: dict[str, Kind] = {
 
 
 def layer_kinds(block: Block) -> dict[int, Kind]:
-    """The kind of each layer that is softmax attention, by its index."""
+    """Returns the kind of each softmax attention layer, by its index."""
     names = block.items("layer_types") or _implied(block)
     if not all(isinstance(name, str) for name in names):
         raise block.wrong("layer_types", names, "a list of names such as full_attention")
@@ -34,7 +34,7 @@ def layer_kinds(block: Block) -> dict[int, Kind]:
 
 
 def sliding_window(block: Block) -> int | None:
-    """The keys in a sliding layer's window, or None if the model has it switched off."""
+    """Returns the number of keys in a sliding window, or None if the model has it switched off."""
     if block.flag("use_sliding_window") is False:
         return None
     return block.size("local_attention") or block.size("sliding_window", low=0) or None

@@ -1,4 +1,4 @@
-"""Finding a config file, on disk or on the Hugging Face Hub, and reading its JSON."""
+"""Finds a config file, on disk or on the Hugging Face Hub, and reads its JSON."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """The JSON object of a config file, of a folder's, or of a Hugging Face model's."""
+    """Returns the JSON object of a config file, given its path, its folder or a Hugging Face model's name."""
     path = _locate(model)
     try:
         data = read_bytes(path)
@@ -54,7 +54,7 @@ def _download(name: str) -> Path:
         ) from None
     try:
         return Path(huggingface_hub.hf_hub_download(name, FILE_NAME))
-    except Exception as error:  # its errors, and its HTTP library's, share no base
+    except Exception as error:  # its errors and its HTTP library's have no common base class
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ArgumentError(
             f"there is no file or folder {name}, and Hugging Face gave no {FILE_NAME} for it ({cause}): "

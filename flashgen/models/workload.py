@@ -1,4 +1,4 @@
-"""The prefill and decode problems, or the backward ones, of a model's layers, on one GPU of a tensor-parallel group."""
+"""Lists a model's prefill and decode problems, or its backward ones, for one GPU of a tensor-parallel group."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Workload:
 def workload(
     model: Model, choices: Iterable[Mapping[str, Any]], *, has_bf16: bool, tensor_parallel: int = 1
 ) -> Workload:
-    """Each of `choices` holds the fields of Problem that the user set, and gives one set of problems."""
+    """Returns the model's problems. Each of `choices` holds Problem fields that the user set, and gives one set."""
     problems: dict[Problem, list[str]] = {}
     notes = list(model.notes)
     for chosen in choices:
@@ -60,7 +60,7 @@ def _dtype(model: Model, has_bf16: bool, notes: list[str]) -> str:
 
 
 def _overridden(layers: list[Layer], chosen: Mapping[str, Any]) -> Iterator[Layer]:
-    """The user's corrections are to the language model, and a window is to its sliding layers if it has any."""
+    """Applies the user's options to the language model. A window applies only to its sliding layers, if it has any."""
     sliding = any(layer.window for layer in layers if not layer.tower)
     for layer in layers:
         changes = {field: chosen[field] for field in _SHAPE if field in chosen}
@@ -76,7 +76,7 @@ def _overridden(layers: list[Layer], chosen: Mapping[str, Any]) -> Iterator[Laye
 
 
 def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
-    """The heads that one GPU holds."""
+    """Returns the layer with only the heads that one GPU holds."""
     if layer.heads % ways or (layer.kv_heads % ways and ways % layer.kv_heads):
         heads = f"{layer.heads} heads" if layer.heads % ways else f"{layer.kv_heads} KV heads"
         if not layer.tower:
@@ -92,7 +92,7 @@ def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
 
 
 def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The fields of a layer's problems: each prefill, then each decode. Or each prefill's backward pass."""
+    """Yields the phase and fields of a layer's problems: each prefill and then each decode, or each backward pass."""
     shape = {field: getattr(layer, field) for field in (*_SHAPE, "causal", "window")}
     only_decode = bool(chosen.get("kvcache"))
     lengths = _lengths(layer, None if only_decode else chosen.get("seqlen_q"), chosen.get("seqlen_k"), notes)
@@ -134,7 +134,7 @@ def _backward(
 
 
 def _lengths(layer: Layer, queries: int | None, keys: int | None, notes: list[str]) -> list[tuple[int, int]]:
-    """The query and key lengths of each prefill. Decoding runs over the same keys."""
+    """Returns the query and key lengths of each prefill. Decoding uses the same key lengths."""
     if given := queries or keys:
         pairs = [(given, keys or layer.source_tokens or given)]
     elif layer.tokens:

@@ -1,4 +1,4 @@
-"""What the searches in a cache found, as one self-contained page."""
+"""Reports the searches in a cache as one self-contained HTML page."""
 
 from flashgen.report.history import History, histories
 from flashgen.report.page import as_json, is_unedited_page, render_page

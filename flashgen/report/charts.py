@@ -1,4 +1,4 @@
-"""The figures behind each chart. Places are percentages, so a chart fits any window and its text keeps its size."""
+"""Computes the data for each chart. Positions are percentages, so a chart fits any window without scaling its text."""
 
 import itertools
 import math
@@ -9,11 +9,11 @@ import numpy as np
 
 from flashgen.cache import Trial
 
-SLOWEST_SHOWN = 2.0  # times the best
-SHADES = (0.01, 0.03, 0.06, 0.12, 0.25, 0.5)  # the heat map's steps, as shares above the best
-RIDGE = 0.05  # knobs that only ever moved together share the credit
+SLOWEST_SHOWN = 2.0  # as a multiple of the best time
+SHADES = (0.01, 0.03, 0.06, 0.12, 0.25, 0.5)  # the heat map's steps, as fractions above the best time
+RIDGE = 0.05  # with ridge regression, knobs that only ever changed together share their effect
 MIN_TRIALS = 4
-MAX_GAP = math.log(1e6)  # the most that two times count as differing
+MAX_GAP = math.log(1e6)  # the log of the largest ratio between two times that is shown
 
 
 class Point(NamedTuple):
@@ -21,14 +21,14 @@ class Point(NamedTuple):
     trial: Trial
     x: float
     y: float | None  # None for a rejected trial
-    best_y: float | None  # of the best so far
+    best_y: float | None  # the position of the best time so far
     next_x: float
     leads: bool
 
 
 class Progress(NamedTuple):
     points: list[Point]
-    times: list[tuple[float, float]]  # each gridline's place and time
+    times: list[tuple[float, float]]  # each gridline's position and time
     counts: list[tuple[float, int]]
     default_y: float | None
     clipped: int  # how many are too slow for the scale, and lie at its top
@@ -37,7 +37,7 @@ class Progress(NamedTuple):
 class Cell(NamedTuple):
     tried: int
     best: Trial
-    excess: float  # the share above the best of all
+    excess: float  # the fraction by which it is slower than the best trial of all
     shade: int
 
 
@@ -48,7 +48,7 @@ class HeatMap(NamedTuple):
 
 class Effect(NamedTuple):
     knob: str
-    cost: float  # the share by which its worst value is slower than its best
+    cost: float  # the fraction by which its worst value is slower than its best
     best: str
     worst: str
 
@@ -58,12 +58,12 @@ def excess(time_ms: float, best_ms: float) -> float:
 
 
 def setting(value: object) -> str:
-    """A knob's value, as `--set` takes it."""
+    """Formats a knob's value as `--set` takes it."""
     return "none" if value is None else str(value).lower()
 
 
 def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | None:
-    """Each trial's time, and the best so far."""
+    """Returns the chart of each trial's time and the best time so far."""
     times = [trial.time_ms for trial in trials if trial.time_ms < math.inf]
     if not times:
         return None
@@ -94,7 +94,7 @@ def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | No
 
 
 def heat_map(trials: Sequence[Trial]) -> HeatMap | None:
-    """The best trial of each tile size. block_n has more values, so it runs down the page."""
+    """Returns the best trial of each tile size. block_n has more values, so it runs down the page."""
     tiles: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         tiles.setdefault((setting(trial.config.get("block_m")), setting(trial.config.get("block_n"))), []).append(trial)
@@ -112,7 +112,7 @@ def heat_map(trials: Sequence[Trial]) -> HeatMap | None:
 
 
 def effects(timed: Sequence[Trial]) -> list[Effect]:
-    """Of each knob that was varied, largest first. There are none with too few trials to fit.
+    """Returns the effect of each knob that was varied, largest first, or nothing if there are too few trials.
 
     A search does not vary one knob at a time, so plain means would credit a knob with its companions' gains. The log
     of time is fitted instead as a sum, with one term for each step from a knob's value to its next.
@@ -135,5 +135,5 @@ def effects(timed: Sequence[Trial]) -> list[Effect]:
 
 
 def _in_order(settings: Iterable[str]) -> list[str]:
-    """Whole numbers sort by length first."""
+    """Sorts a knob's distinct values, with whole numbers in numeric order."""
     return sorted(set(settings), key=lambda text: (len(text) if text.isdigit() else 0, text))

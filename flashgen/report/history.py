@@ -1,4 +1,4 @@
-"""Each search as the cache remembers it: a record, a log, or both."""
+"""Reconstructs each search from its record, its trial log, or both."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -29,23 +29,23 @@ class History:
 
     @property
     def leading_family(self) -> list[Trial]:
-        """The timed trials of the fastest trial's family. A knob's effect in another family says nothing of it."""
+        """Returns the timed trials of the fastest trial's family, as knobs' effects do not carry across families."""
         fastest = min(self.timed, key=lambda trial: trial.time_ms, default=None)
         return [trial for trial in self.timed if fastest and trial.config.get("family") == fastest.config.get("family")]
 
     @property
     def rejected(self) -> list[tuple[int, Trial]]:
-        """Each with its number, from 1."""
+        """Returns the rejected trials, each with its number, counted from 1."""
         return [(number, trial) for number, trial in enumerate(self.trials, 1) if trial.outcome != "ok"]
 
 
 def label(config: Mapping[str, object]) -> str:
-    """A logged config need not have its family."""
+    """Returns a config as text, even if the log omits its family."""
     return describe({"family": "", **config}).strip()
 
 
 def histories(cache: Cache, records: Sequence[tuple[Path, Winner]], wanted: Callable[[Path], bool]) -> list[History]:
-    """Those of the records, and then those of the `wanted` logs that have no record."""
+    """Returns the histories of the records, and then those of the `wanted` logs that have no record."""
     logs = dict.fromkeys(files.listing(cache.path / "trials", "*/*.jsonl"))
     executors = {origin: executor for executor, origin in _ORIGINS.items()}
     found, claimed = [], set()
@@ -72,10 +72,10 @@ def histories(cache: Cache, records: Sequence[tuple[Path, Winner]], wanted: Call
 
 
 def _read(log: TrialLog) -> tuple[list[Trial], list[str]]:
-    """The last word on each config in the latest search, in the order of trying, and notes on what was left out.
+    """Returns each config's last trial in the latest search, in trial order, and notes on what was left out.
 
-    A search never repeats a config. One that returns under another key, or from another GPU, shows that the trials
-    before it had lapsed. Under the same key, it is a finalist that the gate rejected.
+    A search never repeats a config. If one reappears under another key, or from another GPU, the trials before it had
+    lapsed. If it reappears under the same key, it is a finalist that failed the correctness check.
     """
     lines = [trial for trial in log.read() if trial.outcome != "ok" or trial.time_ms < math.inf]
     latest: dict[str, Trial] = {}

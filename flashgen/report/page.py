@@ -1,4 +1,4 @@
-"""The page, and the same findings as JSON."""
+"""Renders the report as an HTML page or as JSON."""
 
 import dataclasses
 import hashlib
@@ -24,11 +24,13 @@ class Section(NamedTuple):
     number: int
     history: History
     source: Source | None
-    source_at: int  # the section that prints it: the first with that source
+    source_at: int  # the first section with this source, which is the one that prints it
 
 
 def render_page(cache: Cache, found: Sequence[History], warnings: Sequence[str]) -> bytes:
-    """Each of the user's own searches has a section. Shipped winners are rows, unless a few are all there is."""
+    """Returns the page. The user's searches get a section each. Shipped winners get a row, unless they are few and
+    alone.
+    """
     own, shipped = ([history for history in found if history.shipped == place] for place in (False, True))
     if not own and len(shipped) <= MAX_SHIPPED_SECTIONS:
         own, shipped = shipped, []
@@ -76,7 +78,7 @@ def _percent(share: float) -> str:
 
 
 def as_json(history: History) -> dict[str, Any]:
-    """Times are measured or estimated, as `origin` says."""
+    """Returns a history as JSON data. Its times are measured or estimated, as `origin` says."""
     found = {
         "title": history.title,
         "gpu": history.gpu,
@@ -92,7 +94,7 @@ def as_json(history: History) -> dict[str, Any]:
 
 
 def _finite(value: object) -> object:
-    """JSON has no infinity, which is a rejected trial's time, and no NaN."""
+    """Replaces infinity, which is a rejected trial's time, and NaN with None, because JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The winners' sources, found without compiling, and highlighted."""
+"""Finds the winners' CUDA sources without compiling, and highlights them."""
 
 import functools
 import itertools
@@ -36,7 +36,8 @@ class Sources:
         }
 
     def of(self, winner: Winner) -> Source:
-        """That of the winner's own cubin, else what today's templates make of its config."""
+        """Returns the source of the winner's cubin or, if that is missing, renders its config with today's templates.
+        """
         place = self._built.get(str(winner.cubin_sha256))
         if place and (binary := binaries.load(*place)):
             return Source(binary.source, "This is the source of the cubin that won.")
@@ -55,7 +56,7 @@ class Sources:
 
 @functools.lru_cache(maxsize=2**14)
 def highlight(line: str) -> Markup:
-    """One line at a time, because kernels share most of theirs. No comment in a template spans two."""
+    """Highlights one line. Kernels share most lines, so this caches well, and no template has a multi-line comment."""
     styled = (
         (next((style for kind, style in _STYLES.items() if token in kind), ""), text)
         for _, token, text in _lexer().get_tokens_unprocessed(line + "\n")

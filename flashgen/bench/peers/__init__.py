@@ -1,4 +1,4 @@
-"""How each peer is called. All take PyTorch tensors, and each has its own layout and its own names for the features."""
+"""Adapters that call each peer library on PyTorch tensors, with its own layout and argument names."""
 
 from flashgen.bench.peers.base import Keys, Peer, Refusal, timed_pass, unpaged
 from flashgen.bench.peers.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
@@ -9,7 +9,7 @@ PEERS: dict[str, Peer] = {
     "torch-flash": TorchFlash("FLASH_ATTENTION"),
     "efficient": Sdpa("EFFICIENT_ATTENTION"),
     "flex": Flex(),
-    # 2 and 4 install into the same package, so its presence says nothing of either.
+    # Versions 2 and 4 install into the same package, so the package alone does not show which is present.
     "fa2": FlashAttn2("flash-attn", "flash_attn.flash_attn_interface"),
     "fa3": FlashAttn3("flash-attn-3", "flash_attn_3.flash_attn_interface", "flash_attn_interface"),
     "fa4": FlashAttn4("flash-attn-4", "flash_attn.cute"),

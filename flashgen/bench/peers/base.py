@@ -1,4 +1,4 @@
-"""What a peer is, and the rules that several share."""
+"""The interface of a peer, and the helpers that several peers share."""
 
 import importlib.metadata
 from abc import ABC, abstractmethod
@@ -9,16 +9,16 @@ from typing import Any
 
 from flashgen.problem import Problem, Window
 
-Attend = Callable[[Any, Any, Any], Any]  # from Q, K and V to the output, all shaped as in `Compact.arrays`
+Attend = Callable[[Any, Any, Any], Any]  # maps Q, K and V to the output, all shaped as in `Compact.arrays`
 Small = Mapping[str, Any]  # the tensors of `Compact.small`
 
 
 class Refusal(Exception):
-    """The peer does not serve this problem."""
+    """The peer does not support this problem."""
 
 
 class Keys(StrEnum):
-    """How a peer gets K and V. The value is the note beside its time."""
+    """Says how a peer receives K and V. The value is the note printed beside its time."""
 
     SHARED = ""
     UNPAGED = "it reads a contiguous copy of the pages, made outside the timed span"
@@ -31,15 +31,21 @@ class Peer(ABC):
 
     @abstractmethod
     def load(self) -> str:
-        """Import the peer, and give its version. Raises whatever the import raises."""
+        """Imports the peer and returns its version. Raises whatever the import raises."""
 
     @abstractmethod
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
-        """Do what a model would do once, outside the timed span. Here or in the call, any exception is a refusal."""
+        """Does the setup that a model would do once, untimed, and returns the function to time.
+
+        Any exception from this method or from that function is reported as a refusal.
+        """
 
 
 def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Callable[[], Sequence[Any]]:
-    """A function that gives O. With `dout` the forward pass runs now, and the function gives dQ, dK and dV."""
+    """Returns a function that computes O or, given `dout`, one that computes dQ, dK and dV.
+
+    With `dout`, the forward pass runs once, now.
+    """
     import torch
 
     if dout is None:
@@ -51,12 +57,12 @@ def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Call
 
 
 def unpaged(problem: Problem, small: Small, pages: Any) -> Any:
-    """A copy of a paged K or V, as (batch, seqlen_k, kv_heads, dim)."""
+    """Returns a contiguous copy of a paged K or V, shaped (batch, seqlen_k, kv_heads, dim)."""
     return pages[small["table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
 
 
 def dense(problem: Problem) -> Problem:
-    """A benchmark's caches are full, so one that is contiguous needs no lengths and no mask for them."""
+    """Returns a KV-cache problem as a dense one. A benchmark's caches are full, so they need no lengths or mask."""
     return replace(problem, kvcache=False, page_size=None) if problem.kvcache else problem
 
 
@@ -68,7 +74,7 @@ def version(distribution: str) -> str:
 
 
 def refuse(problem: Problem, *features: str, why: str = "it does not take") -> None:
-    """Raises if the problem has any of these: fields of Problem, or "fp8"."""
+    """Raises Unsupported if the problem has any of these features, which are fields of Problem or "fp8"."""
     present = {**vars(problem), "fp8": problem.dtype == "fp8", "value_dim": problem.value_dim != problem.head_dim}
     names = {
         "fp8": "FP8 descales",
@@ -82,17 +88,17 @@ def refuse(problem: Problem, *features: str, why: str = "it does not take") -> N
 
 
 def is_causal(problem: Problem) -> bool:
-    """A causal mask hides nothing from a single query at the end of its keys, so no peer is slowed with one."""
+    """Returns whether the causal mask excludes any key. For one query at the last key it does not, so peers skip it."""
     return bool(problem.causal) and problem.diagonal < problem.seqlen_k - 1
 
 
 def band(problem: Problem) -> Window:
-    """The window and the causal mask as one, with -1 for no limit."""
+    """Returns the window and the causal mask as one (left, right) window, with -1 for no limit."""
     return problem.window or (-1, 0 if is_causal(problem) else -1)
 
 
 def renamed(small: Small, **names: str) -> dict[str, Any]:
-    """Those of these tensors that the problem has, under the peer's names for them."""
+    """Returns those of the named tensors that the problem has, under the peer's argument names."""
     return {theirs: small[ours] for ours, theirs in names.items() if ours in small}
 
 
@@ -103,7 +109,7 @@ def require_bottom_right(problem: Problem) -> None:
 
 
 def even_offsets(problem: Problem, length: int, device: Any) -> Any:
-    """For a function that wants offsets where the problem has none. Every sequence is as long as its bound."""
+    """Returns `cu_seqlens` for sequences that all have this length, for a function that has no dense form."""
     import torch
 
     return torch.arange(problem.batch + 1, dtype=torch.int32, device=device) * length

@@ -1,4 +1,4 @@
-"""flash-attn 2, 3 and 4. They agree on the places of Q, K and V and on little else, so the rest goes by keyword."""
+"""Adapters for flash-attn 2, 3 and 4. Only Q, K and V have the same positions in all, so the rest go by keyword."""
 
 import importlib
 from abc import abstractmethod
@@ -62,13 +62,14 @@ class FlashAttn(Peer):
                 result = function(q[..., split:], k[..., split:], k[..., :split], qv=q[..., :split], **options)
             else:
                 result = function(q, k, v, **options)
-            return result[0] if isinstance(result, tuple) else result  # 4, and 3 at first, add the LSE
+            # version 4 and early versions of 3 also return the LSE
+            return result[0] if isinstance(result, tuple) else result
 
         return attend
 
     @abstractmethod
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
-        """The function that serves the problem, and the arguments that this version has its own form of."""
+        """Returns the function to call for this problem, and the arguments that are specific to this version."""
 
 
 def _packing(problem: Problem, small: Small) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class FlashAttn4(FlashAttn):
         if problem.dtype == "fp8":
             options["scales"] = module.TensorwiseScales(*(small[name] for name in DESCALES))
         if problem.kvcache:
-            options["num_splits"] = 0  # it chooses, as the kvcache functions of 2 and 3 do by default
+            options["num_splits"] = 0  # 0 selects the count automatically, which is the default in versions 2 and 3
         if problem.spec.ragged:
             options |= renamed(small, lengths="seqused_k", table="page_table")
             return module.flash_attn_varlen_func, options | _packing(problem, small)

@@ -22,11 +22,11 @@ from flashgen.bench.peers.base import (
 )
 from flashgen.problem import Problem
 
-_FLASH_PAGE = 256  # a page of PyTorch's flash kernel is a multiple of this
+_FLASH_PAGE = 256  # PyTorch's flash kernel needs a page size that is a multiple of this
 
 
 def _heads_first(attend: Attend) -> Attend:
-    """As views: a model's projections give these same strides."""
+    """Wraps `attend` to take transposed views, which have the strides that a model's projections produce."""
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
@@ -35,9 +35,9 @@ def _grouping(problem: Problem) -> dict[str, Any]:
 
 
 def _window_as_slice(problem: Problem) -> tuple[Problem, slice]:
-    """A single query's window is a slice of the keys, and needs no mask."""
+    """Returns the problem and a slice of its keys. A single query's window becomes that slice, and needs no mask."""
     sliced = problem.window and problem.seqlen_q == 1 and not (problem.alibi or problem.mask or problem.varlen)
-    if not sliced or problem.backward:  # a slice's gradient would be copied into a whole one
+    if not sliced or problem.backward:  # the gradient of a slice would be copied into a full-size tensor
         return problem, slice(None)
     left, right = problem.reach
     first, end = max(problem.diagonal - left, 0), min(problem.diagonal + right + 1, problem.seqlen_k)
@@ -45,7 +45,7 @@ def _window_as_slice(problem: Problem) -> tuple[Problem, slice]:
 
 
 class Sdpa(Peer):
-    """One backend of `scaled_dot_product_attention`, with the others switched off."""
+    """Calls one backend of `scaled_dot_product_attention`, with the others switched off."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
@@ -86,7 +86,10 @@ class Sdpa(Peer):
 
 
 def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
-    """With only the axes that it varies along. SDPA wants Q's dtype, and would convert a boolean one in every call."""
+    """Returns the additive mask in Q's dtype, broadcast along the axes on which it is constant.
+
+    SDPA would convert a boolean mask again in every call.
+    """
     import torch
 
     sizes = problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k
@@ -104,14 +107,15 @@ def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
 
 
 def _varlen_keywords() -> Collection[str]:
-    """PyTorch 2.11 has no lengths and no pages. It has no `enable_gqa` either, and takes grouped heads without."""
+    """Returns the keywords of `varlen_attn`. PyTorch 2.11 has none for lengths, pages or GQA (which needs none there).
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     return inspect.signature(varlen_attn).parameters.keys()
 
 
 class TorchFlash(Sdpa):
-    """This backend takes no mask. Its windows, offsets and pages are reached through `varlen_attn`."""
+    """Calls PyTorch's flash backend. It takes no mask, so windows, varlen and pages go through `varlen_attn`."""
 
     def keys(self, problem: Problem) -> Keys:
         return Keys.SHARED if self._takes_pages(problem) else super().keys(problem)
@@ -153,7 +157,7 @@ class Flex(Peer):
         return f"torch {torch.__version__}, triton {version('triton')}"
 
     def keys(self, problem: Problem) -> Keys:
-        """Each problem costs a compilation, so it gets a copy of pages only where SDPA cannot serve them."""
+        """Uses a contiguous copy of the pages only where SDPA cannot run, because each problem costs a compilation."""
         wanted = problem.kvcache and problem.page_size and (problem.sinks or problem.softcap)
         return Keys.UNPAGED if wanted else Keys.SHARED
 
@@ -185,11 +189,11 @@ class Flex(Peer):
         def attend(q: Any, k: Any, v: Any) -> Any:
             if sinks is None:
                 return flex.flex_attention(q, k, v, **options)
-            # A sink only adds to each row's total, so it is applied afterwards from the LSE.
+            # A sink only adds to each row's softmax denominator, so it is applied afterwards from the LSE.
             out, aux = flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True), **options)
             return (out * torch.sigmoid(aux.lse - sinks)[..., None]).to(out.dtype)
 
         torch.compiler.reset()  # PyTorch stops compiling a function after a few shapes
-        torch._functorch.config.donated_buffer = False  # a backward pass that reuses saved tensors runs only once
+        torch._functorch.config.donated_buffer = False  # with donated buffers, a backward pass can run only once
         batched = _heads_first(torch.compile(attend, dynamic=False, fullgraph=True))
         return (lambda q, k, v: batched(q[None], k[None], v[None]).squeeze(0)) if problem.varlen else batched

@@ -1,4 +1,4 @@
-"""A problem's features as functions of index tensors. FlexAttention traces them, and SDPA gets a table of them."""
+"""Expresses a problem's features as functions of index tensors, which FlexAttention traces and SDPA tabulates."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from flashgen.bench.peers.base import Small, band
 from flashgen.problem import Problem
 
-Rule = Callable[[Any, Any, Any, Any], Any]  # of batch, head, query and key. Packed sequences are one batch
+Rule = Callable[[Any, Any, Any, Any], Any]  # takes batch, head, query and key; a varlen problem is one batch
 
 
 def _place(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
-    """From a batch and a query to the key at which that query stands."""
+    """Returns a function from (batch, query index) to the key index on that query's diagonal."""
     diagonal, top_left = problem.diagonal, problem.causal == "top_left"
     if problem.varlen:
         gaps = small["k_offsets"] - small["q_offsets"]
@@ -20,14 +20,14 @@ def _place(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
 
 
 def _sequences(offsets: Any) -> Any:
-    """The sequence that each packed row is in."""
+    """Returns the index of the sequence that each packed row belongs to."""
     import torch
 
     return torch.repeat_interleave(offsets.diff())
 
 
 def mask_rules(problem: Problem, small: Small) -> list[Rule]:
-    """A key is seen where all of these are true."""
+    """Returns the mask functions. A query attends to a key where all of them are true."""
     place, (left, right) = _place(problem, small), band(problem)
     rules: list[Rule] = []
     if left >= 0:
@@ -45,7 +45,7 @@ def mask_rules(problem: Problem, small: Small) -> list[Rule]:
 
 
 def bias_terms(problem: Problem, small: Small) -> list[Rule]:
-    """Each is added to the score, after any cap."""
+    """Returns the functions whose values are added to the score, after any softcap."""
     terms: list[Rule] = []
     if problem.alibi:
         place, slopes = _place(problem, small), small["slopes"][0]

@@ -1,4 +1,4 @@
-"""What each instruction does, one module for each group. Importing a module enters its instructions in the table."""
+"""Implements the instructions, with one module for each group. Importing a module registers its instructions."""
 
 from flashgen.emulator.instructions import (
     access,

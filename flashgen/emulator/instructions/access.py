@@ -1,4 +1,4 @@
-"""Loads and stores, in each state space and through generic addresses."""
+"""Implements loads and stores, in each state space and through generic addresses."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _WINDOWS = {"global": 0, "shared": 1, "local": 2, "param": 3}
 PARAMETER_WINDOW = _WINDOWS["param"] << _WINDOW_SHIFT
 _SPACES = {**{name: name for name in _WINDOWS}, "shared::cta": "shared", "param::entry": "param"}
 _SCOPES = ("cta", "cluster", "gpu", "sys", "gl")
-# These steer caches, and change no value.
+# These are cache hints, and change no value.
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 _CACHE_HINTS = {
     *PREFETCH_HINTS,
@@ -31,7 +31,7 @@ _CACHE_HINTS = {
 
 
 class Place(NamedTuple):
-    """The addresses `base + offset` of some lanes, and the bytes that each accesses."""
+    """Holds the addresses `base + offset` of some lanes, and the bytes that each lane accesses."""
 
     lanes: Lanes
     base: Vector
@@ -94,7 +94,7 @@ def _load_param(batch: Batch, place: Place) -> Vector:
 
 
 def generic_space(address: int) -> tuple[str, int]:
-    """The space that one generic address points into, and the address there."""
+    """Returns the state space that a generic address points into, and the address in that space."""
     for space, window in _WINDOWS.items():
         if address >> _WINDOW_SHIFT == window:
             return space, address - (window << _WINDOW_SHIFT)
@@ -102,7 +102,7 @@ def generic_space(address: int) -> tuple[str, int]:
 
 
 def _by_space(batch: Batch, place: Place) -> Iterator[tuple[str, Vector, Place]]:
-    """Split a generic access: each space, which of the lanes are in it, and their addresses there."""
+    """Splits a generic access. Yields each state space, which of the lanes are in it, and their addresses there."""
     addresses = place.base.view(S64) + place.offset
     windows = addresses >> _WINDOW_SHIFT
     windows[(windows < 0) | (windows >= len(_WINDOWS))] = _WINDOWS["global"]  # where it will be out of bounds
@@ -143,14 +143,14 @@ _STORES: dict[str, Callable[[Batch, Place, Vector], None]] = {
 
 
 def take_ordering(opcode: Opcode, semantics: str | None) -> Ordering:
-    """Takes the scope. One narrower than the GPU orders nothing between any two blocks."""
+    """Consumes the scope modifier and returns the ordering. A scope narrower than the GPU does not order two blocks."""
     if opcode.choice(_SCOPES) in ("cta", "cluster"):
         return Ordering()
     return Ordering(semantics in ("acquire", "acq_rel", "sc"), semantics in ("release", "acq_rel", "sc"))
 
 
 def _strength(opcode: Opcode, space: str, strongest: str) -> Ordering | None:
-    """None for an access by which blocks cannot signal each other."""
+    """Returns the access's ordering, or None if blocks cannot signal each other with it."""
     if space not in ("global", "generic"):
         opcode.flag("volatile")
         return None
@@ -159,7 +159,7 @@ def _strength(opcode: Opcode, space: str, strongest: str) -> Ordering | None:
 
 
 def _shape(opcode: Opcode) -> tuple[str, Type, int]:
-    """The space, the element's type and the number of elements."""
+    """Returns the state space, the element type and the number of elements."""
     while opcode.choice(_CACHE_HINTS):
         pass
     space = _SPACES.get(opcode.choice(_SPACES) or "", "generic")

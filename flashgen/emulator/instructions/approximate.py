@@ -1,7 +1,7 @@
-"""The `.approx` instructions and `div.full`, each as wrong as the PTX manual allows.
+"""Implements the `.approx` instructions and `div.full` with the largest error that the PTX manual allows.
 
-A hash of the operand picks the side of the error. So a result repeats, as it does on a GPU, and the errors of a row's
-weights do not cancel in their quotient, as one constant factor would.
+A hash of the operand picks the sign of the error. So a result repeats, as it does on a GPU, and the errors of a row's
+exponentials do not cancel in the softmax, as one constant factor would.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.instructions.rounding import round_to
 
 Function = Callable[..., Vector]
-Bound = Callable[[Vector, Vector], Vector | float]  # the absolute error, from the operand and the exact result
+Bound = Callable[[Vector, Vector], Vector | float]  # maps the operand and the exact result to the absolute error
 
 _HASH = np.uint32(0x9E3779B1).view(S32)
 _MAGNITUDE, _SMALLEST_NORMAL, _INFINITY = 0x7FFFFFFF, 0x00800000, 0x7F800000  # a float32's bits
@@ -21,13 +21,13 @@ _UPPER_WORD = np.uint64(0xFFFFFFFF00000000)
 
 
 def _side(bits: Vector) -> Vector:
-    """1 or -1."""
+    """Returns 1 or -1, from a hash of the bits."""
     side: Vector = bits * _HASH >> 31 | 1
     return side
 
 
 def _off_by_ulps(function: Function, ulps: int) -> Function:
-    """From the correctly rounded float32, where that and its neighbours are normal and the first operand is not 0."""
+    """Adds `ulps` of error to a float32 function, where the result stays normal and the first operand is not 0."""
 
     def approximate(a: Vector, *others: Vector) -> Vector:
         bits = function(a, *others).view(S32)
@@ -40,7 +40,7 @@ def _off_by_ulps(function: Function, ulps: int) -> Function:
 
 
 def _off_by(function: Function, bound: Bound) -> Function:
-    """The farthest value within the bound. The manual gives exact results for zeros and infinities."""
+    """Moves each result to the farthest value within the bound. Zeros and infinities stay exact, as in the manual."""
 
     def approximate(a: Vector) -> Vector:
         wide = a.astype(F64)
@@ -63,7 +63,7 @@ def _absolute(power: float) -> Bound:
 
 
 def _sine_error(a: Vector, exact: Vector) -> Vector:
-    """The manual promises nothing past 100 pi, where this keeps the wider bound."""
+    """Returns the error bound of sin and cos. The manual gives none past 100 pi, where this keeps the wider one."""
     bound: Vector = np.where(np.abs(a) <= 2 * np.pi, 2.0**-20.5, 2.0**-14.7)
     return bound
 

@@ -1,4 +1,4 @@
-"""`cp.async`: the source is read at once, and the data lands only at the wait that covers it."""
+"""Implements `cp.async`. The source is read at once, and the data arrives only at the wait that covers it."""
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def _copy(opcode: Opcode) -> Form:
 
 
 def _fetch(batch: Batch, addresses: Vector, sizes: Vector, width: int) -> Vector:
-    """`sizes` bytes from each address, padded with zeros. Only the bytes that are read need to exist."""
+    """Reads `sizes` bytes from each address and pads them with zeros. Only the bytes that are read need to exist."""
     memory = batch.setting.memory
     whole = sizes == width
     if whole.all():

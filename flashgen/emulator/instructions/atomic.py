@@ -1,4 +1,4 @@
-"""Atomics on global memory, and the fences and sleeps that go with them."""
+"""Implements atomics on global memory, and the fences and sleeps that go with them."""
 
 from collections.abc import Callable
 
@@ -20,11 +20,11 @@ _OPERATIONS: dict[str, Callable[..., Vector]] = {
     "exch": lambda old, value: value,
     "cas": lambda old, expected, value: old + (value - old) * (old == expected),
 }
-_COUNTING = ("add", "inc")  # these hand out tickets, and nobody waits with them
+_COUNTING = ("add", "inc")  # these implement counters, and no thread waits on them
 
 
 def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
-    """The operation, the element's type and the number of elements."""
+    """Returns the operation, the element type and the number of elements."""
     if opcode.flag("f32"):
         return opcode.one_of(("add",)), F32, int((opcode.choice(("v2", "v4")) or "v1")[1:])
     return opcode.one_of(_OPERATIONS), INTEGERS[opcode.one_of(("b32", "u32", "s32", "b64", "u64", "s64"))], 1
@@ -70,7 +70,7 @@ def _atomic(opcode: Opcode) -> Form:
 
 @instruction("membar", "fence")
 def _memory_fence(opcode: Opcode) -> Form:
-    """Global accesses take effect in the order in which they run, so only the check of flags needs this."""
+    """Implements a fence. Global accesses take effect in program order here, so only the check of flags uses it."""
     ordering = take_ordering(opcode, opcode.choice(("sc", "acq_rel", "acquire", "release")) or "acq_rel")
 
     def bind(operands: Operands) -> Step:

@@ -1,4 +1,4 @@
-"""Barriers over a warp, a block or part of one, a cluster or a grid, and `trap`."""
+"""Implements `trap`, and the barriers over a warp, a block or part of one, a cluster or a grid."""
 
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import U32
@@ -52,7 +52,7 @@ def _cluster_barrier(opcode: Opcode) -> Form:
 
 
 def is_named_barrier(statement: Statement) -> bool:
-    """Whether it has a thread count, or takes its number from a register."""
+    """Returns whether a barrier has a thread count, or takes its id from a register."""
     name, operands = statement.opcode.split("."), statement.operands
     if name[0] not in ("bar", "barrier") or "warp" in name or not operands:
         return False
@@ -77,7 +77,7 @@ def _block_barrier(opcode: Opcode) -> Form:
                 batch.require_whole_warps(among=batch.launched)
                 batch.arrive(step)  # an aligned barrier promises that the whole block meets at this very instruction
             else:
-                batch.arrive(sources[0])  # equal numbers share a slot
+                batch.arrive(sources[0])  # equal barrier ids share a constant's slot
 
         return step
 

@@ -1,4 +1,4 @@
-"""Logic, shifts and bit fields."""
+"""Implements logic, shifts and bit fields."""
 
 from collections.abc import Callable
 
@@ -47,7 +47,7 @@ def _lop3(opcode: Opcode) -> Form:
 
 @instruction("shl", "shr")
 def _shift(opcode: Opcode) -> Form:
-    """NumPy, like PTX, shifts everything out when the count reaches the width."""
+    """Implements the shifts. NumPy, like PTX, shifts everything out when the count reaches the width."""
     dtype = INTEGERS[opcode.one_of(INTEGERS)]
     shift = np.left_shift if opcode.name == "shl" else np.right_shift
     if dtype.itemsize == 4:

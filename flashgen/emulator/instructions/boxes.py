@@ -1,4 +1,4 @@
-"""The global side of a bulk copy: a box of a tensor, or a plain range of bytes."""
+"""Describes the global-memory side of a bulk copy: a TMA box, or a plain range of bytes."""
 
 import functools
 from math import prod
@@ -17,9 +17,9 @@ _MAP_ALIGNMENT, _BOX_ALIGNMENT = 64, 128
 
 
 class Box(NamedTuple):
-    """Global memory in pieces of `width` bytes. `addresses` are those of the pieces `inside` the tensor.
+    """Describes global memory in pieces of `width` bytes.
 
-    `alignment` is that of its place in shared memory.
+    `addresses` has the pieces that are `inside` the tensor. `alignment` is what the shared-memory address needs.
     """
 
     nbytes: int

@@ -1,4 +1,4 @@
-"""Addresses in other blocks of a cluster, and fences."""
+"""Implements `mapa`, which addresses another block of the cluster, and the proxy and mbarrier fences."""
 
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import TYPES, U32

@@ -1,4 +1,4 @@
-"""The sums of FP8 tensor cores on Ada and Hopper, which keep 14 bits.
+"""Models the accumulation of FP8 tensor cores on Ada and Hopper, which keeps 14 bits.
 
 The products of one step and the accumulator are aligned to the largest exponent among them. Each is cut to 13 bits
 below that exponent before they are added, and the sum is cut to 14 bits. docs/emulator.md names the sources.
@@ -9,7 +9,7 @@ import numpy as np
 from flashgen.emulator.dtypes import F32, U32, Vector
 
 _FRACTION_BITS = 13
-_KEPT_BITS = np.uint32(2**32 - 2 ** (23 - _FRACTION_BITS))  # of a float32
+_KEPT_BITS = np.uint32(2**32 - 2 ** (23 - _FRACTION_BITS))  # masks the 14 significant bits of a float32
 _EXPONENT_BITS = np.uint32(0x7F800000)
 _TERMS_AT_ONCE = 2**17  # so that they stay in the CPU's cache
 
@@ -25,7 +25,7 @@ def _exponent_field(x: Vector) -> Vector:
 
 
 def coarse_sums(a: Vector, b: Vector, c: Vector) -> Vector:
-    """A B + C in one step, as float32. Each is a stack of matrices, and K is at most 32."""
+    """Returns A B + C in one step, as float32. Each operand is a stack of matrices, and K is at most 32."""
     a, b, c = (x.astype(F32, copy=False) for x in (a, b, c))
     powers = _POWER_OF_64.take(_exponent_field(a)) @ _POWER_OF_64.take(_exponent_field(b))
     largest = np.maximum(_POWER_OF_2.take(_exponent_field(powers)), (c.view(U32) & _EXPONENT_BITS).view(F32))

@@ -1,4 +1,4 @@
-"""Comparison and selection."""
+"""Implements comparison and selection."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""`cvt`, among integers and floats."""
+"""Implements `cvt` between integers and floats."""
 
 from collections.abc import Callable
 
@@ -20,12 +20,12 @@ _TO_INTEGRAL: dict[str, Stage] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.flo
 
 
 def widen(values: Vector, holder: Type) -> Vector:
-    """Into a wider register: a signed integer extends its sign, and anything else is padded with zeros."""
+    """Widens values for a larger register. A signed integer is sign-extended, and anything else is zero-extended."""
     return (values if values.dtype.kind == "i" else values.view(UNSIGNED[values.itemsize])).astype(holder)
 
 
 def narrow(values: Vector, dtype: Type) -> Vector:
-    """The low bits of a register."""
+    """Returns the low bits of a register as `dtype`."""
     return values.view(UNSIGNED[values.itemsize]).astype(UNSIGNED[dtype.itemsize], copy=False).view(dtype)
 
 

@@ -1,4 +1,4 @@
-"""Floating-point arithmetic."""
+"""Implements floating-point arithmetic."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from flashgen.emulator.registers import Operands
 Function = Callable[..., Vector]
 _ELEMENTS = FLOATS | PAIRS
 
-# Each operation as NumPy rounds it, and on float64 operands in a form that can be rounded in any direction.
+# Each operation has its arity, its round-to-nearest form, and a float64 form that can be rounded in any direction.
 _ROUNDED: dict[str, tuple[int, Function, Function]] = {
     "add": (2, np.add, sticky_sum),
     "sub": (2, np.subtract, lambda a, b: sticky_sum(a, -b)),
@@ -28,7 +28,7 @@ _ROUNDED: dict[str, tuple[int, Function, Function]] = {
 
 
 def _finish(opcode: Opcode, name: str, function: Function) -> Function:
-    """Add what all these instructions share: `.ftz`, `.sat`, and pairs in one register."""
+    """Wraps a function with what these instructions share: `.ftz`, `.sat` and packed pairs."""
     if opcode.flag("ftz"):
         function = _around(function, flush, flush)
     if opcode.flag("sat"):

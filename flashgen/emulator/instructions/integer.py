@@ -1,4 +1,4 @@
-"""Integer arithmetic."""
+"""Implements integer arithmetic."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from flashgen.emulator.instructions.table import Form, Opcode, elementwise, inst
 
 
 def _divide(a: Vector, b: Vector) -> Vector:
-    """Toward zero, where NumPy rounds down. A division by zero is unspecified, so it gives all ones."""
+    """Divides toward zero, where NumPy rounds down. A division by zero is unspecified, so it gives all ones."""
     return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
 
 
@@ -45,7 +45,7 @@ def _binary(opcode: Opcode) -> Form:
 
 
 def _high_64(a: Vector, b: Vector) -> Vector:
-    """The top half of a 128-bit product, from 32-bit pieces."""
+    """Returns the top half of a 128-bit product, computed from 32-bit pieces."""
     x, y, low = a.view(U64), b.view(U64), 0xFFFFFFFF
     first = (x >> 32) * (y & low) + ((x & low) * (y & low) >> 32)
     second = (x & low) * (y >> 32) + (first & low)

@@ -1,4 +1,4 @@
-"""`ldmatrix`, `stmatrix` and `mma.sync`, for all the warps of a batch at once.
+"""Implements `ldmatrix`, `stmatrix` and `mma.sync`, for all the warps of a batch at once.
 
 One layout underlies both. A register, read across a warp, is a tile of 8 rows: lane 4r + c holds the c-th 32 bits
 of row r. A is such tiles, down and then across; B is the same for its transpose; and each pair of fp32 registers of
@@ -24,8 +24,8 @@ _EVERY_LANE = -1
 _ROW_BYTES = 16
 _ADA = 89
 _FRAGMENT_LIMIT = 24
-FLOAT32_BITS = np.uint64(2**64 - 2**29)  # of a float64
-# The registers that B takes, by input type and shape. A takes twice as many.
+FLOAT32_BITS = np.uint64(2**64 - 2**29)  # masks the bits of a float64 that a float32 keeps
+# This is the number of registers in a B fragment, by input type and shape. A has twice as many.
 _B_REGISTERS = {
     ("f16", "m16n8k8"): 1,
     ("f16", "m16n8k16"): 2,
@@ -39,7 +39,7 @@ _B_REGISTERS = {
 
 @functools.cache
 def _values(dtype: Type) -> Vector:
-    """Every value of a narrow float by its bits: a look-up is faster than NumPy's conversion."""
+    """Returns every value of a narrow float, indexed by its bits. A lookup is faster than NumPy's conversion."""
     return np.arange(256**dtype.itemsize, dtype=UNSIGNED[dtype.itemsize]).view(dtype).astype(F64)
 
 
@@ -52,7 +52,7 @@ UNPACK: dict[str, Callable[[Vector], Vector]] = {
 
 
 def _tile_rows(registers: list[Vector]) -> Vector:
-    """Tiles side by side, as (warp, row, words)."""
+    """Returns the registers' tiles side by side, shaped (warp, row, words)."""
     rows = np.empty((registers[0].size // 4, len(registers)), "V16")
     for column, register in enumerate(registers):
         rows[:, column] = register.view("V16")
@@ -60,22 +60,22 @@ def _tile_rows(registers: list[Vector]) -> Vector:
 
 
 def matrix_a(registers: list[Vector], kind: str) -> Vector:
-    """As (upper or lower half, warp, row, k)."""
+    """Returns the A fragment shaped (upper or lower half, warp, row, k)."""
     return UNPACK[kind](np.array([_tile_rows(registers[0::2]), _tile_rows(registers[1::2])]))
 
 
 def matrix_b(registers: list[Vector], kind: str) -> Vector:
-    """As (warp, k, column)."""
+    """Returns the B fragment shaped (warp, k, column)."""
     return UNPACK[kind](_tile_rows(registers)).transpose(0, 2, 1)
 
 
 def accumulator_registers(product: Vector) -> Vector:
-    """From (half, warp, row, column) to (half, even or odd column, lane)."""
+    """Rearranges (half, warp, row, column) into (half, even or odd column, lane)."""
     return product.reshape(2, -1, 2).transpose(0, 2, 1)
 
 
 def _fragment(batch: Batch, slots: list[int], kind: str, build: Callable[[list[Vector], str], Vector]) -> Vector:
-    """Neighbouring instructions share operands, so the last few are kept unpacked."""
+    """Returns an unpacked fragment. The last few are cached, because neighbouring instructions share operands."""
     registers = [batch.registers[slot] for slot in slots]
     key = (id(registers[0]), len(registers), kind, build)
     known = batch.fragments.get(key)
@@ -89,7 +89,7 @@ def _fragment(batch: Batch, slots: list[int], kind: str, build: Callable[[list[V
 
 
 def _fine_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
-    """From `matrix_a`, `matrix_b` and the registers of C to those of D."""
+    """Returns the registers of D, given `matrix_a`, `matrix_b` and the registers of C."""
     total = np.concatenate(addends, dtype=F64).reshape(2, 2, -1)
     total += accumulator_registers(a @ b)
     bits = total.view(U64)
@@ -98,7 +98,7 @@ def _fine_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
 
 
 def _ada_fp8_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
-    """The same in two coarse steps, each over half of K."""
+    """Returns the registers of D for Ada's FP8 MMA, which accumulates each half of K in a 14-bit step."""
     rows = np.concatenate(tuple(a), axis=1)
     total = np.array(addends).reshape(2, 2, -1, WARP).transpose(2, 0, 3, 1).reshape(-1, 16, 8)
     for half in (slice(0, 16), slice(16, 32)):
@@ -135,7 +135,7 @@ def _multiply_accumulate(opcode: Opcode) -> Form:
 
 
 def loaded_registers(tiles: Vector, transposed: bool) -> Vector:
-    """From (warp, tile, row) of 16-byte rows to (tile, lane)."""
+    """Rearranges 16-byte rows from (warp, tile, row) into (tile, lane)."""
     by_tile = np.ascontiguousarray(tiles.transpose(1, 0, 2))
     if transposed:
         by_tile = np.ascontiguousarray(by_tile.view(U16).reshape(-1, 8, 8).transpose(0, 2, 1))
@@ -143,7 +143,7 @@ def loaded_registers(tiles: Vector, transposed: bool) -> Vector:
 
 
 def stored_rows(registers: list[Vector], transposed: bool) -> Vector:
-    """The inverse of `loaded_registers`, as the row that each lane addresses."""
+    """Inverts `loaded_registers`, and returns the row that each lane addresses."""
     by_tile = np.array([register.view(U16) for register in registers]).reshape(len(registers), -1, 8, 8)
     tiles = np.zeros((by_tile.shape[1], 4, 8, 8), U16)
     tiles[:, : len(registers)] = by_tile.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
@@ -151,14 +151,14 @@ def stored_rows(registers: list[Vector], transposed: bool) -> Vector:
 
 
 def _tiles(opcode: Opcode) -> tuple[int, bool]:
-    """How many tiles move, and whether they are transposed."""
+    """Returns how many tiles move, and whether they are transposed."""
     opcode.require("sync", "aligned", "m8n8", "b16")
     opcode.one_of(("shared", "shared::cta"))
     return int(opcode.one_of(("x1", "x2", "x4"))[1:]), opcode.flag("trans")
 
 
 def _addressing_lanes(batch: Batch, tiles: int) -> Lanes:
-    """Lane i gives the address of row i."""
+    """Returns the lanes that supply addresses. Lane i gives the address of row i."""
     batch.require_whole_warps(among=_EVERY_LANE)
     if 8 * tiles == WARP:
         return batch.active

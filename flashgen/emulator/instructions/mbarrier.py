@@ -1,4 +1,4 @@
-"""The `mbarrier` instructions."""
+"""Implements the `mbarrier` instructions."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,7 +14,7 @@ from flashgen.emulator.sync.coordinator import Run
 from flashgen.emulator.sync.cta import Cta
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES, MBarrier
 
-# Each run of lanes, with the block and the offset that it addresses, and its other operand.
+# This yields each group of lanes, with the block and the offset that it addresses, and its other operand.
 _Targets = Callable[[Batch], Iterator[tuple[Run, Cta, int, int]]]
 
 
@@ -96,7 +96,7 @@ def _arrive(opcode: Opcode) -> Form:
 
 @instruction("cp", when=("mbarrier",))
 def _arrive_after_copies(opcode: Opcode) -> Form:
-    """The arrival publishes the thread's cp.async copies, and none of its ordinary writes."""
+    """Implements `cp.async.mbarrier.arrive`, which publishes the thread's copies but none of its ordinary writes."""
     opcode.require("async", "mbarrier", "arrive", "noinc")
     addressing = _addressing(opcode)
 

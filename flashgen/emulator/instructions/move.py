@@ -1,4 +1,4 @@
-"""`mov`, with its packing and unpacking forms."""
+"""Implements `mov`, with its packing and unpacking forms."""
 
 import numpy as np
 

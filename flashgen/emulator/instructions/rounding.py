@@ -1,4 +1,4 @@
-"""How a floating-point result is fitted into its type."""
+"""Rounds, flushes and saturates floating-point results."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def round_to(exact: Vector, dtype: Type, mode: str) -> Vector:
 
 
 def sticky_sum(a: Vector, b: Vector) -> Vector:
-    """A float64 sum rounded to odd, which keeps the side of a narrower float that the true sum lies on."""
+    """Returns a float64 sum rounded to odd, so that rounding it again to a narrower type is correct."""
     total = a + b
     part = total - a
     error = (a - (total - part)) + (b - part)
@@ -31,13 +31,13 @@ def sticky_sum(a: Vector, b: Vector) -> Vector:
 
 
 def flush(x: Vector) -> Vector:
-    """Subnormals to a zero of the same sign."""
+    """Flushes subnormals to a zero of the same sign."""
     flushed: Vector = x * (np.abs(x) >= _SMALLEST_NORMAL[x.dtype])
     return flushed
 
 
 def saturate(x: Vector) -> Vector:
-    """Into [0, 1], with NaN as 0."""
+    """Clamps to [0, 1], and turns NaN into 0."""
     zero, one = x.dtype.type(0), x.dtype.type(1)
     saturated: Vector = np.where(x > zero, np.minimum(x, one), zero)
     return saturated

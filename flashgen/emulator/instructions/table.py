@@ -1,4 +1,4 @@
-"""From an opcode to its meaning, in two stages: modifiers once for each spelling, operands once for each statement."""
+"""Decodes instructions in two stages: the modifiers once per distinct opcode, and the operands once per statement."""
 
 import functools
 from collections.abc import Callable, Container
@@ -11,7 +11,7 @@ from flashgen.emulator.registers import Operands
 
 
 class Form(NamedTuple):
-    """One spelling of an instruction. `bind` must return a new closure each time: hazards are placed by it."""
+    """Describes an opcode with its modifiers. `bind` must return a new closure each time, as that locates hazards."""
 
     bind: Callable[[Operands], Step]
     has_result: bool = True  # it writes its first operand
@@ -21,17 +21,17 @@ class Form(NamedTuple):
     warpgroup: bool = False  # the warps of a warpgroup execute it together
     coordinated: bool = False  # it orders only some of a block, or is asynchronous, and so needs a `Coordinator`
     polls: bool = False  # it reads global memory in a way that may see another block's write
-    sleeps: bool = False  # it asks for others to run
+    sleeps: bool = False  # it yields to other threads
 
 
 class Opcode:
-    """An instruction takes the modifiers that it implements. Any that are left make it an error."""
+    """Holds an opcode's modifiers. A handler consumes those that it implements, and any that remain are an error."""
 
     def __init__(self, text: str) -> None:
         self.name, *self.modifiers = text.split(".")
 
     def choice(self, options: Container[str]) -> str | None:
-        """Take the first modifier that is one of these."""
+        """Consumes and returns the first modifier that is one of these."""
         for modifier in self.modifiers:
             if modifier in options:
                 self.modifiers.remove(modifier)
@@ -57,7 +57,7 @@ _HANDLERS: dict[str, list[tuple[Container[str] | None, Handler]]] = {}
 
 
 def instruction(*names: str, when: Container[str] | None = None) -> Callable[[Handler], Handler]:
-    """Enter a handler. Where several share a name, `when` holds the modifiers that select this one.
+    """Registers a handler. Where several share a name, `when` holds the modifiers that select this one.
 
     The first that is selected wins, and one with no `when` comes last.
     """
@@ -83,7 +83,7 @@ def lookup(text: str) -> Form:
 
 
 def no_effect(count: int) -> Form:
-    """An instruction with this many operands, which changes nothing here."""
+    """Returns an instruction that takes this many operands and does nothing."""
 
     def bind(operands: Operands) -> Step:
         operands.expect(count)
@@ -93,7 +93,7 @@ def no_effect(count: int) -> Form:
 
 
 def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> Form:
-    """An instruction `d, a, b, ...` that works on each lane alone."""
+    """Returns an instruction `d, a, b, ...` that works on each lane independently."""
 
     def bind(operands: Operands) -> Step:
         operands.expect(len(types) + 1)
@@ -104,7 +104,10 @@ def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> 
 
 
 def apply(function: Callable[..., Vector], target: int, sources: list[int], types: tuple[Type, ...]) -> Step:
-    """A register keeps the type it was last written in, so most reads need no view. The common arities are unrolled."""
+    """Returns a step that applies a function to registers, with the common arities unrolled.
+
+    A register keeps the dtype that it was last written in, so most reads need no view.
+    """
     if len(sources) == 1:
         (a,), (type_a,) = sources, types
 

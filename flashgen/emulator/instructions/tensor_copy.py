@@ -1,7 +1,7 @@
-"""TMA: `cp.async.bulk`, of plain bytes or in tile mode, and `cp.reduce.async.bulk`.
+"""Implements TMA: `cp.async.bulk`, of plain bytes or in tile mode, and `cp.reduce.async.bulk`.
 
-Shared memory is read or filled at once, and the ledger keeps others away from it. Global memory is written as late as
-it may be: at a wait with no `.read`, or when the thread exits.
+Shared memory is read or filled at once, and the access log reports any conflicting access. Global memory is written as
+late as PTX allows: at a wait with no `.read`, or when the thread exits.
 """
 
 import functools
@@ -33,7 +33,7 @@ _TENSOR = re.compile(r"\[([^,]+),\{([^}]*)\}\]")
 
 
 class _Issue(NamedTuple):
-    """One thread's copy."""
+    """Describes the copy that one thread issues."""
 
     cta: Cta
     thread: int
@@ -50,7 +50,7 @@ class _Issue(NamedTuple):
 
 
 class _Operands:
-    """The global operand, and others as a slot and a constant to add.
+    """Decodes the global-memory operand, and holds the others as a slot and a constant offset.
 
     The global one is `[map, {coordinates}]`, or at rank 0 `[address]` with a size as the third operand.
     """
@@ -82,7 +82,7 @@ class _Operands:
 
 
 def _common(opcode: Opcode) -> tuple[int, int]:
-    """The tensor's rank or 0 for plain bytes, and the number of operands that a size and a cache policy add."""
+    """Returns the tensor's rank (0 for plain bytes), and how many operands a size and a cache policy add."""
     opcode.require("async", "bulk", "global")
     hinted = opcode.flag("L2::cache_hint")
     if not opcode.flag("tensor"):

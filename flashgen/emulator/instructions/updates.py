@@ -1,4 +1,4 @@
-"""Read-modify-write on global memory, for atomics and bulk reductions."""
+"""Implements read-modify-write on global memory, for atomics and bulk reductions."""
 
 from collections.abc import Callable
 
@@ -15,9 +15,9 @@ def add_floats(old: Vector, value: Vector) -> Vector:
 
 
 def update(memory: Memory, addresses: Vector, operation: Callable[..., Vector], *operands: Vector) -> Vector:
-    """Apply the operation at each address in turn, and return what each found. An operand has a row for each.
+    """Applies the operation at each address in order, and returns the old values. An operand has a row per address.
 
-    Only equal addresses need turns, so each round takes the next access to every address at once.
+    Only equal addresses need to be serialized, so each round performs the next access to every address at once.
     """
     dtype, width = operands[0].dtype, operands[0][0].nbytes
     order = np.argsort(addresses, kind="stable")

@@ -1,4 +1,4 @@
-"""Shuffles, votes and elections."""
+"""Implements shuffles, votes and `elect`."""
 
 import functools
 
@@ -15,12 +15,12 @@ _ALL = 0xFFFFFFFF
 
 
 def _ballot(mask: Vector) -> Vector:
-    """For each lane, the mask's bits over its warp."""
+    """Returns, for each lane, the mask's bits over its warp."""
     return np.packbits(mask, bitorder="little").view(U32).repeat(WARP)
 
 
 def check_members(batch: Batch, members: Vector) -> bool:
-    """Every live lane that a member mask names must be here, and each lane must name itself.
+    """Raises unless every live lane that a member mask names is here, and each lane names itself.
 
     Returns whether each mask names all the live lanes of its warp.
     """
@@ -38,7 +38,7 @@ def check_members(batch: Batch, members: Vector) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _route(mode: str, selectors: bytes, limits: bytes) -> tuple[Vector, Vector]:
-    """The lane of the batch that each lane reads, and whether its choice was in range. Loops ask again and again."""
+    """Returns the lane that each lane reads, and whether it was in range. This is cached, because loops repeat it."""
     selector, limit = np.frombuffer(selectors, S32) % WARP, np.frombuffer(limits, S32)
     position = np.arange(selector.size)
     lane, segment = position % WARP, (limit >> 8) % WARP
@@ -121,7 +121,7 @@ def _elect(opcode: Opcode) -> Form:
             registers = batch.registers
             check_members(batch, registers[members])
             voters = _ballot(batch.active.mask) & registers[members].view(U32)
-            leaders = np.bitwise_count(~voters & voters - 1).astype(U32)  # the lowest of them
+            leaders = np.bitwise_count(~voters & voters - 1).astype(U32)  # the lowest member is elected
             registers[target], registers[flag_target] = leaders, leaders == batch.thread % WARP
 
         return step

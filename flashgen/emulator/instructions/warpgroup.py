@@ -1,7 +1,7 @@
-"""`wgmma` and `setmaxnreg`, which the four warps of a warpgroup execute as one.
+"""Implements `wgmma` and `setmaxnreg`, which the four warps of a warpgroup execute together.
 
-A product is computed as it is issued. The ledger guards its shared memory until the wait, and `pipeline` its registers.
-Each warp holds 16 rows of A and D, in the layout of `mma.sync`.
+A wgmma is computed when it is issued. Until the wait, the access log guards its shared memory and `pipeline` guards its
+registers. Each warp holds 16 rows of A and D, in the layout of `mma.sync`.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def _warpgroups(batch: Batch) -> list[_Warpgroup]:
 
 
 def _uniform(batch: Batch, vector: Vector, name: str) -> Vector:
-    """The one value of each active warpgroup."""
+    """Returns each active warpgroup's value, and raises if it is not uniform."""
     values = batch.active.pick(vector).reshape(-1, WARPGROUP)
     if (values != values[:, :1]).any():
         raise Hazard("divergence", f"the threads of a warpgroup give a wgmma different {name}")
@@ -59,7 +59,7 @@ def _uniform(batch: Batch, vector: Vector, name: str) -> Vector:
 
 
 def _from_registers(batch: Batch, slots: list[int], kind: str) -> Vector:
-    """As (warpgroup, row, k)."""
+    """Returns the A operand from registers, shaped (warpgroup, row, k)."""
     halves = matrix_a([batch.active.pick(batch.registers[slot]) for slot in slots], kind)
     return halves.transpose(1, 0, 2, 3).reshape(-1, _ROWS, _DEPTHS[kind])
 
@@ -72,7 +72,7 @@ class _SharedOperand(NamedTuple):
     line: int
 
     def read(self, batch: Batch, groups: list[_Warpgroup], events: list[int]) -> Vector:
-        """As (warpgroup, row, k)."""
+        """Returns the operand from shared memory, shaped (warpgroup, row, k)."""
         descriptors = _uniform(batch, batch.registers[self.slot].view(U64), "descriptors").tolist()
         tiles = []
         for (cta, warps, _), descriptor, event in zip(groups, descriptors, events, strict=True):
@@ -85,7 +85,7 @@ class _SharedOperand(NamedTuple):
 
 
 def _gather_sums(batch: Batch, slots: list[int]) -> Vector:
-    """From registers to (warpgroup, row, column). Register 4j + 2h + e holds columns 8j + 2c + e of half h."""
+    """Returns the accumulator as (warpgroup, row, column). Register 4j + 2h + e holds columns 8j + 2c + e of half h."""
     registers, leaders = batch.registers, batch.active.warpgroup_leaders
     stacked = np.array([x if (x := registers[slot]).dtype is F32 else x.view(F32) for slot in slots])
     sums = np.empty((len(leaders), _ROWS, 2 * len(slots)), F64)
@@ -105,7 +105,7 @@ def _scatter_sums(batch: Batch, slots: list[int], sums: Vector) -> None:
 
 
 def _by_register(matrix: Vector, parity: int) -> Vector:
-    """The even or the odd columns, as (j, half, warp, row, c)."""
+    """Returns the even or the odd columns, shaped (j, half, warp, row, c)."""
     return matrix.reshape(4, 2, 8, -1, 4, 2)[..., parity].transpose(3, 1, 0, 2, 4)
 
 
@@ -168,7 +168,7 @@ def _multiply(opcode: Opcode) -> Form:
 
 
 def _issue(group: _Warpgroup) -> int:
-    """The event that ends a new wgmma. Whoever sees it also knows that all four warps came this far."""
+    """Returns the completion event of a new wgmma. Observing it also shows that all four warps reached the wgmma."""
     history = group.cta.history
     event = history.event()
     group.products.open |= event | history.release(group.warps, relaxed=True)

@@ -1,1 +1,1 @@
-"""Ordering in kernels that synchronise by more than whole-block barriers: Hopper's, and any with named barriers."""
+"""Tracks ordering in kernels that use more than whole-block barriers: Hopper's, and any with named barriers."""

@@ -1,4 +1,4 @@
-"""The barriers that count warps: a block's sixteen named ones, and a cluster's."""
+"""Emulates the barriers that count warps: a block's sixteen named barriers, and the cluster barrier."""
 
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP
@@ -7,7 +7,7 @@ from flashgen.emulator.sync.waits import Waits
 
 
 class NamedBarrier:
-    """`live` is the block's set of warps that have not exited.
+    """Emulates one named barrier. `live` is the block's set of warps that have not exited.
 
     It counts arrivals, not warps. So a warp may `bar.arrive` and then `bar.sync` in one round, and is counted twice:
     that is how the first warpgroup of FlashAttention-3 gives itself its first turn.
@@ -25,7 +25,7 @@ class NamedBarrier:
         self._last_end = 0
 
     def arrive(self, warp: int, threads: int | None, waiters: int) -> None:
-        """`waiters` are the warp's lanes in the batch for `bar.sync`, and none for `bar.arrive`."""
+        """Counts a warp's arrival. `waiters` has the warp's lanes for `bar.sync`, and is 0 for `bar.arrive`."""
         name = f"barrier {self._number}"
         if self._arrived and threads != self._threads:
             counts = " and ".join(str(count or "all") for count in (self._threads, threads))
@@ -68,7 +68,7 @@ class ClusterBarrier:
         self._arrived: set[int] = set()
         self._waiting: list[int] = []
         self._gathered = 0
-        self._due: dict[int, int] = {}  # what a warp will learn when it waits for a round that is already complete
+        self._due: dict[int, int] = {}  # the events that a warp acquires when it waits for a completed round
 
     def arrive(self, warps: Warps, *, relaxed: bool) -> None:
         if any(warp in self._arrived or warp in self._due for warp in warps):

@@ -18,7 +18,7 @@ from flashgen.emulator.sync.waits import Waits
 
 
 class Run(NamedTuple):
-    """Lanes of one block that give an instruction the same operands. `bits` are lanes of the batch."""
+    """Holds the lanes of one block that give an instruction the same operands. `bits` are lanes of the batch."""
 
     cta: Cta
     bits: int
@@ -27,13 +27,13 @@ class Run(NamedTuple):
 
     @property
     def span(self) -> slice:
-        """From its first lane to its last. Any others in between are inactive."""
+        """Returns the slice from its first lane to its last. Any other lanes in between are inactive."""
         return slice((self.bits & -self.bits).bit_length() - 1, self.bits.bit_length())
 
 
 @dataclass
 class _Copy:
-    """A cp.async, with the lanes that have yet to wait for it."""
+    """Holds a cp.async, and the lanes that have yet to wait for it."""
 
     pending: int
     cta: Cta
@@ -41,7 +41,7 @@ class _Copy:
 
 
 class Coordinator:
-    """Stands in for `RaceDetector`, which is faster but knows only barriers over a whole warp or block."""
+    """Detects races under any synchronization. `RaceDetector` is faster, but knows only whole warps and blocks."""
 
     def __init__(self, blocks: int, per_cluster: int, lanes: int, shared_bytes: int, registers: int | None) -> None:
         self.waits = Waits()
@@ -58,7 +58,7 @@ class Coordinator:
             self.ctas += cluster.ctas
 
     def runs(self, lanes: Lanes, *operands: Vector) -> Iterator[Run]:
-        """Operands are read as unsigned."""
+        """Yields the groups of consecutive lanes in one block that have equal operands, which are read as unsigned."""
         columns = [lanes.pick(operand).view(UNSIGNED[operand.itemsize]) for operand in operands]
         changes = lanes.starts_block.copy()
         for column in columns:
@@ -84,7 +84,7 @@ class Coordinator:
         self._enter(access, COPY if in_flight else WRITE)
 
     def land(self, access: Access) -> None:
-        """A lane's copies land oldest first."""
+        """Completes each lane's oldest pending copy."""
         landing = access.lanes.bits
         for copy in self._copies:
             if bits := copy.pending & landing:
@@ -96,7 +96,7 @@ class Coordinator:
         self._copies = [copy for copy in self._copies if copy.pending]
 
     def copy_events(self, run: Run) -> int:
-        """The ends of the copies that these lanes have not waited for."""
+        """Returns the completion events of the copies that these lanes have not waited for."""
         events = 0
         for copy in self._copies:
             if bits := copy.pending & run.bits:
@@ -106,7 +106,7 @@ class Coordinator:
         return events
 
     def _enter(self, access: Access, kind: Kind) -> None:
-        """One record for each warpgroup, since those are what a kernel usually orders as wholes."""
+        """Logs an access as one record per warpgroup, which is the unit that a kernel usually synchronizes."""
         addresses, done = (access.units + access.shift) * access.width, 0
         for cta, bits, warps, _ in self.runs(access.lanes, self._warpgroups):
             part = slice(done, done := done + bits.bit_count())

@@ -1,4 +1,4 @@
-"""One block's share of the ordering: its barriers, its accesses and its asynchronous work."""
+"""Tracks one thread block's barriers, shared-memory accesses and asynchronous operations."""
 
 import functools
 from collections import defaultdict
@@ -20,7 +20,8 @@ WHOLE_WARP = (1 << WARP) - 1
 
 
 class Groups:
-    """Asynchronous operations, committed in groups and waited for oldest first. A group is a set of events."""
+    """Tracks asynchronous operations, which are committed in groups and complete oldest first. A group is an event set.
+    """
 
     def __init__(self) -> None:
         self.open = 0
@@ -38,11 +39,12 @@ class Groups:
 
 
 class Stores(Groups):
-    """One thread's bulk stores. An event is the end of a store's reading; its write to global memory waits here."""
+    """Tracks one thread's bulk stores. An event marks the end of a store's read, and its global write is deferred here.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._writes: list[list[Callable[[], object]]] = [[]]  # by group, the open one last
+        self._writes: list[list[Callable[[], object]]] = [[]]  # one list per commit group, with the open group last
 
     def start(self, event: int, write: Callable[[], object]) -> None:
         self.open |= event
@@ -73,7 +75,7 @@ def _warps(threads: int, first: int) -> Warps:
 
 
 class Cta:
-    """`index` is the block's place in its batch. An offset counts from the start of its shared memory."""
+    """Holds one thread block's state. `index` is its position in the batch. Offsets are into its shared memory."""
 
     def __init__(self, cluster: Cluster, index: int, lanes: int, shared_bytes: int, registers: int | None) -> None:
         self.cluster = cluster
@@ -85,15 +87,15 @@ class Cta:
         self.live = set(self.warps((1 << lanes) - 1))
         self.pool = RegisterPool(cluster.waits, registers)
         self.mbarriers: dict[int, MBarrier] = {}
-        self.products: defaultdict[int, Groups] = defaultdict(Groups)  # of wgmma, by the warpgroup's first warp
-        self.stores: defaultdict[int, Stores] = defaultdict(Stores)  # by thread
-        self.tracked_copies = 0  # the ends of those that an mbarrier tells of
+        self.products: defaultdict[int, Groups] = defaultdict(Groups)  # keyed by the warpgroup's first warp
+        self.stores: defaultdict[int, Stores] = defaultdict(Stores)  # keyed by thread
+        self.tracked_copies = 0  # the completion events of copies that an mbarrier tracks
         self._all_warps = tuple(self.live)
         self._lanes = lanes
         self._shared_bytes = shared_bytes
         self._ledger = Ledger(self.history, lanes // WARP)
         self._named: dict[int, NamedBarrier] = {}
-        self._visits: dict[int, int] = {}  # the events of other blocks reaching into this one, by line
+        self._visits: dict[int, int] = {}  # the events of other blocks' accesses to this one, by line
 
     def warps(self, threads: int) -> Warps:
         return _warps(threads, self.first_warp)
@@ -102,7 +104,7 @@ class Cta:
         return WHOLE_WARP << self.first_lane + (warp - self.first_warp) * WARP
 
     def locate(self, address: int, nbytes: int, alignment: int, *, remote: bool = False) -> tuple["Cta", int]:
-        """The block that a shared address points into, and the offset there."""
+        """Returns the block that a shared address points into, and the offset there."""
         rank, offset = address >> RANK_SHIFT, address % (1 << RANK_SHIFT) - SHARED_START
         if rank >= len(self.cluster.ctas) or (rank != self.rank and not remote):
             raise Hazard(
@@ -141,14 +143,14 @@ class Cta:
         return self._named[number]
 
     def visit(self, visitor: "Cta", warps: Warps, line: int) -> None:
-        """Some block signals this one. If it is another, this one must outlive the signal."""
+        """Records that a block signals this one. If it is another block, this one must outlive the signal."""
         if visitor is not self:
             if not self.live:
                 raise self._early_exit(line)
             self._visits[line] = self._visits.get(line, 0) | self.history.mark(warps)
 
     def retire(self, live_threads: int) -> None:
-        """Some threads have exited, and these are left."""
+        """Handles the exit of some threads, given those that are still live."""
         for thread, stores in self.stores.items():
             if not live_threads >> thread & 1:
                 stores.commit()

@@ -1,17 +1,17 @@
-"""What happens before what, in one cluster.
+"""Tracks the happens-before relation within one cluster.
 
-An event is one bit, and a set of events is an integer. Each warp has the set that is known to lie in its past, and
-synchronisation passes such sets on. The end of an asynchronous operation is an event too, which reaches only those
-who wait for it. So the emulator may do the work at once, and the order in which warps happen to run does not matter.
+An event is one bit, and a set of events is an integer. Each warp has the set of events that happen before it, and
+synchronization passes such sets on. The completion of an asynchronous operation is an event too, which only its waiters
+acquire. So the emulator may do the work at once, and the order in which warps happen to run does not matter.
 """
 
 from collections.abc import Iterable
 
-Warps = tuple[int, ...]  # numbered through the cluster
+Warps = tuple[int, ...]  # numbered across the cluster
 
 
 class History:
-    """`past` is ordered before every lane of a warp. `own` is what its lanes have done since they last met."""
+    """Holds each warp's events. `past` precedes all of its lanes, and `own` is what they did since they last synced."""
 
     def __init__(self, warps: int) -> None:
         self.past = [0] * warps
@@ -25,14 +25,14 @@ class History:
         return event
 
     def write_event(self) -> int:
-        """An ordinary write. The next bit stands for its having passed a proxy fence."""
+        """Returns the event of an ordinary write. The next bit means that the write has passed a proxy fence."""
         event = self.event()
         self._next <<= 1
         self._writes |= event
         return event
 
     def mark(self, warps: Iterable[int]) -> int:
-        """A new event in each of these warps."""
+        """Adds a new event to each of these warps, and returns the events."""
         events = 0
         for warp in warps:
             event = self.event()
@@ -41,7 +41,8 @@ class History:
         return events
 
     def release(self, warps: Iterable[int], *, relaxed: bool = False) -> int:
-        """What these warps pass on. A relaxed signal shows how far they have come, and publishes no write."""
+        """Returns the events that these warps publish. A relaxed signal publishes their progress, but not their writes.
+        """
         events = 0
         for warp in warps:
             events |= self.past[warp] | self.own[warp]
@@ -55,7 +56,7 @@ class History:
             self.past[warp] |= events
 
     def common(self, warps: Warps) -> int:
-        """What lies in the past of all of these warps."""
+        """Returns the events that happen before all of these warps."""
         events = self.past[warps[0]]
         for warp in warps[1:]:
             events &= self.past[warp]
@@ -70,7 +71,8 @@ class History:
             self.own[warp] = 0
 
     def fence_proxy(self, warps: Iterable[int]) -> None:
-        """The fence may come anywhere between a write and its asynchronous reader: Triton puts it on either side."""
+        """Applies a proxy fence. It may be anywhere between a write and its async reader, and Triton uses both sides.
+        """
         for warp in warps:
             self.past[warp] |= (self.past[warp] & self._writes) << 1
             self.own[warp] |= (self.own[warp] & self._writes) << 1

@@ -1,4 +1,4 @@
-"""The accesses to one block's shared memory, each checked against the earlier ones that it overlaps."""
+"""Logs the accesses to one block's shared memory, and checks each against the earlier ones that it overlaps."""
 
 import functools
 from collections.abc import Hashable
@@ -14,7 +14,7 @@ from flashgen.emulator.sync.history import History, Warps
 
 
 class Kind(NamedTuple):
-    """`waited_by` names what ends an asynchronous access. `proxy` marks those that go through the async proxy."""
+    """Describes a kind of access. `waited_by` names what completes it, and `proxy` is set for the async proxy."""
 
     name: str
     writes: bool
@@ -31,7 +31,7 @@ WGMMA = Kind("wgmma", writes=False, proxy=True, waited_by="wgmma.wait_group")
 
 
 class Shape:
-    """Pieces of `width` bytes at `offsets`, the lowest of which is 0. `mask` has a bit for each byte."""
+    """Describes pieces of `width` bytes at `offsets`, the lowest of which is 0. `mask` has a bit for each byte."""
 
     def __init__(self, offsets: Vector, width: int) -> None:
         self.offsets = offsets
@@ -53,10 +53,10 @@ def solid(nbytes: int) -> Shape:
 
 @dataclass(slots=True)
 class Record:
-    """One instruction's access. `events` has one event for each of `warps`, or a single one for all.
+    """Describes one instruction's access. `events` has one event for each of `warps`, or a single one for all.
 
-    `threads` says who touches each piece of the shape, numbered through the cluster. It is None for a wgmma, all of
-    whose warps touch everything. In a `collective` access, a piece belongs to the thread's whole warp.
+    `threads` has the thread that touches each piece of the shape, numbered across the cluster. It is None for a wgmma,
+    all of whose warps touch everything. In a `collective` access, a piece belongs to the thread's whole warp.
     """
 
     kind: Kind
@@ -74,7 +74,7 @@ class Record:
         return bool(mask >> self.start - start & self.shape.mask)
 
 
-# A record's start, its end and all its events come first, since they dismiss nearly every pair.
+# A record's start, end and events come first, because they rule out nearly every pair.
 _Entries = dict[Hashable, tuple[int, int, int, Record]]
 
 
@@ -86,7 +86,7 @@ class Ledger:
         self._writes: _Entries = {}
 
     def enter(self, record: Record) -> None:
-        """Check an access and keep it, in place of the last one just like it: what follows this follows that."""
+        """Checks an access and logs it. It replaces the last identical access, which is ordered before it."""
         kind, start = record.kind, record.start
         end, known = start + record.shape.size, self._history.common(record.warps)
         for entries in (self._writes, self._reads) if kind.writes else (self._writes,):
@@ -99,14 +99,14 @@ class Ledger:
         (self._writes if kind.writes else self._reads)[key] = (start, end, sum(record.events), record)
 
     def unfinished(self, known: int) -> Record | None:
-        """An access by the async proxy whose end is not among these events."""
+        """Returns an async-proxy access whose completion is not among these events, if there is one."""
         for _, _, events, record in (*self._writes.values(), *self._reads.values()):
             if record.kind.proxy and not known & events:
                 return record
         return None
 
     def _compare(self, earlier: Record, later: Record) -> None:
-        """Thread by thread, for two accesses that share a byte and are not ordered as wholes."""
+        """Compares, thread by thread, two accesses that share a byte and are not ordered as wholes."""
         history, shift = self._history, _needs_fence(earlier, later)
         gaps = (earlier.start + earlier.shape.offsets)[:, None] - (later.start + later.shape.offsets)
         pieces, later_pieces = np.nonzero((gaps < later.shape.width) & (-gaps < earlier.shape.width))

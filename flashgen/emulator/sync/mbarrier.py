@@ -1,4 +1,4 @@
-"""An mbarrier: phases that end when their arrivals and their bytes are all in."""
+"""Emulates an mbarrier, whose phase completes when all its arrivals and transaction bytes are in."""
 
 from collections.abc import Hashable
 
@@ -7,11 +7,11 @@ from flashgen.emulator.sync.history import History, Warps
 from flashgen.emulator.sync.waits import Waits
 
 MBARRIER_BYTES = 8
-_LIMIT = 2**20 - 1  # of either count
+_LIMIT = 2**20 - 1  # the largest arrival count and byte count
 
 
 class MBarrier:
-    """`end` is the event that ends the current phase. Only a wait that sees the phase complete learns of it."""
+    """Holds one mbarrier. `end` is the current phase's completion event, which only a successful wait acquires."""
 
     def __init__(self, history: History, waits: Waits, offset: int, count: int, warp: int) -> None:
         if not 1 <= count <= _LIMIT:
@@ -23,15 +23,15 @@ class MBarrier:
         self._bytes = 0
         self.phase = 0
         self.end = history.event()
-        self._ends = (0, 0)  # of the last two phases, the older first
-        self._gathered = self._published = 0  # what this phase's arrivals, and the last one's, passed on
+        self._ends = (0, 0)  # the completion events of the last two phases, the older first
+        self._gathered = self._published = 0  # the events released in this phase and in the last one
         self._observers = 0  # an event for each wait that saw the last phase
         self._misses: dict[Hashable, int] = {}
         self._initialised = history.write_event()
         history.own[warp] |= self._initialised
 
     def fence_initialisation(self, warp: int) -> None:
-        """From here on, even a relaxed barrier tells others that the mbarrier exists."""
+        """Applies `fence.mbarrier_init`, after which even a relaxed barrier publishes the initialization."""
         if self._history.follows((warp,), self._initialised):
             self._initialised |= self._history.mark((warp,))
 
@@ -42,7 +42,7 @@ class MBarrier:
             raise Hazard("mbarrier", f"{self._name} expects {self._bytes} bytes, and can count {_LIMIT}")
 
     def arrive(self, warps: Warps, count: int, *, relaxed: bool, copies: int = 0) -> None:
-        """`copies` are the ends of the cp.async operations that the arrival comes after."""
+        """Counts arrivals. `copies` has the completion events of the cp.async operations that they follow."""
         self._enter_phase(warps, "a thread arrives on")
         if not 1 <= count <= self._pending:
             raise Hazard("mbarrier", f"{count} arrivals on {self._name}, whose phase lacks {self._pending}")
@@ -55,7 +55,7 @@ class MBarrier:
         self._gather(self._history.release(warps, relaxed=True))
 
     def test(self, warps: Warps, parity: int, *, relaxed: bool) -> bool:
-        """Whether the phase of this parity is complete. If so, the warps learn what its arrivals knew."""
+        """Returns whether the phase of this parity is complete. If so, the warps acquire its arrivals' events."""
         self._check_initialised(warps)
         if parity > 1:
             raise Hazard("mbarrier", f"a wait on {self._name} names parity {parity}, which is neither 0 nor 1")
@@ -70,7 +70,9 @@ class MBarrier:
         return True
 
     def miss(self, instruction: Hashable, bits: int) -> None:
-        """Lanes that fail the same test twice in one phase are spinning, so they sleep until it ends."""
+        """Records a failed wait. Lanes that fail it twice in one phase are spinning, so they sleep until the phase
+        ends.
+        """
         earlier = self._misses.get(instruction, 0)
         self._misses[instruction] = earlier | bits
         if earlier & bits:
@@ -86,7 +88,7 @@ class MBarrier:
             raise Hazard("mbarrier", f"{detail} (a relaxed cluster barrier also needs fence.mbarrier_init)")
 
     def _enter_phase(self, warps: Warps, action: str, hint: str = "") -> None:
-        """The manual asks for a successful wait on each phase before anything arrives for the next."""
+        """Checks the manual's rule that each phase has a successful wait before anything arrives for the next."""
         if not self.phase:
             self._check_initialised(warps)
         elif not self._history.follows(warps, self._ends[1]):

@@ -1,11 +1,11 @@
-"""The registers that a block's warpgroups hand to each other with `setmaxnreg`."""
+"""Emulates the register pool that a block's warpgroups share through `setmaxnreg`."""
 
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.sync.waits import Waits
 
 
 class RegisterPool:
-    """Counts are for each thread of a warpgroup. Nothing promises that a warpgroup's exit refills the pool."""
+    """Counts registers per thread of a warpgroup. An exit does not refill the pool, as PTX does not promise that."""
 
     def __init__(self, waits: Waits, at_entry: int | None) -> None:
         self._waits = waits

@@ -1,11 +1,11 @@
-"""The lanes of a batch that are blocked, and on what."""
+"""Tracks which lanes of a batch are blocked, and on what."""
 
 from typing import Protocol
 
 
 class Obstacle(Protocol):
     def describe(self) -> str:
-        """What its waiters lack, for the report of a deadlock."""
+        """Says what the waiters are missing, for a deadlock report."""
 
 
 class Waits:

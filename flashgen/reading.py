@@ -30,11 +30,11 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     return data
 
 
-def parse_json(text: bytes | str, limit: int = MAX_TEXT_BYTES) -> Any:
+def parse_json(text: bytes | str, limit: int = MAX_TEXT_BYTES, errors: str = "strict") -> Any:
     """`json.loads`, which also raises PastLimit. No later walk of the result can then run out of stack."""
     _require_size(len(text), limit)
     if isinstance(text, bytes):
-        text = text.decode(json.detect_encoding(text))
+        text = text.decode(json.detect_encoding(text), errors)  # as `json.loads` does, but the depth is checked first
     if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
         steps = map(_DEPTH_STEPS.__getitem__, _ALL_BUT_BRACKETS.sub("", text))
         if max(itertools.accumulate(steps, initial=0)) > MAX_JSON_DEPTH:

@@ -23,7 +23,7 @@ from flashgen.tuning import timer
 PEER_SLACK = 2
 
 
-class Contest(NamedTuple):
+class BenchmarkRun(NamedTuple):
     problem: Problem
     choice: Choice | None
     cache: Cache
@@ -31,17 +31,17 @@ class Contest(NamedTuple):
     deterministic: bool
 
 
-class _Arena:
-    def __init__(self, device: Device, contest: Contest) -> None:
-        self.contest, self._device, self._held = contest, device, contextlib.ExitStack()
+class _BenchmarkState:
+    def __init__(self, device: Device, benchmark: BenchmarkRun) -> None:
+        self.benchmark, self._device, self._held = benchmark, device, contextlib.ExitStack()
         self.lanes: dict[str, lanes.Lane] = {}
-        self._compact = Compact(contest.problem)
+        self._compact = Compact(benchmark.problem)
         workload = self._held.enter_context(timer.rotating_workload(device, self._compact))
-        self._calls = timer.span_calls(workload, contest.estimated_ms)
+        self._calls = timer.span_calls(workload, benchmark.estimated_ms)
         self._samples = Samples(workload)
 
-    def enter(self, name: str) -> Entry:
-        _, choice, cache, _, deterministic = self.contest
+    def run_once(self, name: str) -> Entry:
+        _, choice, cache, _, deterministic = self.benchmark
         if name not in self.lanes:
             shared = self._device, self._compact, self._calls
             if name == FLASHGEN and choice:
@@ -56,7 +56,7 @@ class _Arena:
         return self.check(name)
 
     def check(self, name: str) -> Entry:
-        variant = self.contest.choice.variant if self.contest.choice and name == FLASHGEN else None
+        variant = self.benchmark.choice.variant if self.benchmark.choice and name == FLASHGEN else None
         ratio = self._samples.error_ratio(self.lanes[name].outputs(), variant)
         if ratio <= (1 if name == FLASHGEN else PEER_SLACK):
             return Entry("ok", self.lanes[name].note, error_ratio=round(ratio, 3))
@@ -75,15 +75,15 @@ class _Arena:
         return address
 
 
-_arenas: list[_Arena] = []  # holds at most one item
+_states: list[_BenchmarkState] = []  # holds at most one item
 
 
-def _arena(device: Device, contest: Contest) -> _Arena:
-    if _arenas and _arenas[0].contest.problem != contest.problem:
-        _arenas.pop().close()
-    if not _arenas:
-        _arenas.append(_Arena(device, contest))
-    return _arenas[0]
+def _state_for(device: Device, benchmark: BenchmarkRun) -> _BenchmarkState:
+    if _states and _states[0].benchmark.problem != benchmark.problem:
+        _states.pop().close()
+    if not _states:
+        _states.append(_BenchmarkState(device, benchmark))
+    return _states[0]
 
 
 def load(device: Device, name: str) -> Entry:
@@ -95,26 +95,26 @@ def load(device: Device, name: str) -> Entry:
         return Entry("absent", lanes.reason(error))
 
 
-def set_up(device: Device, contest: Contest) -> None:
+def set_up(device: Device, benchmark: BenchmarkRun) -> None:
     """Allocates the buffers. This is a separate job, so that no candidate is blamed if they do not fit."""
-    _arena(device, contest)
+    _state_for(device, benchmark)
 
 
-def enter(device: Device, contest: Contest, name: str) -> Entry:
+def run_once(device: Device, benchmark: BenchmarkRun, name: str) -> Entry:
     """Runs a candidate once and checks its output."""
-    return _arena(device, contest).enter(name)
+    return _state_for(device, benchmark).run_once(name)
 
 
-def race(device: Device, contest: Contest, names: Sequence[str]) -> tuple[dict[str, Entry], timer.Race]:
+def time_together(device: Device, benchmark: BenchmarkRun, names: Sequence[str]) -> tuple[dict[str, Entry], timer.Race]:
     """Times the candidates that have passed, and checks the outputs of their timed launches."""
-    arena = _arena(device, contest)
+    state = _state_for(device, benchmark)
     for name in names:  # after a crash, this is a new process in which they have not run yet
-        if (entry := arena.enter(name)).status != "ok":
+        if (entry := state.run_once(name)).status != "ok":
             raise KernelError(f"it passed at first, and then: {entry.reason}")
-    stopwatches = [arena.lanes[name].stopwatch for name in names]
+    stopwatches = [state.lanes[name].stopwatch for name in names]
     timer.warm_up(device, stopwatches[0])
     result = timer.interleave(stopwatches)
-    entries = {name: arena.check(name) for name in names}
+    entries = {name: state.check(name) for name in names}
     for name, time_ms in zip(names, result.times_ms, strict=True):
         if entries[name].status == "ok":
             entries[name] = dataclasses.replace(entries[name], time_ms=time_ms)

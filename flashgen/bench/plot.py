@@ -37,7 +37,7 @@ def draw(report: Report, kind: str) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    panels, names = _panels(report.cells), report.contestants
+    panels, names = _panels(report.cells), report.candidates
     columns = min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(8 * columns, 3.8 * rows + 1), layout="constrained")

@@ -15,7 +15,9 @@ Status = Literal["ok", "absent", "refused", "wrong", "crashed", "skipped"]
 
 @dataclass(frozen=True)
 class Entry:
-    """Holds one candidate's result on one problem. `error_ratio` is the worst sampled error over flashgen's tolerance.
+    """Holds one candidate's result on one problem.
+
+    `error_ratio` is the worst sampled error over flashgen's tolerance.
     """
 
     status: Status
@@ -112,7 +114,7 @@ class Report:
     deterministic: bool = False  # whether the backward passes were deterministic
 
     @property
-    def contestants(self) -> list[str]:
+    def candidates(self) -> list[str]:
         """Returns the names of the installed candidates, with flashgen first."""
         entries = (item for cell in self.cells for item in cell.entries.items())
         return list(dict.fromkeys(name for name, entry in entries if entry.status != "absent"))
@@ -131,16 +133,16 @@ class Report:
         return rate and rate / self.dram_gb_per_s
 
     def over_unmasked(self, cell: Cell) -> float | None:
-        return self._over_twin(cell, mask=None) if cell.problem.mask else None
+        return self._over_baseline(cell, mask=None) if cell.problem.mask else None
 
     def over_bf16(self, cell: Cell) -> float | None:
-        return self._over_twin(cell, dtype="bf16") if cell.problem.dtype == "fp8" else None
+        return self._over_baseline(cell, dtype="bf16") if cell.problem.dtype == "fp8" else None
 
-    def _over_twin(self, cell: Cell, **changes: Any) -> float | None:
+    def _over_baseline(self, cell: Cell, **changes: Any) -> float | None:
         """Returns flashgen's speed divided by its speed on the problem with these changes, if both were timed."""
         times = {other.problem: other.entries[FLASHGEN].time_ms for other in self.cells}
-        own, twin = cell.entries[FLASHGEN].time_ms, times.get(dataclasses.replace(cell.problem, **changes))
-        return twin / own if own and twin else None
+        own, baseline = cell.entries[FLASHGEN].time_ms, times.get(dataclasses.replace(cell.problem, **changes))
+        return baseline / own if own and baseline else None
 
     def targets(self) -> list[Target]:
         """Returns the targets for which at least one cell has a result."""

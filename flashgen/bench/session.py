@@ -54,23 +54,23 @@ class Session:
             entries[FLASHGEN] = Entry("wrong", str(error))
         variant = choice.variant if choice else variants(problem, self._device.gpu)[0]
         deterministic = self.report.deterministic and problem.backward
-        contest = jobs.Contest(problem, choice, self._cache, variant.estimate(problem).ms, deterministic)
+        benchmark = jobs.BenchmarkRun(problem, choice, self._cache, variant.estimate(problem).ms, deterministic)
         names = [FLASHGEN, *self._peers]
         try:
-            self._worker.run_retrying(self._seconds(contest), jobs.set_up, contest)
+            self._worker.run_retrying(self._seconds(benchmark), jobs.set_up, benchmark)
         except DeviceMemoryError as error:
             entries = dict.fromkeys(names, Entry("skipped", str(error)))
-        entries = {name: entries.get(name) or self._enter(contest, name) for name in names}
-        race = self._race(contest, entries)
-        timing = (round(race.noise, 4), race.rounds, race.clock_mhz) if race else ()
+        entries = {name: entries.get(name) or self._run_once(benchmark, name) for name in names}
+        comparison = self._time_together(benchmark, entries)
+        timing = (round(comparison.noise, 4), comparison.rounds, comparison.clock_mhz) if comparison else ()
         origin, config = (choice.origin, variant.config) if choice else (None, None)
         cell = Cell(problem, origin, config, entries, model, *timing)
         self.report.cells.append(cell)
         return cell
 
-    def _seconds(self, contest: jobs.Contest, peers: int = 0) -> float:
-        on_host = 2 * sampling_seconds(contest.problem) + peers * PEER_SECONDS  # the peers have samples of their own
-        return deadline(self._device, 20 * (1 + peers) * contest.estimated_ms) + on_host
+    def _seconds(self, benchmark: jobs.BenchmarkRun, peers: int = 0) -> float:
+        on_host = 2 * sampling_seconds(benchmark.problem) + peers * PEER_SECONDS  # the peers have samples of their own
+        return deadline(self._device, 20 * (1 + peers) * benchmark.estimated_ms) + on_host
 
     def _load(self, name: str) -> Entry:
         if name not in self._loaded:
@@ -82,14 +82,14 @@ class Session:
                 self.report.versions[name] = self._loaded[name].reason
         return self._loaded[name]
 
-    def _enter(self, contest: jobs.Contest, name: str) -> Entry:
+    def _run_once(self, benchmark: jobs.BenchmarkRun, name: str) -> Entry:
         if name != FLASHGEN:
             if self._load(name).status != "ok":
                 return self._load(name)
             if self._crashes[name] >= MAX_CRASHES:
                 return Entry("skipped", f"it has crashed {MAX_CRASHES} times")
         try:
-            return self._worker.run(self._seconds(contest, name != FLASHGEN), jobs.enter, contest, name)
+            return self._worker.run(self._seconds(benchmark, name != FLASHGEN), jobs.run_once, benchmark, name)
         except DeviceMemoryError as error:
             return Entry("refused", str(error))
         except _CRASH as error:
@@ -99,15 +99,17 @@ class Session:
         self._crashes[name] += 1
         return Entry("crashed", str(error))
 
-    def _race(self, contest: jobs.Contest, entries: dict[str, Entry]) -> timer.Race | None:
+    def _time_together(self, benchmark: jobs.BenchmarkRun, entries: dict[str, Entry]) -> timer.Race | None:
         """Adds times to the entries. If timing them together crashes, each runs alone to find the cause."""
 
         def run(names: list[str]) -> tuple[dict[str, Entry], timer.Race]:
-            return self._worker.run(self._seconds(contest, len(set(names) - {FLASHGEN})), jobs.race, contest, names)
+            return self._worker.run(
+                self._seconds(benchmark, len(set(names) - {FLASHGEN})), jobs.time_together, benchmark, names
+            )
 
         while names := [name for name, entry in entries.items() if entry.status == "ok"]:
             try:
-                timed, race = run(names)
+                timed, comparison = run(names)
             except _CRASH as together:
                 for name in names:
                     try:
@@ -118,5 +120,5 @@ class Session:
                     entries.update(dict.fromkeys(names, Entry("crashed", f"only beside the others: {together}")))
             else:
                 entries.update(timed)
-                return race
+                return comparison
         return None

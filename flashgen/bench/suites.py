@@ -131,7 +131,7 @@ def _video(gpu: Gpu) -> dict[Problem, str]:
 _SUITES = {"standard": _standard, "decode": _decode, "models": _models, "video": _video}
 
 
-def obstacle(problem: Problem, gpu: Gpu) -> str | None:
+def skip_reason(problem: Problem, gpu: Gpu) -> str | None:
     if problem.dtype == "fp8" and gpu.capability < 89:
         return f"{gpu.target} has no FP8 tensor cores"
     if problem.nbytes > MEMORY_SHARE * gpu.memory_bytes:
@@ -153,5 +153,5 @@ def suite_for(
 ) -> Suite:
     every = _backward(_SUITES[name](gpu)) if backward else _SUITES[name](gpu)
     problems = {problem: model for problem, model in every.items() if admits(problem)}
-    left_out = {problem: why for problem in problems if (why := obstacle(problem, gpu))}
+    left_out = {problem: why for problem in problems if (why := skip_reason(problem, gpu))}
     return Suite({problem: model for problem, model in problems.items() if problem not in left_out}, left_out)

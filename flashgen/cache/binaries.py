@@ -38,7 +38,7 @@ def read(root: Path, name: str) -> dict[str, bytes]:
     return {suffix: data for suffix in SUFFIXES if (data := found[suffix]) is not None}
 
 
-def vouched(parts: Mapping[str, bytes]) -> dict[str, Any] | None:
+def verified_meta(parts: Mapping[str, bytes]) -> dict[str, Any] | None:
     """Returns the parsed .meta if all of a binary's files are present and match its checksums."""
     meta = _parse(parts["meta"]) if len(parts) == len(SUFFIXES) else None
     sums = {suffix: checksum(data) for suffix, data in parts.items() if suffix != "meta"}
@@ -50,7 +50,7 @@ def load(root: Path, name: str) -> Binary | None:
     parts = read(root, name)
     if len(parts) < len(SUFFIXES):
         return None
-    meta = vouched(parts)
+    meta = verified_meta(parts)
     if meta is None:
         path = root / "kernels" / f"{name}.cubin"
         files.warn(f"the cached kernel {path} is damaged and is not used; it is rebuilt when needed")
@@ -58,7 +58,7 @@ def load(root: Path, name: str) -> Binary | None:
     return Binary(meta["key"], parts["cu"].decode(), parts["ptx"].decode(), parts["cubin"], meta["log"])
 
 
-def catalogue(root: Path, target: str) -> Iterator[tuple[str, dict[str, object] | None, str]]:
+def list_for_target(root: Path, target: str) -> Iterator[tuple[str, dict[str, object] | None, str]]:
     """Yields the name, the config and the source's checksum of each binary for a target."""
     for name, meta in metas(root):
         if meta["target"] == target:

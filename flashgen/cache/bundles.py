@@ -16,7 +16,7 @@ from typing import Any
 from flashgen import resources
 from flashgen.cache import binaries, files, layout, winners
 from flashgen.cache.files import MAX_FILE_BYTES
-from flashgen.cache.merging import Tally, merge
+from flashgen.cache.merging import MergeCounts, merge
 from flashgen.errors import ArgumentError, CacheError
 from flashgen.gpus import GIB, MIB, Gpu
 from flashgen.reading import PastLimit, parse_json
@@ -32,10 +32,10 @@ MAX_FILES = 200_000
 _UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError
 
 # File managers leave these in a folder that they have shown or zipped.
-_LITTER = re.compile(r"(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\.ini)$")
+_OS_METADATA = re.compile(r"(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\.ini)$")
 
 
-class _Refused(Exception):
+class _BundleRejected(Exception):
     """The bundle cannot be imported, for the reason in the message."""
 
 
@@ -92,7 +92,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
         if meta["target"] in targets and (meta["config"] is None or meta["sha256"].get("cubin") in cubins)
     }
     for name, place in (places | dict.fromkeys(layout.kernel_names(root, gpu), root)).items():
-        if binaries.vouched(parts := binaries.read(place, name)):
+        if binaries.verified_meta(parts := binaries.read(place, name)):
             yield from ((f"kernels/{name}.{suffix}", data) for suffix, data in parts.items())
         else:
             files.warn(f"the kernel {place / 'kernels' / name} is damaged and is left out: run `flashgen cache build`")
@@ -106,7 +106,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
 
 def import_bundle(
     root: Path, path: Path, gpu: Gpu | None = None, *, max_bytes: int = MAX_BYTES, replace: bool = False
-) -> Tally:
+) -> MergeCounts:
     """Merges a bundle into the cache, after unpacking and checking all of it in a temporary folder."""
     try:
         if not (path.is_file() or path.is_dir()) and path.exists():
@@ -119,8 +119,8 @@ def import_bundle(
         try:
             with zipfile.ZipFile(file) as archive:
                 _unpack(archive, folder, max_bytes)
-            _require_whole(folder)
-        except _Refused as refusal:
+            _require_intact(folder)
+        except _BundleRejected as refusal:
             raise CacheError(f"nothing was imported, because {path} {refusal}") from None
         except (*_UNREADABLE, OSError) as error:
             remedy = "export it again" if isinstance(error, _UNREADABLE) else "check it, and the space in TMPDIR"
@@ -139,8 +139,8 @@ def _temporary_folder() -> Iterator[Path]:
         raise
 
 
-def _damaged(how: str) -> _Refused:
-    return _Refused(f"is damaged ({how}): export it again")
+def _damaged(how: str) -> _BundleRejected:
+    return _BundleRejected(f"is damaged ({how}): export it again")
 
 
 def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
@@ -148,7 +148,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
     if MANIFEST not in entries:
         inner = [name for name in entries if name.endswith(".zip")]
         remedy = f"unzip it, and import {shown(inner[0])}" if inner else "make a bundle with `flashgen cache export`"
-        raise _Refused(f"has no {MANIFEST}: {remedy}")
+        raise _BundleRejected(f"has no {MANIFEST}: {remedy}")
     left = max_bytes
 
     def read(name: str) -> bytes:
@@ -157,7 +157,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
             data = member.read(min(left, MAX_FILE_BYTES) + 1)
         left -= len(data)
         if left < 0:
-            raise _Refused(f"unpacks to more than {max_bytes / MIB:g} MiB: if you expect that, raise --max-mib")
+            raise _BundleRejected(f"unpacks to more than {max_bytes / MIB:g} MiB: if you expect that, raise --max-mib")
         if len(data) > MAX_FILE_BYTES:
             raise _damaged(f"{name} is larger than any file of a cache, whose limit is {MAX_FILE_BYTES / MIB:g} MiB")
         return data
@@ -165,7 +165,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path, max_bytes: int) -> None:
     sums = _checksums(read(MANIFEST))
     for name in entries.keys() - {MANIFEST}:
         if layout.part_of(name) is None:
-            raise _Refused(
+            raise _BundleRejected(
                 f"holds {shown(name)}, which is no file of a cache: make a bundle with `flashgen cache export`"
             )
     if unmatched := (entries.keys() - {MANIFEST}) ^ sums.keys():
@@ -189,7 +189,7 @@ def _without_top_folder(entries: dict[str, zipfile.ZipInfo]) -> dict[str, zipfil
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     """Returns the regular files, without the folders and the metadata files that other zip programs add."""
     if len(archive.infolist()) > MAX_FILES:
-        raise _Refused(f"holds more than {MAX_FILES} files: export one GPU model at a time, with --device")
+        raise _BundleRejected(f"holds more than {MAX_FILES} files: export one GPU model at a time, with --device")
     entries, seen = {}, set()
     for entry in archive.infolist():
         # `filename` is cut at a NUL. PowerShell writes backslashes, and bsdtar starts with ./
@@ -199,18 +199,18 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         name = name.removeprefix("./")
         steps = name.removesuffix("/").split("/")
         if {"", ".", ".."} & set(steps) or {":", "\0"} & set(name):
-            raise _Refused(f"has the path {shown(name)}, which leads outside the cache: do not trust it")
+            raise _BundleRejected(f"has the path {shown(name)}, which leads outside the cache: do not trust it")
         if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
-            raise _Refused(f"holds {shown(name)} as a link or a device, and not as a file: do not trust it")
+            raise _BundleRejected(f"holds {shown(name)} as a link or a device, and not as a file: do not trust it")
         if name.lower() in seen:
-            raise _Refused(f"holds {shown(name)} twice: do not trust it")
+            raise _BundleRejected(f"holds {shown(name)} twice: do not trust it")
         # The decoders of the other compression methods cannot limit the size of their output.
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:
-            raise _Refused(
+            raise _BundleRejected(
                 f"holds {shown(name)} encrypted, or compressed by a method other than deflate: export it again"
             )
         seen.add(name.lower())
-        if not (name.endswith("/") or _LITTER.search(name)):
+        if not (name.endswith("/") or _OS_METADATA.search(name)):
             entries[name] = entry
     return entries
 
@@ -219,7 +219,7 @@ def _checksums(text: bytes) -> dict[str, Any]:
     try:
         manifest = parse_json(text, MAX_FILE_BYTES)
         if manifest["format"] > FORMAT:
-            raise _Refused("is from a newer flashgen: upgrade flashgen to import it")
+            raise _BundleRejected("is from a newer flashgen: upgrade flashgen to import it")
         return dict(manifest["sha256"].items())
     except PastLimit as error:
         raise _damaged(f"{MANIFEST} is {error}") from None
@@ -227,9 +227,9 @@ def _checksums(text: bytes) -> dict[str, Any]:
         raise _damaged(f"{MANIFEST} cannot be read") from None
 
 
-def _require_whole(folder: Path) -> None:
+def _require_intact(folder: Path) -> None:
     for name in layout.kernel_names(folder):
-        if not binaries.vouched(binaries.read(folder, name)):
+        if not binaries.verified_meta(binaries.read(folder, name)):
             raise _damaged(f"the kernel {name} lacks a file, or fails its checksums")
     for path in layout.paths(folder, "winners"):
         try:

@@ -14,11 +14,11 @@ from flashgen.gpus import Gpu
 from flashgen.reading import parse_json
 
 # "kept" means that the cache's own, different item stays. "present" means that the cache already had the item.
-Fate = Literal["added", "replaced", "present", "kept", "skipped"]
-Tally = dict[str, collections.Counter[Fate]]
+MergeOutcome = Literal["added", "replaced", "present", "kept", "skipped"]
+MergeCounts = dict[str, collections.Counter[MergeOutcome]]
 
 
-def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> Tally:
+def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> MergeCounts:
     """Merges the files, and returns counts of the outcomes for each part.
 
     The records go last, so an interrupted merge leaves no record without its cubin.
@@ -39,32 +39,31 @@ class _Merger:
     def __init__(self, source: Path, root: Path, replace: bool) -> None:
         self._source, self._root, self._replace = source, root, replace
 
-    def kernel(self, name: str) -> Fate:
+    def kernel(self, name: str) -> MergeOutcome:
         ours = binaries.read(self._root, name)
-        if binaries.vouched(ours):
+        if binaries.verified_meta(ours):
             return "present"
         for suffix in binaries.SUFFIXES:
             self._copy(self._source / "kernels" / f"{name}.{suffix}")
         return "replaced" if ours else "added"
 
-    def check(self, path: Path) -> Fate:
+    def check(self, path: Path) -> MergeOutcome:
         theirs, ours = path.read_bytes(), files.read(self._place(path))
-        if ours is not None and _weight(theirs) <= _weight(ours):
-            return "present" if _weight(theirs) == _weight(ours) else "kept"
+        if ours is not None and _priority(theirs) <= _priority(ours):
+            return "present" if _priority(theirs) == _priority(ours) else "kept"
         return self._copy(path)
 
-    def log(self, path: Path) -> Fate:
-        """Appends only the trials of configs that our log lacks, because a config's last line is the one that counts.
-        """
+    def log(self, path: Path) -> MergeOutcome:
+        """Appends only the trials of configs that our log lacks, because a config's last line takes precedence."""
         log = TrialLog(self._root, self._place(path))
-        tried = set(map(_subject, log.read()))
-        new = [trial for trial in TrialLog(self._source, path).read() if _subject(trial) not in tried]
+        tried = set(map(_trial_identity, log.read()))
+        new = [trial for trial in TrialLog(self._source, path).read() if _trial_identity(trial) not in tried]
         if not new:
             return "present"
         self._require(log.append(*new))
         return "added"
 
-    def record(self, path: Path) -> Fate:
+    def record(self, path: Path) -> MergeOutcome:
         """Merges a winner's record. Estimates and measurements have different file names, so they never conflict."""
         place = self._place(path)
         try:
@@ -82,7 +81,7 @@ class _Merger:
     def _place(self, path: Path) -> Path:
         return self._root / path.relative_to(self._source)
 
-    def _copy(self, path: Path) -> Fate:
+    def _copy(self, path: Path) -> MergeOutcome:
         existed = files.read(self._place(path)) is not None
         self._require(files.publish(self._root, self._place(path), path.read_bytes()))
         return "replaced" if existed else "added"
@@ -95,7 +94,7 @@ class _Merger:
             )
 
 
-def _weight(verdict: bytes) -> tuple[int, bool, bool]:
+def _priority(verdict: bytes) -> tuple[int, bool, bool]:
     """Returns a check result's priority: a newer check version first, then a failure, then the full check."""
     try:
         fields = parse_json(verdict)
@@ -104,5 +103,5 @@ def _weight(verdict: bytes) -> tuple[int, bool, bool]:
         return -1, False, False
 
 
-def _subject(trial: Trial) -> str:
+def _trial_identity(trial: Trial) -> str:
     return json.dumps([trial.key, trial.config], sort_keys=True)

@@ -9,34 +9,34 @@ from typing import Literal, NamedTuple
 from flashgen.cache import binaries, files, layout, winners
 from flashgen.gpus import Gpu
 
-SETTLED_SECONDS = 3600  # a newer file may belong to a writer that is still running
+MIN_AGE_SECONDS = 3600  # a newer file may belong to a writer that is still running
 
 # The reasons appear in --json output. "debris" means incomplete or corrupt files, which no process can use.
 Reason = Literal["debris", "kernels", "trials", "estimates"]
 
 
-class Spare(NamedTuple):
+class Removable(NamedTuple):
     path: Path
     nbytes: int
     reason: Reason
 
 
-def debris(root: Path, gpu: Gpu | None) -> list[Spare]:
+def incomplete_files(root: Path, gpu: Gpu | None) -> list[Removable]:
     """Returns the half-written files, and the kernels that lack a file or fail their checksums."""
     groups = [[path] for path in layout.temporaries(root)]
     for name in layout.kernel_names(root, gpu):
         parts, paths = binaries.read(root, name), _kernel_files(root, name)
-        if len(parts) == len(paths) and not binaries.vouched(parts):  # an unreadable file may be intact
+        if len(parts) == len(paths) and not binaries.verified_meta(parts):  # an unreadable file may be intact
             groups.append(paths)
-    return _spares((path for group in groups if _settled(group) for path in group), "debris")
+    return _removable((path for group in groups if _old_enough(group) for path in group), "debris")
 
 
-def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> list[Spare]:
+def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> list[Removable]:
     """Returns the kernels whose source and target are not `needed`, and their passed checks. Failed checks are kept."""
     wanted = {(binaries.checksum(source.encode()), target) for source, target in needed}
     paths, gone, kept = [], set(), set()
     for name in layout.kernel_names(root, gpu):
-        if meta := binaries.vouched(binaries.read(root, name)):
+        if meta := binaries.verified_meta(binaries.read(root, name)):
             cubin = meta["sha256"]["cubin"][: layout.CHECK_DIGITS]
             if (meta["sha256"]["cu"], meta["target"]) in wanted:
                 kept.add(cubin)
@@ -45,17 +45,17 @@ def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, st
                 paths += _kernel_files(root, name)
     gone -= kept
     paths += [path for path in layout.paths(root, "checks") if path.stem in gone and _is_pass(path)]
-    return _spares(paths, "kernels")
+    return _removable(paths, "kernels")
 
 
-def trial_logs(root: Path, gpu: Gpu | None) -> list[Spare]:
-    return _spares(layout.paths(root, "trials", gpu), "trials")
+def trial_logs(root: Path, gpu: Gpu | None) -> list[Removable]:
+    return _removable(layout.paths(root, "trials", gpu), "trials")
 
 
-def estimates(root: Path, gpu: Gpu | None) -> list[Spare]:
+def estimates(root: Path, gpu: Gpu | None) -> list[Removable]:
     """Returns the records whose contents say that they are estimates. Damaged and newer-format records are kept."""
     records = ((path, winners.load(path)) for path in layout.paths(root, "winners", gpu))
-    return _spares((path for path, winner in records if winner and winner.origin == "estimated"), "estimates")
+    return _removable((path for path, winner in records if winner and winner.origin == "estimated"), "estimates")
 
 
 def _kernel_files(root: Path, name: str) -> list[Path]:
@@ -64,9 +64,9 @@ def _kernel_files(root: Path, name: str) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-def _settled(paths: list[Path]) -> bool:
+def _old_enough(paths: list[Path]) -> bool:
     try:
-        return all(time.time() - path.stat().st_mtime > SETTLED_SECONDS for path in paths)
+        return all(time.time() - path.stat().st_mtime > MIN_AGE_SECONDS for path in paths)
     except OSError:
         return False
 
@@ -75,11 +75,11 @@ def _is_pass(path: Path) -> bool:
     return (files.read_json(path) or {}).get("passed") is True
 
 
-def _spares(paths: Iterable[Path], reason: Reason) -> list[Spare]:
+def _removable(paths: Iterable[Path], reason: Reason) -> list[Removable]:
     """Returns the paths with their sizes. Symbolic links are skipped, because the cache never makes one."""
     found = []
     for path in paths:
         with contextlib.suppress(OSError):
             if not path.is_symlink():
-                found.append(Spare(path, path.stat().st_size, reason))
+                found.append(Removable(path, path.stat().st_size, reason))
     return found

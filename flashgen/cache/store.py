@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -85,12 +85,12 @@ class Cache:
         """Returns whether a file belongs to a kernel in this folder that fails its checksums."""
         path = path.resolve()
         inside = path.is_relative_to(self.path) and layout.part_of(path.relative_to(self.path).as_posix()) == "kernels"
-        return inside and not binaries.vouched(binaries.read(self.path, path.stem))
+        return inside and not binaries.verified_meta(binaries.read(self.path, path.stem))
 
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
         """Yields the configs of all attention kernels on disk for a target."""
         for root in self._roots:
-            yield from (config for _, config, _ in binaries.catalogue(root, target) if config)
+            yield from (config for _, config, _ in binaries.list_for_target(root, target) if config)
 
     def built_targets(self) -> set[str]:
         """Returns the targets for which this folder has a binary."""
@@ -99,7 +99,7 @@ class Cache:
     def _built_by_any_compiler(self, source: str, target: str) -> Binary | None:
         wanted, current = binaries.checksum(source.encode()), binary_key(source, target)
         for root in self._roots:
-            for stem, _, checksum in binaries.catalogue(root, target):
+            for stem, _, checksum in binaries.list_for_target(root, target):
                 if checksum == wanted and not stem.endswith(current) and (binary := binaries.load(root, stem)):
                     return binary
         return None
@@ -141,16 +141,9 @@ class Cache:
         return found
 
     def winners_for(self, problem: Problem, gpu: Gpu) -> list[Winner]:
-        """The records that may serve a problem, best first: measurements within a factor of two of its bucket in
-        each size, nearest first, and then estimates of the bucket itself."""
-        ranked = []
-        # No class has an underscore in its name, so the pattern does not reach the classes with more features.
-        for _, winner in self.winners(f"{gpu.model}/{problem.spec}_*"):
-            steps = [abs(math.log2(a / b)) for a, b in zip(problem.bucket, winner.problem.bucket, strict=True)]
-            near = max(steps) <= (1 if winner.origin == "measured" else 0)
-            if near and (winner.problem.spec, winner.gpu.model) == (problem.spec, gpu.model):
-                ranked.append(((winner.origin != "measured", sum(steps)), winner))
-        return [winner for _, winner in sorted(ranked, key=lambda entry: entry[0])]
+        """Returns the stored records that may serve a problem, best first."""
+        # No spec has an underscore in its name, so the pattern does not match the specs with more features.
+        return rank_winners((winner for _, winner in self.winners(f"{gpu.model}/{problem.spec}_*")), problem, gpu)
 
     # Checks and trials
 
@@ -173,6 +166,21 @@ class Cache:
         window = "-left{}-right{}".format(*problem.window) if problem.window else ""
         name = f"{problem.spec}_{sizes}{window}{alignment}.{executor}.jsonl"
         return TrialLog(self.path, self.path / "trials" / gpu.model / name)
+
+
+def rank_winners(candidates: Iterable[Winner], problem: Problem, gpu: Gpu) -> list[Winner]:
+    """Returns the records that may serve a problem, best first.
+
+    First come the measurements within a factor of two of its bucket in each size, nearest first, and then the
+    estimates for the bucket itself.
+    """
+    ranked = []
+    for winner in candidates:
+        steps = [abs(math.log2(a / b)) for a, b in zip(problem.bucket, winner.problem.bucket, strict=True)]
+        near = max(steps) <= (1 if winner.origin == "measured" else 0)
+        if near and (winner.problem.spec, winner.gpu.model) == (problem.spec, gpu.model):
+            ranked.append(((winner.origin != "measured", sum(steps)), winner))
+    return [winner for _, winner in sorted(ranked, key=lambda entry: entry[0])]
 
 
 def _folder(chosen: str | os.PathLike[str] | None) -> Path:

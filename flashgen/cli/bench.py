@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # the package is imported late, so that no other command pays
 _MASKS = {False: "none", True: "causal"}
 
 
-class Suite(enum.StrEnum):
+class SuiteName(enum.StrEnum):
     STANDARD = "standard"
     DECODE = "decode"
     MODELS = "models"
@@ -41,7 +41,7 @@ class Suite(enum.StrEnum):
 def bench(
     options: ProblemOptions,
     suite: Annotated[
-        Suite | None, typer.Option(case_sensitive=False, help="A set of problems. Problem options then filter it.")
+        SuiteName | None, typer.Option(case_sensitive=False, help="A set of problems. Problem options then filter it.")
     ] = None,
     peers: Annotated[
         str | None,
@@ -166,7 +166,7 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
         "dtype": dtype,
         "features": ", ".join(features),
         "kernel": cell.config and f"{cell.config['family']} ({cell.origin})",
-        **{name: result(name) for name in report.contestants},
+        **{name: result(name) for name in report.candidates},
         "ratio": times(cell.ratio),
         "best peer": cell.best_peer,
         "over no mask": times(report.over_unmasked(cell)),

@@ -142,7 +142,7 @@ def prune(
     chosen = []
     try:
         with store.locked():
-            spares = _spares(store, gpu, estimates)
+            spares = _removable(store, gpu, estimates)
             for spare in spares:
                 if asked[spare.reason]:
                     if not dry_run:
@@ -162,7 +162,7 @@ def prune(
         note(f"Nothing to remove in {store.path}")
 
 
-def _spares(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[pruning.Spare]:
+def _removable(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[pruning.Removable]:
     """Every file that some option would remove."""
     guesses = pruning.estimates(store.path, gpu)
     leaving = {spare.path for spare in guesses if without_estimates}
@@ -171,7 +171,7 @@ def _spares(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[prun
     needed = {*_kernels_of(staying), *((copy_source(), target) for target in targets)}
     return [  # a record goes before its kernel
         *guesses,
-        *pruning.debris(store.path, gpu),
+        *pruning.incomplete_files(store.path, gpu),
         *pruning.unused_kernels(store.path, gpu, needed),
         *pruning.trial_logs(store.path, gpu),
     ]

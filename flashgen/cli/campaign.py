@@ -9,7 +9,7 @@ from flashgen.cli.progress import Display
 from flashgen.errors import CacheError, DeviceMemoryError, FlashgenError
 from flashgen.gpus import Gpu
 from flashgen.kernels import describe
-from flashgen.models import Workload
+from flashgen.models import ModelWorkload
 from flashgen.problem import Problem
 from flashgen.tuning import Job, Progress, require_tunable, standing_winner
 
@@ -17,7 +17,9 @@ from flashgen.tuning import Job, Progress, require_tunable, standing_winner
 class Campaign:
     """The fleet's listener."""
 
-    def __init__(self, workload: Callable[[Gpu], Workload], cache: Cache, budget: float | None, json: bool) -> None:
+    def __init__(
+        self, workload: Callable[[Gpu], ModelWorkload], cache: Cache, budget: float | None, json: bool
+    ) -> None:
         self.plans: dict[str, dict[Problem, list[str]]] = {}  # by GPU model; each problem with its uses in a model
         self._workload, self._cache, self._json = workload, cache, json
         self._display = Display(budget)

@@ -31,7 +31,7 @@ def doctor(
 
     named = device or os.environ.get("FLASHGEN_DEVICE")
     name, store = chosen_device(named or (None if doctor.has_no_gpu() else "cuda:0")), Cache(cache, strict=False)
-    installed = doctor.survey(name, store)
+    installed = doctor.check_machine(name, store)
 
     def findings() -> Iterator[doctor.Finding]:
         yield from installed

@@ -23,7 +23,7 @@ from flashgen.cli.output import note, print_json, print_table
 from flashgen.devices import device_names, names_several, open_device
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
-from flashgen.models import Workload, read_model, workload
+from flashgen.models import ModelWorkload, read_model, workload
 
 if TYPE_CHECKING:
     from flashgen.cli.campaign import Campaign
@@ -121,13 +121,13 @@ def _stations(
             yield workers.first_stations(), workers.arrivals
 
 
-def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> Workload:
+def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> ModelWorkload:
     if model is not None:
         choices = options.combinations()
         return workload(read_model(model), choices, has_bf16=has_bf16(gpu), tensor_parallel=tensor_parallel or 1)
     if tensor_parallel is not None:
         raise ArgumentError("--tensor-parallel divides a model's heads: add --model, or give one GPU's with --heads")
-    return Workload({problem: [] for problem in options.problems(gpu)}, [])
+    return ModelWorkload({problem: [] for problem in options.problems(gpu)}, [])
 
 
 def _print_problems(campaign: "Campaign", json: bool) -> None:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from flashgen.arithmetic import ceil_div
 from flashgen.devices import driver
 from flashgen.devices.base import Launcher
 from flashgen.devices.driver import api, call, failure
@@ -18,7 +19,7 @@ from flashgen.launch import Launch
 
 _MAX_PARAMETER_BYTES = 4096
 _MAX_PARAMETERS = _MAX_PARAMETER_BYTES // MAP_BYTES
-_REMEMBERED_ENCODERS = 64
+_CACHED_ENCODERS = 64
 
 
 class _ParameterBuffer(threading.local):
@@ -44,7 +45,7 @@ class Context:
         self._device = device
         self._handle: Any = None
         # Plans that share a tensor map share its encodings. In decoding, those of Q and O outlive the plan.
-        self._encoder = functools.lru_cache(maxsize=_REMEMBERED_ENCODERS)(MapEncoder)
+        self._encoder = functools.lru_cache(maxsize=_CACHED_ENCODERS)(MapEncoder)
 
     def _retained(self) -> Any:
         """Retains the context on first use, as in exclusive-process mode it would lock out the checking process.
@@ -83,7 +84,7 @@ class Context:
         """Returns the launcher. It is on the hot path, so it calls the bindings directly and packs only addresses."""
         push, pop, launch_kernel = api().cuCtxPushCurrent, api().cuCtxPopCurrent, api().cuLaunchKernel
         context, blocks, threads, shared_bytes = self._retained(), launch.blocks, launch.threads, launch.shared_bytes
-        clear, zeroed_words = api().cuMemsetD32Async, -(-launch.zeroed_bytes // 4)
+        clear, zeroed_words = api().cuMemsetD32Async, ceil_div(launch.zeroed_bytes, 4)
         encoders, maps = [self._encoder(tensor_map) for tensor_map in launch.maps], len(launch.maps)
         scalars = launch.pack_scalars()
         layout = f"{f'{MAP_BYTES}s' * maps}{len(launch.buffers) - maps}Q{len(scalars)}s"

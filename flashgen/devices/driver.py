@@ -38,7 +38,7 @@ _KERNEL_REFUSALS = {
 _RESTART = "the driver's libraries and its kernel module differ in version, so restart the machine"
 _REBUILD = "the kernel does not fit this GPU or driver, so clear the cache or update the driver"
 _WARM_UP = "this cannot be done during graph capture, so make the same call once before capturing"
-_ASK_THE_DOCTOR = "`flashgen doctor` checks the driver and the GPU"
+_RUN_DOCTOR = "`flashgen doctor` checks the driver and the GPU"
 _REMEDIES = {
     "NO_DEVICE": f"no GPU is visible, so check CUDA_VISIBLE_DEVICES; {_WITHOUT_A_GPU}",
     "STUB_LIBRARY": "libcuda.so.1 is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
@@ -77,7 +77,7 @@ def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
     # A driver also calls a cubin invalid when its format is newer than the driver.
     if reason and not (cause == "INVALID_IMAGE" and driver_version() < nvrtc_version()):
         return KernelRefusedError(f"{message}: {reason}")
-    return DeviceError(f"{message}: {_REMEDIES.get(cause, _ASK_THE_DOCTOR)}")
+    return DeviceError(f"{message}: {_REMEDIES.get(cause, _RUN_DOCTOR)}")
 
 
 @functools.cache
@@ -115,7 +115,9 @@ def call(function: str, *arguments: object) -> Any:
 
 @functools.cache
 def entry_point(function: str, *types: Any) -> Any:
-    """Returns the CUDA 12.0 version of a driver function, through ctypes. The bindings always use the newest version.
+    """Returns the CUDA 12.0 version of a driver function, through ctypes.
+
+    The bindings always use the newest version.
     """
     address, _ = call("cuGetProcAddress", function.encode(), _OLDEST_CUDA, 0)
     if not address:

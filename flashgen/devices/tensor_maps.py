@@ -8,7 +8,7 @@ from flashgen.launch import TensorMap
 
 MAP_BYTES = 128
 _ALIGNMENT = 128  # the documents ask for 64, and CUDA 13's header aligns the type to 128
-_REMEMBERED_MAPS = 4096  # they take about 1.5 MB
+_CACHED_MAPS = 4096  # they take about 1.5 MB
 
 _ENCODE = "cuTensorMapEncodeTiled"
 _ENCODE_TYPES = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
@@ -53,4 +53,4 @@ def aligned_memory(nbytes: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
 
 
 # An encoding takes microseconds, and a caching allocator hands out the same addresses again and again.
-encoded = functools.lru_cache(maxsize=_REMEMBERED_MAPS)(MapEncoder.encode)
+encoded = functools.lru_cache(maxsize=_CACHED_MAPS)(MapEncoder.encode)

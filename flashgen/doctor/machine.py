@@ -37,7 +37,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def survey(device: str, cache: Cache) -> list[Finding]:
+def check_machine(device: str, cache: Cache) -> list[Finding]:
     """Checks the driver, NVRTC, the GPU and the cache. The driver is first, as it decides which NVRTC is loaded."""
     emulated = device.startswith("emu:")
     findings = [_driver(emulated), _nvrtc()]

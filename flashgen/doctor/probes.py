@@ -15,7 +15,7 @@ from flashgen.checking.correctness import case_error
 from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import Device
-from flashgen.doctor import forms, pytorch
+from flashgen.doctor import instructions, pytorch
 from flashgen.doctor.finding import Finding
 from flashgen.errors import FlashgenError
 from flashgen.kernels import Variant, default_variant, families
@@ -36,7 +36,7 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
         yield driver
         if driver.status == "failed":  # every other probe makes the same calls
             return
-        for form in forms.FORMS if thorough else ():
+        for form in instructions.INSTRUCTION_PROBES if thorough else ():
             if device.gpu.capability in form.capabilities:
                 yield _form(worker, device, form)
         failed = []
@@ -52,7 +52,7 @@ def run_probes(device: Device, cache: Cache, thorough: bool) -> Iterator[Finding
                 yield Finding(name, "skipped", f"the probe `{failed[0]}` failed")
             else:
                 failure = Finding(name, "failed", "", seed=pytorch.CASE.seed)
-                yield _attempt(worker, PYTORCH_SECONDS, failure, pytorch.play, name, cache)
+                yield _attempt(worker, PYTORCH_SECONDS, failure, pytorch.run_scenario, name, cache)
 
 
 def _attempt(
@@ -68,13 +68,13 @@ def _attempt(
     return dataclasses.replace(finding, source=finding.source or failure.source)
 
 
-def _form(worker: Worker, device: Device, form: forms.Form) -> Finding:
-    failure = Finding(form.name, "failed", "", seed=forms.SEED, source=form.source)
+def _form(worker: Worker, device: Device, form: instructions.InstructionProbe) -> Finding:
+    failure = Finding(form.name, "failed", "", seed=instructions.SEED, source=form.source)
     try:
         binary = compile_source(form.source, device.gpu.target)
     except FlashgenError as error:
         return dataclasses.replace(failure, detail=str(error))
-    return _attempt(worker, deadline(device), failure, forms.compare, form, binary)
+    return _attempt(worker, deadline(device), failure, instructions.compare, form, binary)
 
 
 def _family(worker: Worker, device: Device, problem: Problem, family: str) -> Finding:

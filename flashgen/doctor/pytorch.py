@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from flashgen.api import load
 from flashgen.cache import Cache
 from flashgen.checking.correctness import worst_error
 from flashgen.checking.inputs import Case
@@ -14,7 +15,6 @@ from flashgen.checking.reference import Arithmetic
 from flashgen.devices import Device
 from flashgen.doctor.finding import Finding
 from flashgen.problem import Problem
-from flashgen.runtime import load
 
 PROBLEM = Problem(heads=2, seqlen_q=200, head_dim=64, dtype="fp16", causal=True)
 CASE = Case("peaked", PROBLEM, 1 / math.sqrt(PROBLEM.head_dim))
@@ -27,8 +27,8 @@ Scenario = Callable[[Any, Callable[[], Any], Callable[[], None]], Any]
 def side_stream(torch: Any, call: Callable[[], Any], write_inputs: Callable[[], None]) -> Any:
     """Calls on a side stream whose inputs are written late, so a launch on any other stream reads zeros."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        ballast = torch.ones(4096, 4096, device="cuda")
-        torch.mm(ballast, ballast)
+        busy_work = torch.ones(4096, 4096, device="cuda")
+        torch.mm(busy_work, busy_work)
         write_inputs()
         return call()
 
@@ -46,7 +46,7 @@ def graph_replay(torch: Any, call: Callable[[], Any], write_inputs: Callable[[],
 SCENARIOS: dict[str, Scenario] = {"PyTorch side stream": side_stream, "PyTorch graph replay": graph_replay}
 
 
-def play(device: Device, name: str, cache: Cache) -> Finding:
+def run_scenario(device: Device, name: str, cache: Cache) -> Finding:
     try:
         torch = importlib.import_module("torch")
     except ImportError:

@@ -1,4 +1,6 @@
-"""Holds the state of several thread blocks that run side by side. Each register is one vector over all their threads.
+"""Holds the state of several thread blocks that run side by side.
+
+Each register is one vector over all their threads.
 """
 
 from collections import Counter
@@ -9,15 +11,16 @@ from math import prod
 
 import numpy as np
 
+from flashgen.arithmetic import round_up
 from flashgen.emulator.dtypes import U32, Vector, poison
 from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard
+from flashgen.emulator.interleaving import Interleaving
 from flashgen.emulator.lanes import WARP, Lanes, to_bits
 from flashgen.emulator.memory import Memory
 from flashgen.emulator.races import RaceDetector
 from flashgen.emulator.shared import SharedMemory, block_stride
 from flashgen.emulator.sync.coordinator import Coordinator
-from flashgen.emulator.turns import Turns
 
 Dim3 = tuple[int, int, int]
 _LANES_LIMIT = 1024
@@ -34,7 +37,7 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Setting:
+class LaunchContext:
     """Holds what all the batches of one launch share.
 
     `shared_bytes` counts static and dynamic shared memory. `registers` is each thread's count at entry, if known. A
@@ -61,7 +64,7 @@ class Setting:
 
     @property
     def lanes_per_block(self) -> int:
-        return -(-prod(self.block) // WARP) * WARP
+        return round_up(prod(self.block), WARP)
 
 
 class Batch:
@@ -72,22 +75,22 @@ class Batch:
     registers of the other lanes.
     """
 
-    def __init__(self, setting: Setting, blocks: Sequence[int]) -> None:
-        self.setting = setting
-        self.stats = setting.stats
-        self.per_block = setting.lanes_per_block
+    def __init__(self, launch: LaunchContext, blocks: Sequence[int]) -> None:
+        self.launch = launch
+        self.stats = launch.stats
+        self.per_block = launch.lanes_per_block
         self.total = self.per_block * len(blocks)
         self.thread = np.arange(self.total) % self.per_block
         self.block = np.repeat(blocks, self.per_block)
         self.registers: list[Vector] = []
-        self.rank = np.arange(self.total) // self.per_block % setting.per_cluster
-        races = self.coordinator if setting.coordinated else self._races
-        self.shared = SharedMemory(setting.shared_bytes, self.rank, self.per_block, self.stats.bank_conflicts, races)
-        self.local = poison(self.total * setting.local_bytes)
-        self.launched = self.live = to_bits(self.thread < prod(setting.block))
+        self.rank = np.arange(self.total) // self.per_block % launch.per_cluster
+        races = self.coordinator if launch.coordinated else self._races
+        self.shared = SharedMemory(launch.shared_bytes, self.rank, self.per_block, self.stats.bank_conflicts, races)
+        self.local = poison(self.total * launch.local_bytes)
+        self.launched = self.live = to_bits(self.thread < prod(launch.block))
         self._at_barriers = 0
-        self.turns = Turns(setting.random)
-        self.flags = Flags(setting.flags, self.block)
+        self.interleaving = Interleaving(launch.random)
+        self.flags = Flags(launch.flags, self.block)
         self.sums: dict[int, Vector] = {}  # accumulators passed between chained wgmmas, keyed by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}
@@ -96,17 +99,17 @@ class Batch:
 
     @cached_property
     def coordinator(self) -> Coordinator:
-        setting, blocks = self.setting, self.total // self.per_block
-        return Coordinator(blocks, setting.per_cluster, self.per_block, setting.shared_bytes, setting.registers)
+        launch, blocks = self.launch, self.total // self.per_block
+        return Coordinator(blocks, launch.per_cluster, self.per_block, launch.shared_bytes, launch.registers)
 
     @cached_property
     def _races(self) -> RaceDetector:
-        nbytes = block_stride(self.setting.shared_bytes) * (self.total // self.per_block)
+        nbytes = block_stride(self.launch.shared_bytes) * (self.total // self.per_block)
         return RaceDetector(nbytes, self.total, self.per_block)
 
     @property
     def blocked(self) -> int:
-        return self.coordinator.waits.bits if self.setting.coordinated else self._at_barriers
+        return self.coordinator.waits.bits if self.launch.coordinated else self._at_barriers
 
     def lanes(self, bits: int) -> Lanes:
         lanes = self._lanes.get(bits)
@@ -133,7 +136,7 @@ class Batch:
     def exit(self, bits: int) -> None:
         self.shared.check_drained(bits)
         self.live &= ~bits
-        if self.setting.coordinated:
+        if self.launch.coordinated:
             self.coordinator.exit(self.lanes(bits), self.live)
         else:
             self._release()
@@ -160,16 +163,14 @@ def _axis_registers(axis: int) -> dict[str, Callable[[Batch], Vector | int]]:
 
     letter = "xyz"[axis]
     return {
-        f"%tid.{letter}": lambda batch: coordinate(batch.thread, batch.setting.block),
-        f"%ntid.{letter}": lambda batch: batch.setting.block[axis],
-        f"%ctaid.{letter}": lambda batch: coordinate(batch.block, batch.setting.grid),
-        f"%nctaid.{letter}": lambda batch: batch.setting.grid[axis],
-        f"%cluster_ctaid.{letter}": lambda batch: coordinate(batch.rank, batch.setting.cluster),
-        f"%cluster_nctaid.{letter}": lambda batch: batch.setting.cluster[axis],
-        f"%clusterid.{letter}": lambda batch: (
-            coordinate(batch.block, batch.setting.grid) // batch.setting.cluster[axis]
-        ),
-        f"%nclusterid.{letter}": lambda batch: batch.setting.grid[axis] // batch.setting.cluster[axis],
+        f"%tid.{letter}": lambda batch: coordinate(batch.thread, batch.launch.block),
+        f"%ntid.{letter}": lambda batch: batch.launch.block[axis],
+        f"%ctaid.{letter}": lambda batch: coordinate(batch.block, batch.launch.grid),
+        f"%nctaid.{letter}": lambda batch: batch.launch.grid[axis],
+        f"%cluster_ctaid.{letter}": lambda batch: coordinate(batch.rank, batch.launch.cluster),
+        f"%cluster_nctaid.{letter}": lambda batch: batch.launch.cluster[axis],
+        f"%clusterid.{letter}": lambda batch: coordinate(batch.block, batch.launch.grid) // batch.launch.cluster[axis],
+        f"%nclusterid.{letter}": lambda batch: batch.launch.grid[axis] // batch.launch.cluster[axis],
     }
 
 
@@ -178,7 +179,7 @@ SPECIAL_REGISTERS: dict[str, Callable[[Batch], Vector | int]] = {
     **_axis_registers(1),
     **_axis_registers(2),
     "%cluster_ctarank": lambda batch: batch.rank,
-    "%cluster_nctarank": lambda batch: batch.setting.per_cluster,
+    "%cluster_nctarank": lambda batch: batch.launch.per_cluster,
     "%laneid": lambda batch: batch.thread % WARP,
     "WARP_SZ": lambda batch: WARP,
 }

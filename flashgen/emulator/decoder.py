@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from flashgen.arithmetic import round_up
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import PRED
 from flashgen.emulator.flow import convergent_order
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions import Form, lookup
+from flashgen.emulator.instructions import InstructionForm, lookup
 from flashgen.emulator.instructions.barrier import is_named_barrier
 from flashgen.emulator.lanes import to_bits
-from flashgen.emulator.parser import NAME, Entry, Statement, Variable
-from flashgen.emulator.pipeline import Effect, Pipeline, is_product, mark_chains
+from flashgen.emulator.parser import NAME, PtxEntry, Statement, Variable
+from flashgen.emulator.pipeline import Pipeline, RegisterEffect, is_wgmma, mark_chains
 from flashgen.emulator.registers import Operands, RegisterFile
 from flashgen.emulator.shared import SHARED_START
 
@@ -24,7 +25,7 @@ _JUMPS = _BRANCHES + _EXITS
 
 
 @dataclass
-class Block:
+class BasicBlock:
     """Holds straight-line code. Threads go next to `taken` if `condition` is true or absent, else to `following`."""
 
     statements: Sequence[Statement]
@@ -39,11 +40,11 @@ class Block:
     following: int
 
 
-class Kernel(NamedTuple):
+class DecodedKernel(NamedTuple):
     """Holds a decoded kernel. `blocks` are in the order in which the scheduler prefers them."""
 
-    entry: Entry
-    blocks: list[Block]
+    entry: PtxEntry
+    blocks: list[BasicBlock]
     file: RegisterFile
     static_shared_bytes: int
     local_bytes: int
@@ -54,15 +55,15 @@ class Kernel(NamedTuple):
 
 class _Use(NamedTuple):
     statement: Statement
-    form: Form | None  # None for a jump
+    form: InstructionForm | None  # None for a jump
     reads: list[str]
     writes: list[str]
 
 
-def decode(entry: Entry, source: Sequence[str]) -> Kernel:
+def decode(entry: PtxEntry, source: Sequence[str]) -> DecodedKernel:
     symbols: dict[str, int] = {}
     parameter_bytes = _lay_out(entry.parameters, 0, symbols)
-    local_bytes = -(-_lay_out(entry.local, 0, symbols) // 32) * 32
+    local_bytes = round_up(_lay_out(entry.local, 0, symbols), 32)
     shared_end = _lay_out(sorted(entry.shared, key=lambda variable: not variable.size), SHARED_START, symbols)
     file = RegisterFile(entry.registers, symbols, {variable.name for variable in entry.shared})
 
@@ -80,13 +81,13 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
     kept = _carried_registers(pieces)
     for name in kept:
         file.keep(name)
-    pipeline = _pipeline([pieces[number] for number in order], source) if any(map(is_product, statements)) else None
+    pipeline = _pipeline([pieces[number] for number in order], source) if any(map(is_wgmma, statements)) else None
     blocks = []
     for number in order:
         piece, (taken, following) = pieces[number], exits[number]
         last = piece[-1]
         guard = last.statement.guard.removeprefix("!") if last.form is None else ""
-        block = Block(
+        block = BasicBlock(
             statements=[use.statement for use in piece],
             steps=_bind(piece, kept, file, source),
             outputs=list({file.slots[name] for use in piece for name in use.writes if name in kept}),
@@ -100,7 +101,9 @@ def decode(entry: Entry, source: Sequence[str]) -> Kernel:
         )
         blocks.append(block)
     coordinated = any(use.form.coordinated or is_named_barrier(use.statement) for use in uses if use.form)
-    return Kernel(entry, blocks, file, shared_end - SHARED_START, local_bytes, parameter_bytes, coordinated, pipeline)
+    return DecodedKernel(
+        entry, blocks, file, shared_end - SHARED_START, local_bytes, parameter_bytes, coordinated, pipeline
+    )
 
 
 def _yields_at(piece: Sequence[_Use], successor: Sequence[_Use]) -> Statement | None:
@@ -115,7 +118,7 @@ def _yields_at(piece: Sequence[_Use], successor: Sequence[_Use]) -> Statement | 
 
 
 def _pipeline(pieces: Iterable[Sequence[_Use]], source: Sequence[str]) -> Pipeline:
-    blocks = [[Effect(use.statement, use.reads, use.writes) for use in piece] for piece in pieces]
+    blocks = [[RegisterEffect(use.statement, use.reads, use.writes) for use in piece] for piece in pieces]
     for effects in blocks:
         mark_chains(effects)
     return Pipeline(blocks, source)
@@ -123,12 +126,12 @@ def _pipeline(pieces: Iterable[Sequence[_Use]], source: Sequence[str]) -> Pipeli
 
 def _lay_out(variables: Iterable[Variable], address: int, symbols: dict[str, int]) -> int:
     for name, size, alignment in variables:
-        symbols[name] = -(-address // alignment) * alignment
+        symbols[name] = round_up(address, alignment)
         address = symbols[name] + size
     return address
 
 
-def _use(statement: Statement, entry: Entry, source: Sequence[str]) -> _Use:
+def _use(statement: Statement, entry: PtxEntry, source: Sequence[str]) -> _Use:
     try:
         form = None if statement.opcode in _JUMPS else lookup(statement.opcode)
     except Hazard as hazard:
@@ -154,8 +157,9 @@ def _exits(last: Statement, following: int, labels: dict[str, int]) -> tuple[int
 
 
 def _carried_registers(pieces: Iterable[Sequence[_Use]]) -> set[str]:
-    """Returns the registers that some basic block reads before writing, or branches on. The rest are local to one
-    block.
+    """Returns the registers that some basic block reads before writing, or branches on.
+
+    The rest are local to one block.
     """
     carried: set[str] = set()
     for piece in pieces:
@@ -175,7 +179,7 @@ def _bind(piece: Sequence[_Use], kept: set[str], file: RegisterFile, source: Seq
             continue
         for name in writes:
             if name not in file.slots:
-                file.borrow(name)
+                file.allocate(name)
         try:
             step = form.bind(Operands(statement, file))
             if statement.guard:

@@ -8,7 +8,7 @@ import numpy as np
 from flashgen.emulator.dtypes import Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.shared import SHARED_START
-from flashgen.emulator.sync.ledger import Shape, shape_of
+from flashgen.emulator.sync.access_log import Shape, shape_of
 
 CHUNK = 16
 _DEPTH = 16  # the K of a wgmma on 16-bit inputs, which alone can be transposed
@@ -25,7 +25,7 @@ class Descriptor(NamedTuple):
     swizzle: int
 
 
-class Operand(NamedTuple):
+class MatrixOperand(NamedTuple):
     """Locates an operand. `chunks` indexes shared memory, shaped (row, half of K) if K-major, else (k, 8 rows)."""
 
     chunks: Vector
@@ -52,7 +52,7 @@ def read_descriptor(bits: int) -> Descriptor:
 
 
 @functools.lru_cache(maxsize=4096)
-def matrix_operand(descriptor: int, rows: int, transposed: bool) -> Operand:
+def matrix_operand(descriptor: int, rows: int, transposed: bool) -> MatrixOperand:
     """Returns the layout of A, which has 64 rows, or of the transpose of B, which has N."""
     start, leading, stride, swizzle = read_descriptor(descriptor)
     # With no base offset, a tile starts in the first of the 8 rows over which its swizzle repeats.
@@ -71,4 +71,4 @@ def matrix_operand(descriptor: int, rows: int, transposed: bool) -> Operand:
         offsets = row // 8 * stride + row % 8 * (swizzle or CHUNK) + half * (CHUNK if swizzle else leading)
     addresses = swizzled(start + offsets, swizzle) - SHARED_START
     lowest = int(addresses.min())
-    return Operand(addresses // CHUNK, lowest, shape_of((addresses - lowest).tobytes(), CHUNK))
+    return MatrixOperand(addresses // CHUNK, lowest, shape_of((addresses - lowest).tobytes(), CHUNK))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from math import prod
 
+from flashgen.arithmetic import round_up
 from flashgen.emulator.batch import Dim3
-from flashgen.emulator.decoder import Kernel
+from flashgen.emulator.decoder import DecodedKernel
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.parser import Entry
+from flashgen.emulator.parser import PtxEntry
 from flashgen.gpus import MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -18,7 +19,9 @@ _REGISTER_UNIT = 8
 
 
 def check_target(target: str, gpu: Gpu) -> None:
-    """Checks the target. Plain PTX runs on later GPUs, an `f` target within its family, and an `a` target on one GPU.
+    """Checks the target.
+
+    Plain PTX runs on later GPUs, an `f` target within its family, and an `a` target on one GPU.
     """
     capability = int(target.removeprefix("sm_").rstrip("af"))
     runs = capability <= gpu.capability
@@ -31,7 +34,7 @@ def check_target(target: str, gpu: Gpu) -> None:
 
 
 def check_launch(
-    kernel: Kernel, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[bytes], gpu: Gpu
+    kernel: DecodedKernel, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[bytes], gpu: Gpu
 ) -> None:
     entry = kernel.entry
     for name, shape, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
@@ -50,7 +53,7 @@ def check_launch(
         raise Hazard("launch", f"the arguments have {given} bytes and {entry.name} takes {wanted}")
 
 
-def cluster_shape(entry: Entry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> Dim3:
+def cluster_shape(entry: PtxEntry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> Dim3:
     """Returns the cluster shape that the kernel requires, or else the launch's."""
     shape = entry.required_cluster or asked
     if shape is None:
@@ -67,10 +70,10 @@ def cluster_shape(entry: Entry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> Dim
     return shape
 
 
-def registers_at_entry(entry: Entry, reported: int | None) -> int | None:
+def registers_at_entry(entry: PtxEntry, reported: int | None) -> int | None:
     """Returns each thread's registers at entry: ptxas's count, or else the limit that the kernel's directives set."""
     count = reported or entry.max_registers
     threads = entry.max_threads or prod(entry.required_block or (0,))
     if not count and threads and entry.min_blocks:
         count = min(REGISTERS_PER_SM // (threads * entry.min_blocks) // _REGISTER_UNIT * _REGISTER_UNIT, MAX_REGISTERS)
-    return -(-count // _REGISTER_UNIT) * _REGISTER_UNIT if count else None
+    return round_up(count, _REGISTER_UNIT) if count else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from flashgen.arithmetic import round_up
 from flashgen.emulator.dtypes import POISON, U8, UNITS, Vector, poison
 from flashgen.emulator.hazard import Hazard
 from flashgen.errors import DeviceMemoryError
@@ -76,7 +77,7 @@ class Memory:
                     f"cannot allocate {nbytes:,} bytes: the device has {free:,} of {self.capacity:,} free; "
                     "use a smaller problem"
                 )
-            address = -(-(self._next + _GAP) // _ALIGNMENT) * _ALIGNMENT
+            address = round_up(self._next + _GAP, _ALIGNMENT)
             self._allocations[address] = _Allocation(address, nbytes)
             self._starts.append(address)
             self._next = address + nbytes

@@ -26,7 +26,7 @@ class Variable(NamedTuple):
     alignment: int
 
 
-class Line(int):
+class SourceLine(int):
     """Is a line number in the kernel's body. It prints with its inlined lines, since one call may hold a whole loop."""
 
     chain: tuple[int, ...] = ()
@@ -49,14 +49,14 @@ class Statement:
     chained: bool = False
 
     @property
-    def line(self) -> Line:
-        line = Line(self.lines[0] if self.lines else 0)
+    def line(self) -> SourceLine:
+        line = SourceLine(self.lines[0] if self.lines else 0)
         line.chain = self.lines
         return line
 
 
 @dataclass
-class Entry:
+class PtxEntry:
     name: str
     parameters: list[Variable]
     max_threads: int | None = None
@@ -72,7 +72,7 @@ class Entry:
     statements: list[Statement] = field(default_factory=list)
 
 
-def parse(ptx: str) -> tuple[str, list[Entry]]:
+def parse(ptx: str) -> tuple[str, list[PtxEntry]]:
     """Returns the module's target, such as "sm_90a", and its kernels."""
     text = _COMMENT.sub("", ptx)
     target = re.search(r"\.target\s+(sm_\d+[af]?)", text)
@@ -82,7 +82,7 @@ def parse(ptx: str) -> tuple[str, list[Entry]]:
     entries = []
     for header in _ENTRY.finditer(text):
         name, parameters, directives = header.groups("")
-        entry = Entry(name, [_variable(parameter) for parameter in parameters.split(",") if parameter.strip()])
+        entry = PtxEntry(name, [_variable(parameter) for parameter in parameters.split(",") if parameter.strip()])
         _read_directives(entry, directives)
         body = text[header.end() : _BodyReader(entry).read(text, header.end())]
         entry.shared += [variable for variable in module_shared if variable.name in body]
@@ -101,7 +101,7 @@ def _variable(declaration: str) -> Variable:
     return Variable(match[2], element * count, int(alignment[1]) if alignment else element)
 
 
-def _read_directives(entry: Entry, directives: str) -> None:
+def _read_directives(entry: PtxEntry, directives: str) -> None:
     for name, arguments in re.findall(r"\.(\w+)([^.]*)", directives):
         sizes = [int(size) for size in re.findall(r"\d+", arguments)]
         if name == "maxntid":
@@ -121,7 +121,7 @@ def _read_directives(entry: Entry, directives: str) -> None:
             raise unsupported(f"the directive .{name}")
 
 
-class _Scope(NamedTuple):
+class _BraceScope(NamedTuple):
     """Is a pair of braces. The names that it declares get `suffix`, because inline assembly reuses names."""
 
     first_statement: int
@@ -130,9 +130,9 @@ class _Scope(NamedTuple):
 
 
 class _BodyReader:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: PtxEntry) -> None:
         self.entry = entry
-        self.scopes = [_Scope(0, "", set())]
+        self.scopes = [_BraceScope(0, "", set())]
         self.lines: tuple[int, ...] = ()
         self.file = ""
         self.call_chains: dict[tuple[str, ...], tuple[int, ...]] = {}
@@ -149,7 +149,7 @@ class _BodyReader:
             if location:
                 self._locate(location)
             elif brace == "{":
-                self.scopes.append(_Scope(len(statements), f"#{position}", set()))
+                self.scopes.append(_BraceScope(len(statements), f"#{position}", set()))
             elif brace:
                 self._close(self.scopes.pop())
             elif label:
@@ -175,7 +175,7 @@ class _BodyReader:
         self.scopes[-1].names.add(name)
         return name + self.scopes[-1].suffix
 
-    def _close(self, scope: _Scope) -> None:
+    def _close(self, scope: _BraceScope) -> None:
         def rename(match: re.Match[str]) -> str:
             return match[0] + scope.suffix if match[0] in scope.names else match[0]
 

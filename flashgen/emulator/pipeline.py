@@ -15,13 +15,13 @@ from flashgen.emulator.registers import integer
 _OLDEST = 64  # ages stop here, so that a loop that never waits still has few states
 
 
-class Effect(NamedTuple):
+class RegisterEffect(NamedTuple):
     statement: Statement
     reads: list[str]
     writes: list[str]
 
 
-class _Flight(NamedTuple):
+class _InFlight(NamedTuple):
     """Describes a register in use by a wgmma. `age` counts the commits since then. `shape` is empty for part of A."""
 
     age: int
@@ -32,26 +32,26 @@ class _Flight(NamedTuple):
 
 class State(NamedTuple):
     fenced: bool = False
-    flights: frozenset[tuple[str, _Flight]] = frozenset()
+    flights: frozenset[tuple[str, _InFlight]] = frozenset()
     written: frozenset[str] = frozenset()
     read: frozenset[str] = frozenset()
 
 
-def is_product(statement: Statement) -> bool:
+def is_wgmma(statement: Statement) -> bool:
     return statement.opcode.startswith("wgmma.mma_async") and len(statement.operands) > 1
 
 
-def mark_chains(effects: Sequence[Effect]) -> None:
+def mark_chains(effects: Sequence[RegisterEffect]) -> None:
     """Marks each wgmma of a basic block whose accumulator goes straight into another."""
     for position, (statement, _, writes) in enumerate(effects):
-        if is_product(statement):
+        if is_wgmma(statement):
             names = set(writes)
             user = next((e for e in effects[position + 1 :] if not names.isdisjoint(e.reads + e.writes)), None)
-            statement.chained = user is not None and is_product(user.statement) and user.writes == writes
+            statement.chained = user is not None and is_wgmma(user.statement) and user.writes == writes
 
 
 class Pipeline:
-    def __init__(self, blocks: Sequence[Sequence[Effect]], source: Sequence[str]) -> None:
+    def __init__(self, blocks: Sequence[Sequence[RegisterEffect]], source: Sequence[str]) -> None:
         self._blocks = blocks
         self._source = source
         self._operands = _operand_sources([effect for block in blocks for effect in block])
@@ -82,12 +82,12 @@ class Pipeline:
         return after
 
 
-def _operand_sources(effects: Iterable[Effect]) -> frozenset[str]:
+def _operand_sources(effects: Iterable[RegisterEffect]) -> frozenset[str]:
     """Returns the registers that any wgmma takes, and all that are copied into them."""
     pending: list[str] = []
     copied_from: dict[str, list[str]] = {}
     for statement, reads, writes in effects:
-        if is_product(statement):
+        if is_wgmma(statement):
             pending += writes + _fragment(statement)
         elif statement.opcode.startswith("mov."):
             for name in writes:
@@ -110,7 +110,7 @@ class _Walk:
         self.written = set(state.written)
         self.read = set(state.read)
 
-    def apply(self, effect: Effect) -> None:
+    def apply(self, effect: RegisterEffect) -> None:
         statement, reads, writes = effect
         name, action, *_ = *statement.opcode.split("."), ""
         if name == "mov":
@@ -162,11 +162,11 @@ class _Walk:
             part = "its accumulator" if self.written.isdisjoint(fragment) else "its A registers"
             detail = f"other instructions touch {part} after the last wgmma.fence"
             raise Hazard("fence", f"{detail}: add one, or keep the compiler from moving them past it")
-        self.flights.update(dict.fromkeys(sums, _Flight(0, shape, line)))
-        self.flights.update(dict.fromkeys(fragment, _Flight(0, "", line)))
+        self.flights.update(dict.fromkeys(sums, _InFlight(0, shape, line)))
+        self.flights.update(dict.fromkeys(fragment, _InFlight(0, "", line)))
 
 
-def _in_flight(does: str, flight: _Flight) -> Hazard:
+def _in_flight(does: str, flight: _InFlight) -> Hazard:
     part = "the accumulator" if flight.shape else "an A register"
     detail = f"an instruction {does} {part} of the wgmma of line {flight.line}"
     return Hazard("in-flight", f"{detail} before a wgmma.wait_group covers it")

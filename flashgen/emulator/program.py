@@ -5,8 +5,9 @@ from math import prod
 
 import numpy as np
 
-from flashgen.emulator.batch import Batch, Dim3, Setting, Stats
-from flashgen.emulator.decoder import Kernel, decode
+from flashgen.arithmetic import ceil_div
+from flashgen.emulator.batch import Batch, Dim3, LaunchContext, Stats
+from flashgen.emulator.decoder import DecodedKernel, decode
 from flashgen.emulator.dtypes import U8, poison
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.limits import check_launch, check_target, cluster_shape, registers_at_entry
@@ -66,7 +67,7 @@ class Program:
             parameters[start : start + parameter.size] = np.frombuffer(argument, U8)
         shared_bytes += kernel.static_shared_bytes
         registers = registers_at_entry(kernel.entry, registers)
-        setting = Setting(
+        launch = LaunchContext(
             gpu.capability,
             grid,
             block,
@@ -80,22 +81,22 @@ class Program:
             Stats(),
             None if seed is None else np.random.default_rng(seed),
         )
-        size = setting.per_cluster
+        size = launch.per_cluster
         if size > 1:
             chosen = _whole_clusters(chosen, grid, cluster)
-        if setting.random:
-            chosen = setting.random.permutation(np.reshape(chosen, (-1, size))).reshape(-1).tolist()
+        if launch.random:
+            chosen = launch.random.permutation(np.reshape(chosen, (-1, size))).reshape(-1).tolist()
 
-        per_batch = min(_BATCH_LANES // setting.lanes_per_block, _BATCH_SHARED_BYTES // max(shared_bytes, 1))
+        per_batch = min(_BATCH_LANES // launch.lanes_per_block, _BATCH_SHARED_BYTES // max(shared_bytes, 1))
         clusters = len(chosen) // size
-        batches = -(-clusters // max(per_batch // size, 1))
+        batches = ceil_div(clusters, max(per_batch // size, 1))
         with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
             for number in range(batches):
                 part = chosen[clusters * number // batches * size : clusters * (number + 1) // batches * size]
-                run_batch(kernel, Batch(setting, part), self._source)
-        return setting.stats
+                run_batch(kernel, Batch(launch, part), self._source)
+        return launch.stats
 
-    def _kernel(self, entry: str) -> Kernel:
+    def _kernel(self, entry: str) -> DecodedKernel:
         if entry not in self._kernels:
             raise Hazard("launch", f"the module has no kernel {entry}, only {', '.join(self._kernels) or 'none'}")
         return self._kernels[entry]

@@ -89,7 +89,7 @@ class RaceDetector:
         if in_flight:
             self._lanes_in_flight += access.lanes.count
 
-    def land(self, access: Access) -> None:
+    def complete(self, access: Access) -> None:
         """Records that a cp.async has been waited for. From now on it is an ordinary write by its thread."""
         self._stamp_write(access, self._now)
         self._lanes_in_flight -= access.lanes.count

@@ -26,7 +26,9 @@ def integer(token: str) -> int:
 
 
 class RegisterFile:
-    """Assigns the slots. Constants and special registers get slots too, so an instruction reads all its sources alike.
+    """Assigns the slots.
+
+    Constants and special registers get slots too, so an instruction reads all its sources alike.
     """
 
     def __init__(self, types: Mapping[str, Type], symbols: Mapping[str, int], shared: Container[str]) -> None:
@@ -35,7 +37,7 @@ class RegisterFile:
         self._shared = shared
         self.slots = {"_": _SINK}
         self._size = 1
-        self._spare: list[int] = []
+        self._free_slots: list[int] = []
         self._unset: dict[int, Type] = {}
         # keyed by bits, type and whether it is a shared address
         self._constants: dict[tuple[int, Type, bool], int] = {}
@@ -50,14 +52,15 @@ class RegisterFile:
         self.slots[name] = slot = self._new_slot()
         self._unset[slot] = self.types[name]
 
-    def borrow(self, name: str) -> None:
-        """Gives a register a slot until `release`. Reusing slots frees dead vectors, and keeps live ones in the CPU
-        cache.
+    def allocate(self, name: str) -> None:
+        """Gives a register a slot until `release`.
+
+        Reusing slots frees dead vectors, and keeps live ones in the CPU cache.
         """
-        self.slots[name] = self._spare.pop() if self._spare else self._new_slot()
+        self.slots[name] = self._free_slots.pop() if self._free_slots else self._new_slot()
 
     def release(self, name: str) -> None:
-        self._spare.append(self.slots.pop(name))
+        self._free_slots.append(self.slots.pop(name))
 
     def register(self, name: str, dtype: Type) -> int:
         declared = self.types.get(name)
@@ -152,7 +155,9 @@ class Operands:
         return self.file.source(token.removeprefix("!"), PRED), token.startswith("!")
 
     def holder(self, token: str, dtype: Type) -> Type:
-        """Returns the type to access a register as. Loads, stores and conversions allow one wider than their own type.
+        """Returns the type to access a register as.
+
+        Loads, stores and conversions allow one wider than their own type.
         """
         size = self.file.types.get(token, dtype).itemsize
         return UNSIGNED[size] if size > dtype.itemsize else dtype

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from flashgen.emulator.batch import Batch
-from flashgen.emulator.decoder import EXIT, Block, Kernel
+from flashgen.emulator.decoder import EXIT, BasicBlock, DecodedKernel
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP, WARPGROUP, to_bits
 from flashgen.emulator.pipeline import State
 from flashgen.emulator.sync.mbarrier import MBarrier
-from flashgen.emulator.sync.pool import Request
+from flashgen.emulator.sync.pool import RegisterRequest
 
 
-def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
+def run_batch(kernel: DecodedKernel, batch: Batch, source: Sequence[str]) -> None:
     batch.registers = kernel.file.initial(batch)
     waiting = {0: batch.live}  # the threads waiting to enter each basic block
     states = {State(): batch.live}
     groups = np.arange(batch.total) - batch.thread % (WARPGROUP if kernel.pipeline else WARP)
     while waiting:
-        batch.turns.vary(groups)
+        batch.interleaving.vary(groups)
         choice = _choose(kernel.blocks, batch, waiting)
         if choice is None:
             raise _deadlock(kernel.blocks, batch, waiting, source)
@@ -43,24 +43,24 @@ def run_batch(kernel: Kernel, batch: Batch, source: Sequence[str]) -> None:
             elif movers:
                 waiting[target] = waiting.get(target, 0) | movers
                 if kernel.blocks[target].poll:
-                    batch.turns.asleep |= movers
+                    batch.interleaving.asleep |= movers
 
 
-def _choose(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int]) -> tuple[int, int] | None:
+def _choose(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int]) -> tuple[int, int] | None:
     """Returns the earliest basic block that has runnable threads, and those threads.
 
     Part of a warp or warpgroup is held back from an instruction for all of it while anything else can run. After
     that it is let through, and the instruction decides whether it may do without the others.
     """
-    turns, blocked = batch.turns, batch.blocked
-    while not (choice := _ready(blocks, batch, waiting, blocked | turns.asleep | turns.held)):
-        if not turns.wake():
-            free = ~(blocked | turns.asleep)
+    interleaving, blocked = batch.interleaving, batch.blocked
+    while not (choice := _ready(blocks, batch, waiting, blocked | interleaving.asleep | interleaving.held)):
+        if not interleaving.wake():
+            free = ~(blocked | interleaving.asleep)
             return min(((number, bits & free) for number, bits in waiting.items() if bits & free), default=None)
     return choice
 
 
-def _ready(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], blocked: int) -> tuple[int, int] | None:
+def _ready(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int], blocked: int) -> tuple[int, int] | None:
     for number in sorted(waiting):
         block, bits = blocks[number], waiting[number] & ~blocked
         if bits and (absent := _absent(block, batch, bits)):
@@ -70,24 +70,24 @@ def _ready(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], block
     return None
 
 
-def _together(block: Block, batch: Batch, bits: int) -> int:
+def _together(block: BasicBlock, batch: Batch, bits: int) -> int:
     """Returns the lanes that should run this basic block together with these."""
     if block.warpgroup:
         return batch.lanes(bits).whole_warpgroups
     return batch.lanes(bits).whole_warps if block.collective else bits
 
 
-def _absent(block: Block, batch: Batch, bits: int) -> int:
+def _absent(block: BasicBlock, batch: Batch, bits: int) -> int:
     return _together(block, batch, bits) & batch.live & ~bits
 
 
 def _spinning(batch: Batch) -> int:
     """Returns the lanes that wait on an mbarrier or a flag. If they hold up their warp, the wait is at fault."""
-    waits = batch.coordinator.waits.on if batch.setting.coordinated else {}
-    return batch.turns.asleep | sum(bits for obstacle, bits in waits.items() if isinstance(obstacle, MBarrier))
+    waits = batch.coordinator.waits.on if batch.launch.coordinated else {}
+    return batch.interleaving.asleep | sum(bits for blocker, bits in waits.items() if isinstance(blocker, MBarrier))
 
 
-def _execute(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> None:
+def _execute(block: BasicBlock, batch: Batch, bits: int, source: Sequence[str]) -> None:
     batch.active = active = batch.lanes(bits)
     batch.stats.instructions += len(block.statements) * active.warps
     registers = batch.registers
@@ -103,23 +103,23 @@ def _execute(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> No
         registers[slot] = active.merge(registers[slot], old)
 
 
-def _exit(block: Block, batch: Batch, bits: int, source: Sequence[str]) -> None:
+def _exit(block: BasicBlock, batch: Batch, bits: int, source: Sequence[str]) -> None:
     try:
         batch.exit(bits)
     except Hazard as hazard:
         raise hazard.at(block.statements[-1].opcode, block.statements[-1].lines, source) from None
 
 
-def _deadlock(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
+def _deadlock(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
     """Describes a deadlock, in which every thread spins or is blocked just after the end of some basic block."""
     for number, bits in waiting.items():
-        if (poll := blocks[number].poll) and (spinning := bits & batch.turns.asleep & ~batch.blocked):
+        if (poll := blocks[number].poll) and (spinning := bits & batch.interleaving.asleep & ~batch.blocked):
             lane = (spinning & -spinning).bit_length() - 1
             detail = f"thread {batch.thread[lane]} of block {batch.block[lane]} spins on global memory"
             return Hazard("deadlock", f"{detail} that no running thread will change").at(
                 poll.opcode, poll.lines, source
             )
-    if batch.setting.coordinated:
+    if batch.launch.coordinated:
         return _stalled(blocks, batch, waiting, source)
     barriers = [block.statements[-1] for block in blocks if block.blocking and block.following in waiting]
     lines = ", ".join(str(barrier.lines[0]) for barrier in barriers if barrier.lines)
@@ -127,25 +127,27 @@ def _deadlock(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], so
     return Hazard("deadlock", detail).at(barriers[0].opcode, barriers[0].lines, source)
 
 
-def _stalled(blocks: Sequence[Block], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
+def _stalled(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int], source: Sequence[str]) -> Hazard:
     """Describes what each group of threads waits for, in the first cluster that is stuck."""
-    size, stuck = batch.per_block * batch.setting.per_cluster, batch.blocked
+    size, stuck = batch.per_block * batch.launch.per_cluster, batch.blocked
     cluster = (1 << size) - 1 << ((stuck & -stuck).bit_length() - 1) // size * size
     groups = [
-        (block.statements[-1], obstacle, run)
-        for obstacle, bits in batch.coordinator.waits.on.items()
+        (block.statements[-1], blocker, run)
+        for blocker, bits in batch.coordinator.waits.on.items()
         for block in blocks
         if block.blocking and (here := bits & cluster & waiting.get(block.following, 0))
-        for run in batch.coordinator.runs(batch.lanes(here))
+        for run in batch.coordinator.lane_groups(batch.lanes(here))
     ]
     # An unsatisfied setmaxnreg, or else an mbarrier, is the likeliest cause of the other waits.
-    groups.sort(key=lambda group: (not isinstance(group[1], Request), not isinstance(group[1], MBarrier)))
+    groups.sort(key=lambda group: (not isinstance(group[1], RegisterRequest), not isinstance(group[1], MBarrier)))
     reports = []
-    for statement, obstacle, run in groups:
+    for statement, blocker, run in groups:
         first, last = run.span.start - run.cta.first_lane, run.span.stop - 1 - run.cta.first_lane
         who = f"thread {first}" if first == last else f"threads {first} to {last}"
         where = f" at line {statement.line}" if statement.lines else ""
-        reports.append(f"{who} of block {batch.block[run.span.start]}{where} for {obstacle.describe()}")
-    statement, obstacle, _ = groups[0]
-    hazard = Hazard("setmaxnreg" if isinstance(obstacle, Request) else "deadlock", "waiting: " + "; ".join(reports))
+        reports.append(f"{who} of block {batch.block[run.span.start]}{where} for {blocker.describe()}")
+    statement, blocker, _ = groups[0]
+    hazard = Hazard(
+        "setmaxnreg" if isinstance(blocker, RegisterRequest) else "deadlock", "waiting: " + "; ".join(reports)
+    )
     return hazard.at(statement.opcode, statement.lines, source)

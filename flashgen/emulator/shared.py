@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from flashgen.arithmetic import round_up
 from flashgen.emulator.dtypes import S64, SIGNED, UNITS, Vector, poison
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import Lanes, to_bits
@@ -26,7 +27,7 @@ class _Pattern(NamedTuple):
     conflicts: int
 
 
-class _Copy(NamedTuple):
+class _AsyncCopy(NamedTuple):
     """Describes a cp.async in flight. `groups` is how many groups each lane of the batch had committed before it."""
 
     access: Access
@@ -55,7 +56,7 @@ def _log2(power: int) -> int:
 
 def block_stride(nbytes: int) -> int:
     """Returns the distance between the shared memories of a batch's blocks."""
-    return -(-nbytes // 16) * 16
+    return round_up(nbytes, 16)
 
 
 class Detector(Protocol):
@@ -63,7 +64,7 @@ class Detector(Protocol):
 
     def read(self, access: Access) -> None: ...
     def write(self, access: Access, *, in_flight: bool) -> None: ...
-    def land(self, access: Access) -> None: ...
+    def complete(self, access: Access) -> None: ...
     def sync_warps(self, lanes: Lanes) -> None: ...
 
 
@@ -79,7 +80,7 @@ class SharedMemory:
         self._origins = np.arange(total) // per_block * stride
         self._conflicts = conflicts
         self._patterns: dict[tuple[bytes, int, int, int], _Pattern] = {}
-        self._copies: list[_Copy] = []
+        self._copies: list[_AsyncCopy] = []
         self._groups = np.zeros(total, S64)
         self.chunks = self._views[16].reshape(total // per_block, stride // 16)
         self.races = races
@@ -121,7 +122,7 @@ class SharedMemory:
 
     def start_copy(self, access: Access, values: Vector) -> None:
         self.races.write(access, in_flight=True)
-        self._copies.append(_Copy(access, values, self._groups))
+        self._copies.append(_AsyncCopy(access, values, self._groups))
 
     def commit_copies(self, lanes: Lanes) -> None:
         self._groups = self._groups + lanes.mask
@@ -139,7 +140,7 @@ class SharedMemory:
                 self._copies.append(_narrow(copy, issuers & ~due))
             if issuers & due:
                 part = _narrow(copy, issuers & due)
-                self.races.land(part.access)
+                self.races.complete(part.access)
                 if not part.tracked:
                     self._put(part.access, part.values)
 
@@ -177,7 +178,7 @@ class SharedMemory:
             raise Hazard("out-of-bounds", detail)
 
 
-def _narrow(copy: _Copy, bits: int) -> _Copy:
+def _narrow(copy: _AsyncCopy, bits: int) -> _AsyncCopy:
     """Returns the part of a copy that some of its lanes issued."""
     issuers = copy.access.lanes
     if bits == issuers.bits:

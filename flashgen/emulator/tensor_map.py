@@ -13,7 +13,7 @@ _MAGIC = b"flashgen"
 _ENCODING = struct.Struct(f"<8sQ2H{_MAX_RANK}H{_MAX_RANK}Q{_MAX_RANK}Q")
 
 
-class TensorMap(NamedTuple):
+class DecodedTensorMap(NamedTuple):
     """Holds a tensor map, innermost dimension first. `strides` are in bytes, and start with the element size."""
 
     address: int
@@ -57,9 +57,9 @@ def encode_tensor_map(
 
 
 @functools.lru_cache(maxsize=64)
-def decode_tensor_map(encoded: bytes) -> TensorMap:
+def decode_tensor_map(encoded: bytes) -> DecodedTensorMap:
     if len(encoded) != TENSOR_MAP_BYTES or not encoded.startswith(_MAGIC):
         raise Hazard("launch", "a TMA instruction is given bytes that did not come from encode_tensor_map")
     _, address, rank, swizzle, *fields = _ENCODING.unpack_from(encoded)
     box, sizes, strides = (tuple(fields[start : start + rank]) for start in range(0, len(fields), _MAX_RANK))
-    return TensorMap(address, sizes, strides, box, swizzle)
+    return DecodedTensorMap(address, sizes, strides, box, swizzle)

@@ -66,7 +66,7 @@ class Problems:
         if self._tiny:
             return [*TINY_SUITES["decode"], TINY_BACKWARD]
         problems = (replace(suites.standard_problem(self._gpu, 128, True), **fields) for fields in FEATURES)
-        return [problem for problem in problems if not suites.obstacle(problem, self._gpu)]
+        return [problem for problem in problems if not suites.skip_reason(problem, self._gpu)]
 
     def to_tune(self) -> list[Problem]:
         """Those that the goals concern come first, because a run of the usual length reaches only a few."""

@@ -2,6 +2,6 @@
 
 from flashgen.models.layers import Layer
 from flashgen.models.model import Model, read_model
-from flashgen.models.workload import Workload, workload
+from flashgen.models.workload import ModelWorkload, workload
 
-__all__ = ["Layer", "Model", "Workload", "read_model", "workload"]
+__all__ = ["Layer", "Model", "ModelWorkload", "read_model", "workload"]

@@ -8,7 +8,7 @@ Role = Literal["decoder", "encoder", "causal encoder", "encoder-decoder"]
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     role: Role = "decoder"
     spellings: Mapping[str, str] = field(default_factory=dict)  # keys that only this family spells its own way
@@ -18,15 +18,15 @@ class Family:
     scale: float | None = None
     class_tokens: int = 0  # how many tokens a vision tower adds to its patches
     caveat: str = ""  # what is not plain attention, in every model of the family
-    refusal: str = ""  # why there is nothing to tune
+    unsupported_reason: str = ""  # why there is nothing to tune
 
-    def having(self, **defaults: Any) -> "Family":
+    def having(self, **defaults: Any) -> "ModelFamily":
         return replace(self, defaults={**self.defaults, **defaults})
 
 
-def _shape(layers: int, heads: int, width: int, kv_heads: int | None = None, **traits: Any) -> Family:
+def _shape(layers: int, heads: int, width: int, kv_heads: int | None = None, **traits: Any) -> ModelFamily:
     sizes = {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": width}
-    return Family({**sizes, "num_key_value_heads": kv_heads}, **traits)
+    return ModelFamily({**sizes, "num_key_value_heads": kv_heads}, **traits)
 
 
 _LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512}
@@ -39,7 +39,7 @@ _BERT = _shape(12, 12, 768, role="encoder")
 _PATCHES = _BERT.having(image_size=224, patch_size=16)
 _T5 = _shape(6, 8, 512, role="encoder-decoder", bias=True, scale=1.0).having(head_dim=64)
 
-FAMILIES: dict[str, Family] = {
+FAMILIES: dict[str, ModelFamily] = {
     **dict.fromkeys(("llama", "granite", "granitemoe", "olmo", "olmo2"), _shape(32, 32, 4096)),
     "llama4_text": _shape(48, 40, 5120, 8).having(head_dim=128, attention_chunk_size=8192, no_rope_layer_interval=4),
     "mistral": _shape(32, 32, 4096, 8).having(sliding_window=4096),
@@ -100,9 +100,11 @@ FAMILIES: dict[str, Family] = {
         32, 16, 3584, role="encoder", caveat="most layers attend inside squares of patches, which needs --varlen"
     ),
     **dict.fromkeys(("qwen3_5_vision", "qwen3_5_moe_vision"), _shape(27, 16, 1152, role="encoder")),
-    "gemma4_audio": Family(refusal="its chunks with relative positions are not plain attention"),
+    "gemma4_audio": ModelFamily(unsupported_reason="its chunks with relative positions are not plain attention"),
     # Some of these have a `num_heads` all the same.
-    **dict.fromkeys(("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"), Family(refusal="it is a recurrent model")),
+    **dict.fromkeys(
+        ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"), ModelFamily(unsupported_reason="it is a recurrent model")
+    ),
 }
 
 # These towers come from another family. The table is for files whose nested section has no `model_type`.

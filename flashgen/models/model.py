@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from flashgen.errors import ArgumentError
-from flashgen.models.block import Block, shortened
-from flashgen.models.families import FAMILIES, Family, Role, family_name
+from flashgen.models.families import FAMILIES, ModelFamily, Role, family_name
 from flashgen.models.layers import Layer, stack_layers
+from flashgen.models.section import ConfigSection, shortened
 from flashgen.models.source import read_config
 from flashgen.problem import parse_dtype
 
@@ -24,16 +24,16 @@ def read_model(name: str) -> Model:
     """Reads the attention layers from a config file, a folder that holds one, or a Hugging Face model."""
     config = read_config(name)
     try:
-        return _model(Block("", config, Family(), []))
+        return _model(ConfigSection("", config, ModelFamily(), []))
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
 
 
-def _model(root: Block) -> Model:
+def _model(root: ConfigSection) -> Model:
     if all(isinstance(root.raw(side), dict) for side in ("encoder", "decoder")):
         raise ArgumentError("it joins two models: save its `encoder` and `decoder` blocks as files, and tune each")
     key = next((key for key in _TEXT_KEYS if root.mapping(key)), "")
-    text = _block(root, key, "text")
+    text = _section(root, key, "text")
     towers = [layer for key, part in _TOWER_KEYS.items() if root.mapping(key) for layer in _tower(root, key, part)]
     only_towers = towers and not key and text.raw("num_attention_heads") is None
     layers = ([] if only_towers else _layers(text, _role(text))) + towers
@@ -42,82 +42,84 @@ def _model(root: Block) -> Model:
     return Model(layers, _dtype(text.raw("dtype") or root.raw("dtype")), root.notes)
 
 
-def _block(root: Block, key: str, part: str) -> Block:
+def _section(root: ConfigSection, key: str, part: str) -> ConfigSection:
     values = root.mapping(key) if key else root.values
     model_type = values.get("model_type") or root.values.get("model_type")
     name = family_name(model_type, part) if isinstance(model_type, str) else None
     # A tower that bears the whole model's type must not take the language model's defaults.
-    if name and part != "text" and FAMILIES[name].role != "encoder" and not FAMILIES[name].refusal:
+    if name and part != "text" and FAMILIES[name].role != "encoder" and not FAMILIES[name].unsupported_reason:
         name = None
-    block = Block(key, values, FAMILIES[name] if name else Family(), root.notes)
+    section = ConfigSection(key, values, FAMILIES[name] if name else ModelFamily(), root.notes)
     if name is None:
         unknown = f"model_type {shortened(repr(model_type))} is not known" if model_type else "there is no model_type"
-        block.note(f"{unknown}, so only the usual keys are read, and sinks or a bias would go unseen")
-    return block
+        section.note(f"{unknown}, so only the usual keys are read, and sinks or a bias would go unseen")
+    return section
 
 
-def _role(block: Block) -> Role:
-    if block.raw("use_bidirectional_attention") in (True, "all") or block.flag("is_causal") is False:
+def _role(section: ConfigSection) -> Role:
+    if section.raw("use_bidirectional_attention") in (True, "all") or section.flag("is_causal") is False:
         return "encoder"
-    if block.family.defaults:
-        return "decoder" if block.family.role == "encoder" and block.flag("is_decoder") else block.family.role
-    if block.flag("is_encoder_decoder"):
+    if section.family.defaults:
+        return "decoder" if section.family.role == "encoder" and section.flag("is_decoder") else section.family.role
+    if section.flag("is_encoder_decoder"):
         return "encoder-decoder"
-    classes = " ".join(map(str, block.items("architectures")))
+    classes = " ".join(map(str, section.items("architectures")))
     if "CausalLM" in classes or "LMHead" in classes:
         return "decoder"
-    if "MaskedLM" in classes or (block.raw("patch_size") and not block.raw("vocab_size")):
-        block.note("it looks like an encoder, so attention goes both ways: --causal changes that")
+    if "MaskedLM" in classes or (section.raw("patch_size") and not section.raw("vocab_size")):
+        section.note("it looks like an encoder, so attention goes both ways: --causal changes that")
         return "encoder"
-    block.note("nothing says whether it is causal, so it is taken as a decoder: --no-causal changes that")
+    section.note("nothing says whether it is causal, so it is taken as a decoder: --no-causal changes that")
     return "decoder"
 
 
-def _tower(root: Block, key: str, part: str) -> list[Layer]:
+def _tower(root: ConfigSection, key: str, part: str) -> list[Layer]:
     """Returns a tower's layers. A tower that cannot be read is left out with a note, and is not an error."""
-    block = _block(root, key, part)
+    section = _section(root, key, part)
     try:
-        return [replace(layer, name=f"{part} {layer.name}", tower=True) for layer in _layers(block, "encoder")]
+        return [replace(layer, name=f"{part} {layer.name}", tower=True) for layer in _layers(section, "encoder")]
     except ArgumentError as error:
-        block.note(f"left out, because {error}")
+        section.note(f"left out, because {error}")
         return []
 
 
-def _layers(block: Block, role: Role) -> list[Layer]:
-    if block.family.refusal:
-        raise ArgumentError(f"it describes no attention that flashgen serves: {block.family.refusal}")
-    context = block.size("max_position_embeddings", low=-1)  # -1 is how some files say that there is no limit
+def _layers(section: ConfigSection, role: Role) -> list[Layer]:
+    if section.family.unsupported_reason:
+        raise ArgumentError(f"it describes no attention that flashgen serves: {section.family.unsupported_reason}")
+    context = section.size("max_position_embeddings", low=-1)  # -1 is how some files say that there is no limit
     context = None if context == -1 else context
     if role == "encoder":
-        return [replace(layer, tokens=_tokens(block), context=context) for layer in stack_layers(block, causal=False)]
+        return [
+            replace(layer, tokens=_tokens(section), context=context) for layer in stack_layers(section, causal=False)
+        ]
     if role != "encoder-decoder":
         return [
-            replace(layer, decodes=role == "decoder", context=context) for layer in stack_layers(block, causal=True)
+            replace(layer, decodes=role == "decoder", context=context) for layer in stack_layers(section, causal=True)
         ]
 
-    encoder = _layers(_side(block, "encoder"), "encoder")
-    decoder = _layers(_side(block, "decoder"), "decoder")
+    encoder = _layers(_side(section, "encoder"), "encoder")
+    decoder = _layers(_side(section, "decoder"), "decoder")
     cross = [
-        replace(layer, name="cross", causal=False, window=None, bias=False, source_tokens=_tokens(block))
+        replace(layer, name="cross", causal=False, window=None, bias=False, source_tokens=_tokens(section))
         for layer in decoder[:1]
     ]
     sides = (("encoder", encoder), ("decoder", decoder))
     return [replace(layer, name=f"{side} {layer.name}") for side, stack in sides for layer in stack] + cross
 
 
-def _side(block: Block, side: str) -> Block:
-    heads = block.size(f"{side}_attention_heads")
-    return block.having({"num_attention_heads": heads} if heads else {})
+def _side(section: ConfigSection, side: str) -> ConfigSection:
+    heads = section.size(f"{side}_attention_heads")
+    return section.having({"num_attention_heads": heads} if heads else {})
 
 
-def _tokens(block: Block) -> int | None:
+def _tokens(section: ConfigSection) -> int | None:
     """Returns the length of an encoder's input, if all its images or audio clips have one size."""
-    if frames := block.size("max_source_positions"):
+    if frames := section.size("max_source_positions"):
         return frames
-    if any(isinstance(block.raw(key), list) for key in ("image_size", "patch_size")):
+    if any(isinstance(section.raw(key), list) for key in ("image_size", "patch_size")):
         return None
-    image, patch = block.size("image_size"), block.size("patch_size")
-    return max(image // patch, 1) ** 2 + block.family.class_tokens if image and patch else None
+    image, patch = section.size("image_size"), section.size("patch_size")
+    return max(image // patch, 1) ** 2 + section.family.class_tokens if image and patch else None
 
 
 def _dtype(name: object) -> str | None:

@@ -17,9 +17,8 @@ def read_config(model: str) -> dict[str, Any]:
     """Returns the JSON object of a config file, given its path, its folder or a Hugging Face model's name."""
     path = _locate(model)
     try:
-        data = read_bytes(path)
         # Only ASCII keys and values matter, so a stray byte in some label is no reason to refuse the file.
-        config = parse_json(data.decode(json.detect_encoding(data), errors="replace"))
+        config = parse_json(read_bytes(path), errors="replace")
     except OSError as error:
         raise ArgumentError(f"cannot read {path} ({error.strerror}): name a {FILE_NAME} or its folder") from None
     except PastLimit as error:

@@ -16,14 +16,14 @@ _SHAPE = ("heads", "kv_heads", "head_dim", "value_dim", "softcap", "alibi", "sin
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelWorkload:
     problems: dict[Problem, list[str]]  # each with the layers and phases that need it
     notes: list[str]
 
 
 def workload(
     model: Model, choices: Iterable[Mapping[str, Any]], *, has_bf16: bool, tensor_parallel: int = 1
-) -> Workload:
+) -> ModelWorkload:
     """Returns the model's problems. Each of `choices` holds Problem fields that the user set, and gives one set."""
     problems: dict[Problem, list[str]] = {}
     notes = list(model.notes)
@@ -44,7 +44,7 @@ def workload(
         raise ArgumentError(f"every layer's head dim is over {MAX_BACKWARD_DIM}, the most that has a backward pass")
     if not problems:
         raise ArgumentError("--kvcache leaves only decoding, and this model does not decode: leave it out")
-    return Workload(problems, list(dict.fromkeys(notes)))
+    return ModelWorkload(problems, list(dict.fromkeys(notes)))
 
 
 def _dtype(model: Model, has_bf16: bool, notes: list[str]) -> str:

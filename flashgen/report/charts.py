@@ -26,7 +26,7 @@ class Point(NamedTuple):
     leads: bool
 
 
-class Progress(NamedTuple):
+class ProgressChart(NamedTuple):
     points: list[Point]
     times: list[tuple[float, float]]  # each gridline's position and time
     counts: list[tuple[float, int]]
@@ -34,7 +34,7 @@ class Progress(NamedTuple):
     clipped: int  # how many are too slow for the scale, and lie at its top
 
 
-class Cell(NamedTuple):
+class HeatMapCell(NamedTuple):
     tried: int
     best: Trial
     excess: float  # the fraction by which it is slower than the best trial of all
@@ -43,10 +43,10 @@ class Cell(NamedTuple):
 
 class HeatMap(NamedTuple):
     columns: list[str]
-    rows: dict[str, list[Cell | None]]
+    rows: dict[str, list[HeatMapCell | None]]
 
 
-class Effect(NamedTuple):
+class KnobEffect(NamedTuple):
     knob: str
     cost: float  # the fraction by which its worst value is slower than its best
     best: str
@@ -62,7 +62,7 @@ def setting(value: object) -> str:
     return "none" if value is None else str(value).lower()
 
 
-def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | None:
+def progress(trials: Sequence[Trial], default_ms: float | None) -> ProgressChart | None:
     """Returns the chart of each trial's time and the best time so far."""
     times = [trial.time_ms for trial in trials if trial.time_ms < math.inf]
     if not times:
@@ -84,7 +84,7 @@ def progress(trials: Sequence[Trial], default_ms: float | None) -> Progress | No
         for number, (trial, best) in enumerate(zip(trials, bests, strict=True), 1)
     ]
     step = next(size for power in itertools.count() for m in (1, 2, 5) if len(trials) <= 8 * (size := m * 10**power))
-    return Progress(
+    return ProgressChart(
         points,
         [(95 - 30 * line, low + span / 3 * line) for line in range(4)],
         [(x(number), number) for number in sorted({1, *range(step, len(trials) + 1, step)})],
@@ -102,16 +102,16 @@ def heat_map(trials: Sequence[Trial]) -> HeatMap | None:
     if best_ms == math.inf:
         return None
 
-    def cell(tried: list[Trial]) -> Cell:
+    def cell(tried: list[Trial]) -> HeatMapCell:
         best = min(tried, key=lambda trial: trial.time_ms)
         above = excess(best.time_ms, best_ms)
-        return Cell(len(tried), best, above, sum(above > step for step in SHADES))
+        return HeatMapCell(len(tried), best, above, sum(above > step for step in SHADES))
 
     columns, rows = (_in_order(sizes) for sizes in zip(*tiles, strict=True))
     return HeatMap(columns, {n: [cell(tiles[m, n]) if (m, n) in tiles else None for m in columns] for n in rows})
 
 
-def effects(timed: Sequence[Trial]) -> list[Effect]:
+def effects(timed: Sequence[Trial]) -> list[KnobEffect]:
     """Returns the effect of each knob that was varied, largest first, or nothing if there are too few trials.
 
     A search does not vary one knob at a time, so plain means would credit a knob with its companions' gains. The log
@@ -130,7 +130,7 @@ def effects(timed: Sequence[Trial]) -> list[Effect]:
     for knob, values in varied.items():
         levels = np.cumsum([0, *itertools.islice(terms, len(values) - 1)])
         cost = math.expm1(min(np.ptp(levels), MAX_GAP))
-        found.append(Effect(knob, cost, values[levels.argmin()], values[levels.argmax()]))
+        found.append(KnobEffect(knob, cost, values[levels.argmin()], values[levels.argmax()]))
     return sorted(found, key=lambda effect: -effect.cost)
 
 

@@ -28,8 +28,9 @@ class Section(NamedTuple):
 
 
 def render_page(cache: Cache, found: Sequence[History], warnings: Sequence[str]) -> bytes:
-    """Returns the page. The user's searches get a section each. Shipped winners get a row, unless they are few and
-    alone.
+    """Returns the page.
+
+    The user's searches get a section each. Shipped winners get a row, unless they are few and alone.
     """
     own, shipped = ([history for history in found if history.shipped == place] for place in (False, True))
     if not own and len(shipped) <= MAX_SHIPPED_SECTIONS:

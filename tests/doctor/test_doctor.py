@@ -10,7 +10,7 @@ import pytest
 
 from flashgen import cli
 from flashgen.compiler import compile_source
-from flashgen.doctor import forms, has_no_gpu, probes
+from flashgen.doctor import has_no_gpu, instructions, probes
 from flashgen.problem import Problem
 from tests.standin import environment, on_standin
 from tests.tuning.faults import compile_with_fault
@@ -66,7 +66,7 @@ def test_a_report_on_a_sound_gpu(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert (status, report["first_failure"], report["device"], json.loads(out)) == (0, None, "cuda:0", report), err
     assert report["versions"]["driver"] == "13.0" and {"flashgen", "nvrtc", "python"} <= set(report["versions"])
-    kernels = [form.name for form in forms.FORMS if 80 in form.capabilities]
+    kernels = [form.name for form in instructions.INSTRUCTION_PROBES if 80 in form.capabilities]
     kernels += ["simt family", "mma family", "simt family, backward", "mma family, backward"]
     names = ["driver", "NVRTC", "GPU", "cache", "driver calls", *kernels]
     statuses = [(finding["name"], finding["status"]) for finding in report["findings"]]

@@ -12,7 +12,7 @@ from flashgen.doctor import pytorch
 
 
 @pytest.fixture
-def play(monkeypatch):
+def run_scenario(monkeypatch):
     import torch
 
     def nothing(*arguments):
@@ -32,20 +32,20 @@ def play(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     monkeypatch.setattr(torch, "ones", lambda *sizes, device: torch.zeros(1, 1))
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")  # the probe sets it, and this puts it back
-    return lambda name: pytorch.play(open_device("emu:a100"), name, Cache())
+    return lambda name: pytorch.run_scenario(open_device("emu:a100"), name, Cache())
 
 
-def test_a_call_that_follows_its_inputs_passes(play):
-    finding = play("PyTorch side stream")
+def test_a_call_that_follows_its_inputs_passes(run_scenario):
+    finding = run_scenario("PyTorch side stream")
     assert finding.status == "ok" and 0 < finding.error_ratio <= 1
 
 
-def test_a_launch_that_escapes_the_capture_fails(play):
-    finding = play("PyTorch graph replay")
+def test_a_launch_that_escapes_the_capture_fails(run_scenario):
+    finding = run_scenario("PyTorch graph replay")
     assert finding.status == "failed" and finding.error_ratio > 1
 
 
 def test_without_pytorch_they_are_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    finding = pytorch.play(open_device("emu:a100"), "PyTorch side stream", Cache())
+    finding = pytorch.run_scenario(open_device("emu:a100"), "PyTorch side stream", Cache())
     assert (finding.status, finding.detail) == ("skipped", "PyTorch is not installed")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
 
-from flashgen.emulator.instructions.coarse import coarse_sums
+from flashgen.emulator.instructions.fp8_accumulation import fp8_sums
 from tests.emulator import triton_kernels
 from tests.emulator.foreign import run
 from tests.emulator.harness import evaluate
@@ -57,13 +57,13 @@ def test_coarse_sums_against_fractions(codes, density):
     c = (random.normal(size=(2, 8, 8)) * 2.0 ** random.integers(-30, 22, (2, 8, 8))).astype(np.float32)
     c[:, :, 0] = a[:, 0] = 0
     wanted = [exact_coarse_sum(a[g, m], b[g, n], float(c[g, m, n])) for g, m, n in np.ndindex(c.shape)]
-    assert coarse_sums(a, b.transpose(0, 2, 1), c).reshape(-1).tolist() == wanted
+    assert fp8_sums(a, b.transpose(0, 2, 1), c).reshape(-1).tolist() == wanted
 
 
 def test_32_largest_products_are_aligned_as_one_is():
     a, b = np.full((1, 1, 32), 448.0), np.full((1, 32, 1), 448.0)
     b[0, ::2] *= -1
-    assert coarse_sums(a, b, np.full((1, 1, 1), 15.0)) == 8  # 2^16 leads, so the last place is 2^3
+    assert fp8_sums(a, b, np.full((1, 1, 1), 15.0)) == 8  # 2^16 leads, so the last place is 2^3
 
 
 def test_nan_and_infinity_survive():

@@ -73,7 +73,7 @@ def version(distribution: str) -> str:
         return "of unknown version"
 
 
-def refuse(problem: Problem, *features: str, why: str = "it does not take") -> None:
+def reject_features(problem: Problem, *features: str, why: str = "it does not take") -> None:
     """Raises Unsupported if the problem has any of these features, which are fields of Problem or "fp8"."""
     present = {**vars(problem), "fp8": problem.dtype == "fp8", "value_dim": problem.value_dim != problem.head_dim}
     names = {
@@ -92,7 +92,7 @@ def is_causal(problem: Problem) -> bool:
     return bool(problem.causal) and problem.diagonal < problem.seqlen_k - 1
 
 
-def band(problem: Problem) -> Window:
+def effective_window(problem: Problem) -> Window:
     """Returns the window and the causal mask as one (left, right) window, with -1 for no limit."""
     return problem.window or (-1, 0 if is_causal(problem) else -1)
 

@@ -12,7 +12,7 @@ from flashgen.bench.peers.base import (
     Small,
     even_offsets,
     is_causal,
-    refuse,
+    reject_features,
     renamed,
     require_bottom_right,
     version,
@@ -79,7 +79,7 @@ def _packing(problem: Problem, small: Small) -> dict[str, Any]:
 
 class FlashAttn2(FlashAttn):
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
-        refuse(problem, "sinks", "mask", "fp8", "value_dim")
+        reject_features(problem, "sinks", "mask", "fp8", "value_dim")
         options = renamed(small, table="block_table")
         if problem.alibi:
             options["alibi_slopes"] = small["slopes"][0]
@@ -98,7 +98,7 @@ class FlashAttn3(FlashAttn):
         return Keys.LATENT if latent else Keys.SHARED
 
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
-        refuse(problem, "alibi", "sinks", "mask")
+        reject_features(problem, "alibi", "sinks", "mask")
         options = {name: small[name] for name in DESCALES if name in small}
         if problem.kvcache or problem.page_size:
             options |= renamed(small, lengths="cache_seqlens", table="page_table")
@@ -112,7 +112,7 @@ class FlashAttn3(FlashAttn):
 
 class FlashAttn4(FlashAttn):
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
-        refuse(problem, "alibi", "mask", why="this benchmark has none of the CuTe code that it needs for")
+        reject_features(problem, "alibi", "mask", why="this benchmark has none of the CuTe code that it needs for")
         options: dict[str, Any] = {}
         if problem.window:
             options["window_size"] = tuple(None if side < 0 else side for side in problem.window)

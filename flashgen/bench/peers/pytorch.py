@@ -11,16 +11,17 @@ from flashgen.bench.peers.base import (
     Keys,
     Peer,
     Small,
-    band,
     dense,
+    effective_window,
     even_offsets,
     is_causal,
-    refuse,
+    reject_features,
     renamed,
     require_bottom_right,
     version,
 )
 from flashgen.problem import Problem
+from flashgen.runtime.torch_internals import disable_donated_buffers
 
 _FLASH_PAGE = 256  # PyTorch's flash kernel needs a page size that is a multiple of this
 
@@ -64,7 +65,7 @@ class Sdpa(Peer):
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.nn.functional import scaled_dot_product_attention
 
-        refuse(problem, "softcap", "sinks", "fp8", "varlen")
+        reject_features(problem, "softcap", "sinks", "fp8", "varlen")
         problem, seen = _window_as_slice(dense(problem))
         options = _grouping(problem)
         shifted = is_causal(problem) and problem.diagonal  # `is_causal` aligns top left
@@ -107,7 +108,9 @@ def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
 
 
 def _varlen_keywords() -> Collection[str]:
-    """Returns the keywords of `varlen_attn`. PyTorch 2.11 has none for lengths, pages or GQA (which needs none there).
+    """Returns the keywords of `varlen_attn`.
+
+    PyTorch 2.11 has none for lengths or pages, and does GQA without one.
     """
     from torch.nn.attention.varlen import varlen_attn
 
@@ -125,18 +128,18 @@ class TorchFlash(Sdpa):
         return size is not None and size % _FLASH_PAGE == 0 and "block_table" in _varlen_keywords()
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
-        refuse(problem, "softcap", "sinks", "fp8", "alibi", "mask", "value_dim")
+        reject_features(problem, "softcap", "sinks", "fp8", "alibi", "mask", "value_dim")
         paged = self._takes_pages(problem)
         if not (paged or problem.varlen or _window_as_slice(problem)[0].window):
             return super().prepare(problem, small, device)
         if problem.varlen and not paged:
-            refuse(problem, "page_size", why="in this version or at this size it does not take")
+            reject_features(problem, "page_size", why="in this version or at this size it does not take")
         from torch.nn.attention.varlen import varlen_attn
 
         require_bottom_right(problem)
         bounds = problem.seqlen_q, problem.seqlen_k
         offsets = [even_offsets(problem, bound, device) for bound in bounds]
-        options: dict[str, Any] = {"window_size": band(problem)}
+        options: dict[str, Any] = {"window_size": effective_window(problem)}
         if "enable_gqa" in _varlen_keywords():
             options |= _grouping(problem)
         if paged:
@@ -162,12 +165,12 @@ class Flex(Peer):
         return Keys.UNPAGED if wanted else Keys.SHARED
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
-        import torch._functorch.config
+        import torch
         from torch.nn.attention import flex_attention as flex
 
         if not problem.page_size or self.keys(problem) is Keys.UNPAGED:
             problem = dense(problem)
-        refuse(problem, "fp8", "page_size")
+        reject_features(problem, "fp8", "page_size")
         options, cap, terms = _grouping(problem), problem.softcap, scores.bias_terms(problem, small)
 
         def modified(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
@@ -194,6 +197,6 @@ class Flex(Peer):
             return (out * torch.sigmoid(aux.lse - sinks)[..., None]).to(out.dtype)
 
         torch.compiler.reset()  # PyTorch stops compiling a function after a few shapes
-        torch._functorch.config.donated_buffer = False  # with donated buffers, a backward pass can run only once
+        disable_donated_buffers()
         batched = _heads_first(torch.compile(attend, dynamic=False, fullgraph=True))
         return (lambda q, k, v: batched(q[None], k[None], v[None]).squeeze(0)) if problem.varlen else batched

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from flashgen.bench.peers.base import Small, band
+from flashgen.bench.peers.base import Small, effective_window
 from flashgen.problem import Problem
 
 Rule = Callable[[Any, Any, Any, Any], Any]  # takes batch, head, query and key; a varlen problem is one batch
 
 
-def _place(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
+def _diagonal_key(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
     """Returns a function from (batch, query index) to the key index on that query's diagonal."""
     diagonal, top_left = problem.diagonal, problem.causal == "top_left"
     if problem.varlen:
@@ -28,12 +28,12 @@ def _sequences(offsets: Any) -> Any:
 
 def mask_rules(problem: Problem, small: Small) -> list[Rule]:
     """Returns the mask functions. A query attends to a key where all of them are true."""
-    place, (left, right) = _place(problem, small), band(problem)
+    diagonal_key, (left, right) = _diagonal_key(problem, small), effective_window(problem)
     rules: list[Rule] = []
     if left >= 0:
-        rules.append(lambda batch, head, query, key: key >= place(batch, query) - left)
+        rules.append(lambda batch, head, query, key: key >= diagonal_key(batch, query) - left)
     if right >= 0:
-        rules.append(lambda batch, head, query, key: key <= place(batch, query) + right)
+        rules.append(lambda batch, head, query, key: key <= diagonal_key(batch, query) + right)
     if problem.mask:
         padding = small["mask"][:, 0, 0]
         keeps = padding if problem.mask == "bool" else ~padding.isneginf()
@@ -48,8 +48,8 @@ def bias_terms(problem: Problem, small: Small) -> list[Rule]:
     """Returns the functions whose values are added to the score, after any softcap."""
     terms: list[Rule] = []
     if problem.alibi:
-        place, slopes = _place(problem, small), small["slopes"][0]
-        terms.append(lambda batch, head, query, key: -slopes[head] * (key - place(batch, query)).abs())
+        diagonal_key, slopes = _diagonal_key(problem, small), small["slopes"][0]
+        terms.append(lambda batch, head, query, key: -slopes[head] * (key - diagonal_key(batch, query)).abs())
     if problem.mask == "bias":
         bias = small["mask"][:, 0, 0]
         terms.append(lambda batch, head, query, key: bias[batch, key])

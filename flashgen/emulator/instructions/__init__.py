@@ -18,10 +18,10 @@ from flashgen.emulator.instructions import (
     warp,
     warpgroup,
 )
-from flashgen.emulator.instructions.table import Form, lookup
+from flashgen.emulator.instructions.table import InstructionForm, lookup
 
 __all__ = [
-    "Form",
+    "InstructionForm",
     "access",
     "async_copy",
     "atomic",

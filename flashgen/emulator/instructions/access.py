@@ -10,7 +10,7 @@ from flashgen.emulator.dtypes import S64, TYPES, U64, UNITS, UNSIGNED, Type, Vec
 from flashgen.emulator.flags import Ordering
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.convert import narrow, widen
-from flashgen.emulator.instructions.table import Form, Opcode, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, elementwise, instruction
 from flashgen.emulator.lanes import Lanes, to_bits
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.registers import Operands
@@ -30,7 +30,7 @@ _CACHE_HINTS = {
 }
 
 
-class Place(NamedTuple):
+class LaneAccess(NamedTuple):
     """Holds the addresses `base + offset` of some lanes, and the bytes that each lane accesses."""
 
     lanes: Lanes
@@ -46,25 +46,25 @@ class Place(NamedTuple):
         return addresses
 
 
-def _load_global(batch: Batch, place: Place) -> Vector:
+def _load_global(batch: Batch, place: LaneAccess) -> Vector:
     batch.stats.global_bytes_read += place.lanes.count * place.width
-    return batch.setting.memory.gather(place.addresses(), place.width)
+    return batch.launch.memory.gather(place.addresses(), place.width)
 
 
-def _store_global(batch: Batch, place: Place, values: Vector) -> None:
+def _store_global(batch: Batch, place: LaneAccess, values: Vector) -> None:
     batch.stats.global_bytes_written += values.nbytes
-    batch.setting.memory.scatter(place.addresses(), values)
+    batch.launch.memory.scatter(place.addresses(), values)
 
 
-def _load_shared(batch: Batch, place: Place) -> Vector:
+def _load_shared(batch: Batch, place: LaneAccess) -> Vector:
     return batch.shared.load(batch.shared.access(*place))
 
 
-def _store_shared(batch: Batch, place: Place, values: Vector) -> None:
+def _store_shared(batch: Batch, place: LaneAccess, values: Vector) -> None:
     batch.shared.store(batch.shared.access(*place), values)
 
 
-def _checked(place: Place, size: int, space: str) -> Vector:
+def _checked(place: LaneAccess, size: int, space: str) -> Vector:
     addresses = place.addresses()
     check_alignment(addresses, place.width, space)
     for address in (int(addresses.min()), int(addresses.max())):
@@ -73,22 +73,22 @@ def _checked(place: Place, size: int, space: str) -> Vector:
     return addresses
 
 
-def _local_units(batch: Batch, place: Place) -> Vector:
-    size = batch.setting.local_bytes
+def _local_units(batch: Batch, place: LaneAccess) -> Vector:
+    size = batch.launch.local_bytes
     units: Vector = (place.lanes.index * size + _checked(place, size, "local")) // place.width
     return units
 
 
-def _load_local(batch: Batch, place: Place) -> Vector:
+def _load_local(batch: Batch, place: LaneAccess) -> Vector:
     return batch.local.view(UNITS[place.width]).take(_local_units(batch, place))
 
 
-def _store_local(batch: Batch, place: Place, values: Vector) -> None:
+def _store_local(batch: Batch, place: LaneAccess, values: Vector) -> None:
     batch.local.view(values.dtype).put(_local_units(batch, place), values)
 
 
-def _load_param(batch: Batch, place: Place) -> Vector:
-    parameters, width = batch.setting.parameters, place.width
+def _load_param(batch: Batch, place: LaneAccess) -> Vector:
+    parameters, width = batch.launch.parameters, place.width
     units = _checked(place, parameters.size, "parameter") // width
     return parameters[: parameters.size // width * width].view(UNITS[width]).take(units)
 
@@ -101,7 +101,7 @@ def generic_space(address: int) -> tuple[str, int]:
     return "global", address
 
 
-def _by_space(batch: Batch, place: Place) -> Iterator[tuple[str, Vector, Place]]:
+def _by_space(batch: Batch, place: LaneAccess) -> Iterator[tuple[str, Vector, LaneAccess]]:
     """Splits a generic access. Yields each state space, which of the lanes are in it, and their addresses there."""
     addresses = place.base.view(S64) + place.offset
     windows = addresses >> _WINDOW_SHIFT
@@ -109,32 +109,32 @@ def _by_space(batch: Batch, place: Place) -> Iterator[tuple[str, Vector, Place]]
     for space, window in _WINDOWS.items():
         inside = windows == window
         if bits := place.lanes.bits & to_bits(inside):
-            part = Place(batch.lanes(bits), addresses - (window << _WINDOW_SHIFT), 0, place.width, place.line)
+            part = LaneAccess(batch.lanes(bits), addresses - (window << _WINDOW_SHIFT), 0, place.width, place.line)
             yield space, place.lanes.pick(inside), part
 
 
-def _load_generic(batch: Batch, place: Place) -> Vector:
+def _load_generic(batch: Batch, place: LaneAccess) -> Vector:
     values = np.empty(place.lanes.count, UNITS[place.width])
     for space, which, part in _by_space(batch, place):
         values[which] = _LOADS[space](batch, part)
     return values
 
 
-def _store_generic(batch: Batch, place: Place, values: Vector) -> None:
+def _store_generic(batch: Batch, place: LaneAccess, values: Vector) -> None:
     for space, which, part in _by_space(batch, place):
         if space not in _STORES:
             raise Hazard("out-of-bounds", "a store to the kernel's parameters, which are read-only")
         _STORES[space](batch, part, values[which])
 
 
-_LOADS: dict[str, Callable[[Batch, Place], Vector]] = {
+_LOADS: dict[str, Callable[[Batch, LaneAccess], Vector]] = {
     "global": _load_global,
     "shared": _load_shared,
     "local": _load_local,
     "param": _load_param,
     "generic": _load_generic,
 }
-_STORES: dict[str, Callable[[Batch, Place, Vector], None]] = {
+_STORES: dict[str, Callable[[Batch, LaneAccess, Vector], None]] = {
     "global": _store_global,
     "shared": _store_shared,
     "local": _store_local,
@@ -170,7 +170,7 @@ def _shape(opcode: Opcode) -> tuple[str, Type, int]:
 
 
 @instruction("ld")
-def _load(opcode: Opcode) -> Form:
+def _load(opcode: Opcode) -> InstructionForm:
     space, dtype, count = _shape(opcode)
     load, width, ordering = _LOADS[space], dtype.itemsize * count, _strength(opcode, space, "acquire")
 
@@ -182,11 +182,11 @@ def _load(opcode: Opcode) -> Form:
 
         def step(batch: Batch) -> None:
             registers, lanes = batch.registers, batch.active
-            place = Place(lanes, registers[base], offset, width, line)
+            place = LaneAccess(lanes, registers[base], offset, width, line)
             values = lanes.spread(load(batch, place)).view(dtype)
             if ordering:
                 addresses = place.addresses()
-                batch.turns.observe((lanes.bits, addresses.tobytes(), values.tobytes()))
+                batch.interleaving.observe((lanes.bits, addresses.tobytes(), values.tobytes()))
                 batch.flags.read(lanes, addresses, ordering, line)
             for position, (target, holder) in enumerate(targets):
                 element = values[position::count]
@@ -194,11 +194,11 @@ def _load(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, polls=ordering is not None)
+    return InstructionForm(bind, polls=ordering is not None)
 
 
 @instruction("st")
-def _store(opcode: Opcode) -> Form:
+def _store(opcode: Opcode) -> InstructionForm:
     space, dtype, count = _shape(opcode)
     if space not in _STORES:
         raise unsupported("function calls")
@@ -215,18 +215,18 @@ def _store(opcode: Opcode) -> Form:
             values = np.empty(batch.total * count, bits)
             for position, source in enumerate(sources):
                 values[position::count] = narrow(registers[source], bits)
-            place = Place(lanes, registers[base], offset, width, line)
+            place = LaneAccess(lanes, registers[base], offset, width, line)
             store(batch, place, lanes.pick(values.view(UNITS[width])))
             if ordering:
                 batch.flags.write(lanes, place.addresses(), ordering, line)
 
         return step
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)
 
 
 @instruction("cvta")
-def _convert_address(opcode: Opcode) -> Form:
+def _convert_address(opcode: Opcode) -> InstructionForm:
     opcode.require("u64")
     window = _WINDOWS[_SPACES[opcode.one_of(_SPACES)]] << _WINDOW_SHIFT
     if opcode.flag("to"):

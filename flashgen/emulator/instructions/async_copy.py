@@ -6,13 +6,13 @@ from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import PRED, S64, U8, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.access import PREFETCH_HINTS
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.registers import Operands, integer
 
 
 @instruction("cp")
-def _group(opcode: Opcode) -> Form:
+def _group(opcode: Opcode) -> InstructionForm:
     opcode.require("async")
     action = opcode.one_of(("commit_group", "wait_group", "wait_all"))
 
@@ -28,11 +28,11 @@ def _group(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)
 
 
 @instruction("cp", when=("ca", "cg"))
-def _copy(opcode: Opcode) -> Form:
+def _copy(opcode: Opcode) -> InstructionForm:
     opcode.require("async", "global")
     opcode.one_of(("shared", "shared::cta"))
     opcode.choice(PREFETCH_HINTS)
@@ -57,12 +57,12 @@ def _copy(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)
 
 
 def _fetch(batch: Batch, addresses: Vector, sizes: Vector, width: int) -> Vector:
     """Reads `sizes` bytes from each address and pads them with zeros. Only the bytes that are read need to exist."""
-    memory = batch.setting.memory
+    memory = batch.launch.memory
     whole = sizes == width
     if whole.all():
         batch.stats.global_bytes_read += addresses.size * width

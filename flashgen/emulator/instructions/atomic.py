@@ -7,7 +7,7 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, INTEGERS, S64, Type, Vector
 from flashgen.emulator.instructions.access import take_ordering
-from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
 from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.lanes import to_bits
 from flashgen.emulator.registers import Operands
@@ -31,7 +31,7 @@ def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
 
 
 @instruction("atom", "red")
-def _atomic(opcode: Opcode) -> Form:
+def _atomic(opcode: Opcode) -> InstructionForm:
     ordering = take_ordering(opcode, opcode.choice(("relaxed", "acquire", "release", "acq_rel")))
     opcode.flag("global")  # a generic address in any other space is out of bounds
     (name, dtype, count), returns = _arithmetic(opcode), opcode.name == "atom"
@@ -48,14 +48,14 @@ def _atomic(opcode: Opcode) -> Form:
             registers, lanes = batch.registers, batch.active
             addresses = lanes.pick(registers[base]).view(S64) + offset
             rows = [np.stack([lanes.pick(registers[slot]).view(dtype) for slot in slots], 1) for slots in sources]
-            order, found = batch.turns.order(lanes.count), np.empty_like(rows[0])
-            found[order] = update(batch.setting.memory, addresses[order], operation, *(row[order] for row in rows))
+            order, found = batch.interleaving.order(lanes.count), np.empty_like(rows[0])
+            found[order] = update(batch.launch.memory, addresses[order], operation, *(row[order] for row in rows))
             batch.stats.global_bytes_read += found.nbytes
             batch.stats.global_bytes_written += found.nbytes
             for position, target in enumerate(targets):
                 registers[target] = lanes.spread(np.ascontiguousarray(found[:, position]))
             if polls:
-                batch.turns.observe((lanes.bits, addresses.tobytes(), found.tobytes()))
+                batch.interleaving.observe((lanes.bits, addresses.tobytes(), found.tobytes()))
                 if name not in _COUNTING:
                     batch.flags.read(lanes, addresses, ordering, line)
             if dtype is F32:
@@ -65,11 +65,11 @@ def _atomic(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=returns, polls=polls)
+    return InstructionForm(bind, has_result=returns, polls=polls)
 
 
 @instruction("membar", "fence")
-def _memory_fence(opcode: Opcode) -> Form:
+def _memory_fence(opcode: Opcode) -> InstructionForm:
     """Implements a fence. Global accesses take effect in program order here, so only the check of flags uses it."""
     ordering = take_ordering(opcode, opcode.choice(("sc", "acq_rel", "acquire", "release")) or "acq_rel")
 
@@ -77,10 +77,10 @@ def _memory_fence(opcode: Opcode) -> Form:
         operands.expect(0)
         return lambda batch: batch.flags.fence(batch.active, ordering)
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)
 
 
 @instruction("nanosleep")
-def _sleep(opcode: Opcode) -> Form:
+def _sleep(opcode: Opcode) -> InstructionForm:
     opcode.require("u32")
     return no_effect(1)._replace(sleeps=True)

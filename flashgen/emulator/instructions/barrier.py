@@ -3,14 +3,14 @@
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import U32
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
 from flashgen.emulator.instructions.warp import check_members
 from flashgen.emulator.parser import Statement
 from flashgen.emulator.registers import Operands
 
 
 @instruction("bar", when=("warp",))
-def _warp_barrier(opcode: Opcode) -> Form:
+def _warp_barrier(opcode: Opcode) -> InstructionForm:
     opcode.require("warp", "sync")
 
     def bind(operands: Operands) -> Step:
@@ -24,11 +24,11 @@ def _warp_barrier(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, collective=True)
+    return InstructionForm(bind, has_result=False, collective=True)
 
 
 @instruction("barrier", when=("cluster",))
-def _cluster_barrier(opcode: Opcode) -> Form:
+def _cluster_barrier(opcode: Opcode) -> InstructionForm:
     opcode.require("cluster")
     opcode.flag("aligned")
     waits = opcode.one_of(("arrive", "wait")) == "wait"
@@ -39,7 +39,7 @@ def _cluster_barrier(opcode: Opcode) -> Form:
 
         def step(batch: Batch) -> None:
             batch.require_whole_warps(among=batch.live)
-            for cta, bits, warps, _ in batch.coordinator.runs(batch.active):
+            for cta, bits, warps, _ in batch.coordinator.lane_groups(batch.active):
                 if waits:
                     for warp in warps:
                         cta.cluster.barrier.wait(warp, bits & cta.lanes_of(warp))
@@ -48,7 +48,7 @@ def _cluster_barrier(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, collective=True, blocking=waits, coordinated=True)
+    return InstructionForm(bind, has_result=False, collective=True, blocking=waits, coordinated=True)
 
 
 def is_named_barrier(statement: Statement) -> bool:
@@ -60,7 +60,7 @@ def is_named_barrier(statement: Statement) -> bool:
 
 
 @instruction("bar", "barrier")
-def _block_barrier(opcode: Opcode) -> Form:
+def _block_barrier(opcode: Opcode) -> InstructionForm:
     waits = opcode.one_of(("sync", "arrive")) == "sync"
     opcode.flag("cta")
     aligned = opcode.name == "bar" or opcode.flag("aligned")
@@ -70,7 +70,7 @@ def _block_barrier(opcode: Opcode) -> Form:
         sources = [operands.source(position, U32) for position in range(len(operands.tokens))]
 
         def step(batch: Batch) -> None:
-            if batch.setting.coordinated:
+            if batch.launch.coordinated:
                 batch.require_whole_warps(among=batch.live)
                 _arrive_named(batch, sources, waits)
             elif aligned:
@@ -81,12 +81,12 @@ def _block_barrier(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, collective=True, blocking=waits)
+    return InstructionForm(bind, has_result=False, collective=True, blocking=waits)
 
 
 def _arrive_named(batch: Batch, sources: list[int], waits: bool) -> None:
     operands = [batch.registers[slot] for slot in sources]
-    for cta, bits, warps, (number, *count) in batch.coordinator.runs(batch.active, *operands):
+    for cta, bits, warps, (number, *count) in batch.coordinator.lane_groups(batch.active, *operands):
         threads = count[0] if count else None
         barrier = cta.named_barrier(number, threads)
         for warp in warps:
@@ -97,13 +97,13 @@ def _arrive_named(batch: Batch, sources: list[int], waits: bool) -> None:
 
 
 @instruction("griddepcontrol")
-def _grid_dependency(opcode: Opcode) -> Form:
+def _grid_dependency(opcode: Opcode) -> InstructionForm:
     opcode.one_of(("wait", "launch_dependents"))
     return no_effect(0)  # each launch ends before the next starts
 
 
 @instruction("trap")
-def _trap(opcode: Opcode) -> Form:
+def _trap(opcode: Opcode) -> InstructionForm:
     def bind(operands: Operands) -> Step:
         operands.expect(0)
 
@@ -113,4 +113,4 @@ def _trap(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from flashgen.emulator.batch import Step
 from flashgen.emulator.dtypes import INTEGERS, S32, TYPES, U32, U64, UNSIGNED, Vector
-from flashgen.emulator.instructions.table import Form, Opcode, apply, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply, elementwise, instruction
 from flashgen.emulator.registers import Operands, integer
 
 _LOGIC: dict[str, Callable[[Vector, Vector], Vector]] = {
@@ -19,7 +19,7 @@ _NUMBERS = ("u32", "u64", "s32", "s64")
 
 
 @instruction(*_LOGIC, "not")
-def _logic(opcode: Opcode) -> Form:
+def _logic(opcode: Opcode) -> InstructionForm:
     dtype = TYPES[opcode.one_of(("pred", "b16", *_WORDS))]
     if opcode.name == "not":
         return elementwise(np.invert, dtype, dtype)
@@ -27,7 +27,7 @@ def _logic(opcode: Opcode) -> Form:
 
 
 @instruction("lop3")
-def _lop3(opcode: Opcode) -> Form:
+def _lop3(opcode: Opcode) -> InstructionForm:
     opcode.require("b32")
 
     def bind(operands: Operands) -> Step:
@@ -42,11 +42,11 @@ def _lop3(opcode: Opcode) -> Form:
 
         return apply(look_up, operands.target(0, U32), [operands.source(i, U32) for i in (1, 2, 3)], (U32,) * 3)
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
 @instruction("shl", "shr")
-def _shift(opcode: Opcode) -> Form:
+def _shift(opcode: Opcode) -> InstructionForm:
     """Implements the shifts. NumPy, like PTX, shifts everything out when the count reaches the width."""
     dtype = INTEGERS[opcode.one_of(INTEGERS)]
     shift = np.left_shift if opcode.name == "shl" else np.right_shift
@@ -56,7 +56,7 @@ def _shift(opcode: Opcode) -> Form:
 
 
 @instruction("shf")
-def _funnel_shift(opcode: Opcode) -> Form:
+def _funnel_shift(opcode: Opcode) -> InstructionForm:
     left, clamp = opcode.one_of(("l", "r")) == "l", opcode.one_of(("clamp", "wrap")) == "clamp"
     opcode.require("b32")
 
@@ -69,7 +69,7 @@ def _funnel_shift(opcode: Opcode) -> Form:
 
 
 @instruction("bfe")
-def _extract(opcode: Opcode) -> Form:
+def _extract(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(_NUMBERS)]
     width = 8 * dtype.itemsize
 
@@ -82,7 +82,7 @@ def _extract(opcode: Opcode) -> Form:
 
 
 @instruction("bfi")
-def _insert(opcode: Opcode) -> Form:
+def _insert(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(_WORDS)]
 
     def insert(field: Vector, into: Vector, start: Vector, length: Vector) -> Vector:
@@ -95,14 +95,14 @@ def _insert(opcode: Opcode) -> Form:
 
 
 @instruction("bmsk")
-def _mask(opcode: Opcode) -> Form:
+def _mask(opcode: Opcode) -> InstructionForm:
     opcode.require("b32")
     limit = 0xFFFFFFFF if opcode.one_of(("clamp", "wrap")) == "clamp" else 31
     return elementwise(lambda start, length: ((1 << (length & limit)) - 1) << (start & limit), U32, U32, U32)
 
 
 @instruction("szext")
-def _extend(opcode: Opcode) -> Form:
+def _extend(opcode: Opcode) -> InstructionForm:
     dtype, clamp = INTEGERS[opcode.one_of(("u32", "s32"))], opcode.one_of(("clamp", "wrap")) == "clamp"
 
     def extend(a: Vector, length: Vector) -> Vector:
@@ -114,7 +114,7 @@ def _extend(opcode: Opcode) -> Form:
 
 
 @instruction("prmt")
-def _permute(opcode: Opcode) -> Form:
+def _permute(opcode: Opcode) -> InstructionForm:
     opcode.require("b32")
 
     def permute(a: Vector, b: Vector, selectors: Vector) -> Vector:
@@ -137,7 +137,7 @@ def _bit_length(a: Vector) -> Vector:
 
 
 @instruction("popc", "clz")
-def _count(opcode: Opcode) -> Form:
+def _count(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(_WORDS)]
     if opcode.name == "popc":
         return elementwise(lambda a: np.bitwise_count(a).astype(U32), U32, dtype)
@@ -145,7 +145,7 @@ def _count(opcode: Opcode) -> Form:
 
 
 @instruction("bfind")
-def _find(opcode: Opcode) -> Form:
+def _find(opcode: Opcode) -> InstructionForm:
     dtype, as_shift = INTEGERS[opcode.one_of(_NUMBERS)], opcode.flag("shiftamt")
 
     def find(a: Vector) -> Vector:
@@ -156,7 +156,7 @@ def _find(opcode: Opcode) -> Form:
 
 
 @instruction("brev")
-def _reverse(opcode: Opcode) -> Form:
+def _reverse(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(_WORDS)]
 
     def reverse(a: Vector) -> Vector:

@@ -3,16 +3,16 @@
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import TYPES, U32
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.instructions.table import Form, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
 from flashgen.emulator.registers import Operands
 from flashgen.emulator.shared import RANK_SHIFT
-from flashgen.emulator.sync.coordinator import Run
+from flashgen.emulator.sync.coordinator import LaneGroup
 
 _RANK_FIELD = 0xFF << RANK_SHIFT
 
 
 @instruction("mapa")
-def _map_address(opcode: Opcode) -> Form:
+def _map_address(opcode: Opcode) -> InstructionForm:
     dtype = TYPES[opcode.one_of(("u32", "u64") if opcode.flag("shared::cluster") else ("u64",))]
 
     def bind(operands: Operands) -> Step:
@@ -21,28 +21,28 @@ def _map_address(opcode: Opcode) -> Form:
 
         def step(batch: Batch) -> None:
             addresses, ranks = batch.registers[source].view(dtype), batch.registers[rank].view(U32)
-            highest, size = int(batch.active.pick(ranks).max()), batch.setting.per_cluster
+            highest, size = int(batch.active.pick(ranks).max()), batch.launch.per_cluster
             if highest >= size:
                 raise Hazard("cluster", f"an address is mapped to rank {highest} in a cluster of {size}")
             batch.registers[target] = addresses & ~dtype.type(_RANK_FIELD) | ranks << RANK_SHIFT
 
         return step
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
-def _fence_proxy(run: Run) -> None:
+def _fence_proxy(run: LaneGroup) -> None:
     run.cta.history.fence_proxy(run.warps)
 
 
-def _fence_initialisation(run: Run) -> None:
+def _fence_initialisation(run: LaneGroup) -> None:
     for barrier in run.cta.mbarriers.values():
         for warp in run.warps:
             barrier.fence_initialisation(warp)
 
 
 @instruction("fence", when=("proxy", "mbarrier_init"))
-def _fence(opcode: Opcode) -> Form:
+def _fence(opcode: Opcode) -> InstructionForm:
     if opcode.flag("proxy"):
         opcode.require("async")
         if opcode.choice(("shared::cta", "shared::cluster", "global")) == "global":
@@ -56,9 +56,9 @@ def _fence(opcode: Opcode) -> Form:
         operands.expect(0)
 
         def step(batch: Batch) -> None:
-            for run in batch.coordinator.runs(batch.active):
+            for run in batch.coordinator.lane_groups(batch.active):
                 action(run)
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)

@@ -7,7 +7,7 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import FLOATS, INTEGERS, PRED, TYPES, Vector
 from flashgen.emulator.instructions.rounding import flush
-from flashgen.emulator.instructions.table import Form, Opcode, apply, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply, elementwise, instruction
 from flashgen.emulator.registers import Operands
 
 Test = Callable[[Vector, Vector], Vector]
@@ -43,7 +43,7 @@ _COMBINE: dict[str, Test] = {"and": np.logical_and, "or": np.logical_or, "xor": 
 
 
 @instruction("setp")
-def _set_predicate(opcode: Opcode) -> Form:
+def _set_predicate(opcode: Opcode) -> InstructionForm:
     name = opcode.one_of(INTEGERS | FLOATS)
     dtype, tests = TYPES[name], _FLOAT_TESTS if name in FLOATS else _INTEGER_TESTS
     plain = tests[opcode.one_of(tests)]
@@ -69,11 +69,11 @@ def _set_predicate(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
 @instruction("selp")
-def _select(opcode: Opcode) -> Form:
+def _select(opcode: Opcode) -> InstructionForm:
     dtype = TYPES[opcode.one_of(INTEGERS | FLOATS)]
 
     def select(a: Vector, b: Vector, condition: Vector) -> Vector:

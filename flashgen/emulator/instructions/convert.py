@@ -8,7 +8,7 @@ from flashgen.emulator.batch import Step
 from flashgen.emulator.dtypes import E4M3, F32, F64, FLOATS, INTEGERS, PAIRS, U8, U16, U32, UNSIGNED, Type, Vector
 from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.instructions.rounding import MODES, flush, round_to, saturate, sticky_sum
-from flashgen.emulator.instructions.table import Form, Opcode, apply, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply, elementwise, instruction
 from flashgen.emulator.registers import Operands
 
 Stage = Callable[[Vector], Vector]
@@ -30,7 +30,7 @@ def narrow(values: Vector, dtype: Type) -> Vector:
 
 
 @instruction("cvt", when=("tf32",))
-def _to_tf32(opcode: Opcode) -> Form:
+def _to_tf32(opcode: Opcode) -> InstructionForm:
     opcode.require("tf32", "f32")
     mode = opcode.one_of(("rna", "rn", "rz"))
 
@@ -43,7 +43,7 @@ def _to_tf32(opcode: Opcode) -> Form:
 
 
 @instruction("cvt", when=("e4m3x2",))
-def _to_e4m3_pair(opcode: Opcode) -> Form:
+def _to_e4m3_pair(opcode: Opcode) -> InstructionForm:
     if opcode.modifiers[-2:] != ["e4m3x2", "f32"]:
         raise unsupported("this form of cvt")
     opcode.require("rn", "satfinite", "e4m3x2", "f32")
@@ -58,7 +58,7 @@ def _to_e4m3_pair(opcode: Opcode) -> Form:
 
 
 @instruction("cvt", when=("f16x2", "bf16x2"))
-def _to_pair(opcode: Opcode) -> Form:
+def _to_pair(opcode: Opcode) -> InstructionForm:
     dtype = PAIRS[opcode.one_of(("f16x2", "bf16x2"))]
     opcode.require("f32")
     half = _chain(_float_stages(opcode, dtype, F32))
@@ -72,7 +72,7 @@ def _to_pair(opcode: Opcode) -> Form:
 
 
 @instruction("cvt")
-def _to_scalar(opcode: Opcode) -> Form:
+def _to_scalar(opcode: Opcode) -> InstructionForm:
     result, source = _SCALARS[opcode.one_of(_SCALARS)], _SCALARS[opcode.one_of(_SCALARS)]
     stages = (_integer_stages if result.kind in "iu" else _float_stages)(opcode, result, source)
 
@@ -83,7 +83,7 @@ def _to_scalar(opcode: Opcode) -> Form:
         after: list[Stage] = [] if into is result else [lambda x: widen(x, into)]
         return apply(_chain(before + stages + after), operands.target(0, into), [operands.source(1, out_of)], (out_of,))
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
 def _chain(stages: list[Stage]) -> Stage:

@@ -9,7 +9,7 @@ from flashgen.emulator.dtypes import F64, FLOATS, PAIRS, TYPES, UNSIGNED, Type, 
 from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.instructions import approximate
 from flashgen.emulator.instructions.rounding import MODES, flush, round_to, saturate, sticky_sum
-from flashgen.emulator.instructions.table import Form, Opcode, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, elementwise, instruction
 from flashgen.emulator.registers import Operands
 
 Function = Callable[..., Vector]
@@ -42,7 +42,7 @@ def _around(function: Function, before: Function, after: Function) -> Function:
     return lambda *operands: after(function(*map(before, operands)))
 
 
-def _form(opcode: Opcode, name: str, arity: int, function: Function) -> Form:
+def _form(opcode: Opcode, name: str, arity: int, function: Function) -> InstructionForm:
     return elementwise(_finish(opcode, name, function), TYPES[name], *[TYPES[name]] * arity)
 
 
@@ -51,7 +51,7 @@ def _in_float64(function: Function, dtype: Type, mode: str) -> Function:
 
 
 @instruction(*approximate.NAMES, when=("approx", "full"))
-def _approximate(opcode: Opcode) -> Form:
+def _approximate(opcode: Opcode) -> InstructionForm:
     full = opcode.one_of(("approx", "full")) == "full"
     name = opcode.one_of(_ELEMENTS)
     function = approximate.worst_case(opcode.name + ".full" * full, _ELEMENTS[name], ftz="ftz" in opcode.modifiers)
@@ -59,7 +59,7 @@ def _approximate(opcode: Opcode) -> Form:
 
 
 @instruction(*_ROUNDED, when=_ELEMENTS)
-def _rounded(opcode: Opcode) -> Form:
+def _rounded(opcode: Opcode) -> InstructionForm:
     name = opcode.one_of(_ELEMENTS)
     mode = opcode.choice(MODES) or "rn"
     dtype = _ELEMENTS[name]
@@ -71,18 +71,18 @@ def _rounded(opcode: Opcode) -> Form:
 
 
 @instruction("abs", "neg", when=_ELEMENTS)
-def _sign(opcode: Opcode) -> Form:
+def _sign(opcode: Opcode) -> InstructionForm:
     return _form(opcode, opcode.one_of(_ELEMENTS), 1, np.abs if opcode.name == "abs" else np.negative)
 
 
 @instruction("copysign")
-def _copysign(opcode: Opcode) -> Form:
+def _copysign(opcode: Opcode) -> InstructionForm:
     dtype = FLOATS[opcode.one_of(("f32", "f64"))]
     return elementwise(lambda sign, magnitude: np.copysign(magnitude, sign), dtype, dtype, dtype)
 
 
 @instruction("min", "max", when=_ELEMENTS)
-def _extreme(opcode: Opcode) -> Form:
+def _extreme(opcode: Opcode) -> InstructionForm:
     name, keep_nan = opcode.one_of(_ELEMENTS), opcode.flag("NaN")
     bits = UNSIGNED[_ELEMENTS[name].itemsize]
     propagating, ignoring, tie = (
@@ -104,4 +104,4 @@ def _extreme(opcode: Opcode) -> Form:
         operands.expect(3, 4)
         return elementwise(function, *[dtype] * len(operands.tokens)).bind(operands)
 
-    return Form(bind)
+    return InstructionForm(bind)

@@ -6,7 +6,7 @@ import numpy as np
 
 from flashgen.emulator.dtypes import INTEGERS, SIGNED, U64, UNSIGNED, Type, Vector
 from flashgen.emulator.hazard import unsupported
-from flashgen.emulator.instructions.table import Form, Opcode, elementwise, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, elementwise, instruction
 
 
 def _divide(a: Vector, b: Vector) -> Vector:
@@ -30,13 +30,13 @@ _BINARY: dict[str, Callable[[Vector, Vector], Vector]] = {
 
 
 @instruction(*_UNARY, when=INTEGERS)
-def _unary(opcode: Opcode) -> Form:
+def _unary(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(INTEGERS)]
     return elementwise(_UNARY[opcode.name], dtype, dtype)
 
 
 @instruction(*_BINARY, when=INTEGERS)
-def _binary(opcode: Opcode) -> Form:
+def _binary(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(INTEGERS)]
     function = _BINARY[opcode.name]
     if opcode.name in ("min", "max") and opcode.flag("relu"):
@@ -68,7 +68,7 @@ def _product(part: str, dtype: Type) -> tuple[Callable[[Vector, Vector], Vector]
 
 
 @instruction("mul", "mad", when=INTEGERS)
-def _multiply(opcode: Opcode) -> Form:
+def _multiply(opcode: Opcode) -> InstructionForm:
     dtype = INTEGERS[opcode.one_of(INTEGERS)]
     product, result = _product(opcode.one_of(("lo", "hi", "wide")), dtype)
     if opcode.name == "mul":

@@ -14,9 +14,9 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import BF16, E4M3, F16, F32, F64, U8, U16, U32, U64, UNSIGNED, Type, Vector
 from flashgen.emulator.hazard import unsupported
-from flashgen.emulator.instructions.coarse import coarse_sums
 from flashgen.emulator.instructions.convert import TF32_BITS
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.fp8_accumulation import fp8_sums
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.lanes import WARP, Lanes
 from flashgen.emulator.registers import Operands
 
@@ -88,7 +88,7 @@ def _fragment(batch: Batch, slots: list[int], kind: str, build: Callable[[list[V
     return matrix
 
 
-def _fine_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
+def _fp32_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
     """Returns the registers of D, given `matrix_a`, `matrix_b` and the registers of C."""
     total = np.concatenate(addends, dtype=F64).reshape(2, 2, -1)
     total += accumulator_registers(a @ b)
@@ -102,12 +102,12 @@ def _ada_fp8_sums(a: Vector, b: Vector, addends: list[Vector]) -> Vector:
     rows = np.concatenate(tuple(a), axis=1)
     total = np.array(addends).reshape(2, 2, -1, WARP).transpose(2, 0, 3, 1).reshape(-1, 16, 8)
     for half in (slice(0, 16), slice(16, 32)):
-        total = coarse_sums(rows[:, :, half], b[:, half], total)
+        total = fp8_sums(rows[:, :, half], b[:, half], total)
     return accumulator_registers(total.reshape(-1, 2, 8, 8).transpose(1, 0, 2, 3)).reshape(4, -1)
 
 
 @instruction("mma")
-def _multiply_accumulate(opcode: Opcode) -> Form:
+def _multiply_accumulate(opcode: Opcode) -> InstructionForm:
     opcode.require("sync", "aligned")
     shape = opcode.one_of({shape for _, shape in _B_REGISTERS})
     kind = opcode.one_of(UNPACK)
@@ -124,14 +124,14 @@ def _multiply_accumulate(opcode: Opcode) -> Form:
         def step(batch: Batch) -> None:
             batch.require_whole_warps(among=_EVERY_LANE)
             registers = batch.registers
-            sums = _ada_fp8_sums if kind == "e4m3" and batch.setting.capability == _ADA else _fine_sums
+            sums = _ada_fp8_sums if kind == "e4m3" and batch.launch.capability == _ADA else _fp32_sums
             addends = [x if (x := registers[slot]).dtype is F32 else x.view(F32) for slot in c]
             result = sums(_fragment(batch, a, kind, matrix_a), _fragment(batch, b, kind, matrix_b), addends)
             registers[d[0]], registers[d[1]], registers[d[2]], registers[d[3]] = result
 
         return step
 
-    return Form(bind, collective=True)
+    return InstructionForm(bind, collective=True)
 
 
 def loaded_registers(tiles: Vector, transposed: bool) -> Vector:
@@ -167,7 +167,7 @@ def _addressing_lanes(batch: Batch, tiles: int) -> Lanes:
 
 
 @instruction("ldmatrix")
-def _load_matrix(opcode: Opcode) -> Form:
+def _load_matrix(opcode: Opcode) -> InstructionForm:
     count, transposed = _tiles(opcode)
 
     def bind(operands: Operands) -> Step:
@@ -183,11 +183,11 @@ def _load_matrix(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, collective=True)
+    return InstructionForm(bind, collective=True)
 
 
 @instruction("stmatrix")
-def _store_matrix(opcode: Opcode) -> Form:
+def _store_matrix(opcode: Opcode) -> InstructionForm:
     count, transposed = _tiles(opcode)
 
     def bind(operands: Operands) -> Step:
@@ -201,4 +201,4 @@ def _store_matrix(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, collective=True)
+    return InstructionForm(bind, has_result=False, collective=True)

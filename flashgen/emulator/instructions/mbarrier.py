@@ -8,14 +8,14 @@ from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import PRED, U32, U64
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.instructions.access import generic_space
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.registers import Operands
-from flashgen.emulator.sync.coordinator import Run
+from flashgen.emulator.sync.coordinator import LaneGroup
 from flashgen.emulator.sync.cta import Cta
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES, MBarrier
 
 # This yields each group of lanes, with the block and the offset that it addresses, and its other operand.
-_Targets = Callable[[Batch], Iterator[tuple[Run, Cta, int, int]]]
+_Targets = Callable[[Batch], Iterator[tuple[LaneGroup, Cta, int, int]]]
 
 
 def _addressing(opcode: Opcode, *, reaches_peers: bool = False) -> Callable[[Operands, int, int], _Targets]:
@@ -26,15 +26,15 @@ def _addressing(opcode: Opcode, *, reaches_peers: bool = False) -> Callable[[Ope
     def bind(operands: Operands, position: int, operand: int) -> _Targets:
         (base, offset), line = operands.address(position), operands.line
 
-        def targets(batch: Batch) -> Iterator[tuple[Run, Cta, int, int]]:
-            for run in batch.coordinator.runs(batch.active, batch.registers[base], batch.registers[operand]):
+        def targets(batch: Batch) -> Iterator[tuple[LaneGroup, Cta, int, int]]:
+            for run in batch.coordinator.lane_groups(batch.active, batch.registers[base], batch.registers[operand]):
                 address, value = run.values[0] + offset, run.values[1]
                 if not space:
                     found, address = generic_space(address)
                     if found != "shared":
                         raise Hazard("out-of-bounds", f"an mbarrier must lie in shared memory, and this is {found}")
                 cta, place = run.cta.locate(address, MBARRIER_BYTES, MBARRIER_BYTES, remote=remote)
-                cta.visit(run.cta, run.warps, line)
+                cta.signal_from(run.cta, run.warps, line)
                 yield run, cta, place, value
 
         return targets
@@ -48,7 +48,7 @@ def _is_relaxed(opcode: Opcode, default: str) -> bool:
 
 
 @instruction("mbarrier", when=("init", "inval"))
-def _lifetime(opcode: Opcode) -> Form:
+def _lifetime(opcode: Opcode) -> InstructionForm:
     creates, addressing = opcode.one_of(("init", "inval")) == "init", _addressing(opcode)
 
     def bind(operands: Operands) -> Step:
@@ -65,11 +65,11 @@ def _lifetime(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 @instruction("mbarrier", when=("arrive",))
-def _arrive(opcode: Opcode) -> Form:
+def _arrive(opcode: Opcode) -> InstructionForm:
     opcode.require("arrive")
     expects, relaxed = opcode.flag("expect_tx"), _is_relaxed(opcode, "release")
     addressing = _addressing(opcode, reaches_peers=True)
@@ -91,11 +91,11 @@ def _arrive(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, coordinated=True)
+    return InstructionForm(bind, coordinated=True)
 
 
 @instruction("cp", when=("mbarrier",))
-def _arrive_after_copies(opcode: Opcode) -> Form:
+def _arrive_after_copies(opcode: Opcode) -> InstructionForm:
     """Implements `cp.async.mbarrier.arrive`, which publishes the thread's copies but none of its ordinary writes."""
     opcode.require("async", "mbarrier", "arrive", "noinc")
     addressing = _addressing(opcode)
@@ -113,11 +113,11 @@ def _arrive_after_copies(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 @instruction("mbarrier", when=("expect_tx",))
-def _expect(opcode: Opcode) -> Form:
+def _expect(opcode: Opcode) -> InstructionForm:
     opcode.require("expect_tx")
     _is_relaxed(opcode, "relaxed")
     addressing = _addressing(opcode, reaches_peers=True)
@@ -132,11 +132,11 @@ def _expect(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 @instruction("mbarrier", when=("try_wait", "test_wait"))
-def _wait(opcode: Opcode) -> Form:
+def _wait(opcode: Opcode) -> InstructionForm:
     timed = opcode.one_of(("try_wait", "test_wait")) == "try_wait"
     by_parity, relaxed, addressing = opcode.flag("parity"), _is_relaxed(opcode, "acquire"), _addressing(opcode)
 
@@ -157,4 +157,4 @@ def _wait(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, blocking=True, coordinated=True)
+    return InstructionForm(bind, blocking=True, coordinated=True)

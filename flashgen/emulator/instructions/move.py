@@ -5,12 +5,12 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import TYPES, UNSIGNED, Type
 from flashgen.emulator.hazard import unsupported
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.registers import Operands
 
 
 @instruction("mov")
-def _move(opcode: Opcode) -> Form:
+def _move(opcode: Opcode) -> InstructionForm:
     dtype = TYPES[opcode.one_of(TYPES)]
 
     def bind(operands: Operands) -> Step:
@@ -26,7 +26,7 @@ def _move(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
 def _part(dtype: Type, count: int) -> Type:

@@ -10,7 +10,7 @@ from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.registers import Operands
 
 
-class Form(NamedTuple):
+class InstructionForm(NamedTuple):
     """Describes an opcode with its modifiers. `bind` must return a new closure each time, as that locates hazards."""
 
     bind: Callable[[Operands], Step]
@@ -52,7 +52,7 @@ class Opcode:
             self.one_of((modifier,))
 
 
-Handler = Callable[[Opcode], Form]
+Handler = Callable[[Opcode], InstructionForm]
 _HANDLERS: dict[str, list[tuple[Container[str] | None, Handler]]] = {}
 
 
@@ -71,7 +71,7 @@ def instruction(*names: str, when: Container[str] | None = None) -> Callable[[Ha
 
 
 @functools.cache
-def lookup(text: str) -> Form:
+def lookup(text: str) -> InstructionForm:
     opcode = Opcode(text)
     for when, handler in sorted(_HANDLERS.get(opcode.name, ()), key=lambda entered: entered[0] is None):
         if when is None or any(modifier in when for modifier in opcode.modifiers):
@@ -82,17 +82,17 @@ def lookup(text: str) -> Form:
     raise unsupported("this instruction")
 
 
-def no_effect(count: int) -> Form:
+def no_effect(count: int) -> InstructionForm:
     """Returns an instruction that takes this many operands and does nothing."""
 
     def bind(operands: Operands) -> Step:
         operands.expect(count)
         return lambda batch: None
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)
 
 
-def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> Form:
+def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> InstructionForm:
     """Returns an instruction `d, a, b, ...` that works on each lane independently."""
 
     def bind(operands: Operands) -> Step:
@@ -100,7 +100,7 @@ def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> 
         sources = [operands.source(position, dtype) for position, dtype in enumerate(types, 1)]
         return apply(function, operands.target(0, result), sources, types)
 
-    return Form(bind)
+    return InstructionForm(bind)
 
 
 def apply(function: Callable[..., Vector], target: int, sources: list[int], types: tuple[Type, ...]) -> Step:

@@ -17,15 +17,15 @@ from flashgen.emulator.dtypes import F32, S32, U16, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.access import PARAMETER_WINDOW
 from flashgen.emulator.instructions.boxes import Box, plain_box, tensor_box, tensor_map_at
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.lanes import WARP
 from flashgen.emulator.layouts import CHUNK
 from flashgen.emulator.memory import Memory
 from flashgen.emulator.registers import Operands, integer
+from flashgen.emulator.sync.access_log import TMA_LOAD, TMA_STORE, AccessKind, AccessRecord, contiguous_shape
 from flashgen.emulator.sync.cta import Cta
 from flashgen.emulator.sync.history import Warps
-from flashgen.emulator.sync.ledger import TMA_LOAD, TMA_STORE, Kind, Record, solid
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES
 
 _RANKS = ("1d", "2d", "3d", "4d", "5d")
@@ -44,9 +44,9 @@ class _Issue(NamedTuple):
     def warps(self) -> Warps:
         return (self.cta.first_warp + self.thread // WARP,)
 
-    def record(self, kind: Kind, offset: int, event: int, line: int) -> Record:
+    def record(self, kind: AccessKind, offset: int, event: int, line: int) -> AccessRecord:
         threads = np.array([self.cta.first_warp * WARP + self.thread])
-        return Record(kind, offset, solid(self.box.nbytes), self.warps, threads, (event,), line)
+        return AccessRecord(kind, offset, contiguous_shape(self.box.nbytes), self.warps, threads, (event,), line)
 
 
 class _Operands:
@@ -92,7 +92,7 @@ def _common(opcode: Opcode) -> tuple[int, int]:
 
 
 @instruction("cp", when=("mbarrier::complete_tx::bytes",))
-def _load(opcode: Opcode) -> Form:
+def _load(opcode: Opcode) -> InstructionForm:
     opcode.require("mbarrier::complete_tx::bytes")
     rank, extra = _common(opcode)
     remote = opcode.one_of(("shared::cta", "shared::cluster")) == "shared::cluster"
@@ -114,11 +114,11 @@ def _load(opcode: Opcode) -> Form:
                     raise Hazard("cluster", "a TMA load and its mbarrier lie in different blocks")
                 values = np.zeros(box.inside.size, UNITS[box.width])
                 if box.addresses.size:
-                    values[box.inside] = batch.setting.memory.gather(box.addresses, box.width)
+                    values[box.inside] = batch.launch.memory.gather(box.addresses, box.width)
                 batch.stats.global_bytes_read += box.addresses.size * box.width
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
                 for receiver in _receivers(cta, mask[0]) if multicast else [target]:
-                    receiver.visit(cta, issue.warps, line)
+                    receiver.signal_from(cta, issue.warps, line)
                     barrier = receiver.mbarrier(barrier_offset)
                     receiver.enter(issue.record(TMA_LOAD, offset, barrier.end, line))
                     batch.shared.chunks[receiver.index, offset // CHUNK :].put(order, values.view(UNITS[CHUNK]))
@@ -126,7 +126,7 @@ def _load(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 def _receivers(cta: Cta, mask: int) -> list[Cta]:
@@ -137,7 +137,7 @@ def _receivers(cta: Cta, mask: int) -> list[Cta]:
 
 
 @instruction("cp", when=("bulk_group",))
-def _store(opcode: Opcode) -> Form:
+def _store(opcode: Opcode) -> InstructionForm:
     opcode.require("bulk_group", "shared::cta")
     rank, extra = _common(opcode)
     adds = opcode.flag("reduce")
@@ -155,8 +155,8 @@ def _store(opcode: Opcode) -> Form:
                 batch.flags.add(batch.active)
             for issue in copies.issues(batch):
                 cta, box = issue.cta, issue.box
-                if min(box.corner, default=0) < 0:
-                    detail = f"a TMA store starts at {list(box.corner)}: only a load may start below 0"
+                if min(box.coords, default=0) < 0:
+                    detail = f"a TMA store starts at {list(box.coords)}: only a load may start below 0"
                     raise Hazard("out-of-bounds", detail)
                 _, offset = cta.locate(issue.operands[0], box.nbytes, box.alignment)
                 event = cta.history.event()
@@ -164,14 +164,14 @@ def _store(opcode: Opcode) -> Form:
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
                 values = batch.shared.chunks[cta.index, offset // CHUNK :].take(order).view(UNITS[box.width])
                 if box.addresses.size:
-                    batch.setting.memory.check(box.addresses, box.width)
-                write = functools.partial(_write, batch.setting.memory, box.addresses, values[box.inside], adds=adds)
+                    batch.launch.memory.check(box.addresses, box.width)
+                write = functools.partial(_write, batch.launch.memory, box.addresses, values[box.inside], adds=adds)
                 cta.stores[issue.thread].start(event, write)
                 batch.stats.global_bytes_written += box.addresses.size * box.width
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 def _write(memory: Memory, addresses: Vector, values: Vector, *, adds: bool) -> None:
@@ -182,17 +182,17 @@ def _write(memory: Memory, addresses: Vector, values: Vector, *, adds: bool) -> 
 
 
 @instruction("cp", when=("bulk",))
-def _group(opcode: Opcode) -> Form:
+def _group(opcode: Opcode) -> InstructionForm:
     opcode.require("async", "bulk")
     waits = opcode.one_of(("commit_group", "wait_group")) == "wait_group"
-    lands = waits and not opcode.flag("read")
+    completes = waits and not opcode.flag("read")
 
     def bind(operands: Operands) -> Step:
         operands.expect(1 if waits else 0)
         pending = integer(operands.tokens[0]) if waits else 0
 
         def step(batch: Batch) -> None:
-            for cta, bits, _, _ in batch.coordinator.runs(batch.active):
+            for cta, bits, _, _ in batch.coordinator.lane_groups(batch.active):
                 for thread, groups in cta.stores.items():
                     if not bits >> cta.first_lane + thread & 1:
                         continue
@@ -200,16 +200,16 @@ def _group(opcode: Opcode) -> Form:
                         cta.history.own[cta.first_warp + thread // WARP] |= groups.wait(pending)
                     else:
                         groups.commit()
-                    if lands or (not waits and batch.turns.hurries()):
-                        groups.land(pending)
+                    if completes or (not waits and batch.interleaving.completes_early()):
+                        groups.complete(pending)
 
         return step
 
-    return Form(bind, has_result=False, coordinated=True)
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 @instruction("prefetch")
-def _prefetch(opcode: Opcode) -> Form:
+def _prefetch(opcode: Opcode) -> InstructionForm:
     opcode.require("tensormap")
     in_parameters = opcode.flag("param")
 
@@ -223,4 +223,4 @@ def _prefetch(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False)
+    return InstructionForm(bind, has_result=False)

@@ -7,7 +7,7 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import PRED, S32, U32, Vector
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.lanes import WARP
 from flashgen.emulator.registers import Operands
 
@@ -54,7 +54,7 @@ def _route(mode: str, selectors: bytes, limits: bytes) -> tuple[Vector, Vector]:
 
 
 @instruction("shfl")
-def _shuffle(opcode: Opcode) -> Form:
+def _shuffle(opcode: Opcode) -> InstructionForm:
     opcode.require("sync", "b32")
     mode = opcode.one_of(("up", "down", "bfly", "idx"))
 
@@ -76,11 +76,11 @@ def _shuffle(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, collective=True)
+    return InstructionForm(bind, collective=True)
 
 
 @instruction("vote")
-def _vote(opcode: Opcode) -> Form:
+def _vote(opcode: Opcode) -> InstructionForm:
     opcode.require("sync")
     mode = opcode.one_of(("all", "any", "uni", "ballot"))
     dtype = U32 if mode == "ballot" else PRED
@@ -94,21 +94,21 @@ def _vote(opcode: Opcode) -> Form:
             registers = batch.registers
             check_members(batch, registers[members])
             voters = _ballot(batch.active.mask) & registers[members].view(U32)
-            ayes = _ballot(registers[source] ^ negated) & voters
+            true_votes = _ballot(registers[source] ^ negated) & voters
             if mode == "ballot":
-                registers[target] = ayes
+                registers[target] = true_votes
             elif mode == "any":
-                registers[target] = ayes != 0
+                registers[target] = true_votes != 0
             else:
-                registers[target] = (ayes == voters) | ((ayes == 0) & (mode == "uni"))
+                registers[target] = (true_votes == voters) | ((true_votes == 0) & (mode == "uni"))
 
         return step
 
-    return Form(bind, collective=True)
+    return InstructionForm(bind, collective=True)
 
 
 @instruction("elect")
-def _elect(opcode: Opcode) -> Form:
+def _elect(opcode: Opcode) -> InstructionForm:
     opcode.require("sync")
 
     def bind(operands: Operands) -> Step:
@@ -126,4 +126,4 @@ def _elect(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, collective=True)
+    return InstructionForm(bind, collective=True)

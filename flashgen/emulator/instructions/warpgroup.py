@@ -12,14 +12,14 @@ from flashgen.emulator import layouts
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, F64, PRED, U32, U64, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.coarse import coarse_sums
+from flashgen.emulator.instructions.fp8_accumulation import fp8_sums
 from flashgen.emulator.instructions.matrix import FLOAT32_BITS, UNPACK, matrix_a
-from flashgen.emulator.instructions.table import Form, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.lanes import WARP, WARPGROUP
 from flashgen.emulator.registers import Operands, integer
-from flashgen.emulator.sync.cta import Cta, Groups
+from flashgen.emulator.sync.access_log import WGMMA, AccessRecord
+from flashgen.emulator.sync.cta import CommitGroups, Cta
 from flashgen.emulator.sync.history import Warps
-from flashgen.emulator.sync.ledger import WGMMA, Record
 
 _ROWS = 64
 _DEPTHS = {"f16": 16, "bf16": 16, "e4m3": 32}  # a row of A is always 32 bytes
@@ -31,8 +31,8 @@ class _Warpgroup(NamedTuple):
     first_lane: int
 
     @property
-    def products(self) -> Groups:
-        return self.cta.products[self.warps[0]]
+    def wgmma_groups(self) -> CommitGroups:
+        return self.cta.wgmma_groups[self.warps[0]]
 
 
 def _warpgroups(batch: Batch) -> list[_Warpgroup]:
@@ -78,7 +78,7 @@ class _SharedOperand(NamedTuple):
         for (cta, warps, _), descriptor, event in zip(groups, descriptors, events, strict=True):
             chunks, start, shape = layouts.matrix_operand(descriptor, self.rows, self.transposed)
             cta.check_bounds(start, shape.size)
-            cta.enter(Record(WGMMA, start, shape, warps, None, (event,), self.line, collective=True))
+            cta.enter(AccessRecord(WGMMA, start, shape, warps, None, (event,), self.line, collective=True))
             tiles.append(batch.shared.chunks[cta.index].take(chunks).view(U32))
         values = UNPACK[self.kind](np.array(tiles))
         return values.transpose(0, 2, 1) if self.transposed else values
@@ -109,7 +109,7 @@ def _by_register(matrix: Vector, parity: int) -> Vector:
     return matrix.reshape(4, 2, 8, -1, 4, 2)[..., parity].transpose(3, 1, 0, 2, 4)
 
 
-def _fine_sums(a: Vector, b: Vector, c: Vector) -> Vector:
+def _fp32_sums(a: Vector, b: Vector, c: Vector) -> Vector:
     sums: Vector = a @ b
     sums += c
     bits = sums.view(U64)
@@ -124,7 +124,7 @@ def _immediate(token: str, *allowed: int) -> int:
 
 
 @instruction("wgmma", when=("mma_async",))
-def _multiply(opcode: Opcode) -> Form:
+def _multiply(opcode: Opcode) -> InstructionForm:
     opcode.require("mma_async", "sync", "aligned", "f32")
     kind = opcode.one_of(_DEPTHS)
     opcode.require(kind)
@@ -156,7 +156,7 @@ def _multiply(opcode: Opcode) -> Form:
                 addends[~kept] = 0
             else:
                 addends = np.zeros((len(groups), _ROWS, columns), F32)
-            sums = (coarse_sums if fp8 else _fine_sums)(-left if negated else left, right, addends)
+            sums = (fp8_sums if fp8 else _fp32_sums)(-left if negated else left, right, addends)
             if chained:
                 batch.sums[d[0]] = sums
             else:
@@ -164,19 +164,19 @@ def _multiply(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, accumulates=True, warpgroup=True, coordinated=True)
+    return InstructionForm(bind, accumulates=True, warpgroup=True, coordinated=True)
 
 
 def _issue(group: _Warpgroup) -> int:
     """Returns the completion event of a new wgmma. Observing it also shows that all four warps reached the wgmma."""
     history = group.cta.history
     event = history.event()
-    group.products.open |= event | history.release(group.warps, relaxed=True)
+    group.wgmma_groups.open |= event | history.release(group.warps, relaxed=True)
     return event
 
 
 @instruction("wgmma")
-def _order(opcode: Opcode) -> Form:
+def _order(opcode: Opcode) -> InstructionForm:
     opcode.require("sync", "aligned")
     action = opcode.one_of(("fence", "commit_group", "wait_group"))
 
@@ -187,17 +187,17 @@ def _order(opcode: Opcode) -> Form:
         def step(batch: Batch) -> None:
             for group in _warpgroups(batch):
                 if action == "commit_group":
-                    group.products.commit()
+                    group.wgmma_groups.commit()
                 elif action == "wait_group":
-                    group.cta.history.acquire(group.warps, group.products.wait(pending))
+                    group.cta.history.acquire(group.warps, group.wgmma_groups.wait(pending))
 
         return step
 
-    return Form(bind, has_result=False, warpgroup=True, coordinated=True)
+    return InstructionForm(bind, has_result=False, warpgroup=True, coordinated=True)
 
 
 @instruction("setmaxnreg")
-def _set_registers(opcode: Opcode) -> Form:
+def _set_registers(opcode: Opcode) -> InstructionForm:
     opcode.require("sync", "aligned", "u32")
     increase = opcode.one_of(("inc", "dec")) == "inc"
 
@@ -213,4 +213,4 @@ def _set_registers(opcode: Opcode) -> Form:
 
         return step
 
-    return Form(bind, has_result=False, warpgroup=True, blocking=True, coordinated=True)
+    return InstructionForm(bind, has_result=False, warpgroup=True, blocking=True, coordinated=True)

@@ -2,7 +2,7 @@
 
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP
-from flashgen.emulator.sync.history import History, Warps
+from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.waits import Waits
 
 
@@ -13,7 +13,7 @@ class NamedBarrier:
     that is how the first warpgroup of FlashAttention-3 gives itself its first turn.
     """
 
-    def __init__(self, history: History, waits: Waits, number: int, live: set[int]) -> None:
+    def __init__(self, history: EventHistory, waits: Waits, number: int, live: set[int]) -> None:
         self._history = history
         self._waits = waits
         self._number = number
@@ -61,7 +61,7 @@ class NamedBarrier:
 
 
 class ClusterBarrier:
-    def __init__(self, history: History, waits: Waits) -> None:
+    def __init__(self, history: EventHistory, waits: Waits) -> None:
         self._history = history
         self._waits = waits
         self._live = set(range(len(history.past)))

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from flashgen.arithmetic import ceil_div
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP
 from flashgen.emulator.shared import RANK_SHIFT, SHARED_START
+from flashgen.emulator.sync.access_log import AccessLog, AccessRecord
 from flashgen.emulator.sync.barriers import ClusterBarrier, NamedBarrier
-from flashgen.emulator.sync.history import History, Warps
-from flashgen.emulator.sync.ledger import Ledger, Record
+from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES, MBarrier
 from flashgen.emulator.sync.pool import RegisterPool
 from flashgen.emulator.sync.waits import Waits
@@ -19,8 +20,10 @@ _NAMED_BARRIERS = 16
 WHOLE_WARP = (1 << WARP) - 1
 
 
-class Groups:
-    """Tracks asynchronous operations, which are committed in groups and complete oldest first. A group is an event set.
+class CommitGroups:
+    """Tracks asynchronous operations, which are committed in groups and complete oldest first.
+
+    A group is an event set.
     """
 
     def __init__(self) -> None:
@@ -38,8 +41,10 @@ class Groups:
         return events
 
 
-class Stores(Groups):
-    """Tracks one thread's bulk stores. An event marks the end of a store's read, and its global write is deferred here.
+class BulkStores(CommitGroups):
+    """Tracks one thread's bulk stores.
+
+    An event marks the end of a store's read, and its global write is deferred here.
     """
 
     def __init__(self) -> None:
@@ -54,14 +59,14 @@ class Stores(Groups):
         super().commit()
         self._writes.append([])
 
-    def land(self, pending: int) -> None:
+    def complete(self, pending: int) -> None:
         while len(self._writes) - 1 > pending:
             for write in self._writes.pop(0):
                 write()
 
 
-class Cluster(NamedTuple):
-    history: History
+class CtaCluster(NamedTuple):
+    history: EventHistory
     barrier: ClusterBarrier
     waits: Waits
     ctas: list["Cta"]
@@ -70,14 +75,14 @@ class Cluster(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _warps(threads: int, first: int) -> Warps:
     return tuple(
-        first + warp for warp in range(-(-threads.bit_length() // WARP)) if threads >> warp * WARP & WHOLE_WARP
+        first + warp for warp in range(ceil_div(threads.bit_length(), WARP)) if threads >> warp * WARP & WHOLE_WARP
     )
 
 
 class Cta:
     """Holds one thread block's state. `index` is its position in the batch. Offsets are into its shared memory."""
 
-    def __init__(self, cluster: Cluster, index: int, lanes: int, shared_bytes: int, registers: int | None) -> None:
+    def __init__(self, cluster: CtaCluster, index: int, lanes: int, shared_bytes: int, registers: int | None) -> None:
         self.cluster = cluster
         self.history = cluster.history
         self.index = index
@@ -87,15 +92,17 @@ class Cta:
         self.live = set(self.warps((1 << lanes) - 1))
         self.pool = RegisterPool(cluster.waits, registers)
         self.mbarriers: dict[int, MBarrier] = {}
-        self.products: defaultdict[int, Groups] = defaultdict(Groups)  # keyed by the warpgroup's first warp
-        self.stores: defaultdict[int, Stores] = defaultdict(Stores)  # keyed by thread
+        self.wgmma_groups: defaultdict[int, CommitGroups] = defaultdict(
+            CommitGroups
+        )  # keyed by the warpgroup's first warp
+        self.stores: defaultdict[int, BulkStores] = defaultdict(BulkStores)  # keyed by thread
         self.tracked_copies = 0  # the completion events of copies that an mbarrier tracks
         self._all_warps = tuple(self.live)
         self._lanes = lanes
         self._shared_bytes = shared_bytes
-        self._ledger = Ledger(self.history, lanes // WARP)
+        self._access_log = AccessLog(self.history, lanes // WARP)
         self._named: dict[int, NamedBarrier] = {}
-        self._visits: dict[int, int] = {}  # the events of other blocks' accesses to this one, by line
+        self._remote_signals: dict[int, int] = {}  # the events of other blocks' accesses to this one, by line
 
     def warps(self, threads: int) -> Warps:
         return _warps(threads, self.first_warp)
@@ -120,13 +127,13 @@ class Cta:
             detail = f"{nbytes} bytes at offset {offset} of shared memory, where the block has {self._shared_bytes}"
             raise Hazard("out-of-bounds", detail)
 
-    def enter(self, record: Record) -> None:
+    def enter(self, record: AccessRecord) -> None:
         if record.kind.writes:
             end = record.start + record.shape.size
             for offset in self.mbarriers:
                 if record.start - MBARRIER_BYTES < offset < end and record.overlaps(offset, (1 << MBARRIER_BYTES) - 1):
                     raise Hazard("mbarrier", f"a {record.kind.name} covers the mbarrier at offset {offset}")
-        self._ledger.enter(record)
+        self._access_log.enter(record)
 
     def mbarrier(self, offset: int) -> MBarrier:
         if offset not in self.mbarriers:
@@ -142,19 +149,19 @@ class Cta:
             self._named[number] = NamedBarrier(self.history, self.cluster.waits, number, self.live)
         return self._named[number]
 
-    def visit(self, visitor: "Cta", warps: Warps, line: int) -> None:
+    def signal_from(self, sender: "Cta", warps: Warps, line: int) -> None:
         """Records that a block signals this one. If it is another block, this one must outlive the signal."""
-        if visitor is not self:
+        if sender is not self:
             if not self.live:
                 raise self._early_exit(line)
-            self._visits[line] = self._visits.get(line, 0) | self.history.mark(warps)
+            self._remote_signals[line] = self._remote_signals.get(line, 0) | self.history.mark(warps)
 
     def retire(self, live_threads: int) -> None:
         """Handles the exit of some threads, given those that are still live."""
         for thread, stores in self.stores.items():
             if not live_threads >> thread & 1:
                 stores.commit()
-                stores.land(0)
+                stores.complete(0)
         gone = self.live.difference(self.warps(live_threads))
         self.live -= gone
         self.cluster.barrier.leave(gone)
@@ -163,14 +170,14 @@ class Cta:
         if self.live:
             return
         known = self.history.release(self._all_warps)
-        if record := self._ledger.unfinished(known):
+        if record := self._access_log.unfinished(known):
             detail = f"a block exits while the {record.kind.name} of line {record.line} may be using its shared memory"
             raise Hazard("in-flight", f"{detail}: no {record.kind.waited_by} covers it")
         if self.tracked_copies & ~known:
             raise Hazard(
                 "in-flight", "a block exits while a cp.async may be in flight: no wait on its mbarrier covers it"
             )
-        for line, events in self._visits.items():
+        for line, events in self._remote_signals.items():
             if events & ~known:
                 raise self._early_exit(line)
 

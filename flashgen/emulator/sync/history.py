@@ -10,7 +10,7 @@ from collections.abc import Iterable
 Warps = tuple[int, ...]  # numbered across the cluster
 
 
-class History:
+class EventHistory:
     """Holds each warp's events. `past` precedes all of its lanes, and `own` is what they did since they last synced."""
 
     def __init__(self, warps: int) -> None:
@@ -41,7 +41,9 @@ class History:
         return events
 
     def release(self, warps: Iterable[int], *, relaxed: bool = False) -> int:
-        """Returns the events that these warps publish. A relaxed signal publishes their progress, but not their writes.
+        """Returns the events that these warps publish.
+
+        A relaxed signal publishes their progress, but not their writes.
         """
         events = 0
         for warp in warps:
@@ -71,7 +73,9 @@ class History:
             self.own[warp] = 0
 
     def fence_proxy(self, warps: Iterable[int]) -> None:
-        """Applies a proxy fence. It may be anywhere between a write and its async reader, and Triton uses both sides.
+        """Applies a proxy fence.
+
+        It may be anywhere between a write and its async reader, and Triton uses both sides.
         """
         for warp in warps:
             self.past[warp] |= (self.past[warp] & self._writes) << 1

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.sync.history import History, Warps
+from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.waits import Waits
 
 MBARRIER_BYTES = 8
@@ -13,7 +13,7 @@ _LIMIT = 2**20 - 1  # the largest arrival count and byte count
 class MBarrier:
     """Holds one mbarrier. `end` is the current phase's completion event, which only a successful wait acquires."""
 
-    def __init__(self, history: History, waits: Waits, offset: int, count: int, warp: int) -> None:
+    def __init__(self, history: EventHistory, waits: Waits, offset: int, count: int, warp: int) -> None:
         if not 1 <= count <= _LIMIT:
             raise Hazard("mbarrier", f"an mbarrier is initialised for {count} arrivals, outside 1 to {_LIMIT}")
         self._history = history
@@ -70,8 +70,9 @@ class MBarrier:
         return True
 
     def miss(self, instruction: Hashable, bits: int) -> None:
-        """Records a failed wait. Lanes that fail it twice in one phase are spinning, so they sleep until the phase
-        ends.
+        """Records a failed wait.
+
+        Lanes that fail it twice in one phase are spinning, so they sleep until the phase ends.
         """
         earlier = self._misses.get(instruction, 0)
         self._misses[instruction] = earlier | bits

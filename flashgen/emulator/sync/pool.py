@@ -12,7 +12,7 @@ class RegisterPool:
         self._at_entry = at_entry
         self._held: dict[int, int] = {}
         self._free = 0
-        self._requests: list[Request] = []
+        self._requests: list[RegisterRequest] = []
 
     def resize(self, warpgroup: int, count: int, lanes: int, *, increase: bool) -> None:
         if self._at_entry is None:
@@ -22,7 +22,7 @@ class RegisterPool:
         if count < held if increase else count > held:
             raise Hazard("setmaxnreg", f"{held} registers cannot {'rise' if increase else 'fall'} to {count}")
         self._held[warpgroup] = count
-        self._requests.append(Request(self, count - held))
+        self._requests.append(RegisterRequest(self, count - held))
         self._waits.block(self._requests[-1], lanes)
         for request in sorted(self._requests, key=lambda request: request.extra):
             if request.extra <= self._free:
@@ -34,7 +34,7 @@ class RegisterPool:
         return f"the pool has {self._free} to spare, from {self._at_entry} a thread at entry"
 
 
-class Request:
+class RegisterRequest:
     def __init__(self, pool: RegisterPool, extra: int) -> None:
         self.pool = pool
         self.extra = extra

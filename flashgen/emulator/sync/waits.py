@@ -3,7 +3,7 @@
 from typing import Protocol
 
 
-class Obstacle(Protocol):
+class Blocker(Protocol):
     def describe(self) -> str:
         """Says what the waiters are missing, for a deadlock report."""
 
@@ -11,11 +11,11 @@ class Obstacle(Protocol):
 class Waits:
     def __init__(self) -> None:
         self.bits = 0
-        self.on: dict[Obstacle, int] = {}
+        self.on: dict[Blocker, int] = {}
 
-    def block(self, obstacle: Obstacle, bits: int) -> None:
-        self.on[obstacle] = self.on.get(obstacle, 0) | bits
+    def block(self, blocker: Blocker, bits: int) -> None:
+        self.on[blocker] = self.on.get(blocker, 0) | bits
         self.bits |= bits
 
-    def wake(self, obstacle: Obstacle) -> None:
-        self.bits &= ~self.on.pop(obstacle, 0)
+    def wake(self, blocker: Blocker) -> None:
+        self.bits &= ~self.on.pop(blocker, 0)

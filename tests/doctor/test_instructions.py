@@ -8,7 +8,7 @@ import pytest
 
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
-from flashgen.doctor import forms
+from flashgen.doctor import instructions
 from flashgen.gpus import GPUS
 from flashgen.kernels import families, variants
 from flashgen.problem import Problem
@@ -34,7 +34,9 @@ BACKWARD = (
     {"dtype": "fp16", "causal": True, "backward": True},
     {"dtype": "bf16", "varlen": True, "sinks": True, "backward": True},
 )
-HOPPER_FORMS = [form for form in forms.FORMS if 80 not in form.capabilities and 90 in form.capabilities]
+HOPPER_FORMS = [
+    form for form in instructions.INSTRUCTION_PROBES if 80 not in form.capabilities and 90 in form.capabilities
+]
 
 # For a probe's template: a misreading of its instruction, as the text to replace and what takes its place.
 MISREADINGS = {
@@ -51,14 +53,16 @@ MISREADINGS = {
     "bulk_add": ("wait_group 0", "wait_group.read 0"),
     "wgmma_transposed": ("32 * PANEL)", "8 * PANEL)"),
 }
-MISREAD_FORMS = [form for form in forms.FORMS if form.template in MISREADINGS and 90 in form.capabilities]
+MISREAD_FORMS = [
+    form for form in instructions.INSTRUCTION_PROBES if form.template in MISREADINGS and 90 in form.capabilities
+]
 
 
 def run(form, source=None):
     device = open_device(next(f"emu:{name}" for name in ("a100", "rtx4090", "h100", "t4") if serves(form, GPUS[name])))
     binary = compile_source(source or form.source, device.gpu.target)
     assert source or binary.flaw is None
-    return forms.run(device, form, binary)
+    return instructions.run(device, form, binary)
 
 
 def serves(form, gpu):
@@ -107,16 +111,16 @@ def test_every_form_in_the_kernels_has_a_probe(gpu, kernels, least, fp8):
         return set(INSTRUCTIONS.findall(re.sub(r"m64n\d+k", "m64nNk", PRODUCT.sub(with_operand_forms, ptx))))
 
     used = found_in(kernel_sources(GPUS[gpu], kernels))
-    probed = found_in(form.source for form in forms.FORMS if serves(form, GPUS[gpu]))
+    probed = found_in(form.source for form in instructions.INSTRUCTION_PROBES if serves(form, GPUS[gpu]))
     assert len(used) >= least and used - probed == set()
     assert sum("e4m3" in opcode for opcode in used) == fp8
 
 
 def test_no_two_probes_share_a_name():
-    assert len({form.name for form in forms.FORMS}) == len(forms.FORMS)
+    assert len({form.name for form in instructions.INSTRUCTION_PROBES}) == len(instructions.INSTRUCTION_PROBES)
 
 
-@pytest.mark.parametrize("form", forms.FORMS, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", instructions.INSTRUCTION_PROBES, ids=lambda form: form.name)
 def test_a_probe_writes_all_of_its_result(form):
     out = run(form)
     assert (abs(out) < 2**32 - 1).all() and out.min() < out.max()  # the poison is a NaN, or the largest word
@@ -139,9 +143,9 @@ def test_hoppers_probes_pass_through_the_driver_and_name_a_difference():
     device = open_device("cuda:0")
     for form in HOPPER_FORMS:
         binary = compile_source(form.source, device.gpu.target)
-        assert forms.compare(device, form, binary).status == "ok", form.name
+        assert instructions.compare(device, form, binary).status == "ok", form.name
 
     # The stand-in runs the cubin, and the emulator the PTX.
     cubin = compile_source(form.source.replace(*MISREADINGS[form.template]), device.gpu.target).cubin
-    finding = forms.compare(device, form, dataclasses.replace(binary, cubin=cubin))
+    finding = instructions.compare(device, form, dataclasses.replace(binary, cubin=cubin))
     assert finding.status == "failed" and "word 8 of thread 0" in finding.detail

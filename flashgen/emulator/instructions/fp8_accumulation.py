@@ -24,7 +24,7 @@ def _exponent_field(x: Vector) -> Vector:
     return (x.view(U32) >> 23).astype(np.uint8)
 
 
-def coarse_sums(a: Vector, b: Vector, c: Vector) -> Vector:
+def fp8_sums(a: Vector, b: Vector, c: Vector) -> Vector:
     """Returns A B + C in one step, as float32. Each operand is a stack of matrices, and K is at most 32."""
     a, b, c = (x.astype(F32, copy=False) for x in (a, b, c))
     powers = _POWER_OF_64.take(_exponent_field(a)) @ _POWER_OF_64.take(_exponent_field(b))

@@ -27,7 +27,7 @@ TOLERANCE = 0.5  # every result is a whole number that even the 14 bits of an FP
 
 
 @dataclass(frozen=True)
-class Form:
+class InstructionProbe:
     """Describes one probe. `template` is under templates/probes/, and reads this object as `form`."""
 
     name: str
@@ -64,16 +64,16 @@ class Form:
 
 _FROM_AMPERE = range(80, 1000)
 _FROM_ADA = range(89, 1000)
-_hopper = functools.partial(Form, capabilities=range(90, 91))
+_hopper = functools.partial(InstructionProbe, capabilities=range(90, 91))
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _TMA_STORE = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
 
 
-def _swizzled_forms(swizzle: int, precision: str) -> Iterator[Form]:
-    def form(name: str, template: str, **fields: Any) -> Form:
+def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]:
+    def form(name: str, template: str, **fields: Any) -> InstructionProbe:
         return _hopper(f"{name}, {swizzle}-byte swizzle", template, swizzle=swizzle, **fields)
 
-    def product(columns: int, operands: str, template: str, inputs: str = precision) -> Form:
+    def product(columns: int, operands: str, template: str, inputs: str = precision) -> InstructionProbe:
         kind, depth = ("e4m3", 32) if inputs == "fp8" else (inputs.replace("fp", "f"), 16)
         name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}, {operands}"
         return form(name, template, inputs=inputs, threads=128, words=columns // 2)
@@ -91,26 +91,26 @@ def _swizzled_forms(swizzle: int, precision: str) -> Iterator[Form]:
 
 
 # Each probe comes after the probes of the instructions that it relies on.
-FORMS = (
-    Form("ld.global.nc.v4, st.shared.v4, ld.shared.v4", "vector_copy"),
-    Form("bar.warp.sync", "barrier"),
-    Form("bar.sync", "barrier", threads=128),
-    Form("shfl.sync.bfly.b32", "shuffle"),
-    Form("shfl.sync.idx.b32", "broadcast"),
-    Form("vote.sync.any.pred", "vote"),
-    Form("atom.global.add.u32", "atomic", threads=64),
-    Form("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
-    Form("red.global.add.f32", "float_atomic", "fp32", threads=64),
-    Form("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
-    Form("cp.async.cg.shared.global", "cp_async", capabilities=_FROM_AMPERE),
-    Form("ldmatrix.sync.aligned.m8n8.x4.shared.b16", "ldmatrix"),
-    Form("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "ldmatrix"),
-    Form("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", "mma", "fp16", capabilities=range(75, 80)),
-    Form("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "mma", "fp16", capabilities=_FROM_AMPERE),
-    Form("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "mma", "bf16", capabilities=_FROM_AMPERE),
-    Form("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "mma", "tf32", capabilities=_FROM_AMPERE),
-    Form("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma", "fp8", capabilities=_FROM_ADA),
-    Form("cvt.rn.satfinite.e4m3x2.f32", "round_to_e4m3", capabilities=_FROM_ADA),
+INSTRUCTION_PROBES = (
+    InstructionProbe("ld.global.nc.v4, st.shared.v4, ld.shared.v4", "vector_copy"),
+    InstructionProbe("bar.warp.sync", "barrier"),
+    InstructionProbe("bar.sync", "barrier", threads=128),
+    InstructionProbe("shfl.sync.bfly.b32", "shuffle"),
+    InstructionProbe("shfl.sync.idx.b32", "broadcast"),
+    InstructionProbe("vote.sync.any.pred", "vote"),
+    InstructionProbe("atom.global.add.u32", "atomic", threads=64),
+    InstructionProbe("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
+    InstructionProbe("red.global.add.f32", "float_atomic", "fp32", threads=64),
+    InstructionProbe("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
+    InstructionProbe("cp.async.cg.shared.global", "cp_async", capabilities=_FROM_AMPERE),
+    InstructionProbe("ldmatrix.sync.aligned.m8n8.x4.shared.b16", "ldmatrix"),
+    InstructionProbe("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "ldmatrix"),
+    InstructionProbe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", "mma", "fp16", capabilities=range(75, 80)),
+    InstructionProbe("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "mma", "fp16", capabilities=_FROM_AMPERE),
+    InstructionProbe("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "mma", "bf16", capabilities=_FROM_AMPERE),
+    InstructionProbe("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "mma", "tf32", capabilities=_FROM_AMPERE),
+    InstructionProbe("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma", "fp8", capabilities=_FROM_ADA),
+    InstructionProbe("cvt.rn.satfinite.e4m3x2.f32", "round_to_e4m3", capabilities=_FROM_ADA),
     _hopper("elect.sync", "elect"),
     _hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
     _hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
@@ -120,13 +120,13 @@ FORMS = (
     _hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
     _hopper("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes", "bulk_load"),
     _hopper("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32", "bulk_add", "fp32"),
-    *_swizzled_forms(128, "bf16"),
-    *_swizzled_forms(64, "fp16"),
-    *_swizzled_forms(32, "fp16"),
+    *_swizzled_probes(128, "bf16"),
+    *_swizzled_probes(64, "fp16"),
+    *_swizzled_probes(32, "fp16"),
 )
 
 
-def compare(device: Device, form: Form, binary: Binary) -> Finding:
+def compare(device: Device, form: InstructionProbe, binary: Binary) -> Finding:
     """Runs the probe on the device and on the emulator, and compares the results."""
     actual, emulated = (run(executor, form, binary) for executor in (device, EmulatedDevice("emu", device.gpu)))
     ratios = np.nan_to_num(np.abs(actual - emulated) / TOLERANCE, nan=np.inf, posinf=np.inf)
@@ -136,7 +136,7 @@ def compare(device: Device, form: Form, binary: Binary) -> Finding:
     return Finding.of_ratio(form.name, float(ratios.max()), SEED, where)
 
 
-def run(device: Device, form: Form, binary: Binary) -> NDArray[np.float64]:
+def run(device: Device, form: InstructionProbe, binary: Binary) -> NDArray[np.float64]:
     inputs = _inputs(form.inputs)
     out = np.empty(form.words * form.threads * form.blocks, np.float32 if form.inputs else np.uint32)
     source, target, counter = (device.allocate(nbytes) for nbytes in (inputs.nbytes, out.nbytes, COUNTER_BYTES))

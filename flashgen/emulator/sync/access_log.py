@@ -10,10 +10,10 @@ import numpy as np
 from flashgen.emulator.dtypes import PRED, S64, Vector
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP, to_bits
-from flashgen.emulator.sync.history import History, Warps
+from flashgen.emulator.sync.history import EventHistory, Warps
 
 
-class Kind(NamedTuple):
+class AccessKind(NamedTuple):
     """Describes a kind of access. `waited_by` names what completes it, and `proxy` is set for the async proxy."""
 
     name: str
@@ -22,12 +22,12 @@ class Kind(NamedTuple):
     waited_by: str = ""
 
 
-READ = Kind("read", writes=False)
-WRITE = Kind("write", writes=True)
-COPY = Kind("cp.async", writes=True, waited_by="cp.async.wait_group")
-TMA_LOAD = Kind("TMA load", writes=True, proxy=True, waited_by="wait for that phase of its mbarrier")
-TMA_STORE = Kind("TMA store", writes=False, proxy=True, waited_by="cp.async.bulk.wait_group")
-WGMMA = Kind("wgmma", writes=False, proxy=True, waited_by="wgmma.wait_group")
+READ = AccessKind("read", writes=False)
+WRITE = AccessKind("write", writes=True)
+COPY = AccessKind("cp.async", writes=True, waited_by="cp.async.wait_group")
+TMA_LOAD = AccessKind("TMA load", writes=True, proxy=True, waited_by="wait for that phase of its mbarrier")
+TMA_STORE = AccessKind("TMA store", writes=False, proxy=True, waited_by="cp.async.bulk.wait_group")
+WGMMA = AccessKind("wgmma", writes=False, proxy=True, waited_by="wgmma.wait_group")
 
 
 class Shape:
@@ -47,19 +47,19 @@ def shape_of(offsets: bytes, width: int) -> Shape:
     return Shape(np.frombuffer(offsets, S64), width)
 
 
-def solid(nbytes: int) -> Shape:
+def contiguous_shape(nbytes: int) -> Shape:
     return shape_of(bytes(S64.itemsize), nbytes)
 
 
 @dataclass(slots=True)
-class Record:
+class AccessRecord:
     """Describes one instruction's access. `events` has one event for each of `warps`, or a single one for all.
 
     `threads` has the thread that touches each piece of the shape, numbered across the cluster. It is None for a wgmma,
     all of whose warps touch everything. In a `collective` access, a piece belongs to the thread's whole warp.
     """
 
-    kind: Kind
+    kind: AccessKind
     start: int
     shape: Shape
     warps: Warps
@@ -75,17 +75,17 @@ class Record:
 
 
 # A record's start, end and events come first, because they rule out nearly every pair.
-_Entries = dict[Hashable, tuple[int, int, int, Record]]
+_Entries = dict[Hashable, tuple[int, int, int, AccessRecord]]
 
 
-class Ledger:
-    def __init__(self, history: History, warps_per_block: int) -> None:
+class AccessLog:
+    def __init__(self, history: EventHistory, warps_per_block: int) -> None:
         self._history = history
         self._warps_per_block = warps_per_block
         self._reads: _Entries = {}
         self._writes: _Entries = {}
 
-    def enter(self, record: Record) -> None:
+    def enter(self, record: AccessRecord) -> None:
         """Checks an access and logs it. It replaces the last identical access, which is ordered before it."""
         kind, start = record.kind, record.start
         end, known = start + record.shape.size, self._history.common(record.warps)
@@ -98,14 +98,14 @@ class Ledger:
         key = (kind, start, record.shape, record.warps, record.threads is None or record.threads.tobytes())
         (self._writes if kind.writes else self._reads)[key] = (start, end, sum(record.events), record)
 
-    def unfinished(self, known: int) -> Record | None:
+    def unfinished(self, known: int) -> AccessRecord | None:
         """Returns an async-proxy access whose completion is not among these events, if there is one."""
         for _, _, events, record in (*self._writes.values(), *self._reads.values()):
             if record.kind.proxy and not known & events:
                 return record
         return None
 
-    def _compare(self, earlier: Record, later: Record) -> None:
+    def _compare(self, earlier: AccessRecord, later: AccessRecord) -> None:
         """Compares, thread by thread, two accesses that share a byte and are not ordered as wholes."""
         history, shift = self._history, _needs_fence(earlier, later)
         gaps = (earlier.start + earlier.shape.offsets)[:, None] - (later.start + later.shape.offsets)
@@ -128,7 +128,7 @@ class Ledger:
             if not known & event << shift:
                 raise self._report(earlier, later, first, second, unfenced=bool(known & event))
 
-    def _report(self, earlier: Record, later: Record, first: int, second: int, *, unfenced: bool) -> Hazard:
+    def _report(self, earlier: AccessRecord, later: AccessRecord, first: int, second: int, *, unfenced: bool) -> Hazard:
         who = self._name(later, second)
         if later.kind.waited_by:
             who = f"a {later.kind.name} of {who}"
@@ -144,11 +144,11 @@ class Ledger:
         barrier = "__syncwarp()" if first // WARP == second // WARP else "barrier"
         return Hazard("race", f"{does} {other} {did} at line {earlier.line}, with no {barrier} between")
 
-    def _name(self, record: Record, thread: int) -> str:
+    def _name(self, record: AccessRecord, thread: int) -> str:
         rank, thread = divmod(thread, self._warps_per_block * WARP)
         name = f"warp {thread // WARP}" if record.collective else f"thread {thread}"
         return name if len(self._history.past) == self._warps_per_block else f"{name} of rank {rank}"
 
 
-def _needs_fence(earlier: Record, later: Record) -> bool:
+def _needs_fence(earlier: AccessRecord, later: AccessRecord) -> bool:
     return later.kind.proxy and earlier.kind.writes and not earlier.kind.proxy

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flashgen.errors import ArgumentError
-from flashgen.models.families import Family
+from flashgen.models.families import ModelFamily
 from flashgen.problem import MAX_SIZE
 
 MAX_LAYERS = 4096
@@ -29,16 +29,18 @@ _NULL_IS_OFF = {"sliding_window", "attn_logit_softcapping", "attention_chunk_siz
 
 
 @dataclass(frozen=True)
-class Block:
-    """Holds one section. `name` is its key in the file, or empty for the top level. `notes` collects the assumptions.
+class ConfigSection:
+    """Holds one section.
+
+    `name` is its key in the file, or empty for the top level. `notes` collects the assumptions.
     """
 
     name: str
     values: Mapping[str, Any]
-    family: Family
+    family: ModelFamily
     notes: list[str]
 
-    def having(self, values: Mapping[str, Any]) -> "Block":
+    def having(self, values: Mapping[str, Any]) -> "ConfigSection":
         return replace(self, values={**self.values, **values})
 
     def note(self, text: str) -> None:

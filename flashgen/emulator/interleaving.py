@@ -7,12 +7,12 @@ import numpy as np
 from flashgen.emulator.dtypes import Vector
 from flashgen.emulator.lanes import to_bits
 
-_PATIENCE = 256
+_MAX_IDLE_ROUNDS = 256
 _RESHUFFLES = 1 / 16  # the chance at each basic block
 _OVERTAKES = 3 / 4
 
 
-class Turns:
+class Interleaving:
     """Decides which threads may run.
 
     Threads fall `asleep` before each poll, and wake together once nothing else can run. Those that are `held` run only
@@ -26,9 +26,9 @@ class Turns:
         self._seen: set[int] = set()
         self._idle_rounds = 0
 
-    def observe(self, sight: Hashable) -> None:
+    def observe(self, observation: Hashable) -> None:
         """Records a poll's addresses and values. Anything new may be what some thread is waiting for."""
-        if (key := hash(sight)) not in self._seen:
+        if (key := hash(observation)) not in self._seen:
             self._seen.add(key)
             self._idle_rounds = 0
 
@@ -41,7 +41,7 @@ class Turns:
             else:
                 self.held = 0
             return True
-        if not self.asleep or self._idle_rounds >= _PATIENCE:
+        if not self.asleep or self._idle_rounds >= _MAX_IDLE_ROUNDS:
             self._idle_rounds = 0
             return False
         self.asleep = 0
@@ -53,7 +53,7 @@ class Turns:
         if self._random and self._random.random() < _RESHUFFLES:
             self.held = to_bits(self._random.integers(2, size=groups.size, dtype=bool)[groups])
 
-    def hurries(self) -> bool:
+    def completes_early(self) -> bool:
         """Returns whether writes that may complete late do so at once this time."""
         return self._random is not None and self._random.random() < 1 / 2
 

@@ -5,6 +5,7 @@ and docs/checking.md derives it.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
+from flashgen.spec.expr import BIAS, FP32_ULP, KV_IDX, Q_POS, SCORE, Approximation, evaluate
+from flashgen.spec.score_mods import score_mod_for
 
 Floats = NDArray[np.float64]
 
@@ -26,25 +29,28 @@ NUMPY_TYPES: dict[str, Any] = {
 # The largest relative rounding error, and below the smallest normal number the largest absolute one.
 UNIT = {"fp16": 2.0**-11, "bf16": 2.0**-8, "tf32": 2.0**-11, "fp32": 2.0**-24, "fp8": 2.0**-4}
 TINY = dict.fromkeys(UNIT, 2.0**-126) | {"fp16": 2.0**-25, "fp8": 2.0**-10 / 2**8}  # FP8 weights are scaled by 2^8
-FP32_ULP = 2.0**-23
 FP8_SUM_ULP = 2.0**-13
 LARGEST_EXPONENT = 60.0  # an error of e^60 already lets any result pass that is finite
 
 
-class _Adder(NamedTuple):
-    """A tensor core cuts `depth` products and the running sum to `term_ulp` of the largest, and then the new sum."""
+class _MmaAccumulator(NamedTuple):
+    """How a tensor core accumulates.
 
-    depth: int  # the least that any GPU has, since each step loses
+    In each step it truncates `depth` products and the running sum to `term_ulp` of the largest of them. It then
+    truncates the new sum to `sum_ulp`.
+    """
+
+    depth: int  # the least that any GPU has, since more steps lose more
     span: int  # the channels that one instruction may take in any order
     term_ulp: float
     sum_ulp: float
 
 
-_ADDERS = {
-    "fp16": _Adder(8, 16, FP32_ULP / 2, FP32_ULP),
-    "bf16": _Adder(8, 16, FP32_ULP / 2, FP32_ULP),
-    "tf32": _Adder(4, 16, FP32_ULP / 2, FP32_ULP),
-    "fp8": _Adder(16, 32, FP8_SUM_ULP, FP8_SUM_ULP),
+_ACCUMULATORS = {
+    "fp16": _MmaAccumulator(8, 16, FP32_ULP / 2, FP32_ULP),
+    "bf16": _MmaAccumulator(8, 16, FP32_ULP / 2, FP32_ULP),
+    "tf32": _MmaAccumulator(4, 16, FP32_ULP / 2, FP32_ULP),
+    "fp8": _MmaAccumulator(16, 32, FP8_SUM_ULP, FP8_SUM_ULP),
 }
 
 
@@ -53,7 +59,7 @@ def largest(dtype: Any) -> float:
 
 
 def rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """The nearest values that the precision holds, in the type that stores them."""
+    """Returns the nearest values that the precision holds, in the type that stores them."""
     limit = largest(NUMPY_TYPES[dtype])
     stored: NDArray[Any] = np.ascontiguousarray(np.clip(values, -limit, limit), np.float32).astype(NUMPY_TYPES[dtype])
     if dtype == "tf32":
@@ -62,15 +68,15 @@ def rounded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 class Arithmetic(NamedTuple):
-    """Where a kernel rounds."""
+    """The precisions in which a kernel computes."""
 
-    dtype: str  # of the factors of both matrix products
+    dtype: str  # of the operands of both GEMMs
     out_dtype: str
-    flush: int  # FP8: the keys whose P·V is summed coarsely, before it is added to true fp32
+    flush: int  # in FP8, how many keys' P·V is summed in 14 bits before it is added to an fp32 accumulator
 
     @classmethod
     def of(cls, dtype: str, variant: Variant | None = None, fp8_out: str = "bf16") -> "Arithmetic":
-        """That of this variant, or with none that of any kernel for these inputs."""
+        """Returns this variant's precisions. Without a variant, they are the coarsest that any kernel may use."""
         if variant and variant.spec.backward and variant.family == "simt":
             return cls("fp32", "fp32" if dtype == "tf32" else dtype, 0)
         if dtype != "fp8":
@@ -86,10 +92,11 @@ class Head(NamedTuple):
     q: NDArray[Any]  # (rows, head_dim)
     k: NDArray[Any]  # (keys, head_dim)
     v: NDArray[Any]  # (keys, value_dim)
-    rows: NDArray[Any]  # the index of each in the sequence
+    rows: NDArray[Any]  # each query's index in the sequence
     seqlen_q: int
     scale: float  # times any descales of Q and K
     mask: NDArray[Any] | None = None  # bytes or a bias, which broadcast to (rows, keys)
+    arrays: Mapping[str, float] = {}  # this head's element of each array that a score modifier loads from
     slope: float = 0.0
     sink: float = -math.inf
     value_scale: float = 1.0
@@ -97,10 +104,11 @@ class Head(NamedTuple):
 
 
 class Logits(NamedTuple):
-    values: Floats  # -inf where hidden; the sink is the last column
-    slip: Floats  # a bound on each one's error in fp32
-    tanh: Floats  # under a cap, each score's, with no sink
-    tanh_slip: Floats
+    """What softmax takes, as (rows, keys + 1). The last column is the sink."""
+
+    values: Floats  # -inf where the key is hidden
+    error: Floats  # the most by which a kernel's fp32 value can differ
+    derivative: Approximation | None  # of the keys' logits by their scaled scores; None if that is 1
 
 
 class Expected(NamedTuple):
@@ -112,7 +120,7 @@ class Expected(NamedTuple):
     lse_tolerance: Floats
 
     def error_ratios(self, out: NDArray[Any], lse: NDArray[Any]) -> Floats:
-        """Each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
+        """Returns each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
         ratios = error_ratio(out, self.out, self.out_tolerance).max(axis=-1)
         return np.asarray(np.maximum(ratios, error_ratio(lse, self.lse, self.lse_tolerance)))
 
@@ -125,7 +133,7 @@ def error_ratio(actual: NDArray[Any], exact: Floats, tolerance: Floats) -> Float
 
 
 def diagonal(problem: Problem, seqlen_q: int, seqlen_k: int) -> int:
-    """Query i of a sequence with these lengths stands at key i + diagonal."""
+    """Returns the causal offset: query i of a sequence with these lengths lines up with key i + diagonal."""
     return 0 if problem.causal == "top_left" else seqlen_k - seqlen_q
 
 
@@ -134,97 +142,103 @@ def hides(mask: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
-    """The problem gives the causal mask, the window and the cap. The head gives the lengths."""
-    logits, slip, *_ = logits_of(problem, head, arithmetic.dtype)
+    """Returns O and the LSE with their tolerances. The problem gives the features, and the head gives the lengths."""
+    logits, logit_error, _ = logits_of(problem, head, arithmetic.dtype)
     visible = logits[:, :-1] > -np.inf
     v = np.concatenate([head.value_scale * head.v.astype(np.float64), np.zeros((1, head.v.shape[1]))])
-    top, log_total = log_sum(logits)
-    below = logits - top
-    p = np.exp(below - log_total)
+    row_max, log_row_sum = max_and_log_sum(logits)
+    shifted = logits - row_max
+    p = np.exp(shifted - log_row_sum)
     out = p @ v
-    counts = (logits > -np.inf).any(axis=1)
-    lse = np.where(counts, (top + log_total)[:, 0], -np.inf)
+    has_logit = (logits > -np.inf).any(axis=1)
+    lse = np.where(has_logit, (row_max + log_row_sum)[:, 0], -np.inf)
 
-    # Each logit is shifted by the maximum and exponentiated, which leaves an error `slip` in its exponent.
-    slip += FP32_ULP * (4 - np.where(below > -np.inf, below, 0))
-    least, most = (np.add(*log_sum(below + sign * slip)) for sign in (-1, 1))
-    moved = np.exp(np.minimum(below + slip - least, LARGEST_EXPONENT)) * -np.expm1(-slip)
-    from_scores = moved @ np.abs(v) + moved.sum(axis=1, keepdims=True) * np.abs(out)
+    # Subtracting the maximum and taking the exponential add to each logit's error.
+    exponent_error = logit_error + FP32_ULP * (4 - np.where(shifted > -np.inf, shifted, 0))
+    least_log_sum, most_log_sum = (np.add(*max_and_log_sum(shifted + sign * exponent_error)) for sign in (-1, 1))
+    most_p = np.exp(np.minimum(shifted + exponent_error - least_log_sum, LARGEST_EXPONENT))
+    p_error = most_p * -np.expm1(-exponent_error)
+    from_scores = p_error @ np.abs(v) + p_error.sum(axis=1, keepdims=True) * np.abs(out)
 
     keys = visible.sum(axis=1, keepdims=True)
-    drift = sum_error(keys, arithmetic.dtype)
-    relative = UNIT[arithmetic.dtype] + np.zeros_like(p)
+    summing = sum_error(keys, arithmetic.dtype)
+    p_rounding = UNIT[arithmetic.dtype] + np.zeros_like(p)
     if arithmetic.dtype == "fp8":
         # The largest weight is a power of two, and no weight near it rounds by more than its distance from it.
-        distance = np.minimum(slip + np.where(p > 0, slip, 0).max(axis=1, keepdims=True) - below, 1)
-        relative = np.minimum(relative, np.expm1(distance))
-        relative += FP8_SUM_ULP * arithmetic.flush * (1 + 2 / _ADDERS["fp8"].depth)
-    from_rounding = (p * (relative + UNIT[arithmetic.out_dtype] + drift)) @ np.abs(v)
+        max_error = np.where(p > 0, exponent_error, 0).max(axis=1, keepdims=True)
+        p_rounding = np.minimum(p_rounding, np.expm1(np.minimum(exponent_error + max_error - shifted, 1)))
+        p_rounding += FP8_SUM_ULP * arithmetic.flush * (1 + 2 / _ACCUMULATORS["fp8"].depth)
+    from_rounding = (p * (p_rounding + UNIT[arithmetic.out_dtype] + summing)) @ np.abs(v)
 
-    from_underflow = TINY[arithmetic.dtype] * (visible @ np.abs(v[:-1])) / np.exp(log_total)
+    from_underflow = TINY[arithmetic.dtype] * (visible @ np.abs(v[:-1])) / np.exp(log_row_sum)
     out_tolerance = from_scores + from_rounding + from_underflow + TINY[arithmetic.out_dtype]
-    lse_tolerance = most - log_total + drift + 4 * FP32_ULP * (np.abs(top) + log_total + 2)
-    return Expected(out, out_tolerance * (keys > 0), lse, lse_tolerance[:, 0] * counts)
+    lse_tolerance = most_log_sum - log_row_sum + summing + 4 * FP32_ULP * (np.abs(row_max) + log_row_sum + 2)
+    return Expected(out, out_tolerance * (keys > 0), lse, lse_tolerance[:, 0] * has_logit)
 
 
 def sum_error(terms: NDArray[Any], dtype: str) -> Floats:
-    """Relative to the terms' magnitudes. Sums round at random, and tensor cores also lose up to an ulp at each step."""
+    """Returns the error of an fp32 sum, relative to the sum of its terms' magnitudes.
+
+    Roundings are independent, but tensor cores truncate, and so also lose up to an ulp in each step.
+    """
     return np.asarray(FP32_ULP * (4 + 2 * np.sqrt(terms) + (0 if dtype == "fp32" else terms / 8)))
 
 
 def dot_error(channels: int) -> float:
-    """The same for a dot product and its scaling, without tensor cores."""
+    """Returns the same relative error for a dot product and its scaling, without tensor cores."""
     return FP32_ULP * (2 + 1.5 * math.sqrt(channels))
 
 
-def log_sum(exponents: Floats) -> tuple[Floats, Floats]:
-    """Each row's maximum, and the log of its sum of exponentials relative to that. Both are 0 for a row of -inf."""
-    top = exponents.max(axis=1, keepdims=True)
-    top[top == -np.inf] = 0
-    return top, np.log(np.maximum(np.exp(exponents - top).sum(axis=1, keepdims=True), 1))
+def max_and_log_sum(exponents: Floats) -> tuple[Floats, Floats]:
+    """Returns each row's maximum, and log Σ exp(x - maximum). Both are 0 for a row of -inf."""
+    row_max = exponents.max(axis=1, keepdims=True)
+    row_max[row_max == -np.inf] = 0
+    return row_max, np.log(np.maximum(np.exp(exponents - row_max).sum(axis=1, keepdims=True), 1))
 
 
 def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
+    """Returns the scores after scaling, the score modifiers and the masks, for Q and K of this precision."""
     q, k = head.q.astype(np.float64), head.k.astype(np.float64)
-    logits, slip = head.scale * (q @ k.T), abs(head.scale) * product_error(q, k, dtype)
-    tanh = tanh_slip = np.empty(0)
-    if cap := problem.softcap:
-        steepest = 1 - np.tanh(np.maximum(np.abs(logits) - slip, 0) / cap) ** 2
-        logits = cap * np.tanh(logits / cap)
-        slip = steepest * slip + 4 * FP32_ULP * np.abs(logits)
-        tanh, tanh_slip = logits / cap, slip / cap
-
-    keys, seqlen_k = (np.arange(len(k)), len(k)) if head.keys is None else (head.keys, problem.seqlen_k)
-    ahead = keys - (head.rows + diagonal(problem, head.seqlen_q, seqlen_k))[:, None]
+    kv_idx, seqlen_k = (np.arange(len(k)), len(k)) if head.keys is None else (head.keys, problem.seqlen_k)
+    q_pos = (head.rows + diagonal(problem, head.seqlen_q, seqlen_k))[:, None]
     left, right = problem.reach
-    hidden = (ahead < -left) | (ahead > right)
-    terms = [-head.slope * np.abs(ahead)] if problem.alibi else []
+    hidden = (kv_idx - q_pos < -left) | (kv_idx - q_pos > right)
     if head.mask is not None:
         hidden |= hides(head.mask)
-        if problem.mask == "bias":
-            terms.append(np.where(hidden, 0, head.mask.astype(np.float64)))
-    for term in terms:
-        slip += 2 * FP32_ULP * (np.abs(logits) + np.abs(term))
-        logits = logits + term
-    if problem.kvcache:  # splits are weighed by their LSEs, which are rounded
-        slip += 2 * FP32_ULP * (np.abs(logits) + math.log1p(len(k)))
+
+    score_mod = score_mod_for(problem.spec)
+    leaves = {
+        SCORE.name: Approximation(head.scale * (q @ k.T), abs(head.scale) * product_error(q, k, dtype)),
+        Q_POS.name: Approximation(q_pos),
+        KV_IDX.name: Approximation(kv_idx),
+        **{name: Approximation(getattr(problem, name)) for name in score_mod.scalars},
+        **{name: Approximation(head.arrays.get(name, head.slope)) for name in score_mod.arrays},
+    }
+    if problem.mask == "bias":
+        leaves[BIAS.name] = Approximation(0.0 if head.mask is None else np.where(hidden, 0, head.mask.astype(float)))
+    (logits, error), derivative = evaluate(score_mod.expr, score_mod.derivative, leaves=leaves)
+    if problem.kvcache:  # split-KV weighs the splits by their LSEs, which are rounded
+        error = error + 2 * FP32_ULP * (np.abs(logits) + math.log1p(len(k)))
 
     sink = np.full((len(q), 1), head.sink)
-    sink_slip = 2 * FP32_ULP * np.abs(np.where(sink > -np.inf, sink, 0))
-    logits, slip = np.where(hidden, -np.inf, logits), np.where(hidden, 0, slip)
-    return Logits(np.hstack([logits, sink]), np.hstack([slip, sink_slip]), tanh, tanh_slip)
+    sink_error = 2 * FP32_ULP * np.abs(np.where(sink > -np.inf, sink, 0))
+    return Logits(
+        np.hstack([np.where(hidden, -np.inf, logits), sink]),
+        np.hstack([np.where(hidden, 0, error), sink_error]),
+        derivative if score_mod.has_derivative else None,
+    )
 
 
 def product_error(q: Floats, k: Floats, dtype: str) -> Floats:
-    """In Q·K and its scaling. Roundings cancel in part, but truncations of terms of one sign add up."""
+    """Returns the error in Q·K and its scaling. Roundings partly cancel, but truncations of one sign add up."""
     error = dot_error(q.shape[1]) * (np.abs(q) @ np.abs(k).T)
-    if adder := _ADDERS.get(dtype):
+    if accumulator := _ACCUMULATORS.get(dtype):
         partial = np.zeros_like(error)
-        for at in range(0, q.shape[1], adder.span):
-            a, b = q[:, at : at + adder.span], k[:, at : at + adder.span].T
+        for at in range(0, q.shape[1], accumulator.span):
+            a, b = q[:, at : at + accumulator.span], k[:, at : at + accumulator.span].T
             of_one_sign = (a.shape[1] + np.abs(np.sign(a) @ np.sign(b))) / 2
-            steps = math.ceil(a.shape[1] / adder.depth)
-            loss = (of_one_sign + steps) * adder.term_ulp + steps * adder.sum_ulp
+            steps = math.ceil(a.shape[1] / accumulator.depth)
+            loss = (of_one_sign + steps) * accumulator.term_ulp + steps * accumulator.sum_ulp
             error += loss * (np.abs(partial) + np.abs(a) @ np.abs(b))
             partial += a @ b
     return np.asarray(error)

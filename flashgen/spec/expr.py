@@ -274,8 +274,8 @@ def evaluate(*roots: Expr, leaves: Mapping[str, Approximation]) -> list[Approxim
         function = getattr(np, op.ufunc)
         value = function(*(arg.value for arg in args))
         ends = [(x - error, x + error) if np.any(error) else (x,) for x, error in args]
-        moved = functools.reduce(np.maximum, (np.abs(function(*at) - value) for at in itertools.product(*ends)))
-        known[node] = Approximation(value, moved + op.ulps * FP32_ULP * (np.abs(value) + moved))
+        inherited = functools.reduce(np.maximum, (np.abs(function(*at) - value) for at in itertools.product(*ends)))
+        known[node] = Approximation(value, inherited + op.ulps * FP32_ULP * (np.abs(value) + inherited))
     return [known[root] for root in roots]
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.checking.reference import (
-    FP32_ULP,
     LARGEST_EXPONENT,
     TINY,
     UNIT,
@@ -20,48 +19,51 @@ from flashgen.checking.reference import (
     Logits,
     dot_error,
     error_ratio,
-    log_sum,
     logits_of,
+    max_and_log_sum,
     product_error,
     sum_error,
 )
 from flashgen.problem import Problem
+from flashgen.spec.expr import FP32_ULP
 
-HUGE_LSE = (2.0**11, 2.0**12)  # a kernel's exact form begins somewhere between these
+HUGE_LSE = (2.0**11, 2.0**12)  # a kernel starts to treat an LSE as huge somewhere between these
 ABSORBING_BIAS = 2.0**100  # adding a score to it changes nothing, in fp32 or in float64
 
 
 class Rows(NamedTuple):
-    """What the backward pass knows of each query of a Head, and how wrong that can be. Most are (rows, 1)."""
+    """The backward pass's inputs for each query of a Head, and their errors. All but `dout` are (rows, 1)."""
 
     dout: Floats
-    top: Floats  # the LSE is top + log_total, which even float64 cannot hold as one number
-    log_total: Floats
+    row_max: Floats  # the LSE is row_max + log_row_sum, which even float64 cannot hold as one number
+    log_row_sum: Floats
     lse_error: Floats
     delta: Floats
     delta_error: Floats
 
 
 class Bounded(NamedTuple):
+    """Some rows of an exact gradient, and the error allowed in each element."""
+
     exact: Floats
     tolerance: Floats
 
     def error_ratios(self, actual: NDArray[Any]) -> Floats:
-        """Each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
+        """Returns each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
         return np.asarray(error_ratio(actual, self.exact, self.tolerance).max(axis=-1))
 
 
 class Sum(NamedTuple):
-    """Some of a gradient's terms, added up."""
+    """A partial sum of a gradient's terms."""
 
     exact: Floats
     error: Floats  # in the terms themselves
-    size: Floats  # the sum of their magnitudes
-    terms: Floats
+    magnitude: Floats  # the sum of their absolute values
+    terms: Floats  # how many there are
 
 
 class Shares(NamedTuple):
-    """What some queries of one head, and some of its keys, add to each gradient. The scale is still to come."""
+    """What some queries of one head, and some of its keys, add to each gradient, before the softmax scale."""
 
     dq: Sum
     dk: Sum
@@ -70,104 +72,106 @@ class Shares(NamedTuple):
 
 
 def attend(problem: Problem, head: Head) -> tuple[Floats, Floats]:
-    """The exact O and LSE."""
-    out, top, log_total = _forward(problem, head)
-    return out, (top + log_total)[:, 0]
+    """Returns the exact O and LSE."""
+    out, row_max, log_row_sum = _forward(problem, head)
+    return out, (row_max + log_row_sum)[:, 0]
 
 
 def _forward(problem: Problem, head: Head) -> tuple[Floats, Floats, Floats]:
     logits = logits_of(problem, head, "fp32").values
-    top, log_total = log_sum(logits)
-    out = np.exp(logits[:, :-1] - top - log_total) @ head.v.astype(np.float64)
-    return out, np.where((logits > -np.inf).any(axis=1, keepdims=True), top, -np.inf), log_total
+    row_max, log_row_sum = max_and_log_sum(logits)
+    out = np.exp(logits[:, :-1] - row_max - log_row_sum) @ head.v.astype(np.float64)
+    return out, np.where((logits > -np.inf).any(axis=1, keepdims=True), row_max, -np.inf), log_row_sum
 
 
 def row_sums(dout: Floats, out: NDArray[Any], dlse: Floats | float = 0) -> tuple[Floats, Floats]:
-    """Delta as this O gives it, and the error of working it out in fp32."""
+    """Returns delta = rowsum(dO O) - dLSE for this O, and the error of computing it in fp32."""
     products = dout * out.astype(np.float64)
-    size = np.abs(products).sum(axis=-1, keepdims=True) + np.abs(dlse)
-    return products.sum(axis=-1, keepdims=True) - dlse, dot_error(dout.shape[-1]) * size
+    magnitude = np.abs(products).sum(axis=-1, keepdims=True) + np.abs(dlse)
+    return products.sum(axis=-1, keepdims=True) - dlse, dot_error(dout.shape[-1]) * magnitude
 
 
 def exact_rows(
     problem: Problem, head: Head, dout: NDArray[Any], out: NDArray[Any], lse: NDArray[Any], dlse: NDArray[Any]
 ) -> Rows:
-    """The true values. Their errors are those of the O and the LSE that the kernel is given."""
-    exact, top, log_total = _forward(problem, head)
+    """Returns the exact LSE and delta. Their errors are those of the `out` and `lse` that the kernel is given."""
+    exact, row_max, log_row_sum = _forward(problem, head)
     dout, dlse = dout.astype(np.float64), dlse.astype(np.float64)[:, None]
     (delta, _), (given, rounding) = row_sums(dout, exact, dlse), row_sums(dout, out, dlse)
-    lse_error = np.abs(finite(lse[:, None]) - finite(top) - log_total)
-    return Rows(dout, finite(top), log_total, lse_error, delta, np.abs(given - delta) + rounding)
+    lse_error = np.abs(finite(lse[:, None]) - finite(row_max) - log_row_sum)
+    return Rows(dout, finite(row_max), log_row_sum, lse_error, delta, np.abs(given - delta) + rounding)
 
 
 def finite(values: NDArray[Any]) -> Floats:
-    """With 0 for -inf."""
+    """Returns the values in float64, with 0 in place of -inf."""
     return np.where(values > -np.inf, values.astype(np.float64), 0)
 
 
 def shares(problem: Problem, head: Head, rows: Rows, arithmetic: Arithmetic) -> Shares:
+    """Returns what this head's queries and keys add to each gradient."""
     dtype = arithmetic.dtype
     q, k, v = (x.astype(np.float64) for x in (head.q, head.k, head.v))
     logits = logits_of(problem, head, dtype)
-    counts = logits.values > -np.inf
-    p, p_error = _weights(problem, logits, rows)
+    visible = logits.values > -np.inf
+    p, p_error = _probabilities(problem, logits, rows)
 
-    # The sink is the last column: a key whose value is 0, and which no cap bends.
+    # The sink is the last column: a key whose value is 0, and whose logit no score modifier changes.
     def with_sink(scores: Floats, value: float) -> Floats:
-        return np.pad(scores, ((0, 0), (0, 1)), constant_values=value)
+        return np.pad(np.broadcast_to(scores, (len(q), len(k))), ((0, 0), (0, 1)), constant_values=value)
 
-    gap = with_sink(rows.dout @ v.T, 0) - rows.delta
-    gap_error = with_sink(product_error(rows.dout, v, dtype), 0) + rows.delta_error
-    ds, ds_error = _times(p, p_error, gap, gap_error + FP32_ULP * np.abs(gap))
-    if problem.softcap:
-        bent, slip = with_sink(logits.tanh, 0), with_sink(logits.tanh_slip, 0)
-        ds, ds_error = _times(ds, ds_error, 1 - bent**2, slip * (2 * np.abs(bent) + slip) + FP32_ULP)
+    dp_minus_delta = with_sink(rows.dout @ v.T, 0) - rows.delta
+    dp_error = with_sink(product_error(rows.dout, v, dtype), 0) + rows.delta_error
+    ds, ds_error = _multiply(p, p_error, dp_minus_delta, dp_error + FP32_ULP * np.abs(dp_minus_delta))
+    if logits.derivative is not None:
+        derivative, derivative_error = logits.derivative
+        ds, ds_error = _multiply(ds, ds_error, with_sink(derivative, 1), with_sink(derivative_error, 0))
 
-    def narrowed(values: Floats, error: Floats) -> Floats:
+    def as_operand(values: Floats, error: Floats) -> Floats:
         error = error + UNIT[dtype] * (np.abs(values) + error) + TINY[dtype]
-        return np.stack([values, error * counts, counts])[..., :-1]
+        return np.stack([values, error * visible, visible])[..., :-1]
 
-    scores = narrowed(ds, ds_error)
-    sink = np.stack([ds, ds_error * counts, counts])[..., -1:]
+    ds_operand = as_operand(ds, ds_error)
+    sink = np.stack([ds, ds_error * visible, visible])[..., -1:]
     return Shares(
-        _summed(scores, k),
-        _summed(scores.mT, q),
-        _summed(narrowed(p, p_error).mT, rows.dout),
-        _summed(sink.mT, np.ones((len(q), 1))),
+        _gemm(ds_operand, k),
+        _gemm(ds_operand.mT, q),
+        _gemm(as_operand(p, p_error).mT, rows.dout),
+        _gemm(sink.mT, np.ones((len(q), 1))),
     )
 
 
-def _weights(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats, Floats]:
-    """P, and the error of exp(logit - LSE) in fp32."""
-    below, lse = logits.values - rows.top, np.abs(rows.top + rows.log_total)
-    log_p = below - rows.log_total
-    slip = logits.slip + rows.lse_error + FP32_ULP * (4 - finite(log_p) + 2 * lse)
+def _probabilities(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats, Floats]:
+    """Returns P, and the error of exp(logit - LSE) in fp32."""
+    shifted, lse = logits.values - rows.row_max, np.abs(rows.row_max + rows.log_row_sum)
+    log_p = shifted - rows.log_row_sum
+    exponent_error = logits.error + rows.lse_error + FP32_ULP * (4 - finite(log_p) + 2 * lse)
     if problem.mask == "bias":  # rows with a huge LSE are divided by their own sum
-        slip = np.where((lse > ABSORBING_BIAS) & (below == 0), 4 * FP32_ULP, slip)
-        in_sum = np.add(*log_sum(log_p + slip)) + sum_error(np.isfinite(log_p).sum(axis=1, keepdims=True), "fp32")
-        slip += np.where(lse > HUGE_LSE[0], np.abs(in_sum), 0)
+        exponent_error = np.where((lse > ABSORBING_BIAS) & (shifted == 0), 4 * FP32_ULP, exponent_error)
+        terms = np.isfinite(log_p).sum(axis=1, keepdims=True)
+        row_sum_error = np.add(*max_and_log_sum(log_p + exponent_error)) + sum_error(terms, "fp32")
+        exponent_error += np.where(lse > HUGE_LSE[0], np.abs(row_sum_error), 0)
     p = np.exp(log_p)
-    most = np.exp(np.minimum(log_p + slip, np.where(lse > HUGE_LSE[1], 0, LARGEST_EXPONENT)))
-    return p, np.maximum(most - p, p * -np.expm1(-slip)) + TINY["fp32"]
+    most_p = np.exp(np.minimum(log_p + exponent_error, np.where(lse > HUGE_LSE[1], 0, LARGEST_EXPONENT)))
+    return p, np.maximum(most_p - p, p * -np.expm1(-exponent_error)) + TINY["fp32"]
 
 
-def _times(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> tuple[Floats, Floats]:
-    """A product in fp32, and its error."""
+def _multiply(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> tuple[Floats, Floats]:
+    """Returns a product, and its error in fp32."""
     error = a_error * (np.abs(b) + b_error) + np.abs(a) * b_error
     return a * b, error + FP32_ULP * (np.abs(a * b) + error)
 
 
-def _summed(factors: Floats, values: Floats) -> Sum:
-    """`factors` stacks the weights, their errors, and whether each counts."""
-    (weights, error, counts), size = factors, np.abs(values)
-    return Sum(weights @ values, error @ size, np.abs(weights) @ size, counts.sum(axis=1, keepdims=True))
+def _gemm(factors: Floats, values: Floats) -> Sum:
+    """Returns a GEMM's sums. `factors` stacks its left operand, that operand's errors, and which elements count."""
+    (weights, error, visible), magnitude = factors, np.abs(values)
+    return Sum(weights @ values, error @ magnitude, np.abs(weights) @ magnitude, visible.sum(axis=1, keepdims=True))
 
 
 def finished(name: str, sums: Sequence[Sum], scale: float, arithmetic: Arithmetic) -> Bounded:
-    """The gradient that these add up to, in any order. One with no term must be exactly 0."""
+    """Returns the gradient that these sums add up to, in any order. An element with no term must be exactly 0."""
     scale = scale if name in ("dq", "dk") else 1
     dtype, out_dtype, _ = Arithmetic.of("fp32") if name == "dsinks" else arithmetic
-    exact, error, size, terms = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
-    error = abs(scale) * (error + sum_error(terms, dtype) * (size + error) + terms * TINY["fp32"])
+    exact, error, magnitude, terms = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
+    error = abs(scale) * (error + sum_error(terms, dtype) * (magnitude + error) + terms * TINY["fp32"])
     error += UNIT[out_dtype] * (np.abs(scale * exact) + error) + TINY[out_dtype]
     return Bounded(scale * exact, error * (terms > 0))

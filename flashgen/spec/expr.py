@@ -106,8 +106,8 @@ OPS = {
     "sub": Op("{} - {}", "subtract", 0.5, lambda y, a, b: (ONE, constant(-1))),
     "mul": Op("{} * {}", "multiply", 0.5, lambda y, a, b: (b, a)),
     "neg": Op("-{}", "negative", 0, lambda y, x: (constant(-1),)),
-    "abs": Op("fabsf({})", "abs", 0, lambda y, x: (_apply("sign", x),)),
-    "sign": Op("(float)(({0} > 0.f) - ({0} < 0.f))", "sign", 0, lambda y, x: (ZERO,)),
+    "abs": Op("fabsf({})", "abs", 0, lambda y, x: (_apply("copysign", 1, x),)),
+    "copysign": Op("copysignf({}, {})", "copysign", 0, lambda y, one, x: (ZERO, ZERO)),  # only ever of a constant
     "tanh": Op("tanhf({})", "tanh", 2, lambda y, x: (1 - y * y,)),
     "exp": Op("expf({})", "exp", 2, lambda y, x: (y,)),
     # These two take indices, and `_apply` chooses them. A kernel converts an index in two steps.

@@ -77,7 +77,8 @@ def run_tests(run: Run, paths: list[Path]) -> Outcome:
         print("pytest is not installed, so no test ran.")
         return Outcome.TOOL_MISSING
     test_seconds = max(round(run.seconds_left / 2), 2)
-    options = ["-v", "-ra", "-m", "gpu", "-p", "no:cacheprovider", "-o", f"faulthandler_timeout={test_seconds - 1}"]
+    options = ["-v", "-ra", "-m", "gpu", "-p", "no:cacheprovider", "-p", f"{__package__}.pytest_plugin"]
+    options += ["-o", f"faulthandler_timeout={test_seconds - 1}"]
     if importlib.util.find_spec("pytest_timeout"):  # a signal would wait for the driver's call to return
         options += ["--timeout", str(test_seconds), "--timeout-method", "thread"]
     if importlib.util.find_spec("xdist"):

@@ -11,7 +11,6 @@ from flashgen.checking import Worker, verdicts
 from flashgen.devices import open_device
 from flashgen.hardware_run.layout import CACHE, FAMILIES
 from flashgen.hardware_run.problems import Problems
-from flashgen.kernels import FAMILIES as EVERY_FAMILY
 from flashgen.kernels import refusals
 from flashgen.kernels.space import SKIP_VARIABLE
 
@@ -36,8 +35,8 @@ class Run:
         self.problems = Problems(self.device.gpu, tiny)
         self.worker = Worker(self.device.name)  # one is all that a GPU in exclusive-process mode allows
         self.failures = [Failure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
-        refusals(self.problems.plain()[0].kind, self.device.gpu)  # raises if the variable names no family
-        self.skipped_by_hand = {name for name in EVERY_FAMILY if name in os.environ.get(SKIP_VARIABLE, "").lower()}
+        reasons = refusals(self.problems.plain()[0].kind, self.device.gpu)
+        self.skipped_by_hand = {family for family, reason in reasons.items() if reason and SKIP_VARIABLE in reason}
         os.environ["FLASHGEN_CACHE"] = str(folder / CACHE)
 
     def __enter__(self) -> Self:

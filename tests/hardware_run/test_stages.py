@@ -116,6 +116,14 @@ def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_p
     assert probe.probe(run) == Outcome.PASSED and not new_command().failures
 
 
+@on_standin(gpu="h100", gpus=1)
+def test_a_family_that_is_left_out_by_hand_takes_no_other_with_it(tmp_path):
+    os.environ["FLASHGEN_SKIP_FAMILIES"] = " WGMMA,"
+    run = Run(tmp_path, 0, tiny=True)
+    assert run.prepare_timing(backward=False).path.name == "cache-without-wgmma"
+    assert families(TINY.kind, run.device.gpu) == ["mma", "simt"]
+
+
 @pytest.mark.parametrize("handler", ["default_int_handler", "SIG_IGN"])
 def test_a_command_that_is_cut_short_gets_sigint_and_then_sigkill(handler, tmp_path):
     code = (
@@ -131,7 +139,7 @@ def test_a_command_that_is_cut_short_gets_sigint_and_then_sigkill(handler, tmp_p
 
 def run_test_files(folder, seconds, **files):
     for name, text in files.items():
-        (folder / f"test_{name}.py").write_text(f"import pytest, time\npytestmark = pytest.mark.gpu\n{text}\n")
+        (folder / f"test_{name}.py").write_text(f"import pytest, signal, time\npytestmark = pytest.mark.gpu\n{text}\n")
     run = SimpleNamespace(folder=folder, seconds_left=seconds)
     return checks.run_tests(run, [folder / f"test_{name}.py" for name in files])
 
@@ -158,7 +166,7 @@ def test_tests_that_are_cut_short_keep_their_tracebacks(tmp_path, capfd):
     text = """
 def test_wrong(): assert 6 * 7 == 41
 @pytest.mark.parametrize("n", range(20))
-def test_stuck(n): time.sleep(600)"""
+def test_stuck(n): signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)  # as in a call to the driver"""
     assert run_test_files(tmp_path, 40, slow=text) == Outcome.TIMED_OUT
     log = "".join(capfd.readouterr())
     assert "E   assert (6 * 7) == 41" in log and "in test_stuck" in log

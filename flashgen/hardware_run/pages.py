@@ -124,7 +124,7 @@ def page(speeds: Iterable[Speeds], plotted: set[str]) -> str:
         "# Measured speed",
         "`.ci/gpu-results` wrote this page from the archives of [`.ci/gpu`](benchmarking.md#cigpu). A ratio is "
         "flashgen's speed over\na peer's in the same run, so above 1 is faster. [Benchmarking](benchmarking.md#method) "
-        "has the method.",
+        "has the method. A peer marked \\* reads other memory than flashgen does, such as a contiguous copy of pages.",
     ]
     for one in speeds:
         versions = "; ".join(f"{name}: {one.versions[name]}" for name in VERSIONS if name in one.versions)
@@ -151,9 +151,12 @@ def _left_out(speeds: Speeds) -> list[str]:
 
 
 def _row(cell: Cell) -> list[str]:
+    def mark(name: str | None) -> str:
+        return " \\*" if name and cell.entries[name].reason else ""
+
     def milliseconds(name: str) -> str:
         entry = cell.entries.get(name)
-        return "-" if entry is None else f"{entry.time_ms:.4g}" if entry.time_ms else entry.status
+        return "-" if entry is None else f"{entry.time_ms:.4g}{mark(name)}" if entry.time_ms else entry.status
 
     others = dataclasses.replace(cell, entries={name: entry for name, entry in cell.entries.items() if name != CUDNN})
     rate = cell.rate(FLASHGEN)
@@ -164,7 +167,7 @@ def _row(cell: Cell) -> list[str]:
         f"{rate:.4g} {cell.unit}" if rate else "-",
         milliseconds(CUDNN),
         _ratio(cell.ratio_to(CUDNN)),
-        f"{_ratio(others.ratio)} ({others.best_peer})" if others.ratio else "-",
+        f"{_ratio(others.ratio)} ({others.best_peer}{mark(others.best_peer)})" if others.ratio else "-",
     ]
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-import venv
+from pathlib import Path
 
 import pytest
 
@@ -64,17 +64,16 @@ def test_the_readmes_python_runs_as_written(tmp_path):
 def test_the_readmes_first_commands_work_in_a_new_venv(tmp_path, monkeypatch):
     clone(tmp_path / "clone")
     monkeypatch.chdir(tmp_path / "clone")
-    venv.create(tmp_path / "venv", with_pip=True)
-    variables = machine(tmp_path, tmp_path / "venv/bin")
+    variables = machine(tmp_path, Path(sys.executable).resolve().parent)
     del variables["PYTHONPATH"]
     assert "attention_forward" in shell(Page("README.md").scripts()[0], variables)
     assert list(tmp_path.glob("cache/winners/*/*.estimated.json"))
-    assert list(tmp_path.glob("venv/lib/*/site-packages/flashgen/tuned/winners/*/*.json"))
+    assert list(tmp_path.glob("clone/.venv/lib/*/site-packages/flashgen/tuned/winners/*/*.json"))
 
 
 def test_ci_runs_the_readmes_test_command():
     _, testing = Page("README.md").scripts()
-    install, command = testing.splitlines()
+    *_, install, command = testing.strip().split(" && ")
     ci = (ROOT / ".ci/run").read_text()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert install == 'pip install ".[test]"' and '".[dev]"' in ci and "flashgen[test]" in extras["dev"]

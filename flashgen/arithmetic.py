@@ -1,7 +1,7 @@
-"""The words in which launches are planned.
+"""The operations with which launches are planned.
 
 On numbers they are ordinary Python. `flashgen export` runs the same code on symbols, and writes down what it does as C.
-A symbol has no truth value, so such code never branches on a size: it uses these words, and `&` and `|` for conditions.
+A symbol has no truth value, so such code never branches on a size: it uses these, and `&` and `|` for conditions.
 """
 
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ Number = TypeVar("Number", int, float)
 
 
 class Undecided(TypeError):
-    """A symbol was asked for its value. `program` knows how to do each of the words below with it."""
+    """A symbol was asked for its value. Its `program` implements each of the operations below for it."""
 
     def __init__(self, program: Any) -> None:
         super().__init__("this is known only when an exported kernel is called: use flashgen.arithmetic")
@@ -56,8 +56,7 @@ def select(condition: bool, chosen: Number, otherwise: Number) -> Number:
 
 
 def possibly(count: int) -> bool:
-    """Whether a count of blocks may be other than 0. In C, a launch of no blocks is skipped, and scratch of no bytes
-    is null."""
+    """Returns whether a count may be other than 0. In C, an empty launch is skipped, and empty scratch is null."""
     try:
         return bool(count)
     except Undecided:
@@ -65,7 +64,7 @@ def possibly(count: int) -> bool:
 
 
 def refuse(condition: bool, message: str, *values: object) -> None:
-    """For a call that is too large. The values go into the message's braces."""
+    """Refuses a call that is too large, if the condition holds. The values go into the message's braces."""
     try:
         if condition:
             raise ArgumentError(message.format(*values))
@@ -74,5 +73,5 @@ def refuse(condition: bool, message: str, *values: object) -> None:
 
 
 def named(name: str, value: Number) -> Number:
-    """The same value. C keeps it in a variable of this name."""
+    """Returns the same value. C keeps it in a variable of this name."""
     return value.named(name) if hasattr(value, "named") else value

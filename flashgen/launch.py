@@ -53,7 +53,7 @@ class Launch:
         refuse(self.blocks > MAX_BLOCKS, message, self.blocks, MAX_BLOCKS)
 
     def pack_scalars(self) -> bytes:
-        """The struct's bytes after its pointers, padded as C pads them."""
+        """Returns the struct's bytes after its pointers, padded as C pads them."""
         layout = "@" + "".join(scalar.code for scalar in self.scalars) + "0q"
         try:
             return struct.pack(layout, *(scalar.value for scalar in self.scalars))
@@ -61,7 +61,7 @@ class Launch:
             raise ArgumentError(f"a size or stride is too large for the kernel ({error}): split the call") from None
 
     def pack(self, *pointers: int) -> bytes:
-        """The whole struct, given one address for each buffer that has no map."""
+        """Returns the whole struct, given one address for each buffer that has no map."""
         return struct.pack(f"{len(self.buffers) - len(self.maps)}Q", *pointers) + self.pack_scalars()
 
 
@@ -73,7 +73,7 @@ class Schedule:
     scratch: Mapping[str, int]  # bytes, by buffer name
 
     def offsets(self) -> list[int]:
-        """Where each scratch buffer starts, and where the last one ends."""
+        """Returns where each scratch buffer starts, and where the last one ends."""
         offsets = [0]
         for nbytes in self.scratch.values():
             offsets.append(offsets[-1] + round_up(nbytes, SCRATCH_ALIGNMENT))
@@ -84,8 +84,8 @@ class Schedule:
         return self.offsets()[-1]
 
     def bind(self, bind_launch: Callable[[Launch], Callable[..., None]], names: Sequence[str]) -> Callable[..., None]:
-        """A function that queues the launches, given a stream, the aligned address of `scratch_bytes` of memory, and
-        the address of each buffer in `names`. Any other buffer is null."""
+        """Returns a function that queues the launches, given a stream, the aligned address of `scratch_bytes` of
+        memory, and the address of each buffer in `names`. Any other buffer is null."""
         offsets = self.offsets()[:-1]
         known = ["", *names, *self.scratch]
         steps = [

@@ -1,4 +1,4 @@
-"""Each contestant, ready to be timed on the shared buffers."""
+"""Prepares flashgen and each peer to be timed on the shared buffers."""
 
 import warnings
 import weakref
@@ -23,13 +23,6 @@ from flashgen.runtime.signature import describe, function_for
 Calls = Sequence[Sequence[int]]  # each has the addresses of `Compact.arrays`, which start with Q
 WARM_UP_CALLS = 3  # a peer compiles, tunes and plans in its first calls, and none of that can be captured
 _REASON_LENGTH = 300
-_ARGUMENTS = {
-    "o": "out",
-    "slopes": "alibi_slopes",
-    "q_offsets": "cu_seqlens_q",
-    "k_offsets": "cu_seqlens_k",
-    "table": "block_table",
-}
 # The peers of one problem share the contiguous copies of its pages, which are found by the pages' address.
 _copies: weakref.WeakKeyDictionary[Compact, dict[int, Any]] = weakref.WeakKeyDictionary()
 
@@ -50,7 +43,7 @@ def _form(array: Array) -> Form:
 
 
 def _by_name(compact: Compact, calls: Calls) -> list[dict[str, int]]:
-    """The small arrays of the first copy serve every call, because a peer builds its masks from them once."""
+    """Returns each call's addresses by name. All share the first's small arrays, which a peer reads only once."""
     named = [dict(zip(compact.arrays, addresses, strict=True)) for addresses in calls]
     return [call | {name: named[0][name] for name in compact.small} for call in named]
 
@@ -64,27 +57,27 @@ def flashgen_lane(
     allocate: Callable[[int], int],
     deterministic: bool,
 ) -> Lane:
-    """All that the public function would launch, with any copies, mask summary, tile counter and combining."""
+    """Times all that the public function would launch: any copies, mask summary, counter reset and split-KV combine."""
     problem, function, named = compact.problem, function_for(compact.problem), _by_name(compact, calls)
-    names = dict(zip("qkv", function.qkv, strict=True)) | _ARGUMENTS
-    names["lengths"] = "cache_seqlens" if problem.kvcache else "seqused_k"
-    given = [*"qkvo", *(("lse", "dout") if problem.backward else ()), *compact.small]
-    forms = {names.get(name, name): _form(compact.arrays[name]) for name in given}
-    if problem.sinks:
-        forms["sinks"] = Form.compact((problem.heads,), "float32")
+    inputs = {keyword: arg for keyword, arg in problem.spec.keywords.items() if not arg.written or arg.name == "out"}
+    inputs = {keyword: arg for keyword, arg in inputs.items() if arg.name in compact.arrays}
+    given, forms = [arg.name for arg in inputs.values()], {}
+    for keyword, arg in inputs.items():
+        shape, dtype = compact.arrays[arg.name]
+        forms[keyword] = _form(Array(shape[-len(arg.dims) :], dtype))
     signature = describe(function, forms, {"deterministic": True} if deterministic else {})
     plan = make_plan(signature._replace(problem=problem), choice, device, cache)
     scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
     arguments = [(scratch, *(call[name] for name in (*given, *plan.allocated)), *no_lse) for call in named]
     plan.run(0, *arguments[0])  # the driver loads a kernel at its first launch
-    outputs = {name: named[0][name] for name in plan.allocated or "o"}
+    outputs = {name: named[0][name] for name in plan.allocated or ["out"]}
     for name, address in outputs.items():
         device.fill(address, np.uint8(POISON), compact.arrays[name].nbytes)
     return Lane(device.stopwatch(plan.run, arguments), lambda: outputs)
 
 
 def start_pytorch(device: Device) -> int:
-    """The GPU's index, which is now PyTorch's current one."""
+    """Makes the GPU PyTorch's current one, and returns its index."""
     import torch
 
     if not torch.cuda.is_available():
@@ -96,7 +89,7 @@ def start_pytorch(device: Device) -> int:
 
 
 def _lend(array: Array, address: int, gpu: int) -> Any:
-    """The very memory that flashgen reads, as a tensor. FP8 goes as bytes, which every version's DLPack takes."""
+    """Returns a tensor over the memory that flashgen reads. FP8 goes as bytes, which every DLPack version takes."""
     import torch
 
     if array.dtype.name.startswith("float8"):
@@ -112,7 +105,7 @@ def _unpaged(compact: Compact, small: Mapping[str, Any], pages: Any) -> Any:
 
 
 def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, deterministic: bool) -> Lane:
-    """Raises Refusal, or KernelError if the peer may have harmed the process."""
+    """Times the peer. Raises Refusal if it declines, or KernelError if it may have harmed the process."""
     import torch
 
     gpu, problem, arrays, named = start_pytorch(device), compact.problem, compact.arrays, _by_name(compact, calls)
@@ -120,7 +113,7 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
     if deterministic != torch.are_deterministic_algorithms_enabled():  # the switch imports Inductor, which is slow
         torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # a peer would pay for filling each new tensor
-    given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", "o")
+    given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", ("out",))
     inputs = {call["q"]: [_lend(arrays[name], call[name], gpu) for name in given] for call in named}
     small = {name: _lend(arrays[name], named[0][name], gpu) for name in compact.small}
     first, stream = named[0]["q"], torch.cuda.Stream()
@@ -161,7 +154,7 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
                 raise KernelError(f"its {name} is {found} of {tensor.dtype}, and should be {shape} of {dtype}")
             contiguous[name] = tensor.contiguous()
         addresses = {name: int(tensor.data_ptr()) for name, tensor in contiguous.items()}
-        return {LATENT_O: addresses["o"]} if keys is Keys.LATENT else addresses
+        return {LATENT_O: addresses["out"]} if keys is Keys.LATENT else addresses
 
     try:
         stopwatch = device.stopwatch(launcher, calls, capture)
@@ -171,6 +164,6 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
 
 
 def _explanations(heard: list[warnings.WarningMessage]) -> list[str]:
-    """PyTorch's error says only that no backend is left. Its warnings say why, for those switched off too."""
+    """Returns the warnings that say why a backend declined, since PyTorch's error says only that none is left."""
     texts = (str(warning.message).partition("(Triggered internally")[0] for warning in heard)
     return [text for text in texts if "not used because" not in text and "runtime disabled" not in text]

@@ -9,7 +9,7 @@ from flashgen.checking.workload import Workload
 from flashgen.kernels import Variant
 
 ROWS = 8
-LATENT_O = "latent o"  # replaces "o" for a candidate whose V is the first columns of K
+LATENT_O = "latent out"  # replaces "out" for a candidate whose V is the first columns of K
 
 
 class Samples:
@@ -21,7 +21,7 @@ class Samples:
         self._rows = np.unique(np.linspace(first, problem.seqlen_q - 1, ROWS).astype(np.int64))
         # The first and last heads alone would not catch query heads that are mapped to KV heads round-robin.
         self._heads = {(0, 0), (problem.batch // 2, min(1, problem.heads - 1)), (problem.batch - 1, problem.heads - 1)}
-        self._exact = {} if problem.backward else {"o": self._expected("o")}
+        self._exact = {} if problem.backward else {"out": self._expected("out")}
 
     def error_ratio(self, outputs: Mapping[str, int], variant: Variant | None = None) -> float:
         """Returns the worst ratio of error to tolerance in the contiguous outputs at these addresses.

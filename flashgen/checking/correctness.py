@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.checking.backward.inputs import Given, expected_gradients, given_for
-from flashgen.checking.backward.layout import GradientLayout, Gradients
+from flashgen.checking.backward.layout import GradientLayout, GradientRows
 from flashgen.checking.cases import cases
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import Guarded, Layout
@@ -71,7 +71,7 @@ def run_case(device: Device, variant: Variant, binary: Binary, case: Case, input
 
 def run_backward_case(
     device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs, given: list[Given]
-) -> Gradients:
+) -> GradientRows:
     """Returns the kernel's gradients. One binary serves every split count, so the case chooses the count."""
     layout = GradientLayout(variant, case, inputs, given)
     _run(device, dataclasses.replace(variant, splits=case.backward.splits), binary, case, layout)
@@ -89,7 +89,7 @@ def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmet
     return max(errors, key=lambda error: error.ratio)
 
 
-def worst_gradient_error(inputs: Inputs, given: list[Given], found: Gradients, arithmetic: Arithmetic) -> WorstError:
+def worst_gradient_error(inputs: Inputs, given: list[Given], found: GradientRows, arithmetic: Arithmetic) -> WorstError:
     errors = []
     for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic):
         if len(ratios := expectation.error_ratios(found[name][batch][:, head])):

@@ -1,4 +1,4 @@
-"""The values of the gate's inputs. Uniform or plain normal ones hide most faults, so each recipe exposes some."""
+"""The inputs of the correctness check. Plain normal values hide most faults, so each recipe exposes some."""
 
 import math
 import zlib
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
 from flashgen.problem import Problem
+from flashgen.spec.features import DESCALES
 
 Recipe = Literal[
     "normal", "peaked", "outlier", "rising", "falling", "shifted", "far", "huge", "needle", "varied", "haystack",
@@ -21,7 +22,6 @@ SHIFT = -120  # its exponential is below the smallest normal float
 FAR_SHIFT = -(2**17)  # of raw score: below any finite stand-in for -inf that fp16 holds
 FAINT_SINK = -(2.0**20)  # below every recipe's scores
 MASK_AXES = "bhqk"
-DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
 class Features(NamedTuple):
@@ -33,7 +33,7 @@ class Features(NamedTuple):
     each_batch: bool = True  # whether slopes and descales have a batch axis
     fp8_out: Literal["bf16", "fp16"] = "bf16"
     tile: int = 1  # the keys that a key-padding mask treats alike
-    lengths_array: bool = False  # whether a ragged call is given `lengths`
+    lengths_array: bool = False  # whether a ragged call is given `seqused_k`
     appended: int = 0
     spare_rows: int = 0  # of packed Q, past the last offset
 
@@ -67,7 +67,7 @@ class Inputs:
 
 
 def with_features(plain: Head, arrays: dict[str, NDArray[Any]], batch: int, head: int, kv_head: int) -> Head:
-    """The head with its share of the features' arrays."""
+    """Returns the head with its part of each feature's array."""
 
     def pick(name: str, index: int, absent: Any) -> Any:
         array = arrays.get(name)
@@ -78,7 +78,7 @@ def with_features(plain: Head, arrays: dict[str, NDArray[Any]], batch: int, head
         scale=plain.scale * q_descale * k_descale,
         value_scale=plain.value_scale * v_descale,
         mask=pick("mask", head, None),
-        slope=float(pick("slopes", head, 0)),
+        slope=float(pick("alibi_slopes", head, 0)),
         sink=float(pick("sinks", head, -math.inf)),
     )
 
@@ -127,7 +127,7 @@ class Case:
         return Inputs(problem, self.scale, q, k, v, _feature_arrays(problem, self.features, random), value_scale)
 
     def _tensors(self, random: np.random.Generator) -> list[NDArray[Any]]:
-        """Q, K and V as (batch, seq, heads, dim)."""
+        """Returns Q, K and V as (batch, seq, heads, dim)."""
         problem = self.problem
         q = random.standard_normal((problem.batch, problem.seqlen_q, problem.heads, problem.head_dim))
         keys = problem.batch, problem.seqlen_k, problem.kv_heads
@@ -135,7 +135,7 @@ class Case:
         ramp = np.linspace(0, RAMP, problem.seqlen_k)[:, None]
 
         def add_to_scores(amount: NDArray[Any] | float) -> None:
-            """Give the last channel over to adding `amount` to the raw scores."""
+            """Uses the last channel to add `amount` to the raw scores."""
             q[..., -1] = factor = 256 if problem.dtype == "fp8" else 64
             k[..., -1] = amount / factor
 
@@ -170,9 +170,9 @@ class Case:
 
 
 def _haystack(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], scale: float) -> None:
-    """A great key near each end, so that a walk in either direction meets one first, and many small ones between.
+    """Puts a large key near each end, so that a loop in either direction meets one first, and small ones between.
 
-    The first query weighs all alike, and a coarse sum that holds a great value loses every small one. The others give
+    The first query weighs all alike, and a coarse sum that holds a large value loses every small one. The others give
     the small keys weights of 2^-11, which e4m3 holds only when they are scaled, and the last channel shows only those.
     """
     great = [0, -q.shape[1]]
@@ -188,14 +188,14 @@ def _feature_arrays(problem: Problem, features: Features, random: np.random.Gene
     batch, strength = problem.batch if features.each_batch else 1, features.strength
 
     def distinct(low: float, high: float, *shape: int) -> NDArray[Any]:
-        """As far apart as they can be, in no order."""
+        """Returns values that are as far apart as they can be, in random order."""
         return random.permutation(np.geomspace(high, low, math.prod(shape))).reshape(shape).astype(np.float32)
 
     arrays = {}
     if problem.mask:
         arrays["mask"] = _mask(problem, features, random)
     if problem.alibi:  # at strength 1 the farthest key still counts
-        arrays["slopes"] = strength / problem.seqlen_k * distinct(0.5, 4, batch, problem.heads)
+        arrays["alibi_slopes"] = strength / problem.seqlen_k * distinct(0.5, 4, batch, problem.heads)
     if problem.sinks:  # at strength 1 they weigh about as much as the keys
         arrays["sinks"] = strength * distinct(2, 5, 1, problem.heads) + np.float32(0 if strength else FAINT_SINK)
     if problem.dtype == "fp8" and strength:

@@ -1,4 +1,4 @@
-"""Where a case's values lie in memory. Whatever a kernel must ignore is poison."""
+"""Where a case's values lie in memory. Every byte that a kernel must ignore is poisoned with NaN."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,24 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.inputs import DESCALES, MASK_AXES, Case, Inputs
-from flashgen.checking.reference import NUMPY_TYPES, Arithmetic, diagonal, hides
+from flashgen.arithmetic import ceil_div
+from flashgen.checking.inputs import MASK_AXES, Case, Inputs
+from flashgen.checking.reference import NUMPY_TYPES, diagonal, hides
 from flashgen.errors import KernelError
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides, Variant
+from flashgen.kernels import Call, Variant, kernel_strides
 
 POISON = 0xFF  # a NaN in every precision
 MARGIN = 256  # bytes; it keeps an allocation's alignment
 SPARE_KEYS = 3  # unused, after each sequence that has a length of its own
 SPARE_PAGES = 2
 WILD_PAGES = (-1, 2**31 - 1)
-TENSORS = ("q", "k", "v", "o", "dq", "dk", "dv", "dout")
+TENSORS = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")
 
 
 class Guarded:
     """An array with poison before it, after it, and wherever its strides leave a gap."""
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...], span: int, lead: int = 0) -> None:
-        """All in elements: `span` is what the strides cover, and `lead` is more poison before that."""
+        """The sizes count elements. `span` is what the strides cover, and `lead` is more poison before that."""
         self.strides, self._shape, self._dtype = strides, shape, np.dtype(dtype)
         self.offset = MARGIN + lead * self._dtype.itemsize
         self.bytes = np.full(self.offset + span * self._dtype.itemsize + MARGIN, POISON, np.uint8)
@@ -34,7 +35,7 @@ class Guarded:
 
     @classmethod
     def holding(cls, values: NDArray[Any], gap: int = 0, order: list[int] | None = None) -> "Guarded":
-        """`order` lists the axes that do not broadcast, outermost first. Each is followed by a gap."""
+        """Returns a copy with a gap after each axis. `order` lists those that do not broadcast, outermost first."""
         strides, span = [0] * values.ndim, 1
         for axis in reversed(range(values.ndim) if order is None else order):
             if values.shape[axis] > 1:
@@ -49,7 +50,7 @@ class Guarded:
         return np.ndarray(self._shape, self._dtype, self.bytes, self.offset, steps)
 
     def take_values(self, what: str) -> NDArray[Any]:
-        """Raises KernelError if anything round them was written."""
+        """Returns the values, or raises KernelError if any byte around them was written."""
         values = self.values.copy()
         _poison(self.values, ...)
         if (self.bytes != POISON).any():
@@ -67,9 +68,9 @@ class Layout:
     def __init__(self, variant: Variant, case: Case, inputs: Inputs) -> None:
         self._variant, self._case, self._inputs = variant, case, inputs
         self.buffers: dict[str, Guarded] = {}
-        self.outputs = ["o", "lse"]
+        self.outputs = list(case.problem.spec.outputs)
         self._numbers: dict[str, Any] = {}
-        problem, features = case.problem, case.features
+        features = case.features
         self._q_offsets = np.cumsum([0, *map(len, inputs.q)])
         self._lay_queries()
         self._lay_keys()
@@ -77,46 +78,41 @@ class Layout:
             order = [MASK_AXES.index(axis) for axis in features.mask_axes] if name == "mask" else None
             self.buffers[name] = Guarded.holding(values, 3, order)
 
-        def strides(name: str) -> tuple[int, ...]:
-            return self.buffers[name].strides if name in self.buffers else ()
-
-        self.call = Call(
-            [Strides(*strides(name)[:3]) for name in "qkvo"],
-            case.scale,
-            case.sm_margin,
-            mask_strides=MaskStrides(*strides("mask")),
-            bias_is_fp32=problem.mask != "bias" or inputs.arrays["mask"].itemsize == 4,
-            slope_strides=HeadStrides(*strides("slopes")),
-            descale_strides=[HeadStrides(*strides(name)) for name in DESCALES],
-            value_scale=inputs.value_scale,
-            out_dtype=features.fp8_out,
-            appended=features.appended,
-            **self._numbers,
-        )
+    @property
+    def call(self) -> Call:
+        case, mask = self._case, self._inputs.arrays.get("mask")
+        scalars = {
+            "bias_is_fp32": mask is None or mask.itemsize == 4,
+            "value_scale": self._inputs.value_scale,
+            "out_is_fp16": case.features.fp8_out == "fp16",
+        }
+        strides = kernel_strides(case.problem.spec, {name: buffer.strides for name, buffer in self.buffers.items()})
+        deterministic, appended = case.backward.deterministic, case.features.appended
+        return Call(strides, case.scale, case.sm_margin, deterministic, scalars, appended=appended, **self._numbers)
 
     def results(self) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-        """Each sequence's O as (rows, heads, dim), and its LSE as (heads, rows)."""
+        """Returns each sequence's O as (rows, heads, dim), and its LSE as (heads, rows)."""
         problem = self._case.problem
-        out = self.buffers["o"].take_values("output")[..., : problem.value_dim]
+        out = self.buffers["out"].take_values("output")[..., : problem.value_dim]
         lse = self._by_sequence(self.buffers["lse"].take_values("output"))
         return np.split(out[0], self._q_offsets[1:-1]) if problem.varlen else list(out), lse
 
     def _by_sequence(self, lse: NDArray[Any]) -> list[NDArray[Any]]:
-        """Each sequence's (heads, rows) view of an array that is laid out as the LSE is."""
+        """Returns each sequence's (heads, rows) view of an array that is laid out as the LSE is."""
         problem = self._case.problem
         if problem.varlen:
             return np.split(lse.reshape(problem.heads, -1), self._q_offsets[1:-1], axis=1)
         return list(lse.reshape(problem.batch, problem.heads, -1))
 
     def _tensor(self, name: str, batch: int, length: int) -> NDArray[Any]:
-        """A new (batch, seq, heads, width) buffer, with its own strides and a gap after each row and sequence."""
+        """Returns a new (batch, seq, heads, width) buffer with its own strides, and gaps after rows and sequences."""
         variant, case, problem, i = self._variant, self._case, self._case.problem, TENSORS.index(name)
-        heads = problem.kv_heads if name[-1] in "kv" else problem.heads
-        width = variant.width if name[-1] in "qk" else variant.value_width
-        out_dtype = Arithmetic.of(problem.dtype, variant, case.features.fp8_out).out_dtype
-        dtype = NUMPY_TYPES[out_dtype if name == "o" else problem.dtype]
+        arg = problem.spec.args[name]
+        heads = getattr(problem, arg.dims[-2])
+        width = variant.width if arg.dims[-1] == "head_dim" else variant.value_width
+        dtype = NUMPY_TYPES[case.features.fp8_out if (name, problem.dtype) == ("out", "fp8") else arg.dtype]
         pitch = width + variant.alignment // variant.itemsize * (1 + i)
-        rows = length + (1 if problem.page_size and name in "kv" else max(variant.block_m, variant.block_n))
+        rows = length + (1 if problem.page_size and name in ("k", "v") else max(variant.block_m, variant.block_n))
         inner = (pitch, rows * pitch) if case.heads_first == ((i + i // 4) % 2 == 0) else (heads * pitch, pitch)
         step = rows * heads * pitch
         self.buffers[name] = Guarded((batch, length, heads, width), dtype, (step, *inner, 1), batch * step, 16 * pitch)
@@ -126,7 +122,7 @@ class Layout:
         self.buffers[name] = Guarded.holding(np.asarray(values, np.int32), gap=1)
 
     def _fill_rows(self, name: str, sequences: Sequence[NDArray[Any]]) -> None:
-        """Of a tensor with a row for each query."""
+        """Fills a tensor that has a row for each query."""
         problem, tensor = self._case.problem, self.buffers[name].values
         for b, rows in enumerate(sequences[: problem.batch]):
             tensor[(0, slice(*self._q_offsets[b : b + 2])) if problem.varlen else b] = _widened(rows, tensor)
@@ -135,11 +131,11 @@ class Layout:
         problem, offsets = self._case.problem, self._q_offsets
         shape = (1, int(offsets[-1])) if problem.varlen else (problem.batch, problem.seqlen_q)
         self._tensor("q", *shape)
-        self._tensor("o", *shape)
+        self._tensor("out", *shape)
         self.buffers["lse"] = Guarded.blank(int(offsets[-1]) * problem.heads, np.float32)
         self._fill_rows("q", self._inputs.q)
         if problem.varlen:
-            self._integers("q_offsets", offsets[: problem.batch + 1])
+            self._integers("cu_seqlens_q", offsets[: problem.batch + 1])
             self._numbers["total_q"] = shape[1]
 
     def _lay_keys(self) -> None:
@@ -148,9 +144,9 @@ class Layout:
         offsets = np.cumsum([0, *(max(keys, 0) + SPARE_KEYS * features.lengths_array for keys in lengths)])
         self._k_offsets = offsets
         if problem.spec.ragged and features.lengths_array:
-            self._integers("lengths", [keys if keys < 0 else keys - features.appended for keys in lengths])
+            self._integers("seqused_k", [keys if keys < 0 else keys - features.appended for keys in lengths])
         if problem.varlen and not (problem.page_size and features.lengths_array):
-            self._integers("k_offsets", offsets)
+            self._integers("cu_seqlens_k", offsets)
 
         keys = [np.arange(self._first_key(b), max(length, 0)) for b, length in enumerate(lengths)]
         places: list[tuple[Any, Any]]
@@ -175,7 +171,7 @@ class Layout:
                 _poison(tensor, self._padding())
 
     def _first_key(self, batch: int) -> int:
-        """Before it, the sequence's K and V may hold anything."""
+        """Returns the first key that a kernel may read. Before it, the sequence's K and V may hold anything."""
         problem, (queries, keys) = self._case.problem, self._case.lengths[batch]
         if not queries:
             return max(keys, 0)
@@ -183,20 +179,20 @@ class Layout:
         return first - first % problem.page_size if problem.page_size else 0
 
     def _table(self, used: list[NDArray[Any]]) -> NDArray[Any]:
-        """Shuffled pages for the entries in use. The others name pages of poison, or pages that do not exist."""
+        """Returns a block table with shuffled pages. Unused entries name poisoned pages, or ones that do not exist."""
         problem, random = self._case.problem, np.random.default_rng(self._case.seed)
         assert problem.page_size
         pages = random.permutation(sum(map(len, used)) + SPARE_PAGES)
         spare, *shares = np.split(pages, SPARE_PAGES + np.cumsum([0, *map(len, used)])[:-1])
-        table = random.choice([*spare, *WILD_PAGES], (problem.batch, -(-problem.seqlen_k // problem.page_size) + 1))
+        table = random.choice([*spare, *WILD_PAGES], (problem.batch, ceil_div(problem.seqlen_k, problem.page_size) + 1))
         for row, entries, share in zip(table, used, shares, strict=True):
             row[entries] = share
-        self._integers("table", table)
-        self._numbers |= {"pages": len(pages), "table_stride": self.buffers["table"].strides[0]}
+        self._integers("block_table", table)
+        self._numbers["pages"] = len(pages)
         return table
 
     def _padding(self) -> NDArray[Any]:
-        """For each (batch, key, KV head), whether a key-padding mask hides it from every query head."""
+        """Returns, for each (batch, key, KV head), whether a key-padding mask hides it from every query head."""
         problem = self._case.problem
         hidden = np.broadcast_to(
             hides(self._inputs.arrays["mask"])[:, :, 0], (problem.batch, problem.heads, problem.seqlen_k)

@@ -125,7 +125,7 @@ class Workload:
 
     def output_rows(self, at: int, batch: int, head: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Downloads some rows of one head from address `at`, which holds an array with O's layout."""
-        return self.gather("o", at, self.compact.query_rows(batch, head, rows))[:, : self.compact.problem.value_dim]
+        return self.gather("out", at, self.compact.query_rows(batch, head, rows))[:, : self.compact.problem.value_dim]
 
     def gradient_error(self, addresses: Mapping[str, int], variant: Variant | None = None) -> float:
         """Returns the worst ratio of error to tolerance in sampled rows of the gradients at these addresses. With no
@@ -184,9 +184,9 @@ class Workload:
     def _run_forward(self) -> None:
         """Fills O and the LSE with the `simt` family, which takes rows of any width and uses no tensor cores."""
         forward = variants(replace(self.compact.problem, backward=False), self._device.gpu, {"family": "simt"})[0]
-        self._device.fill(self.address("o"), np.uint8(0), self.compact.arrays["o"].nbytes)
+        self._device.fill(self.address("out"), np.uint8(0), self.compact.arrays["out"].nbytes)
         self.bind(forward, _compiled(forward.source, forward.gpu.target))(0, *self.calls[0])
-        for name in "o", "lse":
+        for name in "out", "lse":
             self._repeat(self.address(name), self._copy_stride(name), self._copy_stride(name) * len(self.calls))
         if self._forward_error(forward) > 1:
             raise DeviceError("the forward kernel that makes O for the backward pass is wrong: run `flashgen doctor`")
@@ -195,7 +195,7 @@ class Workload:
         problem, worst = self.compact.problem, 0.0
         rows = sampled(problem.seqlen_q)
         for b, h in {(0, 0), (problem.batch - 1, problem.heads - 1)}:
-            out = self.output_rows(self.address("o"), b, h, rows)
+            out = self.output_rows(self.address("out"), b, h, rows)
             lse = self.gather("lse", self.address("lse"), self.compact.lse_places(b, h, rows))
             worst = max(worst, float(self.expected(b, h, rows, variant).error_ratios(out, lse[:, 0]).max()))
         return worst

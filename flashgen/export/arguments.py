@@ -8,12 +8,13 @@ from flashgen.export.program import Program
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, Problem
-from flashgen.runtime.options import MAX_FACTOR
+from flashgen.spec.args import MAX_FACTOR
+from flashgen.spec.features import OPTIONS
 
 _MAX_SMS, _MAX_L2_BYTES, _MAX_INT64 = 2**16, 2**40, 2**63 - 1
 
 
-class Field(NamedTuple):
+class CField(NamedTuple):
     name: str
     type: Type
     low: float
@@ -24,7 +25,7 @@ class Field(NamedTuple):
 
 
 class _RunTimeProblem(Problem):
-    """Its sizes are symbols, which the constructor's checks would not take."""
+    """A Problem whose sizes are symbols. It skips the constructor's checks, which need numbers."""
 
     def __init__(self, example: Problem, **symbols: Any) -> None:
         vars(self).update(vars(example), **symbols)
@@ -41,89 +42,86 @@ class Arguments:
 
     def __init__(self, variant: Variant, example: Problem, filled: bool = False) -> None:
         self.program, self.spec, self._least = Program(), variant.spec, int(filled)
-        self.fields: list[Field] = []
+        self.fields: list[CField] = []
         sms = self.program.given("kernel->sms", "int64_t", 1, _MAX_SMS)
         l2_bytes = self.program.given("kernel->l2_bytes", "int64_t", 0, _MAX_L2_BYTES)
         self.variant = replace(variant, gpu=replace(variant.gpu, sms=sms, l2_bytes=l2_bytes))
-        self.numbers: dict[str, Any] = {}  # of a Call
+        self.numbers: dict[str, Any] = {}  # the fields of a Call
+        self.scalars: dict[str, Any] = {}  # its `scalars`
+        self.sizes: dict[str, Any] = {"head_dim": variant.width, "value_dim": variant.value_width}  # of arrays' axes
         self.problem = _RunTimeProblem(example, **self._sizes(example), **self._options(example))
         self._switches(example)
 
     def _field(self, name: str, kind: Type, low: float, high: float, default: object, comment: str = "") -> Any:
-        self.fields.append(Field(name, kind, low, high, default, comment))
+        self.fields.append(CField(name, kind, low, high, default, comment))
         return self.program.given(f"a->{name}", kind, low, high)
 
     def _count(self, name: str, default: int, comment: str = "", low: int | None = None) -> Any:
-        return self._field(name, "int64_t", self._least if low is None else low, MAX_SIZE, default, comment)
+        self.sizes[name] = self._field(name, "int64_t", self._least if low is None else low, MAX_SIZE, default, comment)
+        return self.sizes[name]
 
     def _switch(self, name: str, default: bool, comment: str) -> Any:
         return self._field(name, "bool", False, True, default, comment)
 
     def _sizes(self, example: Problem) -> dict[str, Any]:
-        """Also sets `queries` and `keys`, the outer two sizes of those tensors, and `empty`."""
-        kind, group = self.spec, self.spec.group
-        batch = self._count("batch", example.batch, "sequences" if kind.ragged else "")
+        """Returns the Problem's sizes, and sets `empty`, the condition that there is no score to compute."""
+        spec, group = self.spec, self.spec.group
+        batch = self._count("batch", example.batch, "sequences" if spec.ragged else "")
         heads = self._count("heads", example.heads, f"{group} for each KV head" if group > 1 else "", low=group)
         kv_heads = self._count("kv_heads", example.kv_heads, "" if group > 1 else "as many as heads", low=1)
         self.program.settle(heads // kv_heads, group)
-        if kind.varlen:
+        if spec.varlen:
             queries = self._count("total_q", example.batch * example.seqlen_q, "the rows of Q")
-            self.numbers["total_q"], self.queries = queries, (1, queries)
+            self.numbers["total_q"], self.sizes["batch + 1"] = queries, batch + 1
         else:
             queries = self._count("seqlen_q", example.seqlen_q)
-            self.queries = batch, queries
-        keys = self._keys(example, batch)
+        keys = self._keys(example)
         self.empty = (batch == 0) | (queries == 0) | (keys == 0) | (self.numbers.get("pages", 1) == 0)
-        if kind.varlen:
+        if spec.varlen:
             queries = self._bounded("seqlen_q", queries, "the longest sequence, or 0 if unknown")
-        if kind.ragged:
+        if spec.ragged:
             self.numbers["capacity"] = keys
-            also = "; without `lengths`, every sequence's length" if kind.kvcache else ""
+            also = "; without `lengths`, every sequence's length" if spec.kvcache else ""
             keys = self._bounded("seqlen_k", keys, f"the most keys of a sequence, or 0 for all{also}")
-        if kind.kvcache:
+        if spec.kvcache:
             self.numbers["appended"] = self._count(
                 "appended", 0, "rows of new_k and new_v, which go after `lengths`", 0
             )
         return {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seqlen_q": queries, "seqlen_k": keys}
 
-    def _keys(self, example: Problem, batch: int) -> Any:
-        """The most that one sequence can have."""
+    def _keys(self, example: Problem) -> Any:
+        """Returns the most keys that one sequence can have."""
         if size := self.spec.page_size:
-            width = ceil_div(example.seqlen_k, size)
-            pages = self.numbers["pages"] = self._count("pages", example.batch * width, f"of {size} rows each")
-            self.keys, self.table_width = (
-                (pages, size),
-                self._count("table_width", width, "entries in a row of `table`"),
-            )
-            return named("capacity", minimum(self.table_width * size, MAX_SIZE))
-        if self.spec.varlen:
-            self.keys = 1, self._count("total_k", example.batch * example.seqlen_k, "the rows of K and V")
-        elif self.spec.kvcache:
-            self.keys = batch, self._count("capacity", example.seqlen_k, "the rows of one sequence's cache")
-        else:
-            self.keys = batch, self._count("seqlen_k", example.seqlen_k)
-        return self.keys[1]
+            width, self.sizes["page_size"] = ceil_div(example.seqlen_k, size), size
+            self.numbers["pages"] = self._count("pages", example.batch * width, f"of {size} rows each")
+            entries = self._count("table_width", width, "entries in a row of `table`")
+            return named("capacity", minimum(entries * size, MAX_SIZE))
+        if self.spec.kv_layout == "varlen":
+            return self._count("total_k", example.batch * example.seqlen_k, "the rows of K and V")
+        if self.spec.kv_layout == "cache":
+            return self._count("capacity", example.seqlen_k, "the rows of one sequence's cache")
+        return self._count("seqlen_k", example.seqlen_k)
 
     def _bounded(self, name: str, bound: int, comment: str) -> int:
-        """Beside lengths that the device holds, a wrong maximum only costs time."""
+        """Returns the stated maximum, or else the bound. The device has the lengths, so a wrong one only costs time."""
         stated = self._field(f"max_{name}", "int64_t", 0, _MAX_INT64, 0, comment)
         return named(name, select(stated > 0, minimum(stated, bound), bound))
 
     def _options(self, example: Problem) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        self.numbers["scale"] = self._factor("scale", example.head_dim**-0.5, "of Q K^T")
+        self.numbers["scale"] = self._field(
+            "scale", "double", -MAX_FACTOR, MAX_FACTOR, example.head_dim**-0.5, "of Q K^T"
+        )
         if example.causal:
             top_left = self._switch("top_left", example.causal == "top_left", "the causal mask's alignment")
             options["causal"] = Either(top_left, "top_left", True)
         if example.window:
             left = self._side("left", example.window[0])
             options["window"] = left, 0 if example.causal else self._side("right", example.window[1])
-        if example.softcap:
-            options["softcap"] = self._field("softcap", "double", 2.0**-100, 2.0**100, example.softcap)
+        for name, arg in OPTIONS.items():
+            if value := getattr(example, name):
+                options[name] = self._field(name, "double", arg.low, arg.high, value, arg.about)
         return options
-
-    def _factor(self, name: str, default: float, comment: str) -> Any:
-        return self._field(name, "double", -MAX_FACTOR, MAX_FACTOR, default, comment)
 
     def _side(self, side: str, default: int) -> int:
         comment = f"the keys that a query sees to its {side}, or -1 for all"
@@ -131,11 +129,11 @@ class Arguments:
         return named(f"window_{side}", minimum(given, MAX_SIZE - 1))
 
     def _switches(self, example: Problem) -> None:
-        if example.mask == "bias" and example.dtype in ("fp16", "bf16"):
-            self.numbers["bias_is_fp32"] = self._switch("bias_is_fp32", True, f"or else it is {example.dtype}")
-        if example.dtype == "fp8":
-            self.numbers["value_scale"] = self._factor("value_scale", 1.0, "of V, times any v_descale")
-            self.numbers["out_dtype"] = Either(self._switch("out_is_fp16", False, "or else bf16"), "fp16", "bf16")
+        for arg in self.spec.scalars:
+            if arg.type == "bool":
+                self.scalars[arg.name] = self._switch(arg.name, bool(arg.default), arg.about)
+            elif arg.name not in OPTIONS:
+                self.scalars[arg.name] = self._field(arg.name, "double", arg.low, arg.high, arg.default, arg.about)
         if example.backward:
             self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
         else:
@@ -145,7 +143,7 @@ class Arguments:
             self.fields[-1] = self.fields[-1]._replace(last=ignored)
 
     def check_together(self) -> None:
-        """What the fields' ranges do not say."""
+        """Adds the checks that involve several fields."""
         problem, numbers = self.problem, self.numbers
 
         def refuse(condition: bool, message: str, *values: object) -> None:

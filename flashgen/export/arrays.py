@@ -1,14 +1,14 @@
-"""The arrays that a C caller passes. One table gives their fields, their checks and the example's buffers."""
+"""The arrays that a C caller passes. Their fields, their checks and the example's buffers come from here."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flashgen.arithmetic import select
 from flashgen.export.arguments import Arguments
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
+from flashgen.kernels import Call
 from flashgen.kernels.copy import View
-from flashgen.problem import ITEMSIZE
+from flashgen.spec.args import HeadStrides, MaskStrides, Strides, TableStride, TensorArg
+from flashgen.spec.dtypes import ITEMSIZE
 
 MAX_STRIDE = 2**48  # elements, of either sign
 _STRIDE_TYPES: dict[tuple[str, ...], str] = {
@@ -18,18 +18,18 @@ _STRIDE_TYPES: dict[tuple[str, ...], str] = {
 }
 
 
-class Array(NamedTuple):
-    """`axes` are the fields of its strides, from the outermost axis on. Any further axes are contiguous."""
+class CArray(NamedTuple):
+    """One array of the C struct. `axes` are the fields of its strides, outermost first; later axes are contiguous."""
 
     name: str
     element: str  # a precision, "int32" or "bool"
     shape: tuple[Any, ...]
-    comment: str = ""
-    axes: tuple[str, ...] = ()
-    tensor: bool = False  # whether its last axis is a row of the kernel's width and alignment
-    written: Any = False
-    required: Any = True
-    itemsize: Any = 4
+    comment: str
+    axes: tuple[str, ...]
+    tensor: bool  # whether its last axis is a row of the kernel's width and alignment
+    written: Any
+    required: Any
+    itemsize: Any
 
     @property
     def stride_field(self) -> str:
@@ -46,7 +46,7 @@ class Array(NamedTuple):
 
     @property
     def strides(self) -> list[str]:
-        """In C."""
+        """The C expression for each stride."""
         return [f"a->{self.stride_field}.{axis}".rstrip(".") for axis in self.axes]
 
     @property
@@ -54,77 +54,55 @@ class Array(NamedTuple):
         return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.axes))]
 
 
-class Arrays(dict[str, Array]):
-    """By name, which is that of a Call's buffer."""
+class Arrays(dict[str, CArray]):
+    """The class's arrays, by their names in `AttentionSpec.args`."""
 
     def __init__(self, arguments: Arguments) -> None:
         self._arguments, self._spec = arguments, arguments.spec
-        rows = arguments.queries[1]
-        self._rows = (rows,) if self._spec.varlen else (arguments.problem.batch, rows)
-        every = *self._main(), *self._features(), *self._sequences()
-        super().__init__((array.name, array) for array in every)
+        super().__init__((name, self._declare(arg)) for name, arg in self._spec.args.items())
+        self._add_conditions()
 
-    def _tensor(self, name: str, like: str, comment: str = "", rows: Any = None, **roles: Any) -> Array:
-        """An array whose rows are those of Q, K, V or O."""
-        arguments, variant, spec = self._arguments, self._arguments.variant, self._spec
-        outer = rows or (arguments.keys if like in "kv" else arguments.queries)
-        heads = arguments.problem.kv_heads if like in "kv" else arguments.problem.heads
-        shape = *outer, heads, variant.width if like in "qk" else variant.value_width
-        packed = spec.varlen and not (spec.page_size and like in "kv")
-        element = "bf16" if (spec.dtype, like) == ("fp8", "o") else spec.dtype
-        axes = Strides._fields[packed:]
-        return Array(name, element, shape[packed:], comment, axes, True, itemsize=ITEMSIZE[element], **roles)
+    def _declare(self, arg: TensorArg) -> CArray:
+        fields = arg.strides._fields if arg.strides else ()
+        axes = ("",) if arg.strides is TableStride else fields[1 - len(arg.dims) :] if arg.is_operand else fields
+        return CArray(
+            name=arg.c_name or arg.name,
+            element=arg.dtype,
+            shape=arg.shape(self._arguments.sizes),
+            comment=arg.about,
+            axes=axes,
+            tensor=arg.is_operand,
+            written=arg.written,
+            required=not arg.optional,
+            itemsize=1 if arg.dtype == "bool" else ITEMSIZE.get(arg.dtype, 4),
+        )
 
-    def _main(self) -> Iterator[Array]:
-        spec, problem, tensor = self._spec, self._arguments.problem, self._tensor
-        appended = self._arguments.numbers.get("appended", 0)
-        yield tensor("q", "q")
-        yield from (tensor(name, name, written=appended > 0) for name in "kv")
+    def _add_conditions(self) -> None:
+        """Adds what depends on the call's other arguments."""
+        spec, arguments = self._spec, self._arguments
+
+        def change(name: str, **fields: Any) -> None:
+            self[name] = self[name]._replace(**fields)
+
+        if "bias_is_fp32" in arguments.scalars:
+            change("mask", itemsize=select(arguments.scalars["bias_is_fp32"], 4, 2))
+        if "out_is_fp16" in arguments.scalars:
+            change("out", comment="fp16 with out_is_fp16")
         if spec.kvcache:
-            yield from (tensor(f"new_{name}", name, rows=(problem.batch, appended)) for name in "kv")
-        yield tensor("o", "o", "fp16 with out_is_fp16" if spec.dtype == "fp8" else "", written=not spec.backward)
-        rows = *self._rows[:-1], problem.heads, self._rows[-1]
-        yield Array("lse", "fp32", rows, written=not spec.backward, required=spec.backward)
-        if spec.backward:
-            yield tensor("dout", "o")
-            yield Array("dlse", "fp32", rows, "the LSE's gradient", required=False)
-            yield from (tensor(f"d{name}", name, written=True) for name in "qkv")
-
-    def _features(self) -> Iterator[Array]:
-        spec, problem = self._spec, self._arguments.problem
-        scores, axes = (problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k), MaskStrides._fields
-        if spec.mask == "bool":
-            yield Array("mask", "bool", scores, "0 hides a key", axes, itemsize=1)
-        elif spec.mask:
-            itemsize = select(self._arguments.numbers.get("bias_is_fp32", True), 4, 2)
-            yield Array("mask", "fp32", scores, "added to the scaled scores", axes, itemsize=itemsize)
-        if spec.alibi:
-            yield Array("slopes", "fp32", (problem.batch, problem.heads), "ALiBi's", HeadStrides._fields)
-        if spec.sinks:
-            yield Array("sinks", "fp32", (problem.heads,), "one more logit for each head")
-        if spec.sinks and spec.backward:
-            yield Array("dsinks", "fp32", (problem.heads,), written=True)
-        for name in "qkv" if spec.dtype == "fp8" else ():
-            shape = problem.batch, problem.kv_heads
-            yield Array(f"{name}_descale", "fp32", shape, "", HeadStrides._fields, required=False)
-
-    def _sequences(self) -> Iterator[Array]:
-        spec, arguments, batch = self._spec, self._arguments, self._arguments.problem.batch
+            appends = arguments.sizes["appended"] > 0
+            change("k", written=appends)
+            change("v", written=appends)
+            change("seqused_k", required=appends, comment="the rows before the append; may be NULL without one")
         if spec.varlen:
-            no_lengths = arguments.program.given("!a->lengths", "bool", False, True)
-            yield Array("q_offsets", "int32", (batch + 1,), "0, then where each sequence ends", required=batch > 0)
-            required = (batch > 0) & (no_lengths if spec.page_size else True)
-            comment = "the same, or NULL with `lengths`" if spec.page_size else "the same"
-            yield Array("k_offsets", "int32", (batch + 1,), comment, required=required)
-            yield Array("lengths", "int32", (batch,), "how many of its keys each sequence uses", required=False)
-        if spec.kvcache:
-            comment = "each cache's rows before the append; may be NULL if nothing is appended"
-            yield Array("lengths", "int32", (batch,), comment, required=arguments.numbers["appended"] > 0)
-        if spec.page_size:
-            yield Array("table", "int32", (batch, arguments.table_width), "each sequence's pages", ("",))
+            any_rows = arguments.sizes["batch"] > 0
+            change("cu_seqlens_q", required=any_rows)
+            change("cu_seqlens_k", required=any_rows)
+            if spec.page_size:
+                no_lengths = arguments.program.given("!a->lengths", "bool", False, True)
+                change("cu_seqlens_k", required=any_rows & no_lengths, comment="the same, or NULL with `lengths`")
 
     def strides(self, name: str) -> list[Any]:
-        """As symbols. A packed tensor has none for the batch."""
+        """Returns the array's strides as symbols. A packed tensor's batch stride is 0."""
         array, given = self[name], self._arguments.program.given
         symbols = [given(stride, "int64_t", -MAX_STRIDE, MAX_STRIDE) for stride in array.strides]
         return [0, *symbols] if array.tensor and len(symbols) == 2 else symbols
@@ -133,15 +111,6 @@ class Arrays(dict[str, Array]):
         return View((1, *self[name].shape)[-4:], (*self.strides(name), 1))
 
     def call(self) -> Call:
-        def strides(kind: Any, *names: str) -> list[Any]:
-            return [kind(*self.strides(name)) if name in self else kind() for name in names]
-
-        return Call(
-            strides(Strides, *"qkvo"),
-            mask_strides=strides(MaskStrides, "mask")[0],
-            slope_strides=strides(HeadStrides, "slopes")[0],
-            descale_strides=strides(HeadStrides, "q_descale", "k_descale", "v_descale"),
-            table_stride=self.strides("table")[0] if "table" in self else 0,
-            gradient_strides=strides(Strides, "dout", "dq", "dk", "dv") if self._spec.backward else (),
-            **self._arguments.numbers,
-        )
+        args = self._spec.args
+        strides = {name: args[name].strides(*self.strides(name)) for name in self if args[name].strides}
+        return Call(strides, scalars=self._arguments.scalars, **self._arguments.numbers)

@@ -8,14 +8,15 @@ from flashgen.compiler.nvrtc import nvrtc_version
 from flashgen.devices.tensor_maps import MAP_BYTES
 from flashgen.errors import ArgumentError
 from flashgen.export.arguments import Arguments
-from flashgen.export.arrays import MAX_STRIDE, Array, Arrays
-from flashgen.export.launcher import Plan, addressable
+from flashgen.export.arrays import MAX_STRIDE, Arrays, CArray
+from flashgen.export.launcher import CFunction, addressable
 from flashgen.export.program import factor
 from flashgen.export.symbols import HUGE
 from flashgen.kernels import Variant
 from flashgen.launch import SCRATCH_ALIGNMENT
-from flashgen.problem import ITEMSIZE, Problem
+from flashgen.problem import Problem
 from flashgen.scalars import shown
+from flashgen.spec.dtypes import ITEMSIZE
 from flashgen.version import __version__
 
 MAX_NAME = 64
@@ -40,11 +41,11 @@ def check_name(name: str) -> None:
 
 
 def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies: Binary) -> dict[str, bytes]:
-    """Each file's bytes, by name. `copies` holds the small kernels that append rows and serve empty problems."""
+    """Returns each file's bytes, by name. `copies` has the kernels that append rows and serve empty problems."""
     arguments = Arguments(variant, problem)
     arguments.check_together()
     arrays = Arrays(arguments)
-    attend, clear = Plan(variant, problem, filled=True), Plan(variant, problem, filled=False)
+    attend, clear = CFunction(variant, problem, filled=True), CFunction(variant, problem, filled=False)
     steps = *attend.steps, *clear.steps
     values = {
         "name": name,
@@ -88,16 +89,16 @@ def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies
 
 
 def _words(cubin: bytes) -> list[str]:
-    """Whole words keep the image aligned, and compile much sooner than bytes."""
+    """Returns the cubin as 64-bit words, which keep it aligned and compile much faster than bytes."""
     return [hex(word) for (word,) in struct.iter_unpack("<Q", cubin + bytes(-len(cubin) % 8))]
 
 
-def _shape(array: Array) -> str:
-    """For a reader."""
+def _shape(array: CArray) -> str:
+    """Returns the array's shape for a comment in the header."""
     sizes = (factor(size).strip("()").replace("a->", "") for size in array.shape)
     return ", ".join(sizes)
 
 
-def _element_count(array: Array) -> str:
-    """In C, for an array whose outermost axis has the longest stride."""
+def _element_count(array: CArray) -> str:
+    """Returns the C expression for the size of an array whose outermost axis has the longest stride."""
     return f"{factor(array.shape[0])} * {array.strides[0]}" if array.axes else " * ".join(map(factor, array.shape))

@@ -1,8 +1,8 @@
-"""The launcher's two plans, made by running Python's own planning on symbols."""
+"""The launcher's two C functions, which are written by running Python's own planning code on symbols."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flashgen.arithmetic import ceil_div, maximum, named, possibly, select
@@ -12,8 +12,8 @@ from flashgen.export.arrays import MAX_STRIDE, Arrays
 from flashgen.export.program import Program
 from flashgen.export.symbols import HUGE, Level, Symbol
 from flashgen.kernels import Strides, Variant
-from flashgen.kernels.append import plan_append
-from flashgen.kernels.copy import View, plan_copy, plan_sum_for_sinks
+from flashgen.kernels.append import APPEND_TENSORS, plan_append
+from flashgen.kernels.copy import plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
@@ -22,19 +22,19 @@ _MINUS_INFINITY = 0xFF800000
 _FEWEST_SMS = 2  # that a margin leaves, as in a Python call
 
 
-class Member(NamedTuple):
-    """Of a parameter struct. Strides have several values."""
+class CMember(NamedTuple):
+    """One member of a parameter struct. A member that holds strides has several values."""
 
     name: str
     type: str
     values: list[Any]
 
 
-class Struct(NamedTuple):
+class CStruct(NamedTuple):
     type: str
     name: str
     pointers: list[str]
-    members: list[Member]
+    members: list[CMember]
 
 
 class Fill(NamedTuple):
@@ -43,31 +43,31 @@ class Fill(NamedTuple):
     words: Any
 
 
-class Step(NamedTuple):
+class CLaunch(NamedTuple):
     launch: Launch
     own: bool  # whether its kernel is in the attention binary, and not in that of the copies
-    params: Struct
+    params: CStruct
     maps: list[Any]  # for each: its pointer, the map, and the driver's enums
     fill: Fill | None
 
 
 def addressable(variant: Variant) -> Any:
-    """The condition of the C function of this name, or True if the kernel takes any strides."""
+    """Returns the condition of the C function of this name, or True if the kernel takes any strides."""
     given = Program().given
     strides = Strides(*(given(f"stride.{axis}", "int64_t", -MAX_STRIDE, MAX_STRIDE) for axis in Strides._fields))
     return variant.can_address(strides, *(given(size, "int64_t", 1, MAX_SIZE) for size in ("rows", "heads", "batch")))
 
 
-class Plan:
-    """What one C function does: its refusals, its scratch, the words that it fills, and then its launches."""
+class CFunction:
+    """What one C function does: its checks, its scratch, the words that it fills, and then its launches."""
 
     def __init__(self, variant: Variant, example: Problem, filled: bool) -> None:
         self._arguments = arguments = Arguments(variant, example, filled)
         self._arrays, self.program = Arrays(arguments), arguments.program
-        self.structs: list[Struct] = []
-        self.steps: list[Step] = []
+        self.structs: list[CStruct] = []
+        self.steps: list[CLaunch] = []
         self.fills: list[Fill] = []
-        self._made: dict[object, Struct] = {}
+        self._made: dict[object, CStruct] = {}
 
         self._check_sm_margin()
         copies = [*self._append()]
@@ -98,48 +98,46 @@ class Plan:
                 form = f"!addressable(a->{array.stride_field}, {{}}, {{}}, {{}})"
                 unfit = self.program.make(form, self._arrays.view(name).shape[:3], Level.ATOM, "bool", (False, True))
                 self.program.refuse(
-                    unfit, "TMA needs {}'s strides to be positive, and below 2^39", name, status="LAYOUT"
+                    unfit, "TMA needs {}'s strides to be positive, and below 2^39", array.name, status="LAYOUT"
                 )
         return variant.schedule(self._arguments.problem, call)
 
     def _append(self) -> Iterator[Launch]:
         if self._arguments.spec.kvcache:
-            names, call = ("k", "v", "new_k", "new_v"), self._arrays.call()
-            views = [self._arrays.view(name) for name in names]
-            launch = plan_append(views, self._arguments.variant.itemsize, call.capacity, call.table_stride)
-            yield replace(launch, buffers=(*names, "lengths", "table"))
+            arrays, call = self._arrays, self._arrays.call()
+            table_stride = arrays.strides("block_table")[0] if "block_table" in arrays else 0
+            yield plan_append([*map(arrays.view, APPEND_TENSORS)], arrays["k"].itemsize, call.capacity, table_stride)
 
     def _zeros(self, name: str) -> Launch:
-        view = self._arrays.view(name)
-        launch = plan_copy(view, View((*view.shape[:-1], 0), (0, 0, 0, 0)), self._arrays[name].itemsize)
-        return replace(launch, buffers=(name, ""))
+        return plan_zeros(name, self._arrays.view(name), self._arrays[name].itemsize)
 
     def _if_given(self, name: str, count: int) -> int:
         return select(self.program.given(f"a->{name}", "bool", False, True), count, 0)
 
     def _clear(self) -> Iterator[Launch]:
-        """Any rows that there are see no key. Their output is 0, and their LSE is the sink."""
-        yield self._zeros("o")
+        """Yields the launches of a call whose rows see no key, so that their output is 0."""
+        yield self._zeros("out")
         batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
-        if self._arguments.spec.sinks:
-            shape = self._if_given("lse", batch), heads, 1, rows
-            launch = plan_copy(View(shape, (heads * rows, rows, 0, 1)), View(shape, (0, 1, 0, 0)), 4)
-            yield replace(launch, buffers=("lse", "sinks"))
-        else:
+        yield from (launches := plan_empty_lse(self._arguments.spec, self._if_given("lse", batch), heads, rows))
+        if not launches:
             self.fills.append(Fill("a->lse", _MINUS_INFINITY, self._if_given("lse", batch * heads * rows)))
 
     def _clear_gradients(self) -> Iterator[Launch]:
-        """Q, K and V have no effect. Each LSE is its sink, whose gradient is the LSEs'."""
-        yield from map(self._zeros, ("dq", "dk", "dv"))
-        if self._arguments.spec.sinks:
-            batch, heads, rows = (1, *self._arrays["lse"].shape)[-3:]
-            self.fills.append(Fill("a->dsinks", 0, heads))
-            yield plan_sum_for_sinks((batch, 1, self._if_given("dlse", heads), rows))
+        """Yields the launches of a backward pass whose rows see no key, so that Q, K and V have no effect."""
+        spec, (batch, heads, rows) = self._arguments.spec, (1, *self._arrays["lse"].shape)[-3:]
+        for name in spec.outputs:
+            if self._arrays[name].tensor:
+                yield self._zeros(name)
+            else:
+                self.fills.append(Fill(self._pointer(name), 0, math.prod(self._arrays[name].shape)))
+        yield from plan_empty_gradients(spec, batch, self._if_given("dlse", heads), rows)
 
     def _pointer(self, buffer: str) -> str:
-        return buffer if buffer in self.scratch else f"a->{buffer}" if buffer in self._arrays else "NULL"
+        if buffer in self._arrays:
+            return f"a->{self._arrays[buffer].name}"
+        return buffer if buffer in self.scratch else "NULL"
 
-    def _step(self, launch: Launch, own: bool) -> Step:
+    def _step(self, launch: Launch, own: bool) -> CLaunch:
         pointers = [*map(self._pointer, launch.buffers)]
         maps = [(pointer, m, *driver_codes(m)) for pointer, m in zip(pointers, launch.maps, strict=False)]
         key = id(launch.scalars), *pointers[len(maps) :]
@@ -147,13 +145,13 @@ class Plan:
         label = launch.entry if own else launch.buffers[0] if kind == "copy" else kind
         if key not in self._made:
             name = "params" if own else f"for_{label}"
-            self._made[key] = Struct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
+            self._made[key] = CStruct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
             self.structs.append(self._made[key])
         named(f"{label}_blocks", launch.blocks)
         fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if possibly(launch.zeroed_bytes) else None
-        return Step(launch, own, self._made[key], maps, fill)
+        return CLaunch(launch, own, self._made[key], maps, fill)
 
-    def _members(self, launch: Launch) -> Iterator[Member]:
+    def _members(self, launch: Launch) -> Iterator[CMember]:
         for name, group in itertools.groupby(launch.scalars, lambda scalar: scalar.name.partition(".")[0]):
             scalars = list(group)
             values: list[Any] = [scalar.value for scalar in scalars]
@@ -162,4 +160,4 @@ class Plan:
                 if scalars[0].code == "i":
                     too_large = (value > 2**31 - 1) | (value < -(2**31))
                     self.program.refuse(too_large, "{} is too large for the kernel: split the call", name)
-            yield Member(name, _C_TYPES[scalars[0].code], values)
+            yield CMember(name, _C_TYPES[scalars[0].code], values)

@@ -1,4 +1,4 @@
-"""One C function in the making: its symbols, its refusals, and the variables that its text needs."""
+"""The body of one C function: its symbols, its argument checks, and the variables that its text needs."""
 
 import re
 import textwrap
@@ -21,7 +21,7 @@ class Refusal(NamedTuple):
 
 
 class Program:
-    """It also gives the words of `flashgen.arithmetic` their meaning for symbols."""
+    """Makes and names the symbols of one C function, and implements `flashgen.arithmetic` for them."""
 
     def __init__(self) -> None:
         self.refusals: list[Refusal] = []
@@ -30,18 +30,18 @@ class Program:
         self._names: set[str] = set()
 
     def make(self, form: str, operands: tuple[Any, ...], level: Level, kind: Type, span: tuple[Any, Any]) -> Any:
-        """A plain number if the range leaves only one. The same expression is always the same symbol."""
+        """Returns the one symbol for this expression, or a plain number if its range leaves only one."""
         if span[0] == span[1]:
             return span[0]
         key = form, *(id(operand) if isinstance(operand, Symbol) else repr(operand) for operand in operands)
         return self._symbols.setdefault(key, Symbol(self, form, operands, level, kind, span))
 
     def given(self, text: str, kind: Type, low: float, high: float) -> Any:
-        """Something that the function can read, and whose range has been checked."""
+        """Returns the symbol of a value that the function can read, and whose range has been checked."""
         return self.make(text, (), Level.ATOM, kind, (low, high))
 
     def settle(self, symbol: Symbol, value: int) -> None:
-        """From now on this expression is that number, as a check has made sure."""
+        """Replaces the expression by this number from now on. A check must have shown that they are equal."""
         self._symbols |= {key: value for key, known in self._symbols.items() if known is symbol}
 
     def name(self, symbol: Symbol, name: str) -> None:
@@ -50,7 +50,7 @@ class Program:
             symbol.name = next(free for free in (name, *numbered) if free not in self._names)
             self._names.add(symbol.name)
 
-    # The words of flashgen.arithmetic
+    # The operations of flashgen.arithmetic
 
     def minimum(self, a: Any, b: Any) -> Any:
         return self._extreme(min, a, b)
@@ -89,8 +89,8 @@ class Program:
         return f"\0{len(self._marked) - 1}\0"
 
     def body(self, caller: Callable[[], str]) -> str:
-        """The text of a Jinja `call` block with its marks resolved. Each variable is declared just before the first
-        statement that needs it, and so after the refusals that its range rests on."""
+        """Returns the text of a Jinja `call` block with its marks resolved. Each variable is declared just before the
+        first statement that needs it, and so after the checks that its range depends on."""
         declared: dict[Symbol, str] = {}
 
         def resolve(statement: re.Match[str]) -> str:
@@ -102,7 +102,7 @@ class Program:
 
 
 def factor(value: Any) -> str:
-    """A value that needs no variable, as a factor of a product."""
+    """Returns the C text of a value that needs no variable, parenthesised for use in a product."""
     return _text(value, Level.PRODUCT, {})
 
 
@@ -130,7 +130,7 @@ def _expression(symbol: Symbol, declared: dict[Symbol, str]) -> str:
 
 
 def _wrapped(line: str) -> str:
-    """Broken between arguments or conditions where it is too long, and never in a string."""
+    """Returns the line, broken between arguments or conditions if it is too long, and never inside a string."""
     indent = " " * (len(line) - len(line.lstrip()) + 4)
     glued = re.sub(r'"[^"]*"|(?<![,&|)]) |(?<=\)) (?!return)', lambda part: part[0].replace(" ", "\1"), line)
     lines = textwrap.wrap(glued, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)

@@ -6,16 +6,13 @@ Each has a range. That settles many comparisons at once, and shows where C could
 import operator
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from flashgen.arithmetic import Undecided
 
-if TYPE_CHECKING:
-    from flashgen.export.program import Program
-
 Type = Literal["bool", "int", "int64_t", "double"]
 
-HUGE = 2**60  # a product stops here, far beyond what any check lets through, and a few such can still be added
+HUGE = 2**60  # products saturate here, which is past every checked limit and leaves room to add a few
 
 
 class Level(IntEnum):
@@ -24,11 +21,25 @@ class Level(IntEnum):
     ATOM, PRODUCT, SUM, COMPARISON, LOGIC, CHOICE = range(6)
 
 
+class SymbolTable(Protocol):
+    """What a symbol needs from the `Program` that it belongs to."""
+
+    def make(self, form: str, operands: tuple[Any, ...], level: Level, kind: Type, span: tuple[Any, Any]) -> Any: ...
+    def name(self, symbol: "Symbol", name: str) -> None: ...
+    def mark(self, symbol: "Symbol") -> str: ...
+
+
 class Symbol:
     """`form` has a pair of braces for each operand. A symbol prints as a mark, which its program later resolves."""
 
     def __init__(
-        self, program: "Program", form: str, operands: tuple[Any, ...], level: Level, kind: Type, span: tuple[Any, Any]
+        self,
+        program: SymbolTable,
+        form: str,
+        operands: tuple[Any, ...],
+        level: Level,
+        kind: Type,
+        span: tuple[Any, Any],
     ) -> None:
         self.program, self.form, self.operands = program, form, operands
         self.level, self.type, self.span = level, kind, span
@@ -135,7 +146,7 @@ class Symbol:
 
 
 class Either:
-    """One of two Python values, both of them true, by a switch that C has."""
+    """One of two true Python values, which a boolean field of the C arguments chooses between."""
 
     def __init__(self, switch: Symbol, on: object, off: object) -> None:
         self._switch, self._on, self._off = switch, on, off
@@ -149,7 +160,7 @@ def span_of(value: Any) -> tuple[Any, Any]:
 
 
 def common_type(*values: Any) -> Type:
-    """As C promotes them."""
+    """Returns the type to which C promotes the values."""
 
     def type_of(value: Any) -> Type:
         if isinstance(value, Symbol):

@@ -1,6 +1,6 @@
 """Kernel families: which variants exist, how long each should take, and how to launch it."""
 
-from flashgen.kernels.call import Call, HeadStrides, MaskStrides, Strides
+from flashgen.kernels.call import Call, Strides, kernel_strides
 from flashgen.kernels.space import (
     FAMILIES,
     default_variant,
@@ -16,13 +16,12 @@ __all__ = [
     "FAMILIES",
     "Call",
     "Config",
-    "HeadStrides",
-    "MaskStrides",
     "Strides",
     "Variant",
     "default_variant",
     "describe",
     "families",
+    "kernel_strides",
     "refusals",
     "searched_families",
     "stored_variant",

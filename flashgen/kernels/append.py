@@ -1,4 +1,4 @@
-"""The kernel that appends new rows of K and V to a cache, in place. It is built with the copy."""
+"""The kernel that appends new rows of K and V to a cache, in place. It is in the same binary as the copy."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,11 @@ from flashgen.arithmetic import minimum
 from flashgen.kernels.copy import WARPS, View, stride_fields
 from flashgen.launch import Launch, Scalar
 
-_TENSORS = "k_cache", "v_cache", "k", "v"
+APPEND_TENSORS = "k", "v", "new_k", "new_v"
 
 
 def plan_append(views: Sequence[View], itemsize: int, capacity: int, table_stride: int) -> Launch:
-    """The views are of both caches, and then of the new K and V. With a null table, sequence b has page b alone."""
+    """Returns the launch, given the views of APPEND_TENSORS. With a null block table, sequence b has only page b."""
     k_cache, _, k, v = views
     batch, rows, heads, k_width = k.shape
     sizes = {
@@ -23,8 +23,9 @@ def plan_append(views: Sequence[View], itemsize: int, capacity: int, table_strid
         "page_size": minimum(k_cache.shape[1], capacity),
     }
     scalars = (
-        *stride_fields(dict(zip(_TENSORS, views, strict=True))),
-        Scalar("table_stride", "q", table_stride),
+        *stride_fields(dict(zip(APPEND_TENSORS, views, strict=True))),
+        Scalar("block_table_stride", "q", table_stride),
         *(Scalar(name, "i", size) for name, size in sizes.items()),
     )
-    return Launch(f"append_{8 * itemsize}", batch * rows, 32 * WARPS, 0, (*_TENSORS, "lengths", "table"), scalars)
+    buffers = *APPEND_TENSORS, "seqused_k", "block_table"
+    return Launch(f"append_{8 * itemsize}", batch * rows, 32 * WARPS, 0, buffers, scalars)

@@ -1,81 +1,40 @@
-"""What a launch must know of a call beyond its Problem: where the arrays' elements lie, and a few numbers."""
+"""What a launch must know of a call beyond its Problem: the arrays' strides, and a few numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-
-class Strides(NamedTuple):
-    """In elements, of either sign. The elements of one row are adjacent.
-
-    A packed tensor has no batch axis, and its `batch` is not used. In a paged cache it steps from page to page.
-    """
-
-    batch: int
-    row: int
-    head: int
-
-
-class MaskStrides(NamedTuple):
-    """In elements; 0 along an axis that broadcasts or has length 1."""
-
-    batch: int = 0
-    head: int = 0
-    row: int = 0
-    key: int = 0
-
-
-class HeadStrides(NamedTuple):
-    """Of an fp32 array with a number for each (batch, head), in elements; 0 along an axis that broadcasts."""
-
-    batch: int = 0
-    head: int = 0
+from flashgen.spec.args import Strides as Strides
+from flashgen.spec.args import TableStride
+from flashgen.spec.attention import AttentionSpec
 
 
 @dataclass(frozen=True)
 class Call:
-    """A Schedule's buffers have these names. Those of features that are off do not appear, and "optional" ones may be
-    null.
+    """A Schedule's buffers are the arrays of `AttentionSpec.args`, under the same names.
 
-    q, k, v, o           rows of the variant's `width` (Q, K) and `value_width` (V, O) elements
-    lse                  optional; contiguous fp32 (batch, heads, seqlen_q), or (heads, total_q) for varlen
-    mask                 bytes that are 0 to hide a key, or a bias
-    slopes               for each (batch, query head)
-    sinks                contiguous fp32, for each query head
-    q_descale, k_descale, v_descale   optional; for each (batch, KV head)
-    q_offsets            varlen: contiguous int32, batch + 1
-    k_offsets            varlen: the same. Over pages only their differences count, and with `lengths` it is optional
-    lengths              optional; contiguous int32, batch: the keys in use before `appended`; negative is none at all.
-                         Without it, a kvcache call has the problem's seqlen_k
-    table                pages: int32 (batch, capacity / page_size), whose rows are contiguous
-
-    A backward pass reads `o` and `lse`, which is then not optional, and has these as well:
-
-    dout                 rows like O's
-    dlse                 optional; the LSE's gradient, laid out as the LSE is
-    dq, dk, dv           written, in rows like those of Q, K and V: every row, even of a packed tensor's unused end
-    dsinks               written; contiguous fp32, for each query head
-
-    Offsets and lengths are clamped to the buffers, and a page that does not exist reads as zeros.
+    The rows of Q and K have the variant's `width`, and those of V and the output its `value_width`. A backward pass
+    writes every row of dQ, dK and dV, even at the unused end of a packed tensor. Kernels clamp offsets and lengths to
+    the buffers, and read a page that does not exist as zeros. Over pages, only the differences of `cu_seqlens_k` count.
     """
 
-    strides: Sequence[Strides]  # of Q, K, V and O
+    strides: Mapping[str, Any]  # by array, each of the type that its TensorArg names; those left out are 0
     scale: float | None = None  # times any descales of Q and K that are plain numbers
-    sm_margin: int = 0  # SMs that a kernel whose blocks outlast their tiles leaves free
+    sm_margin: int = 0  # the SMs that a persistent kernel leaves free
+    deterministic: bool = False  # whether the blocks of a backward pass add to dQ in a fixed order
+    scalars: Mapping[str, Any] = field(default_factory=dict)  # by ScalarArg; those left out have their defaults
 
-    mask_strides: MaskStrides = MaskStrides()  # noqa: RUF009
-    bias_is_fp32: bool = True  # and not of the inputs' type; fp8 inputs take only fp32
-    slope_strides: HeadStrides = HeadStrides()  # noqa: RUF009
-
-    descale_strides: Sequence[HeadStrides] = (HeadStrides(),) * 3  # of Q, K and V
-    value_scale: float = 1.0  # a descale of V that is a plain number
-    out_dtype: Literal["bf16", "fp16"] = "bf16"  # for fp8; any other output has the inputs' type
-
-    total_q: int = 0  # varlen: the rows of Q
-    capacity: int = 0  # ragged: the rows of packed K, or of one sequence's cache, or that a row of the table can name
-    appended: int = 0  # kvcache: rows that an earlier launch has written after `lengths`
+    total_q: int = 0  # the rows of a packed Q
+    capacity: int = 0  # the rows of a packed K, or of one sequence's cache, or that a row of the block table can name
+    appended: int = 0  # the rows that an earlier launch has written to the cache after `seqused_k`
     pages: int = 0
-    table_stride: int = 0
 
-    gradient_strides: Sequence[Strides] = ()  # backward: of dO, dQ, dK and dV
-    deterministic: bool = False  # backward: blocks add to dQ in a fixed order
+
+def kernel_strides(spec: AttentionSpec, strides: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """Returns `Call.strides`, given the stride of each axis of each array. An array may lack its outer axes."""
+    found = {}
+    for name, arg in spec.args.items():
+        if arg.strides and name in strides:
+            steps = strides[name][:-1] if arg.strides in (Strides, TableStride) else strides[name]
+            found[name] = arg.strides(*(0, 0, 0, 0, *steps)[-len(arg.strides._fields) :])
+    return found

@@ -14,7 +14,30 @@ from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.dtypes import ITEMSIZE
 
 # Today's name for each entry point and member of Params that has been renamed. An old name is never used again.
-RENAMED: dict[str, str] = {}
+RENAMED = {
+    "o": "out",
+    "o_stride": "out_stride",
+    "slopes": "alibi_slopes",
+    "slope_stride": "alibi_slopes_stride",
+    "q_offsets": "cu_seqlens_q",
+    "k_offsets": "cu_seqlens_k",
+    "lengths": "seqused_k",
+    "table": "block_table",
+    "table_stride": "block_table_stride",
+    "counter": "tile_counter",
+    "left": "window_left",
+    "right": "window_right",
+    "pairs": "batch_heads",
+    "section": "heads_per_l2_group",
+    "summary": "mask_summary",
+    "summary_stride": "mask_summary_stride",
+    "sink_sums": "dsinks_sums",
+    "sink_pairs": "dsinks_batch_heads",
+    "sink_terms": "dsinks_terms",
+    "tickets": "tile_counter",
+    "turns": "dq_semaphore",
+    "share": "renorm",
+}
 
 _PARAMS = {
     "*": """q k v o lse mask summary slopes sinks q_descale k_descale v_descale q_offsets k_offsets lengths table

@@ -5,26 +5,36 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from flashgen.kernels.call import HeadStrides, MaskStrides, Strides
 from flashgen.launch import Scalar
-from flashgen.problem import AttentionSpec
+from flashgen.spec.args import OUT_IS_FP16, HeadStrides, MaskStrides, Strides, TableStride, TensorArg
+from flashgen.spec.attention import AttentionSpec
 
 
-class Struct(NamedTuple):
+class StrideStruct(NamedTuple):
     fields: tuple[str, ...]
     comment: str
 
 
 _STRUCTS = {
-    "Strides": Struct(Strides._fields, "in elements; the elements of a row are adjacent"),
-    "MaskStrides": Struct(MaskStrides._fields, "in elements; 0 where the mask broadcasts"),
-    "HeadStrides": Struct(HeadStrides._fields, "of an array with one entry for each batch and head"),
+    "Strides": StrideStruct(Strides._fields, "in elements; the elements of a row are adjacent"),
+    "MaskStrides": StrideStruct(MaskStrides._fields, "in elements; 0 where the mask broadcasts"),
+    "HeadStrides": StrideStruct(HeadStrides._fields, "for an array with one entry for each batch and head"),
 }
+_ELEMENTS = {"fp32": "float", "int32": "int", "bool": "unsigned char"}
 _CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
+# TEMPORARY: the names by which the templates still read these fields.
+_TEMPLATE_NAMES = {
+    "out": "o", "out_stride": "o_stride",
+    "cu_seqlens_q": "q_offsets", "cu_seqlens_k": "k_offsets", "seqused_k": "lengths", "block_table": "table",
+    "block_table_stride": "table_stride", "tile_counter": "counter", "window_left": "left", "window_right": "right",
+    "batch_heads": "pairs", "heads_per_l2_group": "section", "mask_summary": "summary", "renorm": "share",
+    "mask_summary_stride": "summary_stride", "dsinks_sums": "sink_sums", "dsinks_batch_heads": "sink_pairs",
+    "dsinks_terms": "sink_terms", "tile_counter dq_semaphore": "tickets turns",
+}  # fmt: skip
 
 
 class Line(NamedTuple):
-    """Fields of one type. A type that ends in * makes them buffers."""
+    """One declaration of fields that share a type. If the type ends in *, they are buffers."""
 
     type: str
     names: str  # separated by spaces
@@ -33,11 +43,13 @@ class Line(NamedTuple):
     @property
     def declaration(self) -> str:
         star = "*" * self.type.endswith("*")
-        text = f"{self.type.rstrip('*')} {', '.join(star + name for name in self.names.split())};"
+        names = self.names.split()
+        names = [_TEMPLATE_NAMES.get(name, name) for name in _TEMPLATE_NAMES.get(self.names, self.names).split()]
+        text = f"{self.type.rstrip('*')} {', '.join(star + name for name in names)};"
         return f"{text}  // {self.comment}" if self.comment else text
 
 
-ORDER = Line("int", "heads group pairs tiles section", "query heads; those that share K and V; see seat_of")
+ORDER = Line("int", "heads group batch_heads tiles heads_per_l2_group", "group: the query heads of one KV head")
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class Params:
     lines: tuple[Line, ...]
 
     @property
-    def structs(self) -> dict[str, Struct]:
+    def structs(self) -> dict[str, StrideStruct]:
         return {name: struct for name, struct in _STRUCTS.items() if any(line.type == name for line in self.lines)}
 
     @functools.cached_property
@@ -58,7 +70,7 @@ class Params:
         return [(name, _CODES.get(line.type)) for line in scalars for name in line.names.split()]
 
     def scalars(self, values: Mapping[str, Any]) -> tuple[Scalar, ...]:
-        """The fields after the buffers. `values` may hold more than this struct needs."""
+        """Returns the fields after the buffers. `values` may hold more than this struct needs."""
         packed = []
         for name, code in self._fields:
             if code:
@@ -70,7 +82,8 @@ class Params:
 
 @functools.cache
 def params_for(spec: AttentionSpec, *, strided: bool, logits: bool, counter: bool) -> Params:
-    """`strided` kernels take pointers to Q, K and V; those that form `logits` take the scale as it is."""
+    """Returns a forward kernel's struct. A `strided` kernel takes pointers to Q, K and V, and one that forms `logits`
+    takes the scale as it is."""
     buffers = _buffers(spec, strided, counter)
     return Params((*buffers, *_strides(spec, strided), ORDER, *sizes(spec), *factors(spec, logits)))
 
@@ -79,56 +92,44 @@ def _buffers(spec: AttentionSpec, strided: bool, counter: bool) -> Iterator[Line
     if strided:
         yield Line("const elem*", "q k v")
     if strided or spec.varlen:
-        yield Line("out_elem*" if spec.dtype == "fp8" else "elem*", "o")
+        yield Line("out_elem*" if spec.dtype == "fp8" else "elem*", "out")
     yield Line("float*", "lse", f"{lse_shape(spec)}, or null")
     yield from feature_buffers(spec)
     if spec.kvcache:
         yield Line("float*", "partial_o", "for each row and split")
         yield Line("float2*", "partial_sums", "see combine_splits")
     if counter:
-        yield Line("u32*", "counter", "of the tiles handed out since the first round, or null")
+        yield Line("u32*", "tile_counter", "counts the tiles handed out after the first wave, or is null")
 
 
 def lse_shape(spec: AttentionSpec) -> str:
-    return "(heads, total_q)" if spec.varlen else "(batch, heads, seqlen_q)"
+    return f"({', '.join(spec.args['lse'].dims)})"
 
 
 def feature_buffers(spec: AttentionSpec) -> Iterator[Line]:
-    if spec.mask:
-        yield Line("const unsigned char*" if spec.mask == "bool" else "const void*", "mask")
-    if spec.mask and not spec.backward:
-        yield Line("int*", "summary", "null unless the mask is the same for every row")
-    if spec.alibi:
-        yield Line("const float*", "slopes")
-    if spec.sinks:
-        yield Line("const float*", "sinks")
-    if spec.dtype == "fp8":
-        yield Line("const float*", "q_descale k_descale v_descale", "each may be null")
-    if spec.varlen:
-        yield Line("const int*", "q_offsets k_offsets", "where each sequence starts, and where the last one ends")
-    if spec.ragged:
-        yield Line("const int*", "lengths", "how many keys each sequence has, or null")
-    if spec.page_size:
-        yield Line("const int*", "table", "each sequence's pages")
+    for arg in *spec.feature_args, *spec.index_args:
+        yield Line(_pointer(arg), arg.name, ", ".join(filter(None, (arg.about, "may be null" * arg.optional))))
+        if arg.name == "mask" and not spec.backward:
+            yield Line("int*", "mask_summary", "null unless the mask is the same for every row")
+
+
+def _pointer(arg: TensorArg) -> str:
+    is_bias = arg.name == "mask" and arg.dtype != "bool"  # its type is chosen at run time
+    return f"const {'void' if is_bias else _ELEMENTS[arg.dtype]}*"
 
 
 def _strides(spec: AttentionSpec, strided: bool) -> Iterator[Line]:
     if strided or spec.varlen:
-        yield Line("Strides", "q_stride k_stride v_stride o_stride" if strided else "o_stride")
+        yield Line("Strides", "q_stride k_stride v_stride out_stride" if strided else "out_stride")
     yield from feature_strides(spec)
 
 
 def feature_strides(spec: AttentionSpec) -> Iterator[Line]:
-    if spec.mask:
-        yield Line("MaskStrides", "mask_stride")
-    if spec.mask and not spec.backward:
-        yield Line("HeadStrides", "summary_stride")
-    if spec.alibi:
-        yield Line("HeadStrides", "slope_stride")
-    if spec.dtype == "fp8":
-        yield Line("HeadStrides", "q_descale_stride k_descale_stride v_descale_stride")
-    if spec.page_size:
-        yield Line("i64", "table_stride")
+    for arg in *spec.feature_args, *spec.index_args:
+        if arg.strides:
+            yield Line("i64" if arg.strides is TableStride else arg.strides.__name__, f"{arg.name}_stride")
+        if arg.name == "mask" and not spec.backward:
+            yield Line("HeadStrides", "mask_summary_stride")
 
 
 def sizes(spec: AttentionSpec) -> Iterator[Line]:
@@ -141,9 +142,8 @@ def sizes(spec: AttentionSpec) -> Iterator[Line]:
     if spec.page_size:
         yield Line("int", "pages")
     if spec.window:
-        yield Line("int", "left right", "how many keys a row sees on each side of its own")
-    if spec.mask == "bias" and spec.dtype in ("fp16", "bf16"):
-        yield Line("int", "bias_is_fp32")
+        yield Line("int", "window_left window_right", "how many keys a row sees on each side of its own")
+    yield from (Line("int", arg.name) for arg in spec.scalars if arg.type == "bool" and arg is not OUT_IS_FP16)
 
 
 def factors(spec: AttentionSpec, logits: bool) -> Iterator[Line]:
@@ -154,8 +154,8 @@ def factors(spec: AttentionSpec, logits: bool) -> Iterator[Line]:
     else:
         yield Line("float", "scale", "|scale| log2 e, and never 0")
         yield Line("int", "scale_sign", "1, 0 or -1")
-    if spec.softcap:
-        yield Line("float", "softcap inverse_softcap")
-    if spec.dtype == "fp8":
-        yield Line("float", "value_scale")
-        yield Line("int", "out_is_fp16")
+    for arg in spec.scalars:
+        if arg.type == "float":
+            yield Line("float", f"{arg.name} inverse_{arg.name}" if arg.inverse else arg.name)
+        elif arg is OUT_IS_FP16:
+            yield Line("int", arg.name)

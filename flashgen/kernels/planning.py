@@ -1,27 +1,68 @@
 """The host's arithmetic for a call: how many tiles, in which order, and the value of each parameter.
 
-The C export is written by running this code, so it keeps to the words of `flashgen.arithmetic`.
+The C export is written by running this code, so it branches on sizes only through `flashgen.arithmetic`.
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, named, possibly, refuse, select, truncated
-from flashgen.kernels.call import Call, HeadStrides
-from flashgen.launch import MAX_BLOCKS, Launch, Schedule
+from flashgen.gpus import Gpu
+from flashgen.kernels.call import Call
+from flashgen.kernels.params import Params
+from flashgen.launch import MAX_BLOCKS, Launch, Schedule, TensorMap
 from flashgen.problem import MAX_SIZE, Problem
-
-if TYPE_CHECKING:
-    from flashgen.kernels.variant import Variant
+from flashgen.spec.args import HeadStrides
+from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.features import OPTIONS
 
 ENTRY = "attention_forward"
 SMALLEST_FLOAT = 2.0**-149
-L2_SHARE = 0.6  # of L2, for the K and V of the heads that run together
-SPLIT_WAVES = 4  # keys are not split beyond this many rounds of the GPU: it bounds the scratch, too
+L2_SHARE = 0.6  # the part of L2 that may hold the K and V of the heads that run together
+SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also bounds the scratch
 
 
-def splits_used(variant: "Variant", problem: Problem) -> int:
-    """The knob is the most splits. There are no more than the tiles of keys, or than the GPU has a use for."""
+class Planned(Protocol):
+    """The members of a `Variant` that planning reads. `Variant` documents them."""
+
+    @property
+    def gpu(self) -> Gpu: ...
+    @property
+    def spec(self) -> AttentionSpec: ...
+    @property
+    def params(self) -> Params: ...
+    @property
+    def block_m(self) -> int: ...
+    @property
+    def block_n(self) -> int: ...
+    @property
+    def cluster(self) -> int: ...
+    @property
+    def splits(self) -> int: ...
+    @property
+    def pack(self) -> int: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def shared_bytes(self) -> int: ...
+    @property
+    def blocks_per_sm(self) -> int: ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def value_width(self) -> int: ...
+    @property
+    def logits(self) -> bool: ...
+    @property
+    def uneven(self) -> bool: ...
+    def blocks(self, tiles: int, sm_margin: int) -> int: ...
+    def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]: ...
+
+
+def splits_used(variant: Planned, problem: Problem) -> int:
+    """Returns the number of KV splits: at most the knob, the tiles of keys, and what the GPU has room for."""
     if variant.splits == 1:
         return 1
     keys = named("keys", minimum(problem.seqlen_k, sum(problem.reach) + problem.seqlen_q))
@@ -29,31 +70,31 @@ def splits_used(variant: "Variant", problem: Problem) -> int:
     return splits_for(variant, tiles, ceil_div(keys, variant.block_n))
 
 
-def splits_for(variant: "Variant", blocks: int, steps: int) -> int:
-    """For so many blocks of so many steps each."""
+def splits_for(variant: Planned, blocks: int, steps: int) -> int:
+    """Returns the number of splits for this many blocks of this many main-loop steps each."""
     room = SPLIT_WAVES * variant.blocks_per_sm * variant.gpu.sms // maximum(named("unsplit_blocks", blocks), 1)
     return maximum(1, minimum(minimum(variant.splits, steps), named("room", room)))
 
 
-def fits_l2(variant: "Variant", nbytes: int) -> int:
-    """How many heads of this size may run together."""
+def fits_l2(variant: Planned, nbytes: int) -> int:
+    """Returns how many heads of this size fit in L2 together."""
     return named("heads_in_l2", maximum(truncated(variant.gpu.l2_bytes * L2_SHARE) // named("head_bytes", nbytes), 1))
 
 
-def schedule(variant: "Variant", problem: Problem, call: Call) -> Schedule:
+def schedule(variant: Planned, problem: Problem, call: Call) -> Schedule:
     values = _values(variant, problem, call)
-    tiles = named("all_tiles", values["pairs"] * values["tiles"])
+    tiles = named("all_tiles", values["batch_heads"] * values["tiles"])
     refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
     buffers, scalars = variant.params.buffers, variant.params.scalars(values)
     blocks, maps = variant.blocks(tiles, call.sm_margin), variant.tensor_maps(problem, call)
-    counter = select(blocks < tiles, 4, 0) if "counter" in buffers else 0
-    names = (*"qkvo"[: len(maps)], *buffers)
+    counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
+    names = (*("q", "k", "v", "out")[: len(maps)], *buffers)
     launches = [Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps, counter)]
-    scratch = {"counter": counter} if possibly(counter) else {}
+    scratch = {"tile_counter": counter} if possibly(counter) else {}
 
-    if problem.mask and possibly(entries := select(call.mask_strides.row == 0, values["summary_entries"], 0)):
+    if problem.mask and possibly(entries := select(values["mask_stride"].row == 0, values["summary_entries"], 0)):
         launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
-        scratch["summary"] = 4 * entries
+        scratch["mask_summary"] = 4 * entries
     if possibly(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
         launches.append(Launch("combine_splits", rows, 128, 0, buffers, scalars))
         scratch["partial_sums"] = 8 * rows * values["splits"]
@@ -61,29 +102,29 @@ def schedule(variant: "Variant", problem: Problem, call: Call) -> Schedule:
     return Schedule(tuple(launches), scratch)
 
 
-def _values(variant: "Variant", problem: Problem, call: Call) -> dict[str, Any]:
-    """Every field that a parameter struct of this class can have."""
+def _values(variant: Planned, problem: Problem, call: Call) -> dict[str, Any]:
+    """Returns the value of every field that a parameter struct of this class can have, by name."""
     splits, height = splits_used(variant, problem), variant.cluster * variant.block_m
-    pairs = problem.heads // variant.pack
+    batch_heads = problem.heads // variant.pack
     if problem.varlen:
         rows = call.total_q * variant.pack
         refuse(rows > MAX_SIZE, "{} packed queries are more than a kernel counts: split the batch", call.total_q)
         tiles = ceil_div(rows, height) + problem.batch
     else:
-        pairs, tiles = pairs * problem.batch, splits * ceil_div(problem.seqlen_q * variant.pack, height)
+        batch_heads, tiles = batch_heads * problem.batch, splits * ceil_div(problem.seqlen_q * variant.pack, height)
     values = {
-        **common_values(problem, call),
-        "pairs": pairs,
+        **common_values(variant.spec, problem, call),
+        "batch_heads": batch_heads,
         "tiles": tiles,
-        "section": minimum(_section(variant, problem), pairs),
+        "heads_per_l2_group": minimum(_heads_per_l2_group(variant, problem), batch_heads),
         "splits": splits,
         **_scale(variant, scale_of(problem, call)),
     }
     if problem.mask:
-        by_batch, by_head = call.mask_strides.batch != 0, call.mask_strides.head != 0
+        by_batch, by_head = values["mask_stride"].batch != 0, values["mask_stride"].head != 0
         key_tiles = named("key_tiles", ceil_div(problem.seqlen_k, variant.block_n))
         each = named("batch_entries", select(by_head, problem.heads, 1) * key_tiles)
-        values["summary_stride"] = HeadStrides(select(by_batch, each, 0), select(by_head, key_tiles, 0))
+        values["mask_summary_stride"] = HeadStrides(select(by_batch, each, 0), select(by_head, key_tiles, 0))
         values["summary_entries"] = select(by_batch, problem.batch, 1) * each
     return values
 
@@ -92,29 +133,29 @@ def scale_of(problem: Problem, call: Call) -> float:
     return 1 / math.sqrt(problem.head_dim) if call.scale is None else call.scale
 
 
-def common_values(problem: Problem, call: Call) -> dict[str, Any]:
-    """The fields that depend on no kernel."""
+def common_values(spec: AttentionSpec, problem: Problem, call: Call) -> dict[str, Any]:
+    """Returns the values that depend on no kernel."""
     values: dict[str, Any] = {
-        **{f"{name}_stride": strides for name, strides in zip("qkvo", call.strides, strict=True)},
         "heads": problem.heads,
         "group": problem.heads // problem.kv_heads,
         "seqlen_q": problem.seqlen_q,
         "seqlen_k": problem.seqlen_k,
         "diagonal": problem.diagonal,
     }
-    if problem.window:
-        values["left"], values["right"] = problem.reach
-    if problem.softcap:
-        values |= {"softcap": problem.softcap, "inverse_softcap": 1 / problem.softcap}
-    if problem.alibi:
-        values["slope_stride"] = call.slope_strides
-    if problem.mask:
-        values |= {"mask_stride": call.mask_strides, "bias_is_fp32": call.bias_is_fp32}
-    if problem.dtype == "fp8":
-        values |= {f"{name}_descale_stride": strides for name, strides in zip("qkv", call.descale_strides, strict=True)}
-        values |= {"value_scale": call.value_scale, "out_is_fp16": call.out_dtype == "fp16"}
-    if problem.varlen or problem.kvcache:
-        values |= {name: getattr(call, name) for name in ("total_q", "appended", "pages", "table_stride")}
+    for name, arg in spec.args.items():
+        if arg.strides:
+            values[f"{name}_stride"] = call.strides.get(name) or arg.strides()
+    for scalar in spec.scalars:
+        name = scalar.name
+        values[name] = getattr(problem, name) if name in OPTIONS else call.scalars.get(name, scalar.default)
+        if scalar.inverse:
+            values[f"inverse_{name}"] = 1 / values[name]
+    if spec.window:
+        values["window_left"], values["window_right"] = problem.reach
+    if spec.page_size:
+        values["block_table_stride"] = values["block_table_stride"].batch
+    if spec.ragged:
+        values |= {"total_q": call.total_q, "appended": call.appended, "pages": call.pages}
         values |= {
             "batch": problem.batch,
             "capacity": minimum(call.capacity, MAX_SIZE),
@@ -123,8 +164,8 @@ def common_values(problem: Problem, call: Call) -> dict[str, Any]:
     return values
 
 
-def _scale(variant: "Variant", scale: float) -> dict[str, float]:
-    """As it is; or, where it goes straight into base-2 exponentials, as a positive factor and a sign."""
+def _scale(variant: Planned, scale: float) -> dict[str, float]:
+    """Returns the scale as it is or, where it goes straight into base-2 exponentials, as a factor and a sign."""
     if variant.logits:
         return {"scale": scale}
     size = named("scale_size", abs(scale) * math.log2(math.e))
@@ -132,7 +173,7 @@ def _scale(variant: "Variant", scale: float) -> dict[str, float]:
     return {"scale": select(zero, 1.0, size), "scale_sign": select(zero, 0, select(scale > 0, 1, -1))}
 
 
-def _section(variant: "Variant", problem: Problem) -> int:
-    """How many pairs run together. Causal tiles differ in length, so those of many heads are sorted as one."""
+def _heads_per_l2_group(variant: Planned, problem: Problem) -> int:
+    """Returns how many heads run together. Causal tiles differ in length, so those of many heads are sorted as one."""
     kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.itemsize)
     return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.pack)

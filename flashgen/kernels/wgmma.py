@@ -246,8 +246,10 @@ class Wgmma(Variant):
         q, k, v, o = (self.tiles[name] for name in "QKVO")
         k, v = (tile._replace(rows=tile.rows // self.cluster) for tile in (k, v))
         maps = (
-            tma.tensor_map(q, self.itemsize, (self.width, *queries), call.strides[0]),
-            tma.tensor_map(k, self.itemsize, (self.width, *keys), call.strides[1]),
-            tma.tensor_map(v, self.itemsize, (self.value_width, *keys), call.strides[2]),
+            tma.tensor_map(q, self.itemsize, (self.width, *queries), call.strides["q"]),
+            tma.tensor_map(k, self.itemsize, (self.width, *keys), call.strides["k"]),
+            tma.tensor_map(v, self.itemsize, (self.value_width, *keys), call.strides["v"]),
         )
-        return maps if problem.varlen else (*maps, tma.tensor_map(o, 2, (self.value_width, *queries), call.strides[3]))
+        return (
+            maps if problem.varlen else (*maps, tma.tensor_map(o, 2, (self.value_width, *queries), call.strides["out"]))
+        )

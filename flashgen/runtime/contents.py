@@ -1,4 +1,4 @@
-"""The values of the small arrays that the host holds. The kernels guard themselves against those that it does not."""
+"""Checks the values of the small arrays that are on the host. The kernels clamp those that are on the GPU."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from flashgen.errors import ArgumentError
 from flashgen.runtime.request import SMALL_ARRAYS
 from flashgen.runtime.signature import Signature
+from flashgen.spec.features import FEATURE_ARGS
 
 Values = NDArray[Any]
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -16,16 +17,16 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 def check_contents(signature: Signature, held: Mapping[str, Values]) -> tuple[int, int]:
     """Returns the problem's two lengths, lowered to the bucket of the longest sequence where that can be seen."""
-    problem, extent, options = signature.problem, signature.extent, signature.options
+    problem, sizes, options = signature.problem, signature.sizes, signature.options
     for name, values in held.items():
         if SMALL_ARRAYS[name] == "float32":
             _check_numbers(name, values)
     queries = None
     if "cu_seqlens_q" in held:
-        queries = _lengths_between("cu_seqlens_q", held["cu_seqlens_q"], extent.total_q)
+        queries = _lengths_between("cu_seqlens_q", held["cu_seqlens_q"], sizes["total_q"])
     keys = _key_counts(signature, held)
     if keys is not None and "block_table" in held:
-        _check_pages(held["block_table"], keys, problem.page_size or 1, extent.pages)
+        _check_pages(held["block_table"], keys, problem.page_size or 1, sizes["pages"])
     return (
         _bucket(None if "max_seqlen_q" in options else queries, problem.seqlen_q),
         _bucket(None if "max_seqlen_k" in options else keys, problem.seqlen_k),
@@ -33,14 +34,14 @@ def check_contents(signature: Signature, held: Mapping[str, Values]) -> tuple[in
 
 
 def for_the_device(values: Values) -> Values:
-    """As the kernels read them. An entry that is too large is an unused one, and must not wrap into range."""
+    """Returns the values as the kernels read them. An unused entry may be too large, and must not wrap into range."""
     if values.dtype == np.float64:
         return values.astype(np.float32, order="C")
     return np.maximum(np.minimum(values, 2**31 - 1), -1).astype(np.int32, order="C")
 
 
 def _bucket(lengths: Values | None, bound: int) -> int:
-    """Rounded up, so that one plan serves many steps of decoding."""
+    """Returns the longest length, rounded up so that one prepared call serves many steps of decoding."""
     return bound if lengths is None else min(1 << (int(lengths.max(initial=1)) - 1).bit_length(), bound)
 
 
@@ -51,9 +52,9 @@ def _refuse(name: str, values: Values, wrong: Values, reason: str) -> None:
 
 
 def _check_numbers(name: str, values: Values) -> None:
-    if name == "sinks":
+    if meaning := FEATURE_ARGS[name].minus_infinity:
         wrong = ~(np.abs(values) <= _LARGEST_FLOAT) & (values != -np.inf)
-        _refuse(name, values, wrong, ": it must be finite and fit fp32, or be -inf for no sink")
+        _refuse(name, values, wrong, f": it must be finite and fit fp32, or be -inf for {meaning}")
     else:
         _refuse(name, values, ~(np.abs(values) <= _LARGEST_FLOAT), ": it must be finite and fit fp32")
 
@@ -68,26 +69,27 @@ def _lengths_between(name: str, offsets: Values, rows: int | None) -> Values:
 
 
 def _key_counts(signature: Signature, held: Mapping[str, Values]) -> Values | None:
-    """How many keys each sequence attends to, if the host can tell. It may be one count for all."""
-    extent, paged = signature.extent, signature.problem.page_size is not None
-    room, reason = extent.capacity - extent.appended, f"a sequence's cache holds {extent.capacity} rows"
+    """Returns how many keys each sequence attends to, if the host can tell. It may be one count for all."""
+    capacity, appended = signature.sizes["capacity"], signature.sizes["appended"]
+    paged = signature.problem.page_size is not None
+    room, reason = capacity - appended, f"a sequence's cache holds {capacity} rows"
     name = "seqused_k" if signature.problem.varlen else "cache_seqlens"
     spans = None
     if "cu_seqlens_k" in held:
-        spans = _lengths_between("cu_seqlens_k", held["cu_seqlens_k"], None if paged else extent.capacity)
+        spans = _lengths_between("cu_seqlens_k", held["cu_seqlens_k"], None if paged else capacity)
 
     if name in held:
         lengths = held[name]
         if spans is not None and not paged:
             _refuse(name, lengths, lengths > spans, ", more than cu_seqlens_k gives that sequence: pass at most that")
-        appending = f", and {extent.appended} more are appended" if extent.appended else ""
+        appending = f", and {appended} more are appended" if appended else ""
         _refuse(name, lengths, lengths > room, f"{appending}, but {reason}: use a larger cache, or a shorter length")
-        return np.where(lengths < 0, 0, lengths + extent.appended)
+        return np.where(lengths < 0, 0, lengths + appended)
     if name in signature.forms:
         return None
     if spans is not None:
         _refuse("the length from cu_seqlens_k", spans, spans > room, f", but {reason}: use a wider block_table")
-    return np.array(extent.capacity) if signature.problem.kvcache else spans
+    return np.array(capacity) if signature.problem.kvcache else spans
 
 
 def _check_pages(table: Values, keys: Values, page_size: int, pages: int) -> None:

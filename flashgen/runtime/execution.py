@@ -17,26 +17,26 @@ from flashgen.runtime.plan import Plan
 from flashgen.runtime.request import Request
 
 # Arrays that a stream may still be using, where their library does not know of that stream and would reuse their
-# memory as soon as they were dropped. Each call lets go of those whose work is done.
+# memory as soon as they were dropped. Each call releases those whose work is done.
 _held: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
 _holding = threading.Lock()
 
 
 def _stored_shape(name: str, form: Form) -> tuple[int, ...]:
-    """What the device gets of a host array. A mask is never expanded, so its repeated axes shrink to one element."""
+    """Returns a host array's shape on the device. A mask is never expanded, so its repeated axes have length 1."""
     if name != "mask":
         return tuple(form.shape)
     return tuple(size if stride else min(size, 1) for size, stride in zip(form.shape, form.strides, strict=True))
 
 
 def uploaded_form(name: str, form: Form) -> Form:
-    """The form that a host array has on the device."""
+    """Returns the description of a host array's copy on the device."""
     return Form.compact(_stored_shape(name, form), form.dtype)
 
 
 @fork_guard()
 def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
-    """Like `run_on_gpu`, it returns the outputs, and then the LSE if that is asked for."""
+    """Returns the outputs, and then the LSE if that is asked for, as `run_on_gpu` does."""
     device, stream, library, arrays = plan.device, request.stream, request.library, request.arrays
     if device.is_capturing(stream):
         raise ArgumentError("host arrays cannot be used during graph capture: move them to the GPU first")
@@ -82,7 +82,7 @@ def run_on_host(plan: Plan, request: Request, arguments: Mapping[str, Any], retu
 def run_on_gpu(plan: Plan, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
     device, stream, arrays = plan.device, request.stream, request.arrays
     if _held and not device.is_capturing(stream):  # a library may free memory in a way that capture forbids
-        _let_go()
+        _release_finished()
     scratch, scratch_address = None, _workspace(plan, arrays["workspace"]) if "workspace" in arrays else 0
     if request.held:
         _check_uploads(request, device)
@@ -123,7 +123,7 @@ def _workspace(plan: Plan, workspace: Operand) -> int:
 
 
 def _check_uploads(request: Request, device: Device) -> None:
-    """A single number becomes part of a graph, as a scale does. No replay would see an array change."""
+    """Refuses a host array during capture, as no replay would see it change. A single number joins the graph."""
     name = next((name for name, values in request.held.items() if values.ndim), None)
     if name and device.is_capturing(request.stream):
         raise ArgumentError(f"{name} is on the host, which a captured graph cannot read: move it to the GPU first")
@@ -144,7 +144,7 @@ def _launch(plan: Plan, request: Request, scratch: int, addresses: list[int]) ->
 def _run_guarded(
     plan: Plan, request: Request, scratch: Any, scratch_address: int, addresses: list[int], results: list[Any]
 ) -> None:
-    """For a call whose scratch a graph must own, or on a stream that the arrays' library does not order its work by."""
+    """Runs a call whose scratch a graph must own, or whose stream is not the current one of the arrays' library."""
     device, library, stream, own_stream = plan.device, request.library, request.stream, request.own_stream
     capturing, foreign = device.is_capturing(stream), stream != own_stream
 
@@ -174,7 +174,7 @@ def _hold(device: Device, stream: int, arrays: object) -> None:
         _held.setdefault((device, stream), deque()).append((event, arrays))
 
 
-def _let_go() -> None:
+def _release_finished() -> None:
     with fork_guard(), _holding:
         for key, calls in list(_held.items()):
             while calls and calls[0][0].is_done():  # a stream finishes its calls in order

@@ -1,4 +1,4 @@
-"""The options of a call that are no arrays. Each becomes a plain value, since a tensor could change behind a key."""
+"""The options of a call that are not arrays. Each becomes a plain value, so that it can be part of a cache key."""
 
 import math
 from collections.abc import Callable
@@ -7,19 +7,20 @@ from typing import Any
 
 from flashgen.devices import device_name
 from flashgen.errors import ArgumentError
-from flashgen.problem import parse_causal, parse_dtype, parse_softcap, parse_window
+from flashgen.problem import parse_causal, parse_window
 from flashgen.scalars import plain, real, shown, spelled, whole
+from flashgen.spec import features
+from flashgen.spec.args import MAX_FACTOR
+from flashgen.spec.dtypes import parse_dtype
 
 # Where each layout keeps its (batch, row, head, column) axes.
 AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3)}
-DESCALES = "q_descale", "k_descale", "v_descale"
-MAX_FACTOR = 2.0**127  # kernels multiply a scale by log2(e) in fp32
-# Of streams that lack `__cuda_stream__`: older PyTorch's, older CuPy's, and a generic `torch.Stream`.
+# For streams that lack `__cuda_stream__`: older PyTorch's, older CuPy's, and a generic `torch.Stream`.
 _HANDLE_ATTRIBUTES = "cuda_stream", "ptr", "native_handle"
 
 
 def stream_handle(stream: Any) -> int:
-    """The raw handle of whatever a caller passes as `stream=`."""
+    """Returns the raw handle of whatever a caller passes as `stream=`."""
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__  # a method, or in its first form an attribute
         _, handle = protocol() if callable(protocol) else protocol
@@ -54,7 +55,7 @@ def _parse_deterministic(deterministic: Any) -> bool:
 
 
 def _parse_precision(dtype: Any) -> str:
-    """Its own name if it stands for no precision, for the message of whoever knows which ones would do."""
+    """Returns the precision or, if it is none, its own name, so that a later message can list the valid ones."""
     try:
         return parse_dtype(dtype)
     except ArgumentError:
@@ -69,12 +70,12 @@ def _parse_device(device: Any) -> str:
 OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "causal": (bool, parse_causal),
     "window": (None, parse_window),
-    "softcap": (float, parse_softcap),
+    **{name: (float, arg.parse) for name, arg in features.OPTIONS.items()},
     "deterministic": (bool, _parse_deterministic),
     "layout": (str, _parse_layout),
     "precision": (str, _parse_precision),
     "out_dtype": (str, _parse_precision),
     "device": (str, _parse_device),
-    **{name: (float, partial(parse_factor, name)) for name in ("scale", *DESCALES)},
+    **{name: (float, partial(parse_factor, name)) for name in ("scale", *features.DESCALES)},
     **{name: (int, partial(whole, name)) for name in ("sm_margin", "max_seqlen_q", "max_seqlen_k")},
 }

@@ -1,4 +1,4 @@
-"""Whether arrays share memory. A kernel reads and writes in no fixed order, so what it writes must stand alone."""
+"""Whether arrays share memory. A kernel reads and writes in no fixed order, so its outputs must not overlap."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class Pair(NamedTuple):
 
 
 def _span(form: Form) -> tuple[int, int]:
-    """The offsets from the array's address of its first byte, and of the one after its last."""
+    """Returns the offsets from the array's address of its first byte, and of the one after its last."""
     reaches = [(size - 1) * stride for size, stride in zip(form.shape, form.byte_strides, strict=True)]
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + form.itemsize
 
@@ -40,7 +40,7 @@ def pairs_to_check(arrays: Mapping[str, Operand], written: Sequence[str]) -> lis
 
 
 def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, Operand]) -> None:
-    """Addresses are no part of a plan, so this runs on every call."""
+    """Refuses overlapping arrays. Addresses are not part of a prepared call, so this runs every time."""
     for name, other, low, high in pairs:
         distance = arrays[name].address - arrays[other].address
         if low < distance < high and _interleaved_overlap(arrays[name].form, arrays[other].form, distance):
@@ -61,7 +61,7 @@ def _same_rows(arrays: Mapping[str, Operand], first: str, second: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)  # the K and V halves of one cache ask on every call
 def _interleaved_overlap(a: Form, b: Form, distance: int) -> bool:
-    """True also where it would take too long to tell."""
+    """Returns whether the arrays share a byte, and True if it would take too long to tell."""
     views = raw_view(Operand(a, _FAR + distance, None)), raw_view(Operand(b, _FAR, None))
     try:  # the solver looks only at addresses and strides
         return np.shares_memory(*views, max_work=_MAX_WORK)  # type: ignore[arg-type]
@@ -70,7 +70,7 @@ def _interleaved_overlap(a: Form, b: Form, distance: int) -> bool:
 
 
 def overlaps_itself(form: Form) -> bool:
-    """False where each axis steps clear of all that the finer axes cover, as in any slice of a dense array."""
+    """Returns False if each stride exceeds all that the smaller strides cover, as in any slice of a dense array."""
     if not form.size:
         return False
     covered = form.itemsize

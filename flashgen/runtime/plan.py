@@ -10,30 +10,16 @@ import numpy as np
 from flashgen.arithmetic import round_up
 from flashgen.cache import Cache
 from flashgen.devices import Device, Launcher
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides
-from flashgen.kernels.append import plan_append
-from flashgen.kernels.copy import View, plan_copy, plan_sum_for_sinks
+from flashgen.kernels import Call, kernel_strides
+from flashgen.kernels.append import APPEND_TENSORS, plan_append
+from flashgen.kernels.copy import View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
-from flashgen.runtime.arrays.base import ALIGNMENT, Form, compact_strides
-from flashgen.runtime.options import DESCALES
-from flashgen.runtime.request import SMALL_ARRAYS
+from flashgen.runtime.arrays.base import ALIGNMENT, Form
 from flashgen.runtime.selection import Choice, copy_binary
-from flashgen.runtime.signature import KVCACHE, Signature
+from flashgen.runtime.signature import Signature
 from flashgen.runtime.views import addressable, view_of
-
-# The kernels' name for each argument's buffer, where it is another.
-_BUFFERS = {
-    "out": "o",
-    "alibi_slopes": "slopes",
-    "cu_seqlens_q": "q_offsets",
-    "cu_seqlens_k": "k_offsets",
-    "seqused_k": "lengths",
-    "cache_seqlens": "lengths",
-    "block_table": "table",
-}
-_CACHE_BUFFERS = {**_BUFFERS, "k_cache": "k", "v_cache": "v", "k": "new_k", "v": "new_v"}
-_ANY_STRIDES = "alibi_slopes", *DESCALES  # the other small arrays need contiguous rows
-_NOWHERE = View((1, 1, 1, 1), (0, 0, 0, 0))
+from flashgen.spec.args import HeadStrides
+from flashgen.spec.dtypes import storage_of
 
 
 class Upload(NamedTuple):
@@ -45,7 +31,7 @@ class Upload(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Serves every call of one signature."""
+    """The launches of every call that has the same shapes, strides, dtypes and options. Only the addresses differ."""
 
     device: Device
     fills_out: bool  # whether the output goes to the caller's own `out`
@@ -60,46 +46,47 @@ class Plan(NamedTuple):
 
 
 def make_plan(signature: Signature, choice: Choice | None, device: Device, cache: Cache) -> Plan:
-    """An empty problem has no `choice`."""
-    draft = _Draft(signature, device, cache)
+    """Plans and binds the launches. An empty problem has no `choice`."""
+    builder = _PlanBuilder(signature, device, cache)
     backward, forms = signature.problem.backward, signature.forms
-    run, used = draft.attend(choice) if choice else draft.clear_gradients() if backward else draft.clear()
+    run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
     uploads = []
     for name in signature.held:
         uploads.append(Upload(name, used, forms[name].size))
         used += round_up(4 * forms[name].size, ALIGNMENT)
     allocated = {name: forms[name] for name in signature.allocated}
-    lse = None if backward else Form.compact(signature.extent.lse_shape, "float32")
+    lse = None if backward else Form.compact(builder.lse_shape, "float32")
     return Plan(device, not allocated, allocated, lse, signature.written, (*uploads,), used and used + ALIGNMENT, run)
 
 
-class _Draft:
+class _PlanBuilder:
     """Gathers launches over named buffers. A staged copy takes over its buffer's name, so the kernels read the copy."""
 
     def __init__(self, signature: Signature, device: Device, cache: Cache) -> None:
         self._signature, self._device, self._cache = signature, device, cache
-        renamed = _CACHE_BUFFERS if signature.function is KVCACHE else _BUFFERS
-        self._buffers = {name: renamed.get(name, name) for name in signature.forms}
-        self._given = dict(self._buffers)  # the name under which each argument's own address arrives
-        self._views = {
-            name: view_of(name, form, signature.axes) for name, form in signature.forms.items() if name != "workspace"
-        }
+        self._spec = spec = signature.problem.spec
+        self.lse_shape = spec.args["lse"].shape(signature.sizes)
+        self._forms: dict[str, Form] = {}
+        self._views: dict[str, View] = {}
+        self._given: dict[str, str] = {}  # the name under which each argument's own address arrives
+        for keyword, form in signature.forms.items():
+            name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
+            self._given[name] = name
+            if name in spec.args:
+                self._forms[name], self._views[name] = form, view_of(keyword, form, signature.axes)
         self._scratch: dict[str, int] = {}
 
     def attend(self, choice: Choice) -> tuple[Callable[..., None], int]:
         variant, caller_views = choice.variant, dict(self._views)
-        q, k, v = self._signature.function.qkv
-        widths = {
-            **dict.fromkeys((q, k, "dq", "dk"), variant.width),
-            **dict.fromkeys((v, "out", "dout", "dv"), variant.value_width),
-        }
+        widths = {"head_dim": variant.width, "value_dim": variant.value_width}
         small = self._stage_small_arrays()
         inputs: list[Launch] = []
         outputs: list[Launch] = []
-        for name, width in widths.items():
-            form = self._signature.forms.get(name)
-            if form and not addressable(self._views[name], form, width, variant):
-                (outputs if name in self._signature.outputs else inputs).append(self._stage(name, width, form.dtype))
+        for name, form in self._forms.items():
+            arg = self._spec.args[name]
+            width = "appended" not in arg.dims and widths.get(arg.dims[-1])  # the append takes any strides
+            if width and not addressable(self._views[name], form, width, variant):
+                (outputs if arg.written else inputs).append(self._stage(name, width, form.dtype))
         schedule = variant.schedule(self._signature.problem, self._call())
 
         def bind(launch: Launch) -> Launcher:
@@ -110,41 +97,34 @@ class _Draft:
         return self._bind(Schedule(launches, {**schedule.scratch, **self._scratch}), bind)
 
     def clear(self) -> tuple[Callable[..., None], int]:
-        """With no score to compute, any rows that there are see no key. Their output is 0 and their LSE is the sink."""
-        signature, device, out = self._signature, self._device, self._signature.forms["out"]
+        """Plans a call that has no score to compute. Any rows that it has see no key, so their output is 0."""
+        device, out, rows = self._device, self._forms["out"], math.prod(self.lse_shape)
         launches = [*self._stage_small_arrays(), *self._append(self._views)]
         if not out.is_compact:
-            view = self._views["out"]
-            nothing = View((*view.shape[:-1], 0), view.strides)
-            launches.append(dataclasses.replace(plan_copy(view, nothing, out.itemsize), buffers=("o", "")))
+            launches.append(plan_zeros("out", self._views["out"], out.itemsize))
         compute, used = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
-
-        *outer, heads, length = signature.extent.lse_shape
-        rows, spread = math.prod(signature.extent.lse_shape), None
-        if rows and signature.problem.sinks:
-            shape = (math.prod(outer), heads, 1, length)
-            copy = plan_copy(View(shape, compact_strides(shape)), View(shape, (0, 1, 0, 0)), 4)
-            launches.append(dataclasses.replace(copy, buffers=("lse", "sinks")))
-            spread, _ = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
-        out_at, lse_at, out_bytes = self._names().index("o"), self._names().index("lse"), out.size * out.itemsize
+        with_lse = None
+        if rows and (for_lse := plan_empty_lse(self._spec, *(1, *self.lse_shape)[-3:])):
+            with_lse, _ = self._bind(Schedule((*launches, *for_lse), self._scratch), self._bind_copy)
+        out_at, lse_at, out_bytes = self._names().index("out"), self._names().index("lse"), out.size * out.itemsize
 
         def run(stream: int, scratch: int, *addresses: int) -> None:
-            (spread if spread and addresses[lse_at] else compute)(stream, scratch, *addresses)
+            (with_lse if with_lse and addresses[lse_at] else compute)(stream, scratch, *addresses)
             if rows and out.is_compact:
                 device.fill(addresses[out_at], np.uint8(0), out_bytes, stream)
-            if rows and addresses[lse_at] and not spread:
+            if rows and addresses[lse_at] and not with_lse:
                 device.fill(addresses[lse_at], np.float32(-np.inf), rows, stream)
 
         return run, used
 
     def clear_gradients(self) -> tuple[Callable[..., None], int]:
-        """With no score to compute, Q, K and V have no effect. Each LSE is its sink, whose gradient is the LSEs'."""
-        signature, device, names = self._signature, self._device, self._names()
-        sizes = {name: signature.forms[name].size * signature.forms[name].itemsize for name in signature.outputs}
+        """Plans a backward pass that has no score to compute, so that Q, K and V have no effect."""
+        device, forms, names = self._device, self._forms, self._names()
+        sizes = {name: forms[name].size * forms[name].itemsize for name in self._spec.outputs}
         zeroed = [(names.index(name), nbytes) for name, nbytes in sizes.items() if nbytes]
-        launches = []
-        if signature.problem.sinks and "dlse" in signature.forms and signature.forms["dlse"].size:
-            launches = [*self._stage_small_arrays(), plan_sum_for_sinks(self._views["dlse"].shape)]
+        launches = plan_empty_gradients(self._spec, *(1, *self.lse_shape)[-3:])
+        wanted = launches and "dlse" in forms and forms["dlse"].size
+        launches = [*self._stage_small_arrays(), *launches] if wanted else []
         compute, used = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
 
         def run(stream: int, scratch: int, *addresses: int) -> None:
@@ -155,11 +135,12 @@ class _Draft:
         return run, used
 
     def _names(self) -> list[str]:
-        held = self._signature.held
+        """Returns the buffers in the order in which `run` takes their addresses."""
+        given, held = dict(zip(self._signature.forms, self._given.values(), strict=True)), self._signature.held
         return [
-            *(given for name, given in self._given.items() if name not in held),
-            *([] if self._signature.problem.backward else ["lse"]),
-            *map(self._given.__getitem__, held),
+            *(name for keyword, name in given.items() if keyword not in held),
+            *([] if self._spec.backward else ["lse"]),
+            *map(given.__getitem__, held),
         ]
 
     def _bind(self, schedule: Schedule, bind: Callable[[Launch], Launcher]) -> tuple[Callable[..., None], int]:
@@ -169,61 +150,53 @@ class _Draft:
         return self._device.bind(copy_binary(self._device, self._cache), launch)
 
     def _stage(self, name: str, width: int, dtype: str) -> Launch:
-        """The copy between an argument and a compact array of this width and dtype, which then stands for it."""
-        form, view, buffer = self._signature.forms[name], self._views[name], self._buffers[name]
+        """Returns the copy between an argument and a compact array of this width and dtype, which then replaces it."""
+        form, view = self._forms[name], self._views[name]
         staged = Form.compact((*view.shape[:-1], width), dtype)
         self._views[name] = View(staged.shape, tuple(stride // staged.itemsize for stride in staged.byte_strides))
-        self._given[name] = f"given {buffer}"
-        self._scratch[buffer] = staged.size * staged.itemsize
-        order = -1 if name in self._signature.outputs else 1
+        self._given[name] = f"given {name}"
+        self._scratch[name] = staged.size * staged.itemsize
+        order = -1 if self._spec.args[name].written else 1
         target, source = (self._views[name], view)[::order]
         launch = plan_copy(target, source, staged.itemsize, None if form.dtype == dtype else form.dtype)
-        return dataclasses.replace(launch, buffers=(buffer, self._given[name])[::order])
+        return dataclasses.replace(launch, buffers=(name, self._given[name])[::order])
 
     def _stage_small_arrays(self) -> list[Launch]:
         launches = []
-        for name, form in self._signature.forms.items():
-            if name in SMALL_ARRAYS and form.size:
-                width, step = self._views[name].shape[-1], self._views[name].strides[-1]
-                if form.dtype != SMALL_ARRAYS[name] or not (step == 1 or width == 1 or name in _ANY_STRIDES):
-                    launches.append(self._stage(name, width, SMALL_ARRAYS[name]))
+        for name, form in self._forms.items():
+            arg = self._spec.args[name]
+            if arg.host_ok and form.size:
+                width, step, dtype = self._views[name].shape[-1], self._views[name].strides[-1], storage_of(arg.dtype)
+                if form.dtype != dtype or not (step == 1 or width == 1 or arg.strides is HeadStrides):
+                    launches.append(self._stage(name, width, dtype))
             elif name in ("lse", "dlse") and not form.is_compact:
                 launches.append(self._stage(name, form.shape[-1], form.dtype))
         return launches
 
-    def _strides(self, *names: str) -> list[Strides]:
-        return [Strides(*self._views[name].strides[:-1]) for name in names if name in self._views]
-
-    def _last_strides(self, name: str) -> HeadStrides:
-        return HeadStrides(*self._views.get(name, _NOWHERE).strides[2:])
-
     def _append(self, views: Mapping[str, View]) -> list[Launch]:
-        """It writes to the caller's own cache, so it goes before any copy of that is made."""
-        extent, names = self._signature.extent, ("k_cache", "v_cache", "k", "v")
-        if not (extent.appended and extent.batch):
+        """Returns any append. It writes to the caller's own cache, so it must run before that is staged."""
+        sizes, table = self._signature.sizes, self._views.get("block_table")
+        if not (sizes["appended"] and sizes["batch"]):
             return []
-        itemsize, table_stride = self._signature.forms["k"].itemsize, self._last_strides("block_table").batch
-        launch = plan_append([views[name] for name in names], itemsize, extent.capacity, table_stride)
-        return [dataclasses.replace(launch, buffers=(*(self._given[name] for name in names), "lengths", "table"))]
+        tensors, table_stride = [views[name] for name in APPEND_TENSORS], table.strides[-2] if table else 0
+        launch = plan_append(tensors, self._forms["k"].itemsize, sizes["capacity"], table_stride)
+        buffers = tuple([self._given[name] if name in APPEND_TENSORS else name for name in launch.buffers])
+        return [dataclasses.replace(launch, buffers=buffers)]
 
     def _call(self) -> Call:
-        signature = self._signature
-        extent, options, forms = signature.extent, signature.options, signature.forms
+        sizes, options, forms = self._signature.sizes, self._signature.options, self._forms
         return Call(
-            strides=self._strides(*signature.function.qkv, "out"),
+            strides=kernel_strides(self._spec, {name: view.strides for name, view in self._views.items()}),
             scale=options["scale"],
             sm_margin=options.get("sm_margin", 0),
-            mask_strides=MaskStrides(*self._views.get("mask", _NOWHERE).strides),
-            bias_is_fp32="mask" not in forms or forms["mask"].dtype == "float32",
-            slope_strides=self._last_strides("alibi_slopes"),
-            descale_strides=[self._last_strides(name) for name in DESCALES],
-            value_scale=options.get("v_descale", 1.0),
-            out_dtype="fp16" if forms["out"].dtype == "float16" else "bf16",
-            total_q=extent.total_q,
-            capacity=extent.capacity,
-            appended=extent.appended,
-            pages=extent.pages,
-            table_stride=self._last_strides("block_table").batch,
-            gradient_strides=self._strides("dout", "dq", "dk", "dv"),
             deterministic=options.get("deterministic", False),
+            scalars={
+                "bias_is_fp32": "mask" not in forms or forms["mask"].dtype == "float32",
+                "value_scale": options.get("v_descale", 1.0),
+                "out_is_fp16": forms["out"].dtype == "float16",
+            },
+            total_q=sizes["total_q"],
+            capacity=sizes["capacity"],
+            appended=sizes["appended"],
+            pages=sizes["pages"],
         )

@@ -11,16 +11,15 @@ from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Form, Operand, library_of
 from flashgen.runtime.arrays.base import ITEMSIZES
-from flashgen.runtime.options import DESCALES, OPTIONS, stream_handle
+from flashgen.runtime.options import OPTIONS, stream_handle
+from flashgen.spec.args import INDEX_ARGS
+from flashgen.spec.dtypes import storage_of
+from flashgen.spec.features import FEATURE_ARGS
 
+_DECLARED = {name: arg for arg in (*INDEX_ARGS, *FEATURE_ARGS.values()) for name in (arg.name, arg.keyword) if name}
 # These may be on the host wherever q is. Each has the dtype that the kernels read it as.
-SMALL_ARRAYS = {
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "cache_seqlens", "block_table"), "int32"),
-    **dict.fromkeys(("alibi_slopes", "sinks", *DESCALES), "float32"),
-}
-ARRAYS = frozenset(
-    ("q", "k", "v", "k_cache", "v_cache", "mask", "out", "dout", "lse", "dlse", "workspace", *SMALL_ARRAYS)
-)
+SMALL_ARRAYS = {name: storage_of(arg.dtype) for name, arg in _DECLARED.items() if arg.host_ok}
+ARRAYS = frozenset(("q", "k", "v", "k_cache", "v_cache", "out", "dout", "lse", "dlse", "workspace", *_DECLARED))
 _PLAIN_VALUES = list, tuple, range, int, float, np.generic
 
 
@@ -76,7 +75,7 @@ class Request:
         self.key = tuple(key)
 
     def _take_from_host(self, name: str, value: Any) -> object:
-        """Returns its part of the key."""
+        """Stores a small array that is on the host, and returns its part of the key."""
         if name in OPTIONS and isinstance(value, numbers.Real):
             self.options[name] = OPTIONS[name][1](value)
             return self.options[name]
@@ -95,12 +94,12 @@ class Request:
 
     @property
     def forms(self) -> dict[str, Form]:
-        """Of the borrowed arrays, and then of the held ones once they are on the device."""
+        """The descriptions of the caller's arrays, and then of the host's small arrays as the device gets them."""
         held = {name: Form.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.held.items()}
         return {name: operand.form for name, operand in self.arrays.items()} | held
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
-        """A new array of the caller's type, from the caller's allocator, and its address."""
+        """Returns a new array of the caller's type, from the caller's allocator, and its address."""
         return self.library.empty(self._like, shape, dtype, device, self.stream)
 
 
@@ -109,7 +108,7 @@ def _is_on_a_gpu(name: str, value: Any) -> bool:
 
 
 def host_values(name: str, value: Any) -> NDArray[Any]:
-    """A copy, so that what is checked is what runs. It is wide, so that a wrong value is seen as it was given."""
+    """Returns a copy, so that what is checked is what runs. It has 64 bits, so that a wrong value is not cut short."""
     if isinstance(value, _PLAIN_VALUES):
         try:
             values = np.array(value)

@@ -1,4 +1,4 @@
-"""From the forms of a call's arrays and its options to its Problem, or to the error that says what is wrong."""
+"""Binds a call's arrays and options to the declared arguments. The result is its Problem, or a clear error."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -9,14 +9,19 @@ from flashgen.runtime import validation
 from flashgen.runtime.arrays import Form
 from flashgen.runtime.options import AXES, OPTIONS, parse_factor
 from flashgen.scalars import shown
+from flashgen.spec import features
 
 _LAYOUTS = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
 _PACKED = "total", "heads", "head_dim"
 _PAGED = "pages", "page_size", "kv_heads", "head_dim"
+# The array whose presence turns on each of these fields of a Problem.
+_SWITCHES = {f.field: f.tensors[0].name for f in features.FEATURES.values() if f.tensors and not f.option}
+
+Sizes = dict[str, int]  # by the names in `TensorArg.dims`; the lengths of ragged sequences are upper bounds
 
 
 class Function(NamedTuple):
-    """One of the forms of a call."""
+    """One of the public attention functions."""
 
     name: str
     tensors: tuple[str, ...]  # its positional arguments
@@ -33,37 +38,23 @@ def function_for(problem: Problem) -> Function:
     return BACKWARD if problem.backward else VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE
 
 
-class Extent(NamedTuple):
-    """What the shapes say of the sequences. The lengths of ragged ones are bounds."""
-
-    batch: int
-    seqlen_q: int
-    seqlen_k: int
-    lse_shape: tuple[int, ...]
-    total_q: int = 0  # this and the next three are as in `Call`
-    capacity: int = 0
-    pages: int = 0
-    appended: int = 0
-    page_size: int | None = None
-
-
 class Signature(NamedTuple):
     """All that is known of a call before its addresses and its values are."""
 
     function: Function
     problem: Problem
-    extent: Extent
+    sizes: Sizes
     options: Mapping[str, Any]  # `scale` is always there, and includes the descales of Q and K that are numbers
     forms: Mapping[str, Form]  # by argument, in the request's order; then the outputs that the call must allocate
     held: tuple[str, ...]  # those whose values the host holds
     axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
-    outputs: tuple[str, ...]  # what is filled, but for the LSE of a forward pass
+    outputs: tuple[str, ...]  # the results, except the LSE of a forward pass
     allocated: tuple[str, ...]  # those of them that the caller did not give
 
     @property
     def written(self) -> tuple[str, ...]:
-        """What is filled or changed."""
-        return (*self.outputs, *self.function.qkv[1:]) if self.extent.appended else self.outputs
+        """The arrays that the call fills or changes."""
+        return (*self.outputs, *self.function.qkv[1:]) if self.sizes["appended"] else self.outputs
 
 
 def describe(
@@ -73,60 +64,64 @@ def describe(
     held: Collection[str] = (),
     fp32_as: str = "fp32",
 ) -> Signature:
-    """`fp32_as` is the precision of fp32 arrays when the call names none."""
+    """Validates a call. `fp32_as` is the precision of float32 arrays when the call names none."""
     options = {name: OPTIONS[name][1](value) for name, value in options.items()}
     forms, layout = dict(given), options.get("layout", "bshd")
     varlen = function is VARLEN or (function is BACKWARD and _is_packed(forms, options))
     q_axes = _PACKED if varlen else _LAYOUTS[layout]
     q, k, v = _tensors(function, forms, q_axes, _PAGED if "block_table" in forms else q_axes)
     heads, kv_heads = (form.shape[1 if layout == "bhsd" else -2] for form in (q, k))
+    sizes = {"heads": heads, "kv_heads": kv_heads, "total_q": 0, "capacity": 0, "pages": 0, "appended": 0}
     if varlen:
-        extent = _packed(forms, options)
+        sizes |= _packed(forms, options)
     elif function is KVCACHE:
-        extent = _cached(forms, held)
+        sizes |= _cached(forms, held)
     else:
-        batch, seqlen_q, seqlen_k = q.shape[0], q.shape[AXES[layout][1]], k.shape[AXES[layout][1]]
-        extent = Extent(batch, seqlen_q, seqlen_k, (batch, heads, seqlen_q))
+        sizes |= {"batch": q.shape[0], "seqlen_q": q.shape[AXES[layout][1]], "seqlen_k": k.shape[AXES[layout][1]]}
 
+    fields: dict[str, Any] = {}
+    for field, name in _SWITCHES.items():
+        fields[field] = name in forms
+    for name in features.OPTIONS:
+        fields[name] = options.get(name)
+    fields["mask"] = None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias"
     problem = Problem(
-        batch=extent.batch,
+        batch=sizes["batch"],
         heads=heads,
         kv_heads=kv_heads,
-        seqlen_q=extent.seqlen_q,
-        seqlen_k=extent.seqlen_k,
+        seqlen_q=sizes["seqlen_q"],
+        seqlen_k=sizes["seqlen_k"],
         head_dim=q.shape[-1],
         value_dim=v.shape[-1],
         dtype=validation.precision(q.dtype, options.get("precision"), fp32_as),
         causal=options.get("causal", False),
         window=options.get("window"),
-        softcap=options.get("softcap"),
-        alibi="alibi_slopes" in forms,
-        sinks="sinks" in forms,
-        mask=None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias",
         varlen=varlen,
         kvcache=function is KVCACHE,
-        page_size=extent.page_size,
+        page_size=sizes.get("page_size"),
         backward=function is BACKWARD,
+        **fields,
     )
-    validation.check_features(problem, forms, options)
+    spec = problem.spec
+    validation.check_features(spec, sizes, forms, options)
     scale = options.get("scale", problem.head_dim**-0.5) * options.get("q_descale", 1) * options.get("k_descale", 1)
     options["scale"] = parse_factor("scale times the descales", scale)
     out_shape = (*q.shape[:-1], v.shape[-1])
     if problem.backward:
-        validation.check_saved(forms, out_shape, extent.lse_shape)
-        outputs = validation.gradients(forms)
+        validation.check_saved(forms, out_shape, spec.args["lse"].shape(sizes))
+        outputs = validation.gradients(spec, forms)
     else:
         outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
     allocated = tuple([name for name in outputs if name not in forms])
     forms |= {name: outputs[name] for name in allocated}
-    signature = Signature(function, problem, extent, options, forms, tuple(held), AXES[layout], (*outputs,), allocated)
+    signature = Signature(function, problem, sizes, options, forms, tuple(held), AXES[layout], (*outputs,), allocated)
     for name in signature.written:
         validation.check_writable(name, forms[name])
     return signature
 
 
 def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
-    """A backward pass follows either form of call, and its offsets say which."""
+    """Returns whether a backward pass follows `attention_varlen`, which its offsets say."""
     if "cu_seqlens_q" not in forms:
         for name in ("cu_seqlens_k", "seqused_k", "max_seqlen_q", "max_seqlen_k"):
             if name in forms or name in options:
@@ -163,21 +158,20 @@ def _tensors(
     return q, k, v
 
 
-def _with_keys(extent: Extent, keys: Form, table: Form | None) -> Extent:
-    """With the most keys that one sequence can have."""
+def _key_sizes(batch: int, keys: Form, table: Form | None) -> Sizes:
+    """Returns the most keys that one sequence can have, and the sizes of any pages."""
     if table is None:
-        capacity = min(keys.shape[-3], MAX_SIZE)
-        return extent._replace(seqlen_k=capacity, capacity=capacity)
-    if len(table.shape) != 2 or table.shape[0] != extent.batch:
+        return dict.fromkeys(("seqlen_k", "capacity"), min(keys.shape[-3], MAX_SIZE))
+    if len(table.shape) != 2 or table.shape[0] != batch:
         raise ArgumentError(
-            f"block_table has shape {tuple(table.shape)}: it needs a row of pages for each of {extent.batch} sequences"
+            f"block_table has shape {tuple(table.shape)}: it needs a row of pages for each of {batch} sequences"
         )
     pages, page_size = keys.shape[:2]
     capacity = min(table.shape[1] * page_size, MAX_SIZE)
-    return extent._replace(seqlen_k=capacity if pages else 0, capacity=capacity, pages=pages, page_size=page_size)
+    return {"seqlen_k": capacity if pages else 0, "capacity": capacity, "pages": pages, "page_size": page_size}
 
 
-def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Extent:
+def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Sizes:
     offsets = forms.get("cu_seqlens_q")
     if offsets is None or len(offsets.shape) != 1 or not offsets.size:
         found = f"has shape {tuple(offsets.shape)}" if offsets else "is None"
@@ -185,31 +179,32 @@ def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Extent:
     if "cu_seqlens_k" not in forms and not ("block_table" in forms and "seqused_k" in forms):
         paged = "" if "dout" in forms else ", or for a paged cache pass block_table and seqused_k"
         raise ArgumentError(f"cu_seqlens_k is None: pass it{paged}")
-    batch, (total_q, heads, _) = offsets.size - 1, forms["q"].shape
+    batch, total_q = offsets.size - 1, forms["q"].shape[0]
     validation.check_shape("cu_seqlens_k", forms, "that of cu_seqlens_q", (batch + 1,))
     validation.check_shape("seqused_k", forms, "one length for each sequence", (batch,))
-    extent = _with_keys(Extent(batch, total_q, 0, (heads, total_q), total_q), forms["k"], forms.get("block_table"))
+    sizes = {"batch": batch, "total_q": total_q} | _key_sizes(batch, forms["k"], forms.get("block_table"))
 
     def bounded(name: str, bound: int) -> int:
-        """A stated maximum cannot make a problem empty, so a wrong one only costs time."""
+        """Returns the stated maximum. It is never 0 unless the bound is, so a wrong one only costs time."""
         if options.get(name, 0) < 0:
             raise ArgumentError(f"{name} is {shown(options[name])}: pass the longest length, or leave it out")
         return min(max(int(options.get(name, bound)), 1), bound)
 
-    return extent._replace(seqlen_q=bounded("max_seqlen_q", total_q), seqlen_k=bounded("max_seqlen_k", extent.seqlen_k))
+    return sizes | {
+        "seqlen_q": bounded("max_seqlen_q", total_q),
+        "seqlen_k": bounded("max_seqlen_k", sizes["seqlen_k"]),
+    }
 
 
-def _cached(forms: dict[str, Form], held: Collection[str]) -> Extent:
-    """Also spreads a single length over the batch, in `forms`."""
-    batch, seqlen_q, heads, _ = forms["q"].shape
-    extent = _with_keys(
-        Extent(batch, seqlen_q, 0, (batch, heads, seqlen_q)), forms["k_cache"], forms.get("block_table")
-    )
+def _cached(forms: dict[str, Form], held: Collection[str]) -> Sizes:
+    """Returns the sizes of a call over a KV cache. In `forms`, it broadcasts a single length over the batch."""
+    batch, seqlen_q = forms["q"].shape[:2]
+    sizes = {"batch": batch, "seqlen_q": seqlen_q} | _key_sizes(batch, forms["k_cache"], forms.get("block_table"))
     validation.check_shape("cache_seqlens", forms, "one length for each sequence, or one for all", (batch,), ())
     if (lengths := forms.get("cache_seqlens")) and not lengths.shape:
         forms["cache_seqlens"] = lengths._replace(shape=(batch,), strides=(int("cache_seqlens" in held),))
     if "k" not in forms and "v" not in forms:
-        return extent
+        return sizes
 
     for name in ("k", "v", "cache_seqlens"):
         if name not in forms:
@@ -219,6 +214,6 @@ def _cached(forms: dict[str, Form], held: Collection[str]) -> Extent:
         validation.check_dtype(name, forms)
         shape = (batch, appended, *forms[f"{name}_cache"].shape[2:])
         validation.check_shape(name, forms, f"(batch, new rows, kv_heads, dim) for {name}_cache", shape)
-    if appended > extent.capacity:
-        raise ArgumentError(f"k has {appended} rows and the cache holds {extent.capacity}: use a larger cache")
-    return extent._replace(appended=appended)
+    if appended > sizes["capacity"]:
+        raise ArgumentError(f"k has {appended} rows and the cache holds {sizes['capacity']}: use a larger cache")
+    return sizes | {"appended": appended}

@@ -6,17 +6,16 @@ from typing import Any
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.copy import CONVERSIONS
-from flashgen.problem import Problem
 from flashgen.runtime.arrays import Form
-from flashgen.runtime.options import DESCALES
 from flashgen.runtime.overlap import overlaps_itself
 from flashgen.runtime.request import SMALL_ARRAYS
 from flashgen.scalars import shown
+from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.dtypes import DTYPES, PRECISIONS, storage_of
+from flashgen.spec.features import FEATURE_ARGS
 
 Forms = Mapping[str, Form]
 
-PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8"}
-_FP8_OUTPUTS = {"bf16": "bfloat16", "fp16": "float16"}
 _FEWEST_SMS = 2  # one cluster
 
 
@@ -59,33 +58,34 @@ def precision(dtype: str, asked: str | None, fp32_as: str) -> str:
     return asked
 
 
-def check_features(problem: Problem, forms: Forms, options: Mapping[str, Any]) -> None:
-    batch, heads = problem.batch, problem.heads
-    if problem.mask:
-        biases = ["float32", forms["q"].dtype] if problem.dtype in ("fp16", "bf16") else ["float32"]
+def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, options: Mapping[str, Any]) -> None:
+    """Checks each feature's arrays against their declarations, and the dtype of every small array."""
+    if spec.mask:
+        biases = ["float32", forms["q"].dtype] if spec.dtype in ("fp16", "bf16") else ["float32"]
         if forms["mask"].dtype not in ("bool", *biases):
             raise ArgumentError(
                 f"mask has dtype {forms['mask'].dtype}: "
                 f"convert it to bool, where True keeps a key, or to {' or '.join(biases)} for a bias"
             )
-        axes = "(batch, heads, seqlen_q, seqlen_k)"
-        _check_broadcast("mask", forms, axes, (batch, heads, problem.seqlen_q, problem.seqlen_k))
-    check_shape("alibi_slopes", forms, "a slope for each query head", (heads,), (batch, heads), (1, heads))
-    check_shape("sinks", forms, "a logit for each query head", (heads,))
-    for name in DESCALES:
-        if name in forms or name in options:
-            if problem.dtype != "fp8":
-                raise ArgumentError(f"{name} is for float8_e4m3fn arrays, and q is {forms['q'].dtype}: leave it out")
-            _check_broadcast(name, forms, "(batch, kv_heads)", (batch, problem.kv_heads))
+    for name, arg in FEATURE_ARGS.items():
+        if name not in forms and name not in options:
+            continue
+        if name not in spec.args:  # any other feature is turned on by its array
+            raise ArgumentError(f"{name} is for float8_e4m3fn arrays, and q is {forms['q'].dtype}: leave it out")
+        shape = arg.shape(sizes)
+        if arg.broadcasts:
+            _check_broadcast(name, forms, f"({', '.join(arg.dims)})", shape)
+        else:
+            check_shape(name, forms, arg.about, *((shape[1:], shape, (1, *shape[1:])) if arg.strides else [shape]))
     for name, form in forms.items():
         if name in SMALL_ARRAYS and CONVERSIONS.get(form.dtype, form.dtype) != SMALL_ARRAYS[name]:
             raise ArgumentError(f"{name} has dtype {form.dtype}: convert it to {SMALL_ARRAYS[name]}")
 
 
 def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
-    """The form of `out`, whether the caller gave it or the call allocates it."""
+    """Returns the description of `out`, whether the caller gave it or the call allocates it."""
     q, out = forms["q"], forms.get("out")
-    dtypes = _FP8_OUTPUTS if PRECISIONS[q.dtype] == "fp8" else {PRECISIONS[q.dtype]: q.dtype}
+    dtypes = {name: DTYPES[name].storage for name in DTYPES[PRECISIONS[q.dtype]].outputs}
     if asked is not None and asked not in dtypes:
         raise ArgumentError(f"out_dtype is {shown(asked)} and the arrays are {q.dtype}: use {' or '.join(dtypes)}")
     allowed = list(dtypes.values()) if asked is None else [dtypes[asked]]
@@ -97,7 +97,7 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
 
 
 def check_saved(forms: Forms, out_shape: tuple[int, ...], lse_shape: tuple[int, ...]) -> None:
-    """The results of the forward call and their gradients, as a backward pass takes them."""
+    """Checks the results of the forward call and their gradients, which a backward pass takes."""
     for name in ("dout", "out", "lse"):
         if name not in forms:
             raise ArgumentError(f"{name} is None: pass an array")
@@ -110,10 +110,9 @@ def check_saved(forms: Forms, out_shape: tuple[int, ...], lse_shape: tuple[int, 
             raise ArgumentError(f"{name} has dtype {forms[name].dtype}: it must be float32, as the forward call's is")
 
 
-def gradients(forms: Forms) -> dict[str, Form]:
-    """The forms of what a backward pass returns, in order."""
-    dtypes = {**dict.fromkeys("qkv", forms["q"].dtype), "sinks": "float32"}
-    return {f"d{name}": Form.compact(forms[name].shape, dtype) for name, dtype in dtypes.items() if name in forms}
+def gradients(spec: AttentionSpec, forms: Forms) -> dict[str, Form]:
+    """Returns the descriptions of what a backward pass returns, in order."""
+    return {name: Form.compact(forms[name[1:]].shape, storage_of(spec.args[name].dtype)) for name in spec.outputs}
 
 
 def check_writable(name: str, form: Form) -> None:

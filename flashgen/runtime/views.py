@@ -11,7 +11,7 @@ from flashgen.runtime.arrays import Form
 
 @functools.lru_cache(maxsize=64)  # in decoding, only K and V change from plan to plan
 def view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
-    """Missing axes come first, as in broadcasting. `axes` orders a tensor's four; a mask's order is fixed."""
+    """Returns the view. Missing axes come first, as in broadcasting, and `axes` orders all but a mask's."""
     if math.gcd(form.alignment, *form.byte_strides) % form.itemsize:
         raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
     missing = 4 - len(form.shape)
@@ -25,7 +25,7 @@ def view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
 
 
 def addressable(view: View, form: Form, width: int, variant: Variant) -> bool:
-    """Whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
+    """Returns whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
     *steps, column = view.strides
     batch, rows, heads, columns = view.shape
     dense_rows = columns == width and (column == 1 or width == 1)

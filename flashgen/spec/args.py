@@ -115,7 +115,7 @@ SEQUSED_K = TensorArg(
     "seqused_k",
     ("batch",),
     "int32",
-    "how many keys each sequence has before any append",
+    "how many of its keys each sequence uses",
     optional=True,
     host_ok=True,
     keyword="cache_seqlens",

@@ -96,6 +96,11 @@ class AttentionSpec(_Fields):
         return {arg.name: arg for arg in (*found, *self.index_args)}
 
     @cached_property
+    def keywords(self) -> dict[str, TensorArg]:
+        """The same arrays, by their names in the public function that serves the class."""
+        return {(self.kvcache and arg.keyword) or name: arg for name, arg in self.args.items()}
+
+    @cached_property
     def feature_args(self) -> tuple[TensorArg, ...]:
         """The features' input arrays. The mask is first, because released structs have it there."""
         every = (arg for feature in self.features for arg in feature.tensors)

@@ -93,3 +93,4 @@ FEATURES = {feature.tag: feature for feature in (SOFTCAP, ALIBI, SINKS, BOOL_MAS
 OPTIONS = {feature.field: feature.option for feature in FEATURES.values() if feature.option}
 FEATURE_ARGS = {arg.name: arg for feature in (*FEATURES.values(), DESCALE) for arg in feature.tensors}
 DESCALES = tuple(arg.name for arg in DESCALE.tensors)
+DIFFERENTIABLE = "q", "k", "v", *(name for name, arg in FEATURE_ARGS.items() if arg.grad_kernel)

@@ -20,7 +20,7 @@ class ScoreMod(NamedTuple):
 
 
 SOFTCAP = ScoreMod(("softcap", True), scalar("softcap") * tanh(SCORE * inverse("softcap")), instructions=14)
-ALIBI = ScoreMod(("alibi", True), SCORE - load("slopes") * abs(Q_POS - KV_IDX), instructions=2)
+ALIBI = ScoreMod(("alibi", True), SCORE - load("alibi_slopes") * abs(Q_POS - KV_IDX), instructions=2)
 # The costs are those of a dense bias, half of whose loads are in flight at a time.
 BIAS = ScoreMod(("mask", "bias"), SCORE + expr.BIAS, instructions=17, registers=0.5)
 

@@ -95,10 +95,10 @@ def error_ratio(peer, **fields):
             given[1:] = [lanes._unpaged(compact, small, pages) for pages in given[1:]]
         timed = timed_pass(attend, *given)
         timed()
-        results = dict(zip(("dq", "dk", "dv") if problem.backward else "o", timed(), strict=True))
+        results = dict(zip(("dq", "dk", "dv") if problem.backward else ["out"], timed(), strict=True))
     assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
     if keys is Keys.LATENT:
-        results = {LATENT_O: results["o"]}
+        results = {LATENT_O: results["out"]}
     return samples.error_ratio(
         {name: upload(device, x.contiguous().view(torch.uint8).numpy()) for name, x in results.items()}
     )
@@ -143,7 +143,7 @@ def test_the_installed_varlen_attn_takes_the_call(fields):
     q, k, v = (meta[name] for name in "qkv")
     if peer.keys(problem) is Keys.UNPAGED:
         k, v = (unpaged(problem, meta, pages) for pages in (k, v))
-    assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["o"].shape
+    assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["out"].shape
 
 
 @pytest.mark.parametrize("varlen_attn", [libraries.older_varlen_attn, libraries.varlen_attn])
@@ -213,7 +213,7 @@ def test_a_lane_says_how_its_keys_differ(name, fields, note, monkeypatch):
     device = SimpleNamespace(synchronize=lambda *stream: None, stopwatch=lambda run, calls, _: run(0, *calls[0]))
     lane = lanes.peer_lane(device, compact, [[tensor.data_ptr() for tensor in tensors.values()]], PEERS[name], False)
     ((key, address),) = lane.outputs().items()
-    out = np.frombuffer(ctypes.string_at(address, compact.arrays["o"].nbytes), np.uint8)
+    out = np.frombuffer(ctypes.string_at(address, compact.arrays["out"].nbytes), np.uint8)
     assert note in lane.note and samples.error_ratio({key: upload(emulated, out)}) <= 1
 
 

@@ -37,7 +37,7 @@ def test_samples_pass_the_right_output_and_no_other(seqlen_q):
     sampled = samples.Samples(workload)
 
     def ratio(out):
-        return sampled.error_ratio({"o": upload(device, np.ascontiguousarray(out, np.half))})
+        return sampled.error_ratio({"out": upload(device, np.ascontiguousarray(out, np.half))})
 
     right = exact_attention(q, k, v, problem.diagonal)
     assert ratio(right) <= 1

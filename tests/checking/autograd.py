@@ -39,7 +39,7 @@ def gradients(inputs, douts, dlses):
     for b, (dout, dlse) in enumerate(zip(douts, dlses, strict=True)):
         leaves = [_tensor(x[b]).requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
         own = {name: _tensor(array[b % len(array)]) for name, array in inputs.arrays.items()}
-        out, lse = _attention(problem, inputs.scale, *leaves, sinks, own.get("slopes"), own.get("mask"))
+        out, lse = _attention(problem, inputs.scale, *leaves, sinks, own.get("alibi_slopes"), own.get("mask"))
         ((out * _tensor(dout)).sum() + (lse * _tensor(dlse)).sum()).backward()
         for sequences, leaf in zip(found.values(), leaves, strict=True):
             sequences.append(leaf.grad.numpy())

@@ -99,7 +99,7 @@ OTHER_FAULTS = {
     ),
     "a window one key short": ("scores", everywhere("+ p.left + 1", "+ p.left")),
     "no derivative of the cap": ("scores", everywhere("fmaf(-t, t, 1.f)", "1.f")),
-    "the first head's slope": ("scores", everywhere("* p.slope_stride.head", "* 0")),
+    "the first head's slope": ("scores", everywhere("* p.alibi_slopes_stride.head", "* 0")),
     "the wrong sign of dsinks": ("scores", on_tensor_cores("dsink -= ", "dsink += ", (": -sink *", ": sink *"))),
     "the first batch's dsinks": ("scores", everywhere("pair += p.heads", "pair += 1 << 30")),
     "a row of the lowest bias not renormalised": (

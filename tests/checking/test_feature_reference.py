@@ -37,7 +37,7 @@ def one_row(inputs, b, h, i):
         logit = scale * (q @ k[j])
         if problem.softcap:
             logit = problem.softcap * math.tanh(logit / problem.softcap)
-        logit -= entry(inputs, "slopes", 0, b, h) * abs(place - j)
+        logit -= entry(inputs, "alibi_slopes", 0, b, h) * abs(place - j)
         terms.append((logit + (mask if problem.mask == "bias" else 0), v[j]))
     if not terms:
         return 0, -math.inf

@@ -20,10 +20,10 @@ def measure(family, dtype, storage, blocks, model):
     variant = next(v for v in variants(problem, gpu) if (v.family, v.block_m) == (family, 128) and v.block_n <= block_n)
     binary, device = compile_source(variant.source, gpu.target), EmulatedDevice("emu", gpu)
     data = np.random.default_rng(0).normal(size=(blocks, KEYS, HEAD_DIM)).astype(storage)
-    buffers = {name: device.allocate(4 * data.size) for name in "qkvo"}
+    buffers = {name: device.allocate(4 * data.size) for name in ("q", "k", "v", "out")}
     for name in "qkv":
         device.upload(buffers[name], data)
-    (launch,) = variant.schedule(problem, Call([Strides(0, HEAD_DIM, KEYS * HEAD_DIM)] * 4)).launches
+    (launch,) = variant.schedule(problem, Call(dict.fromkeys(buffers, Strides(0, HEAD_DIM, KEYS * HEAD_DIM)))).launches
 
     start = time.process_time()
     launcher = device.bind(binary, launch)

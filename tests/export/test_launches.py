@@ -11,10 +11,11 @@ from flashgen.errors import ArgumentError
 from flashgen.export import bundle
 from flashgen.export.arrays import MAX_STRIDE
 from flashgen.gpus import GPUS
-from flashgen.kernels import Call, HeadStrides, MaskStrides, Strides, families, variants
+from flashgen.kernels import Call, Strides, families, variants
 from flashgen.kernels.append import plan_append
 from flashgen.kernels.copy import View
 from flashgen.problem import MAX_SIZE, Problem
+from flashgen.spec.args import TableStride
 from tests.export.exported import STRICT, run, stride_field
 from tests.export.recorder import NO_KERNELS, Recorder, Seen, launcher, with_addresses
 from tests.standin import on_standin
@@ -94,8 +95,6 @@ def python_schedule(library, variant, example, args):
 
     def strides(name, kind):
         """0 along an axis that is never stepped along."""
-        if name not in shapes:
-            return kind(*[0] * len(kind._fields))
         shape = (1, *shapes[name])[-4:] if kind is Strides else shapes[name]
         steps = (getattr(given[stride_field(name)], axis) for axis in kind._fields)
         return kind(*(step if size > 1 and all(shape) else 0 for step, size in zip(steps, shape, strict=False)))
@@ -113,31 +112,33 @@ def python_schedule(library, variant, example, args):
     if example.window:  # a window that hides nothing would make it a problem of another class
         sides = args.window_left, given.get("window_right", 0)
         vars(problem)["window"] = tuple(-1 if side >= MAX_SIZE else min(side, MAX_SIZE - 1) for side in sides)
-    numbers = "scale sm_margin bias_is_fp32 value_scale total_q appended pages deterministic".split()  # noqa: SIM905
+    table_stride = given.get("table_stride", 0) if args.batch > 1 else 0
     call = Call(
-        [strides(name, Strides) for name in "qkvo"],
-        mask_strides=strides("mask", MaskStrides),
-        slope_strides=strides("slopes", HeadStrides),
-        descale_strides=[strides(f"{name}_descale", HeadStrides) for name in "qkv"],
-        gradient_strides=[strides(name, Strides) for name in ("dout", "dq", "dk", "dv")],
-        out_dtype="fp16" if given.get("out_is_fp16") else "bf16",
+        {
+            name: TableStride(table_stride) if name == "block_table" else strides(arg.c_name or name, arg.strides)
+            for name, arg in example.spec.args.items()
+            if arg.strides
+        },
+        scalars={name: given[name] for name in ("bias_is_fp32", "value_scale", "out_is_fp16") if name in given},
         capacity=capacity,
-        table_stride=given.get("table_stride", 0) if args.batch > 1 else 0,
-        **{name: given[name] for name in numbers if name in given},
+        **{
+            name: given[name]
+            for name in ("scale", "sm_margin", "total_q", "appended", "pages", "deterministic")
+            if name in given
+        },
     )
     schedule = variant.schedule(problem, call)
     if call.appended:
         names = "k", "v", "new_k", "new_v"
         views = [View(shapes[name], (*strides(name, Strides), 1)) for name in names]
-        append = plan_append(views, variant.itemsize, capacity, call.table_stride)
-        append = dataclasses.replace(append, buffers=(*names, "lengths", "table"))
+        append = plan_append(views, variant.itemsize, capacity, table_stride)
         schedule = dataclasses.replace(schedule, launches=(append, *schedule.launches))
     for launch in schedule.launches:
         launch.pack_scalars()
     return schedule
 
 
-def python_launches(schedule, library, args, recorder):
+def python_launches(schedule, spec, args, recorder):
     expected = []
 
     def bind(launch):
@@ -152,7 +153,8 @@ def python_launches(schedule, library, args, recorder):
 
         return queue
 
-    schedule.bind(bind, list(library.arrays))(0, args.workspace, *(getattr(args, name) for name in library.arrays))
+    addresses = [getattr(args, arg.c_name or name) for name, arg in spec.args.items()]
+    schedule.bind(bind, list(spec.args))(0, args.workspace, *addresses)
     return expected
 
 
@@ -176,7 +178,7 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
                 assert recorder.take() == []
                 refused += 1
                 continue
-            expected = python_launches(schedule, library, args, recorder)
+            expected = python_launches(schedule, example.spec, args, recorder)
             assert library.workspace_bytes(args) == schedule.scratch_bytes, library.error
             args.workspace_bytes = schedule.scratch_bytes
             assert library.run(args) == "OK", library.error

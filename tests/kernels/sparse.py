@@ -10,6 +10,8 @@ from flashgen.kernels import Call, Strides
 from tests.kernels.plain import TYPES
 from tests.kernels.targets import build
 
+OPERANDS = "q", "k", "v", "out"
+
 
 @functools.lru_cache(maxsize=8)
 def _program(variant):
@@ -22,7 +24,9 @@ def block_for_each_tile(variant):
 
 
 def only_launch(variant, problem, strides, **call):
-    (launch,) = variant.schedule(problem, Call(strides, **call)).launches
+    """`strides` are those of Q, K, V, the output and any mask."""
+    named = dict(zip((*OPERANDS, "mask"), strides, strict=False))
+    (launch,) = variant.schedule(problem, Call(named, **call)).launches
     return launch
 
 
@@ -32,13 +36,13 @@ class SparseLaunch:
     Any other buffer is null until it is put in `addresses`.
     """
 
-    def __init__(self, variant, problem, strides=None, **call):
+    def __init__(self, variant, problem, strides=None, mask_strides=None, **call):
         self.variant, self.problem, self.memory = variant, problem, Memory(2**42)
         self.type = np.dtype(TYPES[problem.dtype])
         queries = problem.batch, problem.seqlen_q, problem.heads
         keys = problem.batch, problem.seqlen_k, problem.kv_heads
         self.strides, self.addresses = {}, {}
-        for name, shape in zip("qkvo", (queries, keys, keys, queries), strict=True):
+        for name, shape in zip(OPERANDS, (queries, keys, keys, queries), strict=True):
             row = shape[2] * variant.width
             self.strides[name] = strides or Strides(shape[1] * row, row, variant.width)
             spans = [
@@ -47,7 +51,7 @@ class SparseLaunch:
             start = self.memory.allocate(sum(map(abs, spans)) + variant.width * self.type.itemsize)
             self.addresses[name] = start - sum(span for span in spans if span < 0)
         self.addresses["lse"] = self.memory.allocate(4 * problem.batch * problem.heads * problem.seqlen_q)
-        self.launch = only_launch(block_for_each_tile(variant), problem, list(self.strides.values()), **call)
+        self.launch = only_launch(block_for_each_tile(variant), problem, [*self.strides.values(), mask_strides], **call)
 
     def write(self, name, values, corner=(0, 0, 0)):
         """Place a (batch, seq, heads, dim) array with its first row at `corner`."""
@@ -80,7 +84,7 @@ class SparseLaunch:
         """O and the LSE for a (batch, seq, heads) box."""
         out = np.empty((*shape, self.problem.head_dim), self.type)
         for index in np.ndindex(shape):
-            out[index] = self.memory.read(self._address("o", corner, index), out[index].nbytes).view(self.type)
+            out[index] = self.memory.read(self._address("out", corner, index), out[index].nbytes).view(self.type)
         return out, self.lse(shape, corner)
 
     def lse(self, shape, corner=(0, 0, 0)):

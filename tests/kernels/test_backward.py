@@ -55,7 +55,7 @@ class Run:
         self.device = device_of(dataclasses.replace(variant, gpu=dataclasses.replace(variant.gpu, memory_bytes=2**42)))
         self.call, self.addresses = call, {}
         for name, values in arrays.items():
-            steps = call.strides[0] if values.ndim == 4 else ()
+            steps = call.strides["q"] if values.ndim == 4 else ()
             span = sum((size - 1) * step for size, step in zip(values.shape, steps, strict=False))
             self.addresses[name] = self.device.allocate(2 * span + values.nbytes)
             for at, piece in self._pieces(name, values):
@@ -68,7 +68,7 @@ class Run:
         if values.ndim < 4:
             return [(self.addresses[name], values)]
         places = np.ndindex(values.shape[:3])
-        return [(self.addresses[name] + 2 * int(np.dot(at, self.call.strides[0])), values[at]) for at in places]
+        return [(self.addresses[name] + 2 * int(np.dot(at, self.call.strides["q"])), values[at]) for at in places]
 
     def read(self, name, like):
         values = np.empty_like(like)
@@ -80,13 +80,13 @@ class Run:
 def arrays_for(shape):
     """O and the LSE need not be true for the results to be comparable."""
     random = np.random.default_rng(0)
-    names = "q", "k", "v", "o", "dout", "dq", "dk", "dv"
+    names = "q", "k", "v", "out", "dout", "dq", "dk", "dv"
     tensors = {name: random.standard_normal((*shape, 16)).astype(BF16) for name in names}
     return tensors | {"lse": np.full((shape[0], shape[2], shape[1]), 6, np.float32)}
 
 
 def call_with(strides, **fields):
-    return Call([strides] * 4, gradient_strides=[strides] * 4, deterministic=True, **fields)
+    return Call(dict.fromkeys(("q", "k", "v", "out", "dout", "dq", "dk", "dv"), strides), deterministic=True, **fields)
 
 
 @every_family
@@ -116,10 +116,15 @@ def test_offsets_that_fall_or_leave_the_buffers_neither_stray_nor_hang(family, s
         batch=4, heads=1, seqlen_q=total, head_dim=16, dtype="bf16", causal=True, sinks=True, varlen=True, backward=True
     )
     offsets = random.integers(-total // 4, total * 5 // 4, (2, 5)).astype(np.int32)
-    small = {"q_offsets": offsets[0], "k_offsets": offsets[1], "sinks": np.zeros(1, "f4"), "dsinks": np.ones(1, "f4")}
+    small = {
+        "cu_seqlens_q": offsets[0],
+        "cu_seqlens_k": offsets[1],
+        "sinks": np.zeros(1, "f4"),
+        "dsinks": np.ones(1, "f4"),
+    }
     arrays = arrays_for((1, total, 1)) | small
     run = Run(variant, problem, call_with(Strides(0, 16, 16), total_q=total, capacity=total), arrays)
-    for name in ("q", "k", "v", "o", "dout"):
+    for name in ("q", "k", "v", "out", "dout"):
         np.testing.assert_array_equal(run.read(name, arrays[name]), arrays[name].astype(np.float64))
 
 

@@ -103,6 +103,8 @@ def test_no_default_for_decoding_has_a_tile_too_short_for_that(gpu):
             batch=batch, heads=group, kv_heads=1, seqlen_q=tokens, seqlen_k=8192, head_dim=dim, kvcache=True
         )
         variant = variants(problem.rounded_up(), GPUS[gpu], {"lazy_rescale": True})[0]
-        launch = variant.schedule(problem, Call([Strides(0, 0, 0)] * 4, capacity=8192)).launches[0]
+        launch = variant.schedule(
+            problem, Call(dict.fromkeys(("q", "k", "v", "out"), Strides()), capacity=8192)
+        ).launches[0]
         splits = next(scalar.value for scalar in launch.scalars if scalar.name == "splits")
         assert launch.blocks // splits <= batch * ceil_div(group * tokens, 64), f"{problem}: {variant}"

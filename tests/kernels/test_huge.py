@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from flashgen.errors import ArgumentError
-from flashgen.kernels import FAMILIES, MaskStrides, Strides
+from flashgen.kernels import FAMILIES, Strides
 from flashgen.problem import MAX_SIZE, Problem
+from flashgen.spec.args import MaskStrides
 from tests.kernels.features import DIM, problem_with, small_variant, with_features
 from tests.kernels.plain import assert_close, normal, plain_attention, problem_of
 from tests.kernels.scenes import Scene
@@ -102,7 +103,7 @@ def test_the_plan_for_very_long_rows_narrows_no_number(target, seqlen_q, seqlen_
     launch = only_launch(block_for_each_tile(variant), problem, ANY_STRIDES)
     sizes = {scalar.name: scalar.value for scalar in launch.scalars}
     assert (sizes["seqlen_q"], sizes["seqlen_k"], sizes["diagonal"]) == (seqlen_q, seqlen_k, seqlen_k - seqlen_q)
-    assert 1 <= sizes["section"] <= 8
+    assert 1 <= sizes["heads_per_l2_group"] <= 8
     assert launch.blocks == 8 * -(-seqlen_q // variant.block_m)
     assert np.int32(seqlen_k).tobytes() in launch.pack_scalars()
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from flashgen.kernels import Call, Strides
+from flashgen.kernels import Call, kernel_strides
 from tests.kernels.features import (
     BLOCK_N,
     DIM,
@@ -73,10 +73,10 @@ def launch(target, problem, tensors, tables, **call):
     """O and the LSE, with no check on the host. Each buffer is an allocation that ends where it does."""
     variant, device, (q, k, v) = small_variant(target, problem), target.device(), tensors
     lse = np.zeros(q.shape[:-1], np.float32)
-    arrays = {"q": q, "k": k, "v": v, "o": np.zeros_like(q), "lse": lse}
-    strides = [Strides(*(step // q.itemsize for step in arrays[name].strides[:3])) for name in "qkvo"]
+    arrays = {"q": q, "k": k, "v": v, "out": np.zeros_like(q), "lse": lse}
     arrays |= {name: np.array(values, np.int32) for name, values in tables.items()}
-    schedule = variant.schedule(problem, Call(strides, **call))
+    strides = {name: [step // array.itemsize for step in array.strides] for name, array in arrays.items()}
+    schedule = variant.schedule(problem, Call(kernel_strides(problem.spec, strides), **call))
     addresses = [device.allocate(array.nbytes) for array in arrays.values()]
     for address, array in zip(addresses, arrays.values(), strict=True):
         device.upload(address, array)
@@ -85,8 +85,8 @@ def launch(target, problem, tensors, tables, **call):
     after = {name: np.empty_like(array) for name, array in arrays.items()}
     for address, array in zip(addresses, after.values(), strict=True):
         device.download(address, array)
-    assert all(np.array_equal(after[name], arrays[name]) for name in arrays.keys() - {"o", "lse"})
-    return after["o"], after["lse"]
+    assert all(np.array_equal(after[name], arrays[name]) for name in arrays.keys() - {"out", "lse"})
+    return after["out"], after["lse"]
 
 
 @with_features(*RAGGED)
@@ -100,15 +100,15 @@ def test_garbage_on_the_device_takes_no_access_outside_the_buffers(target, featu
     )
     tables, call = {}, {"capacity": keys, "total_q": rows, "appended": seed % 2}
     if problem.varlen:
-        tables = {name: random.choice(GARBAGE, batch + 1) for name in ("q_offsets", "k_offsets")}
+        tables = {name: random.choice(GARBAGE, batch + 1) for name in ("cu_seqlens_q", "cu_seqlens_k")}
         if seed >= 4:  # so that every sequence has queries, and its keys are read
-            tables["q_offsets"] = [0, 1, 3, 30, rows]
+            tables["cu_seqlens_q"] = [0, 1, 3, 30, rows]
     if problem.kvcache or seed % 2:
-        tables["lengths"] = random.choice(GARBAGE, batch)
+        tables["seqused_k"] = random.choice(GARBAGE, batch)
     if problem.page_size:
         k, v = (x.reshape(-1, problem.page_size, 1, DIM) for x in (k, v))
-        tables["table"] = random.choice([*GARBAGE, len(k) - 1, len(k)], (batch, keys // problem.page_size))
-        call |= {"pages": len(k), "table_stride": keys // problem.page_size}
+        tables["block_table"] = random.choice([*GARBAGE, len(k) - 1, len(k)], (batch, keys // problem.page_size))
+        call["pages"] = len(k)
     out, lse = launch(target, problem, (q, k, v), tables, **call)
     assert np.isfinite(out).all()
     assert not np.isnan(lse).any()
@@ -119,8 +119,8 @@ def test_a_length_is_clamped_and_a_page_that_does_not_exist_reads_as_zeros(targe
     problem = problem_with(feature, 1, 15, batch=2)
     q, k, v = normal(1, 15, head_dim=DIM, batch=2, heads=GROUP, kv_heads=1)
     pages = [x.reshape(6, 5, 1, DIM) for x in (k, v)]
-    tables = {"lengths": [2**31 - 1, -1], "table": [[0, 6, 2], [3, 4, 5]]}
-    out, lse = launch(target, problem, (q, *pages), tables, capacity=15, pages=6, table_stride=3)
+    tables = {"seqused_k": [2**31 - 1, -1], "block_table": [[0, 6, 2], [3, 4, 5]]}
+    out, lse = launch(target, problem, (q, *pages), tables, capacity=15, pages=6)
     k[0, 5:10] = v[0, 5:10] = 0
     assert_close((out[:1], lse[:1].reshape(1, GROUP, 1)), plain_attention(q[:1], k[:1], v[:1]))
     assert not out[1].any()

@@ -58,7 +58,7 @@ def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Call
 
 def unpaged(problem: Problem, small: Small, pages: Any) -> Any:
     """Returns a contiguous copy of a paged K or V, shaped (batch, seqlen_k, kv_heads, dim)."""
-    return pages[small["table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
+    return pages[small["block_table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
 
 
 def dense(problem: Problem) -> Problem:

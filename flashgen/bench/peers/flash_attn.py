@@ -17,8 +17,8 @@ from flashgen.bench.peers.base import (
     require_bottom_right,
     version,
 )
-from flashgen.checking.inputs import DESCALES
 from flashgen.problem import Problem
+from flashgen.spec.features import DESCALES
 
 Call = tuple[Callable[..., Any], dict[str, Any]]
 _ROTARY_DIM, _LATENT_DIMS = 64, (256, 512)  # what flash-attn 3 takes with `qv`
@@ -74,17 +74,17 @@ class FlashAttn(Peer):
 
 def _packing(problem: Problem, small: Small) -> dict[str, Any]:
     bounds = {"max_seqlen_q": problem.seqlen_q, "max_seqlen_k": problem.seqlen_k}
-    return renamed(small, q_offsets="cu_seqlens_q", k_offsets="cu_seqlens_k") | bounds
+    return renamed(small, cu_seqlens_q="cu_seqlens_q", cu_seqlens_k="cu_seqlens_k") | bounds
 
 
 class FlashAttn2(FlashAttn):
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
         reject_features(problem, "sinks", "mask", "fp8", "value_dim")
-        options = renamed(small, table="block_table")
+        options = renamed(small, block_table="block_table")
         if problem.alibi:
-            options["alibi_slopes"] = small["slopes"][0]
+            options["alibi_slopes"] = small["alibi_slopes"][0]
         if problem.kvcache:
-            return module.flash_attn_with_kvcache, options | {"cache_seqlens": small["lengths"]}
+            return module.flash_attn_with_kvcache, options | {"cache_seqlens": small["seqused_k"]}
         if problem.varlen:
             if problem.page_size:  # it takes the lengths of paged sequences as offsets too
                 options["cu_seqlens_k"] = even_offsets(problem, problem.seqlen_k, device)
@@ -101,9 +101,9 @@ class FlashAttn3(FlashAttn):
         reject_features(problem, "alibi", "sinks", "mask")
         options = {name: small[name] for name in DESCALES if name in small}
         if problem.kvcache or problem.page_size:
-            options |= renamed(small, lengths="cache_seqlens", table="page_table")
+            options |= renamed(small, seqused_k="cache_seqlens", block_table="page_table")
             if problem.varlen:  # its varlen function has no pages
-                options |= {"cu_seqlens_q": small["q_offsets"], "max_seqlen_q": problem.seqlen_q}
+                options |= {"cu_seqlens_q": small["cu_seqlens_q"], "max_seqlen_q": problem.seqlen_q}
             return module.flash_attn_with_kvcache, options
         if problem.varlen:
             return module.flash_attn_varlen_func, options | _packing(problem, small)
@@ -123,6 +123,6 @@ class FlashAttn4(FlashAttn):
         if problem.kvcache:
             options["num_splits"] = 0  # 0 selects the count automatically, which is the default in versions 2 and 3
         if problem.spec.ragged:
-            options |= renamed(small, lengths="seqused_k", table="page_table")
+            options |= renamed(small, seqused_k="seqused_k", block_table="page_table")
             return module.flash_attn_varlen_func, options | _packing(problem, small)
         return module.flash_attn_func, options

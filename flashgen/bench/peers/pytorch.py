@@ -143,7 +143,7 @@ class TorchFlash(Sdpa):
         if "enable_gqa" in _varlen_keywords():
             options |= _grouping(problem)
         if paged:
-            options |= renamed(small, lengths="seqused_k", table="block_table")
+            options |= renamed(small, seqused_k="seqused_k", block_table="block_table")
 
         def attend(q: Any, k: Any, v: Any) -> Any:
             keys = (k, v) if paged else (k.flatten(0, -3), v.flatten(0, -3))

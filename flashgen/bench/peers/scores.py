@@ -13,8 +13,8 @@ def _diagonal_key(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
     """Returns a function from (batch, query index) to the key index on that query's diagonal."""
     diagonal, top_left = problem.diagonal, problem.causal == "top_left"
     if problem.varlen:
-        gaps = small["k_offsets"] - small["q_offsets"]
-        shifts = (gaps[:-1] if top_left else gaps[1:])[_sequences(small["q_offsets"])]
+        gaps = small["cu_seqlens_k"] - small["cu_seqlens_q"]
+        shifts = (gaps[:-1] if top_left else gaps[1:])[_sequences(small["cu_seqlens_q"])]
         return lambda batch, query: query + shifts[query]
     return lambda batch, query: query + diagonal
 
@@ -39,7 +39,7 @@ def mask_rules(problem: Problem, small: Small) -> list[Rule]:
         keeps = padding if problem.mask == "bool" else ~padding.isneginf()
         rules.append(lambda batch, head, query, key: keeps[batch, key])
     if problem.varlen:
-        of_query, of_key = _sequences(small["q_offsets"]), _sequences(small["k_offsets"])
+        of_query, of_key = _sequences(small["cu_seqlens_q"]), _sequences(small["cu_seqlens_k"])
         rules.append(lambda batch, head, query, key: of_query[query] == of_key[key])
     return rules
 
@@ -48,7 +48,7 @@ def bias_terms(problem: Problem, small: Small) -> list[Rule]:
     """Returns the functions whose values are added to the score, after any softcap."""
     terms: list[Rule] = []
     if problem.alibi:
-        diagonal_key, slopes = _diagonal_key(problem, small), small["slopes"][0]
+        diagonal_key, slopes = _diagonal_key(problem, small), small["alibi_slopes"][0]
         terms.append(lambda batch, head, query, key: -slopes[head] * (key - diagonal_key(batch, query)).abs())
     if problem.mask == "bias":
         bias = small["mask"][:, 0, 0]

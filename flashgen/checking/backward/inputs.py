@@ -14,7 +14,7 @@ EDGE_GAIN = 8
 
 
 class Given(NamedTuple):
-    """For one sequence. O and the LSE are the exact ones, rounded to the types that store them."""
+    """The backward inputs of one sequence. O and the LSE are exact, rounded to the types that store them."""
 
     dout: NDArray[Any]  # (rows, heads, dim)
     out: NDArray[Any]
@@ -23,10 +23,9 @@ class Given(NamedTuple):
 
 
 def given_for(case: Case, inputs: Inputs) -> list[Given]:
-    """dO has a mean, so that the terms of dV do not cancel. It is greater at the edges of a tile of queries, so that
-    one score too many or too few there stands out from the rounding of all the others."""
+    """Returns each sequence's inputs. dO has a mean, so that the terms of dV do not cancel. It is greater at the edges
+    of a tile of queries, so that one score too many or too few there stands out from the rounding of the others."""
     problem, form, random = case.problem, case.backward, np.random.default_rng(case.seed + 1)
-    storage = "fp32" if problem.dtype == "tf32" else problem.dtype
     sequences = []
     for batch, q in enumerate(inputs.q):
         rows = np.arange(len(q))
@@ -38,7 +37,7 @@ def given_for(case: Case, inputs: Inputs) -> list[Given]:
         sequences.append(
             Given(
                 rounded(dout, problem.dtype),
-                rounded(np.stack(out, axis=1), storage),
+                rounded(np.stack(out, axis=1), problem.spec.dtypes.out),
                 np.array(lse, np.float32),
                 dlse.astype(np.float32),
             )
@@ -49,7 +48,7 @@ def given_for(case: Case, inputs: Inputs) -> list[Given]:
 def expected_gradients(
     inputs: Inputs, given: list[Given], arithmetic: Arithmetic
 ) -> Iterator[tuple[str, int, int, Bounded]]:
-    """Each gradient's name, sequence and head, with its (rows, dim) values. The sinks' belong to sequence 0."""
+    """Yields each gradient's name, sequence, head and (rows, dim) values. A feature's belongs to sequence 0."""
     problem, group = inputs.problem, inputs.problem.spec.group
     parts: dict[tuple[int, int], Shares] = {}
     for batch, (dout, out, lse, dlse) in enumerate(given):
@@ -67,5 +66,5 @@ def expected_gradients(
         if h % group == 0:
             for name in "dk", "dv":
                 yield gradient(name, batch, h // group, [(batch, h + member) for member in range(group)])
-        if problem.sinks and batch == 0:
-            yield gradient("dsinks", 0, h, [(sequence, h) for sequence in range(len(given))])
+        for arg in problem.spec.summed_gradients if batch == 0 else ():
+            yield gradient(arg.gradient.name, 0, h, [(sequence, h) for sequence in range(len(given))])

@@ -1,6 +1,6 @@
 """Where a backward case's values lie in memory."""
 
-from dataclasses import replace
+import math
 from typing import Any
 
 import numpy as np
@@ -10,37 +10,33 @@ from flashgen.checking.backward.inputs import Given
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import Guarded, Layout
 from flashgen.errors import KernelError
-from flashgen.kernels import Strides, Variant
+from flashgen.kernels import Variant
 
-Gradients = dict[str, list[NDArray[Any]]]  # by buffer name, (rows, heads, dim) for each sequence
+GradientRows = dict[str, list[NDArray[Any]]]  # by buffer name, (rows, heads, dim) for each sequence
 
 
 class GradientLayout(Layout):
     def __init__(self, variant: Variant, case: Case, inputs: Inputs, given: list[Given]) -> None:
         super().__init__(variant, case, inputs)
         problem = case.problem
-        for name, like in ("dout", "o"), ("dq", "q"), ("dk", "k"), ("dv", "v"):
+        for name, like in ("dout", "out"), ("dq", "q"), ("dk", "k"), ("dv", "v"):
             self._tensor(name, *self.buffers[like].values.shape[:2])
         self._fill_rows("dout", [sequence.dout for sequence in given])
-        self._fill_rows("o", [sequence.out for sequence in given])
+        self._fill_rows("out", [sequence.out for sequence in given])
         for name in ("lse", "dlse") if case.backward.dlse else ("lse",):
             self.buffers[name] = Guarded.blank(self.buffers["lse"].values.size, np.float32)
             for into, sequence in zip(self._by_sequence(self.buffers[name].values), given, strict=True):
                 into[...] = getattr(sequence, name)
-        self.outputs = ["dq", "dk", "dv"]
-        strides = [Strides(*self.buffers[name].strides[:3]) for name in ("dout", *self.outputs)]
-        self.call = replace(self.call, gradient_strides=strides, deterministic=case.backward.deterministic)
-        if problem.sinks:
-            self.outputs.append("dsinks")
-            self.buffers["dsinks"] = Guarded.blank(problem.heads, np.float32)
+        for arg in problem.spec.summed_gradients:
+            self.buffers[arg.gradient.name] = Guarded.blank(math.prod(arg.shape(vars(problem))), np.float32)
 
-    def gradients(self) -> Gradients:
-        """Raises KernelError unless the rows that belong to no sequence are zero."""
+    def gradients(self) -> GradientRows:
+        """Returns the gradients, or raises KernelError if a row that belongs to no sequence is not zero."""
         problem, inputs = self._case.problem, self._inputs
-        found: Gradients = {}
+        found: GradientRows = {}
         for name in self.outputs:
             values = self.buffers[name].take_values("output")
-            if name == "dsinks":
+            if not problem.spec.args[name].is_operand:
                 found[name] = [values.reshape(1, -1, 1)]
                 continue
             values = values[..., : problem.value_dim if name == "dv" else problem.head_dim]

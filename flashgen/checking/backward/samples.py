@@ -64,7 +64,7 @@ class GradientSamples:
 
     def _sample_queries(self, batch: int, head: int) -> None:
         rows = sampled(self._problem.seqlen_q)
-        out = self._workload.output_rows(self._workload.address("o"), batch, head, rows)
+        out = self._workload.output_rows(self._workload.address("out"), batch, head, rows)
         part = self._shares(batch * self._problem.seqlen_q + rows, head, out, None)
         self._add("dq", self._compact.query_rows(batch, head, rows), [part.dq])
 
@@ -88,11 +88,11 @@ class GradientSamples:
 
     def _chunks(self, first: int, end: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Yields chunks of token indices, counted through the batch, with their O as (tokens, heads, dim)."""
-        heads, width = self._compact.arrays["o"].shape[-2:]
+        heads, width = self._compact.arrays["out"].shape[-2:]
         step = min(max(CHUNK_ELEMENTS // (heads * width), 1), CHUNK_TOKENS)
         for start in range(first, end, step):
             tokens = np.arange(start, min(start + step, end))
-            out = self._workload.read("o", start * heads * width, len(tokens) * heads * width)
+            out = self._workload.read("out", start * heads * width, len(tokens) * heads * width)
             yield tokens, out.reshape(-1, heads, width)[..., : self._problem.value_dim]
 
     def _shares(self, tokens: NDArray[Any], head: int, out: NDArray[Any], keys: NDArray[Any] | None) -> Shares:

@@ -1,24 +1,33 @@
 """The host's arithmetic for a backward call: its launches, their parameters and their scratch."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, named, possibly, refuse, select
 from flashgen.kernels.call import Call
-from flashgen.kernels.planning import common_values, fits_l2, scale_of, splits_for
+from flashgen.kernels.planning import Planned, common_values, fits_l2, scale_of, splits_for
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
-
-if TYPE_CHECKING:
-    from flashgen.kernels.backward.tiling import TensorCoreBackward
-    from flashgen.kernels.backward.variant import BackwardVariant
 
 ENTRY = "attention_backward"
 SETUP_STEPS = 4  # assumed: loading K and V, and storing dK and dV, take as long as this many steps
 
 
-def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
-    """The knob is the most splits. There are no more than a block has steps, or than the GPU has a use for."""
+class PlannedOnTensorCores(Planned, Protocol):
+    """The further members of a `TensorCoreBackward` that planning reads."""
+
+    @property
+    def row_threads(self) -> int: ...
+    @property
+    def stats_bytes(self) -> int: ...
+    @property
+    def dq_floats(self) -> int: ...
+    @property
+    def adders(self) -> int: ...
+
+
+def splits_used(variant: Planned, problem: Problem) -> int:
+    """Returns the number of splits: at most the knob, a block's main-loop steps, and what the GPU has room for."""
     if variant.splits == 1:
         return 1
     queries = named("queries", minimum(problem.seqlen_q, sum(problem.reach) + variant.block_n))
@@ -40,34 +49,34 @@ def splits_used(variant: "BackwardVariant", problem: Problem) -> int:
     return best
 
 
-def simt_schedule(variant: "BackwardVariant", problem: Problem, call: Call) -> Schedule:
+def simt_schedule(variant: Planned, problem: Problem, call: Call) -> Schedule:
     sequences, query_tiles, key_tiles = _tiles(problem, call, variant.block_n, variant.block_n)
-    rows, pairs = call.total_q if problem.varlen else problem.seqlen_q, sequences * problem.heads
-    values = {"query_tiles": query_tiles, "key_tiles": key_tiles, "sink_pairs": pairs, "sink_terms": rows}
-    buffers, scalars = variant.params.buffers, variant.params.scalars(_values(problem, call) | values)
-    grids = {"query_gradients": pairs * query_tiles, ENTRY: sequences * problem.kv_heads * key_tiles}
+    rows, batch_heads = call.total_q if problem.varlen else problem.seqlen_q, sequences * problem.heads
+    values = _values(variant, problem, call, batch_heads, rows) | {"query_tiles": query_tiles, "key_tiles": key_tiles}
+    buffers, scalars = variant.params.buffers, variant.params.scalars(values)
+    grids = {"query_gradients": batch_heads * query_tiles, ENTRY: sequences * problem.kv_heads * key_tiles}
     launches = [Launch(name, n, variant.threads, variant.shared_bytes, buffers, scalars) for name, n in grids.items()]
-    if problem.sinks:
-        launches.append(Launch("finish_sinks", problem.heads, 32, 0, buffers, scalars))
-    scratch: dict[str, int] = {name: 4 * pairs * rows for name in ("delta", "share", "sink_sums") if name in buffers}
+    scratch: dict[str, int] = {name: 4 * batch_heads * rows for name in ("delta", "renorm") if name in buffers}
+    for arg in variant.spec.summed_gradients:
+        launches.append(Launch(arg.grad_kernel, problem.heads, 32, 0, buffers, scalars))
+        scratch[f"d{arg.name}_sums"] = 4 * batch_heads * rows
     return Schedule(tuple(launches), scratch)
 
 
-def tensor_core_schedule(variant: "TensorCoreBackward", problem: Problem, call: Call) -> Schedule:
+def tensor_core_schedule(variant: PlannedOnTensorCores, problem: Problem, call: Call) -> Schedule:
     sequences, query_tiles, tiles = _tiles(problem, call, variant.block_m, variant.block_n)
     splits, warps = splits_used(variant, problem), variant.row_threads // 32
-    pairs = named("pairs", sequences * problem.kv_heads * splits)
-    blocks, slots = pairs * tiles, named("slots", sequences * problem.heads * query_tiles)
+    batch_heads = named("batch_heads", sequences * problem.kv_heads * splits)
+    blocks, slots = batch_heads * tiles, named("slots", sequences * problem.heads * query_tiles)
     values = {
-        "pairs": pairs,
+        **_values(variant, problem, call, sequences * problem.heads, query_tiles * warps),
+        "batch_heads": batch_heads,
         "tiles": tiles,
-        "section": minimum(_section(variant, problem) * splits, pairs),
+        "heads_per_l2_group": minimum(_heads_per_l2_group(variant, problem) * splits, batch_heads),
         "query_tiles": query_tiles,
         "splits": splits,
-        "sink_pairs": sequences * problem.heads,
-        "sink_terms": query_tiles * warps,
     }
-    buffers, scalars = variant.params.buffers, variant.params.scalars(_values(problem, call) | values)
+    buffers, scalars = variant.params.buffers, variant.params.scalars(values)
 
     def small(entry: str, count: int, threads: int = variant.row_threads) -> Launch:
         return Launch(entry, count, threads, 0, buffers, scalars)
@@ -80,16 +89,17 @@ def tensor_core_schedule(variant: "TensorCoreBackward", problem: Problem, call: 
     if possibly(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
         launches.append(small("finish_keys", sharing // splits * (variant.block_n // warps)))
         scratch["key_sums"] = 4 * sharing * variant.block_n * (variant.width + variant.value_width)
-    if problem.sinks:
-        launches.append(small("finish_sinks", problem.heads, 32))
-        scratch["sink_sums"] = 4 * slots * warps
+    for arg in variant.spec.summed_gradients:
+        launches.append(small(arg.grad_kernel, problem.heads, 32))
+        scratch[f"d{arg.name}_sums"] = 4 * slots * warps
     if possibly(ordered := call.deterministic):
-        scratch |= {"tickets": select(ordered, 4, 0), "turns": select(ordered, 4 * slots * variant.adders, 0)}
+        scratch["tile_counter"] = select(ordered, 4, 0)
+        scratch["dq_semaphore"] = select(ordered, 4 * slots * variant.adders, 0)
     return Schedule(tuple(launches), scratch)
 
 
 def _tiles(problem: Problem, call: Call, queries: int, keys: int) -> tuple[int, int, int]:
-    """The sequences, of which a packed batch counts as one; and for each, its tiles of so many queries and keys."""
+    """Returns the sequences, where a packed batch counts as one, and each one's tiles of queries and of keys."""
     if not problem.varlen:
         return problem.batch, ceil_div(problem.seqlen_q, queries), ceil_div(problem.seqlen_k, keys)
     rows = maximum(call.total_q, call.capacity)
@@ -97,19 +107,17 @@ def _tiles(problem: Problem, call: Call, queries: int, keys: int) -> tuple[int, 
     return 1, ceil_div(call.total_q, queries) + problem.batch, ceil_div(call.capacity, keys) + problem.batch
 
 
-def _values(problem: Problem, call: Call) -> dict[str, Any]:
-    """The fields that depend on no kernel."""
-    scale, gradients = scale_of(problem, call), zip(("dout", "dq", "dk", "dv"), call.gradient_strides, strict=True)
-    return {
-        **common_values(problem, call),
-        **{f"{name}_stride": strides for name, strides in gradients},
-        "scale": scale,
-        "exponent_scale": scale * math.log2(math.e),
-    }
+def _values(variant: Planned, problem: Problem, call: Call, batch_heads: int, terms: int) -> dict[str, Any]:
+    """Returns the values that all families take. A feature's gradient has (batch_heads, terms) partial sums."""
+    scale = scale_of(problem, call)
+    values = common_values(variant.spec, problem, call) | {"scale": scale, "exponent_scale": scale * math.log2(math.e)}
+    for arg in variant.spec.summed_gradients:
+        values |= {f"d{arg.name}_batch_heads": batch_heads, f"d{arg.name}_terms": terms}
+    return values
 
 
-def _section(variant: "BackwardVariant", problem: Problem) -> int:
-    """How many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""
+def _heads_per_l2_group(variant: Planned, problem: Problem) -> int:
+    """Returns how many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""
     if not problem.causal:
         return 1
     row_bytes = (variant.width + variant.value_width) * variant.itemsize + 4 * variant.width

@@ -150,8 +150,8 @@ class WgmmaBackward(TensorCoreBackward):
         """For Q, K, V and dO."""
         queries, keys = tma.extents(problem, call)
         return (
-            tma.tensor_map(self.tiles["Q"], 2, (self.width, *queries), call.strides[0]),
-            tma.tensor_map(self.tiles["K"], 2, (self.width, *keys), call.strides[1]),
-            tma.tensor_map(self.tiles["V"], 2, (self.value_width, *keys), call.strides[2]),
-            tma.tensor_map(self.tiles["O"], 2, (self.value_width, *queries), call.gradient_strides[0]),
+            tma.tensor_map(self.tiles["Q"], 2, (self.width, *queries), call.strides["q"]),
+            tma.tensor_map(self.tiles["K"], 2, (self.width, *keys), call.strides["k"]),
+            tma.tensor_map(self.tiles["V"], 2, (self.value_width, *keys), call.strides["v"]),
+            tma.tensor_map(self.tiles["O"], 2, (self.value_width, *queries), call.strides["dout"]),
         )

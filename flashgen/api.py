@@ -22,6 +22,8 @@ from flashgen.runtime.warming import preload
 
 __all__ = ["attention", "attention_backward", "attention_varlen", "attention_with_kvcache", "load", "warmup"]
 
+_DEFAULT_LAYOUT = "bshd"
+
 
 def attention(
     q: Any,
@@ -76,9 +78,16 @@ def attention(
         stream: where to queue the work, after what the library's current stream holds. By default, that stream.
         device: where host arrays are computed: "cuda:N" or "emu:NAME". By default FLASHGEN_DEVICE, else "cuda:0".
     """
-    values = layout, mask, causal, scale, window, softcap, alibi_slopes, sinks, return_lse, deterministic
-    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
-    return _call("attention", {"q": q, "k": k, "v": v}, values + rest)
+    args = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        args["mask"] = mask
+    if layout is not _DEFAULT_LAYOUT:
+        args["layout"] = layout
+    if deterministic is not False:
+        args["deterministic"] = deterministic
+    _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    return _call("attention", args)
 
 
 def attention_varlen(
@@ -123,11 +132,13 @@ def attention_varlen(
 
     The other options are those of `attention`.
     """
-    arrays = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    lengths = max_seqlen_q, max_seqlen_k, block_table, seqused_k
-    values = causal, scale, window, softcap, alibi_slopes, sinks, return_lse, deterministic
-    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
-    return _call("attention_varlen", arrays, lengths + values + rest)
+    args = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
+    args |= {"block_table": block_table, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    if deterministic is not False:
+        args["deterministic"] = deterministic
+    _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    return _call("attention_varlen", args)
 
 
 def attention_with_kvcache(
@@ -169,9 +180,12 @@ def attention_with_kvcache(
 
     The other options are those of `attention`.
     """
-    values = cache_seqlens, block_table, k, v, causal, scale, window, softcap, alibi_slopes, sinks, return_lse
-    rest = precision, q_descale, k_descale, v_descale, out_dtype, sm_margin, out, workspace, stream, device
-    return _call("attention_with_kvcache", {"q": q, "k_cache": k_cache, "v_cache": v_cache}, values + rest)
+    args = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": cache_seqlens, "block_table": block_table}
+    if k is not None or v is not None:
+        args["k"], args["v"] = k, v
+    _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    return _call("attention_with_kvcache", args)
 
 
 def attention_backward(
@@ -212,10 +226,15 @@ def attention_backward(
 
     Give the other options the values that they had in that call.
     """
-    arrays = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse}
-    values = deterministic, dlse, layout, mask, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k
-    rest = causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device
-    gradients: Gradients = _call("attention_backward", arrays, values + rest)
+    args = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "dlse": dlse, "mask": mask}
+    args |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
+    args |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    if layout is not _DEFAULT_LAYOUT:
+        args["layout"] = layout
+    if deterministic is not False:
+        args["deterministic"] = deterministic
+    _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
+    gradients: Gradients = _call("attention_backward", args)
     return gradients
 
 
@@ -258,23 +277,77 @@ def _open(device: Any, cache: Cache | str | os.PathLike[str] | None) -> tuple[De
     return opened, cache if isinstance(cache, Cache) else Cache(cache)
 
 
-_KEYWORD_DEFAULTS = {name: tuple(globals()[name].__kwdefaults__.items()) for name in DISPATCHERS}
+# These two add the options that do not have their defaults. Each test is written out, because a loop over the
+# options adds about 8% to the instructions of a warm call.
+def _add_shared_options(
+    args: dict[str, Any],
+    causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    precision: Any,
+    workspace: Any,
+    stream: Any,
+    device: Any,
+) -> None:
+    if causal is not False:
+        args["causal"] = causal
+    if scale is not None:
+        args["scale"] = scale
+    if window is not None:
+        args["window"] = window
+    if softcap is not None:
+        args["softcap"] = softcap
+    if alibi_slopes is not None:
+        args["alibi_slopes"] = alibi_slopes
+    if sinks is not None:
+        args["sinks"] = sinks
+    if precision is not None:
+        args["precision"] = precision
+    if workspace is not None:
+        args["workspace"] = workspace
+    if stream is not None:
+        args["stream"] = stream
+    if device is not None:
+        args["device"] = device
 
 
-def _call(name: str, arguments: dict[str, Any], keywords: tuple[Any, ...]) -> Any:
-    """Runs a function, given its positional arguments by name and its keywords' values in the signature's order.
+def _add_forward_options(
+    args: dict[str, Any],
+    return_lse: Any,
+    q_descale: Any,
+    k_descale: Any,
+    v_descale: Any,
+    out_dtype: Any,
+    sm_margin: Any,
+    out: Any,
+) -> None:
+    if return_lse is not False:
+        args["return_lse"] = return_lse
+    if q_descale is not None:
+        args["q_descale"] = q_descale
+    if k_descale is not None:
+        args["k_descale"] = k_descale
+    if v_descale is not None:
+        args["v_descale"] = v_descale
+    if out_dtype is not None:
+        args["out_dtype"] = out_dtype
+    if sm_margin is not None:
+        args["sm_margin"] = sm_margin
+    if out is not None:
+        args["out"] = out
 
-    Keywords that have their defaults are left out. `locals()` would be slower, and older Dynamos cannot trace it.
-    """
-    for (keyword, default), value in zip(_KEYWORD_DEFAULTS[name], keywords):  # noqa: B905 (strict= is slow to parse)
-        if value is not default:
-            arguments[keyword] = value
+
+def _call(name: str, args: dict[str, Any]) -> Any:
+    """Runs the function of that name. An argument that is None counts as left out."""
     torch: Any = sys.modules.get("torch")
-    if not isinstance(arguments["q"], getattr(torch, "Tensor", ())):
-        return DISPATCHERS[name].call(arguments)
+    if not isinstance(args["q"], getattr(torch, "Tensor", ())):
+        return DISPATCHERS[name].call(args)
     if is_plain_eager(torch):
         try:
-            return DISPATCHERS[name].call(arguments)
+            return DISPATCHERS[name].call(args)
         except PyTorchRequired:  # nothing has run yet
             pass
 
@@ -282,7 +355,7 @@ def _call(name: str, arguments: dict[str, Any], keywords: tuple[Any, ...]) -> An
         _import_ops()
     from flashgen.integrations.torch.calls import call_with_pytorch
 
-    return call_with_pytorch(name, arguments)
+    return call_with_pytorch(name, args)
 
 
 @fork_guard()

@@ -58,7 +58,9 @@ def has_submodules(module: Any) -> bool:
 
 def raw_stream_getter(torch: Any) -> Callable[[int], int]:
     """Returns the function that gives a GPU's current stream handle. The public one builds a Stream, which is slow."""
-    getter: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+    getter: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+        lambda gpu: torch.cuda.current_stream(gpu).cuda_stream  # a build without CUDA has only the public one
+    )
     return getter
 
 

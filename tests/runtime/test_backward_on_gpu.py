@@ -106,7 +106,7 @@ def test_a_workspace_is_all_the_scratch_that_a_call_needs():
         kernel(*arrays, workspace=tensor.allocate((size - 1,), np.uint8))
     workspace, before = tensor.allocate((size,), np.uint8), len(contexts()[0].allocations)
     allocate, made = tensor.new_empty, []
-    tensor.new_empty = lambda like, shape, dtype: made.append(shape) or allocate(like, shape, dtype=dtype)
+    tensor.new_empty = lambda like, size, dtype: made.append(size) or allocate(like, size, dtype=dtype)
     gradients = kernel(*arrays, workspace=workspace)
     assert (made, len(contexts()[0].allocations) - before) == ([SHAPE] * 3, 3)
     assert_as_emulated(gradients, saved())

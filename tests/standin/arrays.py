@@ -236,8 +236,8 @@ class Tensor(Array):
     def data_ptr(self):
         return self.address
 
-    def new_empty(self, shape, *, dtype):
-        return Tensor.allocate(shape, dtype.removeprefix("torch."), self.context.index)
+    def new_empty(self, size, *, dtype):
+        return Tensor.allocate(size, dtype.removeprefix("torch."), self.context.index)
 
     def increment_version(self):
         self.version += 1

@@ -13,8 +13,6 @@ from flashgen.devices import Device
 from flashgen.forks import fork_guard
 
 ALIGNMENT = 256  # every GPU allocator aligns its memory to this
-# The alignment of an address, by its remainder. Looking it up is several times faster than `math.gcd`.
-ADDRESS_ALIGNMENTS = tuple(math.gcd(remainder, ALIGNMENT) for remainder in range(ALIGNMENT))
 ITEMSIZES = {
     **{"bool": 1, "float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8},
     **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},

@@ -1,7 +1,7 @@
 """The adapters for NumPy, PyTorch, CuPy and JAX. Each is given the module that the caller has already imported."""
 
 import functools
-from collections.abc import Callable
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ADDRESS_ALIGNMENTS, ALIGNMENT, ITEMSIZES, Form, Library, Operand, numpy_dtype
+from flashgen.runtime.arrays.base import ALIGNMENT, ITEMSIZES, Form, Library, Operand, numpy_dtype
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
 from flashgen.runtime.torch_internals import raw_stream_getter
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
+_MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
 
 
 class PyTorchRequired(ArgumentError):
@@ -27,7 +28,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 def _byte_strided(array: Any, address: int, writable: bool) -> Operand:
     dtype = _dtype_name(array.dtype)
-    form = _new(Form, (array.shape, array.strides, 1, dtype, ADDRESS_ALIGNMENTS[address % ALIGNMENT], writable))
+    form = _new(Form, (array.shape, array.strides, 1, dtype, gcd(address, ALIGNMENT), writable))
     return _new(Operand, (form, address, array))
 
 
@@ -56,6 +57,8 @@ class PyTorch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._raw_stream = raw_stream_getter(torch)
+        self._increment_version = torch.autograd.graph.increment_version
         self._dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
         self._itemsize_and_name = {dtype: (ITEMSIZES[name], name) for name, dtype in self._dtypes.items()}
 
@@ -77,24 +80,22 @@ class PyTorch(Library):
             raise PyTorchRequired(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
         itemsize, dtype = self._itemsize_and_name.get(array.dtype) or (array.itemsize, str(array.dtype))
         try:
-            shape, strides, address, offset = array.shape, array.stride(), array.data_ptr(), array.storage_offset()
+            shape, strides, address = array.shape, array.stride(), array.data_ptr()
+            # A view adds its offset even to a null pointer.
+            null = address < _MAX_STORAGE_BYTES and address <= array.storage_offset() * itemsize
         except RuntimeError:
-            shape, strides, address, offset = (1,), (), 0, 0
-        if address <= offset * itemsize and 0 not in shape:  # a view adds its offset even to a null pointer
+            shape, null = (1,), True
+        if null and 0 not in shape:
             raise PyTorchRequired(
                 f"{name} has no strided memory (it is sparse, nested, fake, freed, a wrapper or being traced): "
                 "pass a dense tensor, outside torch.vmap and torch.func"
             )
-        form = _new(Form, (shape, strides, itemsize, dtype, ADDRESS_ALIGNMENTS[address % ALIGNMENT], True))
+        form = _new(Form, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
         return _new(Operand, (form, address, array))
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
-        array = like.new_empty(shape, dtype=self._dtypes[dtype])
+        array = like.new_empty(size=shape, dtype=self._dtypes[dtype])  # PyTorch parses `size=` faster than a positional
         return array, array.data_ptr()
-
-    @functools.cached_property
-    def _raw_stream(self) -> Callable[[int], int]:
-        return raw_stream_getter(self._torch)  # not in __init__, because a build without CUDA lacks it
 
     def current_stream(self, gpu: int) -> int:
         return self._raw_stream(gpu)
@@ -104,7 +105,7 @@ class PyTorch(Library):
 
     def written(self, array: Any, device: Device, stream: int) -> None:
         # Autograd must notice if this tensor's old values were saved for a backward pass.
-        self._torch.autograd.graph.increment_version(array)
+        self._increment_version(array)
 
 
 class CuPy(Library):

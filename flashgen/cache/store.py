@@ -29,6 +29,14 @@ class Buildable(Protocol):
     def config(self) -> Mapping[str, object]: ...
 
 
+class CheckStore(Protocol):
+    """The part of a cache that holds the results of the correctness check."""
+
+    def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None: ...
+
+    def store_check(self, binary: Binary, gpu: Gpu, executor: str, result: Mapping[str, object]) -> None: ...
+
+
 class Cache:
     """Reads and writes a cache folder. Readers take no lock, and damage or a failed write only gives a warning."""
 

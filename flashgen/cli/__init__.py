@@ -43,7 +43,7 @@ def _fail(message: object, status: int) -> int:
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0, 1 for a failure, 2 for bad arguments, 130 for Ctrl-C."""
+    """Runs the command, and returns the exit status: 0, 1 for a failure, 2 for bad arguments, or 130 for Ctrl-C."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:

@@ -1,4 +1,4 @@
-"""`flashgen bench`."""
+"""The `flashgen bench` command."""
 
 import contextlib
 import enum
@@ -144,7 +144,7 @@ def print_report(report: "Report") -> None:
 
 
 def _row(report: "Report", cell: "Cell") -> dict[str, object]:
-    """A column that is empty in every row is not shown."""
+    """Returns one cell's row of the table. A column that is empty in every row is not shown."""
 
     def result(name: str) -> str:
         entry = cell.entries[name]

@@ -1,4 +1,4 @@
-"""`flashgen cache`."""
+"""The `flashgen cache` commands."""
 
 import itertools
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ from flashgen.gpus import MIB, Gpu
 from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.copy import COPY_NAME, copy_source
 
-app = typer.Typer(help="Look after the cache.")
+app = typer.Typer(help="Build, export, import or prune the cache.")
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="FILE.zip")]
 
@@ -56,10 +56,10 @@ def build(
     if gpu := _only(device):
         targets.add(gpu.target)
 
-    # A pruning that began before a target had any kernel may have removed some, so each is built again if it is gone.
-    builders = store, Cache(cache, strict=True)  # the second only reads, and so proves that the disk took it
+    # A prune that began before a target had any kernel may have removed some, so each is built again if it is gone.
+    builders = store, Cache(cache, strict=True)  # the second only reads, which proves that the write succeeded
     try:
-        with store.locked():  # only now, since a search that ends waits for the lock
+        with store.locked():  # taken only now, because a finishing search waits for the lock
             for variant, builder in itertools.product(wanted.values(), builders):
                 builder.build_kernel(variant)
             for target, builder in itertools.product(targets, builders):
@@ -105,15 +105,15 @@ def import_(
 ) -> None:
     """Merge a bundle into your cache. Its kernels will run on your GPU, so import only what you trust."""
     store, gpu = Cache(cache, strict=True), _only(device)
-    tally = bundles.import_bundle(store.path, file, gpu, max_bytes=max_mib * MIB, replace=replace)
+    counts = bundles.import_bundle(store.path, file, gpu, max_bytes=max_mib * MIB, replace=replace)
     if json:
-        print_json(tally)
+        print_json(counts)
     else:
-        fates = {part: [f"{count} {fate}" for fate, count in sorted(tally[part].items())] for part in _PARTS}
-        print_table(None, [(words, ", ".join(fates[part]) or "none") for part, words in _PARTS.items()])
-    if kept := tally["winners"]["kept"]:
+        outcomes = {part: [f"{count} {outcome}" for outcome, count in sorted(counts[part].items())] for part in _PARTS}
+        print_table(None, [(words, ", ".join(outcomes[part]) or "none") for part, words in _PARTS.items()])
+    if kept := counts["winners"]["kept"]:
         note(f"Kept {kept} of your winners over the bundle's: --replace takes the bundle's.")
-    if gpu and not tally["winners"]:
+    if gpu and not counts["winners"]:
         note(f"warning: {file} has no winner for {gpu.name}: leave out --device to take those of every model.")
     _note_unbuilt(store, gpu)
     note(f"Cache: {store.path}")
@@ -142,19 +142,19 @@ def prune(
     chosen = []
     try:
         with store.locked():
-            spares = _removable(store, gpu, estimates)
-            for spare in spares:
-                if asked[spare.reason]:
+            files = _removable(store, gpu, estimates)
+            for file in files:
+                if asked[file.reason]:
                     if not dry_run:
-                        _remove(spare.path)
-                    chosen.append(spare)
-    finally:  # outside the lock, so that a pager never holds up a search
-        for spare in () if json else chosen:
-            print(f"{'Would remove' if dry_run else 'Removed'} {spare.path.relative_to(store.path)}")
+                        _remove(file.path)
+                    chosen.append(file)
+    finally:  # outside the lock, so that a pager never blocks a search
+        for file in () if json else chosen:
+            print(f"{'Would remove' if dry_run else 'Removed'} {file.path.relative_to(store.path)}")
     if json:
         print_json([{"path": str(path), "bytes": nbytes, "reason": reason} for path, nbytes, reason in chosen])
     for reason, words in _REASONS.items():
-        if sizes := [spare.nbytes for spare in spares if spare.reason == reason]:
+        if sizes := [file.nbytes for file in files if file.reason == reason]:
             amount = f"{len(sizes)} file{'s' * (len(sizes) > 1)}, {_size(sum(sizes))}: {words}"
             verb = "Would remove" if dry_run else "Removed"
             note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
@@ -163,14 +163,14 @@ def prune(
 
 
 def _removable(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[pruning.Removable]:
-    """Every file that some option would remove."""
-    guesses = pruning.estimates(store.path, gpu)
-    leaving = {spare.path for spare in guesses if without_estimates}
+    """Returns every file that some option would remove."""
+    estimated = pruning.estimates(store.path, gpu)
+    leaving = {file.path for file in estimated if without_estimates}
     targets = store.built_targets()
     staying = [(path, w) for path, w in store.winners("*/*") if path not in leaving and w.gpu.target in targets]
     needed = {*_kernels_of(staying), *((copy_source(), target) for target in targets)}
-    return [  # a record goes before its kernel
-        *guesses,
+    return [  # a record is removed before its kernel
+        *estimated,
         *pruning.incomplete_files(store.path, gpu),
         *pruning.unused_kernels(store.path, gpu, needed),
         *pruning.trial_logs(store.path, gpu),
@@ -182,7 +182,7 @@ def _only(device: str | None) -> Gpu | None:
 
 
 def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str], Variant]:
-    """The variants that the records name, by source and target."""
+    """Returns the variants that the records name, keyed by source and target."""
     wanted = {}
     for path, winner in records:
         if variant := stored_variant(winner.problem, winner.gpu, winner.config):
@@ -193,7 +193,7 @@ def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str],
 
 
 def _note_unbuilt(strict: Cache, gpu: Gpu | None) -> None:
-    """Those of another flashgen's templates are among them."""
+    """Prints how many winners have no built kernel, which includes those built from another version's templates."""
     own = [(path, winner) for path, winner in strict.winners(f"{gpu.model if gpu else '*'}/*") if strict.owns(path)]
     if unbuilt := sum(not _is_built(strict, variant) for variant in _kernels_of(own).values()):
         note(f"Not built: {unbuilt} of the winners' kernels. For a strict process, run `flashgen cache build` first.")

@@ -1,4 +1,4 @@
-"""`flashgen doctor`."""
+"""The `flashgen doctor` command."""
 
 import dataclasses
 import json as jsonlib

@@ -1,4 +1,4 @@
-"""`flashgen list`."""
+"""The `flashgen list` command."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from flashgen.problem import Bucket
 
 
 def winners_on_hand(cache: Cache, options: ProblemOptions, device: str | None) -> list[tuple[Path, Winner]]:
-    """The records that the options admit, of one device's GPU model or of all."""
+    """Returns the records that match the options, for one device's GPU model or for all."""
     model = "*" if device is None else gpu_of(machine_device(device)).model
     return [(path, winner) for path, winner in cache.winners(f"{model}/*") if options.admits(winner.problem)]
 

@@ -20,7 +20,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut or wrapped, so that a line can be searched for and pasted."""
+    """Prints aligned columns that are never cut or wrapped, so that a line can be searched for and pasted."""
     lines = [[str(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -28,7 +28,7 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
 
 
 def speed(problem: Problem, time_ms: float, origin: str) -> str:
-    """A time and its rate, which never appear without their origin."""
+    """Formats a time and its rate, always with whether it was measured or estimated."""
     return f"{time_ms:.4g} ms, {problem.flops / time_ms / 1e9:.3g} TFLOP/s ({origin})"
 
 
@@ -39,7 +39,10 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """It writes in place, so a link, a pipe or a device serves too. A plain file is removed if it is not finished."""
+    """Opens a file for writing in place, so a link, a pipe or a device works too.
+
+    An unfinished regular file is removed.
+    """
     try:
         file = path.open("wb")
     except OSError as error:

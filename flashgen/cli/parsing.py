@@ -1,4 +1,4 @@
-"""The spellings that the command line understands."""
+"""Parses the values of command-line options."""
 
 import re
 
@@ -14,12 +14,12 @@ _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d{1,9})?) ?([a-z]*)")
 
 
 def items(text: str) -> list[str]:
-    """A comma list."""
+    """Splits a comma-separated list."""
     return [item.strip() for item in text.split(",") if item.strip()] or [""]
 
 
 def size(option: str, text: str) -> int:
-    """A count such as 512, 8k or 1.5k, where k is 1024."""
+    """Parses a count such as 512, 8k or 1.5k, where k is 1024."""
     match = _QUANTITY.fullmatch(text.lower().replace("_", ""))
     value = float(match[1]) * _MULTIPLES[match[2]] if match and match[2] in _MULTIPLES else 0.0
     if re.fullmatch(r"0\d\d", text):
@@ -34,7 +34,7 @@ def optional_size(option: str, text: str) -> int | None:
 
 
 def window(option: str, text: str) -> Window | None:
-    """W is the last W keys, the query's own among them, as in a model's config. LEFT:RIGHT is as a call takes it."""
+    """Parses a window. W means the last W keys, the query's own included, and LEFT:RIGHT is as a call takes it."""
     if text.lower() in (*_OFF, "-1"):
         return None
 
@@ -74,7 +74,7 @@ def seconds(option: str, text: str) -> float:
 
 
 def pins(settings: list[str] | None) -> dict[str, object]:
-    """The knobs of `--set knob=value`, which may be repeated or hold a list."""
+    """Parses `--set knob=value`, which may be repeated or hold a list."""
     knobs: dict[str, object] = {}
     for setting in (item for text in settings or () for item in items(text)):
         knob, equals, value = (part.strip().lower() for part in setting.partition("="))

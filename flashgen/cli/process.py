@@ -1,4 +1,4 @@
-"""What the command does once for its whole process: the standard streams, and the signals that end it."""
+"""Sets up the command's standard streams and signal handlers, once for the whole process."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ REPEAT_SECONDS = 2.0
 
 
 class _Notes(io.FileIO):
-    """A note that cannot be shown, as after the terminal has gone, must not stop the work or its clean-up."""
+    """Ignores errors on stderr, so that a closed terminal does not stop the work or its clean-up."""
 
     def write(self, data: Any) -> int:
         try:
@@ -24,7 +24,7 @@ class _Notes(io.FileIO):
 
 @contextlib.contextmanager
 def standard_streams() -> Iterator[None]:
-    """A closed stream acts as the null device, and a character that a stream cannot encode is escaped."""
+    """Makes a closed stream act as the null device, and escapes characters that a stream cannot encode."""
     # A closed descriptor's number would go to the next cache file or pipe, and so would whatever a library prints.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -41,7 +41,7 @@ def standard_streams() -> Iterator[None]:
 
 
 def _reopened(file: io.FileIO, stream: Any) -> io.TextIOWrapper:
-    """It has a buffer even under PYTHONUNBUFFERED, because without one Python takes a short write for a whole one."""
+    """Returns a buffered text stream, even under PYTHONUNBUFFERED, where Python would not notice a partial write."""
     return io.TextIOWrapper(
         io.BufferedWriter(file),
         encoding=stream and stream.encoding,
@@ -52,8 +52,11 @@ def _reopened(file: io.FileIO, stream: Any) -> io.TextIOWrapper:
 
 @contextlib.contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP raise KeyboardInterrupt, so they clean up as Ctrl-C does. The exit status is then 128 plus
-    the signal's number. One that the parent ignores, as `nohup` does, stays ignored."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that they clean up as Ctrl-C does.
+
+    The exit status is then 128 plus the signal's number. A signal that the parent ignores, as `nohup` does, stays
+    ignored.
+    """
     received, last = 0, -REPEAT_SECONDS
 
     def interrupt(number: int, frame: object) -> None:

@@ -1,4 +1,4 @@
-"""The progress of a run of searches, on stderr: live bars on a terminal, and a line now and then in a log."""
+"""Shows the searches' progress on stderr, as live bars on a terminal or as occasional lines in a log."""
 
 import contextlib
 import math
@@ -16,14 +16,17 @@ LOG_SECONDS = 5.0
 
 
 class Display:
-    """A line for each running search. The bar and the time left span all the searches, which share one budget."""
+    """Shows a line for each running search.
+
+    The bar and the time left cover all the searches, which share one budget.
+    """
 
     def __init__(self, budget: float | None) -> None:
         self._budget, self._name_devices = budget, False
         self._start, self._logged = time.monotonic(), -math.inf
         self._searches = self._done = 0
         self._earlier = 0  # trials that this run made in searches that have ended
-        self._earlier_seconds: dict[str, float] = {}  # of the budget, that those searches spent on each GPU
+        self._earlier_seconds: dict[str, float] = {}  # the budget that those searches spent on each GPU
         self._places: dict[Job, int] = {}
         self._running: dict[Job, Progress] = {}
         self._lines: dict[Job, rich.progress.TaskID] = {}
@@ -46,7 +49,7 @@ class Display:
         self._searches += searches
 
     def begin(self, job: Job) -> int:
-        """The search's number. One that begins again on another GPU keeps it."""
+        """Adds a search's line and returns its number. A search that restarts on another GPU keeps its number."""
         if job not in self._lines:
             self._lines[job] = self._bar.add_task("starting", total=1)
         return self._places.setdefault(job, len(self._places) + 1)
@@ -63,12 +66,14 @@ class Display:
 
     @contextlib.contextmanager
     def ending(self, job: Job) -> Iterator[None]:
-        """The bars give way to the search's result."""
+        """Removes a search's line, and hides the bars while its result is printed."""
         self._done += 1
         self._places.setdefault(job, len(self._places) + 1)
         if last := self._running.pop(job, None):
             self._earlier += last.finished - last.resumed
-            self._earlier_seconds[job.site.name] = self._earlier_seconds.get(job.site.name, 0) + last.spent_seconds
+            self._earlier_seconds[job.gpu_info.name] = (
+                self._earlier_seconds.get(job.gpu_info.name, 0) + last.spent_seconds
+            )
         showing = self._bar.live.is_started
         if showing:
             self._bar.stop()
@@ -79,17 +84,19 @@ class Display:
             self._bar.start()
 
     def _status(self, job: Job, progress: Progress) -> str:
-        parts = [job.site.name] if self._name_devices else []
+        parts = [job.gpu_info.name] if self._name_devices else []
         if self._searches > 1:
             parts.append(f"problem {self._places[job]}/{self._searches}")
         resumed = f" ({progress.resumed} resumed)" if progress.resumed else ""
         parts.append(f"trial {progress.finished}/{progress.planned}{resumed}")
         if math.isfinite(progress.best_ms):
-            parts.append(f"best {progress.best_ms:.4g} ms ({job.site.origin})")
+            parts.append(f"best {progress.best_ms:.4g} ms ({job.gpu_info.origin})")
         running, spent = self._running.values(), time.monotonic() - self._start
         made = self._earlier + sum(each.finished - each.resumed for each in running)
         to_make = progress.planned * (self._searches - self._done) - sum(each.finished for each in running)
-        budget_left = (self._budget or math.inf) - self._earlier_seconds.get(job.site.name, 0) - progress.spent_seconds
+        budget_left = (
+            (self._budget or math.inf) - self._earlier_seconds.get(job.gpu_info.name, 0) - progress.spent_seconds
+        )
         left = min(spent / made * to_make if made else math.inf, budget_left)
         if 0 < left < math.inf:
             parts.append(f"about {left:.0f} s left" if left < 120 else f"about {left / 60:.0f} min left")

@@ -1,4 +1,4 @@
-"""`flashgen report`."""
+"""The `flashgen report` command."""
 
 import contextlib
 import warnings
@@ -39,14 +39,14 @@ def report(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FlashgenWarning)
         found = histories(store, winners_on_hand(store, options, device), _wanted_logs(store, options, device))
-    troubles = [str(warning.message) for warning in caught]
-    for trouble in troubles:
-        note(f"warning: {trouble}")
+    messages = [str(warning.message) for warning in caught]
+    for message in messages:
+        note(f"warning: {message}")
     if not found and options.values():
         raise CacheError(
             f"nothing in {store.path} matches these options: run `flashgen tune` with them, or leave some out"
         )
-    page = render_page(store, found, troubles)
+    page = render_page(store, found, messages)
     back_up(output, is_unedited_page)
     write_file(output, page)
 
@@ -54,13 +54,13 @@ def report(
     if not own:
         note(f"No searches of your own in {store.path}: run `flashgen tune`.")
     if json:
-        print_json({"output": str(output), "warnings": troubles, "searches": [as_json(history) for history in found]})
+        print_json({"output": str(output), "warnings": messages, "searches": [as_json(history) for history in found]})
     else:
         print(f"Wrote {output}: {own} of your searches, and {len(found) - own} of the shipped winners")
 
 
 def _wanted_logs(store: Cache, options: ProblemOptions, device: str | None) -> Callable[[Path], bool]:
-    """A log with no record has only its name to go by. Options choose those that `tune` would write with them."""
+    """Returns a filter for the logs that have no record. It accepts the file names that `tune` would write."""
     if device is None and not options.values():
         return lambda path: True
     gpu, names = gpu_of(machine_device(device)), set()

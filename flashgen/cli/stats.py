@@ -1,4 +1,4 @@
-"""The figures that `flashgen inspect --emit stats` prints."""
+"""Computes the figures that `flashgen inspect --emit stats` prints."""
 
 import itertools
 import re
@@ -36,7 +36,7 @@ def collect(problem: Problem, choice: Choice, pins: Mapping[str, object]) -> dic
 
 
 def _estimate(problem: Problem, variant: Variant, registers: int) -> dict[str, Any]:
-    """With a rate in bytes if DRAM bounds this kernel, or would bound a perfect one, as in decoding."""
+    """Returns the estimate, with a bandwidth if this kernel or a perfect one is DRAM-bound, as in decoding."""
     gpu, estimate = variant.gpu, variant.estimate(problem, registers)
     peak_gflops = gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz
     by_memory = estimate.bound == "DRAM" or problem.traffic / gpu.dram_gb_per_s > problem.flops / peak_gflops
@@ -44,7 +44,7 @@ def _estimate(problem: Problem, variant: Variant, registers: int) -> dict[str, A
 
 
 def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
-    """Each family that is faster as a rule, and why it is not used."""
+    """Returns each family that is usually faster, with the reason why it is not used."""
     variant = choice.variant
     if "family" in pins:
         otherwise = f"family={variant.family} is pinned"
@@ -53,7 +53,7 @@ def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
     else:
         otherwise = "FLASHGEN_STRICT is set, and the cache has no built kernel of it"
     faster = itertools.takewhile(lambda item: item[0] != variant.family, refusals(variant.spec, variant.gpu).items())
-    # A refusal ends with advice, after a semicolon.
+    # The advice that follows a reason's semicolon is left out.
     return {family: refusal.partition("; ")[0] if refusal else otherwise for family, refusal in faster}
 
 

@@ -1,4 +1,4 @@
-"""`flashgen tune`."""
+"""The `flashgen tune` command."""
 
 import contextlib
 import dataclasses
@@ -26,8 +26,8 @@ from flashgen.gpus import Gpu
 from flashgen.models import ModelWorkload, read_model, workload
 
 if TYPE_CHECKING:
-    from flashgen.cli.campaign import Campaign
-    from flashgen.tuning import Station
+    from flashgen.cli.tune_reporter import TuneReporter
+    from flashgen.tuning import SearchRunner
 
 
 @with_problem_options
@@ -78,7 +78,7 @@ def tune(
 ) -> None:
     """Search for the fastest correct kernel, and store it. The same command resumes an interrupted search."""
     from flashgen import tuning  # it is slow to import, and no other command needs it
-    from flashgen.cli.campaign import Campaign
+    from flashgen.cli.tune_reporter import TuneReporter
 
     seconds = None if budget is None else parsing.seconds("--budget", budget)
     plan = tuning.checked_plan(trials, seconds, sampler, None if dry_run else storage)
@@ -87,38 +87,38 @@ def tune(
             "--device has no effect with --scheduler: each worker takes its own FLASHGEN_DEVICE or cuda:0"
         )
     store = Cache(cache, strict=False)
-    campaign = Campaign(functools.partial(_workload, options, model, tensor_parallel), store, seconds, json)
-    with _stations(device, scheduler) as (stations, arrivals):
-        gpus = [station.site.gpu for station in stations]
-        campaign.prepare(gpus, lenient=model is not None, say=print if dry_run and not json else note)
+    reporter = TuneReporter(functools.partial(_workload, options, model, tensor_parallel), store, seconds, json)
+    with _runners(device, scheduler) as (runners, arrivals):
+        gpus = [runner.gpu_info.gpu for runner in runners]
+        reporter.prepare(gpus, lenient=model is not None, say=print if dry_run and not json else note)
         if dry_run:
-            _print_problems(campaign, json)
+            _print_problems(reporter, json)
             return
         spread = scheduler is not None or len(gpus) > 1
         try:
-            with campaign.showing(spread):
-                tuning.Fleet(store, campaign, plan, skip_tuned=spread).run(stations, arrivals)
+            with reporter.showing(spread):
+                tuning.JobScheduler(store, reporter, plan, skip_tuned=spread).run(runners, arrivals)
         except KeyboardInterrupt:
             note("Interrupted. Every finished trial is saved: run the same command to resume.")
             raise
-    campaign.conclude()
+    reporter.conclude()
 
 
 @contextlib.contextmanager
-def _stations(
+def _runners(
     device: str | None, scheduler: str | None
-) -> Iterator[tuple[list["Station"], Callable[[], list["Station"]]]]:
-    """Those that are there now, and a way to ask for those that join later."""
-    from flashgen.tuning import LocalStation, cluster
+) -> Iterator[tuple[list["SearchRunner"], Callable[[], list["SearchRunner"]]]]:
+    """Yields the runners that are available now, and a function that returns those that join later."""
+    from flashgen.tuning import LocalRunner, cluster
 
     if scheduler is None:
         text = device or os.environ.get("FLASHGEN_DEVICE", "")
         names = device_names(text) if names_several(text) else [chosen_device(device)]
         with contextlib.ExitStack() as held:
-            yield [held.enter_context(LocalStation(open_device(name))) for name in names], list
+            yield [held.enter_context(LocalRunner(open_device(name))) for name in names], list
     else:
         with cluster.connect(scheduler, note) as workers:
-            yield workers.first_stations(), workers.arrivals
+            yield workers.first_runners(), workers.arrivals
 
 
 def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> ModelWorkload:
@@ -130,12 +130,12 @@ def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int |
     return ModelWorkload({problem: [] for problem in options.problems(gpu)}, [])
 
 
-def _print_problems(campaign: "Campaign", json: bool) -> None:
+def _print_problems(reporter: "TuneReporter", json: bool) -> None:
     if json:
-        problems = dict.fromkeys(problem for planned in campaign.plans.values() for problem in planned)
+        problems = dict.fromkeys(problem for planned in reporter.plans.values() for problem in planned)
         print_json([dataclasses.asdict(problem) for problem in problems])
         return
-    for model, planned in campaign.plans.items():
-        if len(campaign.plans) > 1:
+    for model, planned in reporter.plans.items():
+        if len(reporter.plans) > 1:
             print(f"On {model}:")
         print_table(None, [(problem, ", ".join(uses)) for problem, uses in planned.items()])

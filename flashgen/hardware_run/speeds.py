@@ -24,8 +24,8 @@ from flashgen.runtime.selection import look_up
 from flashgen.tuning.compiling import compile_threads
 
 # The trials should run out first. The seconds bound a search on a host with few cores.
-HEADLINE_PLAN = tuning.Plan(trials=32, seconds=18)
-TUNE_PLAN = tuning.Plan(trials=24, seconds=12)
+HEADLINE_PLAN = tuning.SearchPlan(trials=32, seconds=18)
+TUNE_PLAN = tuning.SearchPlan(trials=24, seconds=12)
 AROUND_BUDGET_SECONDS = 10  # for one problem's defaults, final race and full gate, and for timing it beside the peers
 HEADLINE_PEERS = "cudnn", "torch-flash"
 # FlexAttention compiles for each problem, and `efficient` runs long, so with them the standard suite would not fit.
@@ -66,15 +66,15 @@ def _is_tuned(run: Run, problem: Problem, own: bool) -> bool:
     return any(w.origin == "measured" and (w.problem.bucket == problem.bucket or not own) for w in winners)
 
 
-def _search(run: Run, problem: Problem, plan: tuning.Plan, share: float) -> Outcome:
+def _search(run: Run, problem: Problem, plan: tuning.SearchPlan, share: float) -> Outcome:
     """The budget shrinks to fit the problem's share of the stage's time."""
     if not importlib.util.find_spec("optuna"):
         print(f"{problem}: Optuna is not installed, so it was not tuned.")
         return Outcome.TOOL_MISSING
     cache, start = run.prepare_timing(problem.backward), time.monotonic()
-    plan = tuning.Plan(plan.trials, min(plan.seconds or share, max(share - AROUND_BUDGET_SECONDS, share / 4)))
+    plan = tuning.SearchPlan(plan.trials, min(plan.seconds or share, max(share - AROUND_BUDGET_SECONDS, share / 4)))
     try:
-        winner = tuning.LocalStation(run.device, run.worker).search(problem, cache, plan, lambda progress: None)
+        winner = tuning.LocalRunner(run.device, run.worker).search(problem, cache, plan, lambda progress: None)
     except Exception:  # whatever went wrong, the other problems may still give their results
         print(f"{problem}: the search failed.\n{traceback.format_exc()}")
         return Outcome.FAILED

@@ -8,10 +8,10 @@ from flashgen.devices import default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import Problem
-from flashgen.tuning.fleet import Fleet, Job
-from flashgen.tuning.plan import DEFAULT_TRIALS, Plan, checked_plan
+from flashgen.tuning.job_scheduler import Job, JobScheduler
+from flashgen.tuning.plan import DEFAULT_TRIALS, SearchPlan, checked_plan
+from flashgen.tuning.runners import LocalRunner, SearchRunner
 from flashgen.tuning.search import Progress, Search, require_tunable
-from flashgen.tuning.stations import LocalStation, Station
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DEFAULT_TRIALS",
-    "Fleet",
     "Job",
-    "LocalStation",
-    "Plan",
+    "JobScheduler",
+    "LocalRunner",
     "Progress",
     "Search",
-    "Station",
+    "SearchPlan",
+    "SearchRunner",
     "checked_plan",
+    "effective_winner",
     "require_tunable",
-    "standing_winner",
     "tune",
 ]
 
@@ -54,12 +54,12 @@ def tune(
     if not isinstance(problem, Problem):
         raise ArgumentError(f"tune takes a flashgen.Problem, not a {type(problem).__name__}")
     plan, store = checked_plan(trials, budget, sampler, storage), Cache(cache, strict=False)
-    with LocalStation(open_device(default_device_name() if device is None else device)) as station:
-        return standing_winner(station.search(problem, store, plan, lambda progress: None), store)
+    with LocalRunner(open_device(default_device_name() if device is None else device)) as runner:
+        return effective_winner(runner.search(problem, store, plan, lambda progress: None), store)
 
 
-def standing_winner(found: Winner, cache: Cache) -> Winner:
-    """The search's result, unless it is an estimate and the cache holds a measurement of the same bucket."""
+def effective_winner(found: Winner, cache: Cache) -> Winner:
+    """Returns the search's result or, if that is an estimate, the cache's measurement for the same bucket."""
     if found.origin == "estimated":
         for stored in cache.winners_for(found.problem, found.gpu):
             if stored.origin == "measured" and stored.problem.bucket == found.problem.bucket:

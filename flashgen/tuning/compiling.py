@@ -1,4 +1,4 @@
-"""Compiling ahead of the timer. NVRTC releases the GIL, so threads are enough."""
+"""Compiles variants in the background, ahead of the timer. NVRTC releases the GIL, so threads are enough."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _searching: set[int] = set()  # the threads that run a search
 
 
 def compile_threads() -> int:
-    """For one search. Those that run side by side in this process divide its cores."""
+    """Returns how many compiles one search may run at once. Concurrent searches in a process share its cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(max(cores // max(len(_searching), 1), 1), MAX_THREADS)
 
@@ -32,13 +32,13 @@ def sharing_cores() -> Iterator[None]:
 
 
 class Compilation:
-    """A compile under way. Its thread is a daemon, unlike a pool's, so one that never ends can be abandoned."""
+    """Compiles one variant in a daemon thread. Unlike a pool's thread, it can be abandoned if it never ends."""
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self._outcome: Binary | Exception = CompileError(f"NVRTC did not finish in {COMPILE_SECONDS:.0f} s")
         self._deadline = time.monotonic() + COMPILE_SECONDS
-        # Not Thread.join: one that Ctrl-C interrupts can mark a running thread as finished.
+        # Events are used because a Thread.join that Ctrl-C interrupts can mark a running thread as finished.
         self._begun, self._done = threading.Event(), threading.Event()
         self._cancelled = False
         try:
@@ -57,7 +57,7 @@ class Compilation:
         self._done.set()
 
     def wait(self) -> None:
-        """For a result that is not wanted: return once NVRTC has left it. One that has not begun never does."""
+        """Discards the result, and returns once NVRTC has finished. A compile that has not begun is cancelled."""
         self._cancelled = True
         if self._begun.is_set():
             self._finish()

@@ -1,6 +1,7 @@
-"""How candidates are ranked: by the clock on a GPU, and by the estimator on a device that has none."""
+"""Evaluates candidates, by timing them on a GPU or by the estimator on a device that has no clock."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -14,41 +15,61 @@ from flashgen.tuning import timer
 
 Built = tuple[Variant, Binary]
 
-# Once a search has seen how long the short gate takes, a candidate that hangs in it costs only this long.
+# Once a search has seen how long the short check takes, a candidate that hangs in it costs only this long.
 HANG_SECONDS, HANG_FACTOR = 10.0, 5
 
 
 class Ranking(NamedTuple):
     times_ms: list[float]  # in the order given
-    noise: float  # the share by which the first must be beaten
+    noise: float  # the fraction by which the first must be beaten
     method: dict[str, Any]
 
 
-class Estimates:
-    """Nothing runs until the gate, and the first in rank order to pass it wins."""
-
-    origin: ClassVar[Literal["measured", "estimated"]] = "estimated"
-    finalists: ClassVar[int] = 1
+class Evaluator(ABC):
+    origin: ClassVar[Literal["measured", "estimated"]]
+    finalists: ClassVar[int]  # how many of the best trials are ranked again at the end
 
     def __init__(self, problem: Problem, device: Device, worker: Worker) -> None:
         self.problem, self.device, self.worker = problem, device, worker
 
+    @abstractmethod
     def stamp(self, variant: Variant) -> str:
-        """What a logged trial depends on, besides its binary."""
+        """Returns what a logged trial depends on, besides its binary."""
+
+    @abstractmethod
+    def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
+        """Returns a candidate's time in ms. A KernelError fails only this trial."""
+
+    @abstractmethod
+    def final(self, candidates: Sequence[Built]) -> Ranking:
+        """Ranks the finalists against each other."""
+
+    @abstractmethod
+    def require_healthy(self, passed: Built) -> None:
+        """Raises DeviceError if a kernel that passed earlier now fails, because the fault is then the GPU's."""
+
+
+class EstimateEvaluator(Evaluator):
+    """Ranks by the estimator. Nothing runs until the correctness check, and the best candidate that passes it wins."""
+
+    origin = "estimated"
+    finalists = 1
+
+    def stamp(self, variant: Variant) -> str:
         return f"{variant.estimate(self.problem).ms:.6g}"
 
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
         return variant.estimate(self.problem, binary.registers).ms
 
+    def final(self, candidates: Sequence[Built]) -> Ranking:
+        return Ranking([self.trial(*built) for built in candidates], 0, {"method": "estimator"})
+
     def require_healthy(self, passed: Built) -> None:
-        """Raises DeviceError if a kernel that was right is no longer, because the fault is then the GPU's."""
-
-    def final(self, entrants: Sequence[Built]) -> Ranking:
-        return Ranking([self.trial(*built) for built in entrants], 0, {"method": "estimator"})
+        """Does nothing, because an emulated GPU cannot become faulty."""
 
 
-class Measurements(Estimates):
-    """Each trial is checked and timed in the worker, and the best few race at the end."""
+class Measurements(Evaluator):
+    """Checks and times each trial in the worker, and times the best few against each other at the end."""
 
     origin = "measured"
     finalists = 8
@@ -59,7 +80,6 @@ class Measurements(Estimates):
         return f"gate{CHECK_VERSION}-timer{timer.METHOD['version']}"
 
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
-        """Raises KernelError, which costs this one trial."""
         inherited = self.worker.running
         if not inherited and self._last_good:
             self.require_healthy(self._last_good)
@@ -74,9 +94,9 @@ class Measurements(Estimates):
         self._last_good = variant, binary
         return time_ms
 
-    def final(self, entrants: Sequence[Built]) -> Ranking:
-        round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in entrants)
-        race = self.worker.run_retrying(deadline(self.device, 10 * round_ms), timer.race, entrants, self.problem)
+    def final(self, candidates: Sequence[Built]) -> Ranking:
+        round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in candidates)
+        race = self.worker.run_retrying(deadline(self.device, 10 * round_ms), timer.race, candidates, self.problem)
         details = {"rounds": race.rounds, "noise": round(race.noise, 4), "clock_mhz": race.clock_mhz}
         return Ranking(race.times_ms, race.noise, {**timer.METHOD, **details})
 
@@ -97,5 +117,5 @@ class Measurements(Estimates):
             ) from None
 
 
-def judge_for(problem: Problem, device: Device, worker: Worker) -> Estimates:
-    return (Measurements if device.has_clock else Estimates)(problem, device, worker)
+def evaluator_for(problem: Problem, device: Device, worker: Worker) -> Evaluator:
+    return (Measurements if device.has_clock else EstimateEvaluator)(problem, device, worker)

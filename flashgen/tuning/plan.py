@@ -1,4 +1,4 @@
-"""What a user asks of a search: its limits, its sampler, and where else its trials go."""
+"""Validates the options of a search: its limits, its sampler and its Optuna storage."""
 
 import math
 from collections.abc import Callable
@@ -17,15 +17,15 @@ SAMPLERS = "guided", "tpe", "random"
 
 
 @dataclass(frozen=True)
-class Plan:
-    trials: int | None = None  # in all, those of earlier runs included
-    seconds: float | None = None  # for the trials that follow the defaults
+class SearchPlan:
+    trials: int | None = None  # the total, including those of earlier runs
+    seconds: float | None = None  # the budget for the trials that follow the defaults
     sampler: "str | BaseSampler" = SAMPLERS[0]
     publish: "Callable[[str, FrozenTrial], None] | None" = None  # gets each finished trial, with its study's name
 
 
-def checked_plan(trials: object, budget: object, sampler: Any = None, storage: object = None) -> Plan:
-    """The plan for a user's arguments. The storage is opened last, so that a mistake leaves no database behind."""
+def checked_plan(trials: object, budget: object, sampler: Any = None, storage: object = None) -> SearchPlan:
+    """Returns the plan for a user's arguments. The storage is opened last, so a mistake leaves no database behind."""
     from optuna.samplers import BaseSampler
 
     from flashgen.tuning.study import Storage
@@ -45,7 +45,7 @@ def checked_plan(trials: object, budget: object, sampler: Any = None, storage: o
             f"sampler is a {type(sampler).__name__}: give an instance of an Optuna sampler, such as "
             f"optuna.samplers.TPESampler(), or one of {', '.join(SAMPLERS)}"
         )
-    return Plan(
+    return SearchPlan(
         DEFAULT_TRIALS if count is None and seconds is None else count,
         seconds,
         SAMPLERS[0] if sampler is None else sampler,

@@ -1,4 +1,4 @@
-"""A Dask worker's side of a search. It has no cache: all that it would store waits for the coordinator to collect it.
+"""Runs a search on a Dask worker. The worker has no cache, so it queues what it would store for the coordinator.
 
 The coordinator calls `describe` and `exchange`. Their arguments and results are plain data, so that the scheduler,
 which they pass through, needs no flashgen.
@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hashlib
 import logging
-import os
 import pickle
 import queue
 import socket
@@ -21,34 +20,35 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from flashgen import resources
-from flashgen.cache import Cache, Trial, TrialLog, Winner
+from flashgen.cache import Trial, Winner
 from flashgen.cache.layout import CHECK_DIGITS
 from flashgen.checking import Worker
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import default_device_name, match_compiler, open_device
 from flashgen.errors import DeviceError, FlashgenError
 from flashgen.gpus import Gpu
+from flashgen.kernels import Variant
 from flashgen.problem import Problem
-from flashgen.tuning.plan import Plan
+from flashgen.tuning.plan import SearchPlan
+from flashgen.tuning.runners import STOP_SECONDS, LocalRunner, Stopped
 from flashgen.tuning.search import Progress, versions
-from flashgen.tuning.stations import STOP_SECONDS, LocalStation, Stopped
 
-POLL_SECONDS = 2.0  # how long an exchange waits for news
-LEASE_SECONDS = 20.0  # a search that nobody has asked about for this long has lost its coordinator
-LINGER_SECONDS = 5.0  # for which the warm worker waits for a next search
+POLL_SECONDS = 2.0  # how long an exchange waits for a message
+LEASE_SECONDS = 20.0  # a search that is not polled for this long has lost its coordinator
+KEEP_WARM_SECONDS = 5.0  # how long the warmed-up worker process is kept for the next search
 
-Kind = Literal["progress", "binary", "check", "trial", "study", "winner", "end"]
-Message = tuple[Kind, tuple[Any, ...]]
+MessageKind = Literal["progress", "binary", "check", "trial", "study", "winner", "end"]
+Message = tuple[MessageKind, tuple[Any, ...]]
 
-_shifts: dict[str, "_Shift"] = {}
+_searches: dict[str, "_RemoteSearch"] = {}
 _gpu = threading.Lock()  # two commands may share a cluster, but never a GPU at one time
 
 
-class Order(NamedTuple):
-    """A search, with what it would have read from the coordinator's cache."""
+class SearchRequest(NamedTuple):
+    """Describes a search, with what it would have read from the coordinator's cache."""
 
     problem: Problem
-    plan: Plan  # with no `publish`, which stays with the coordinator
+    plan: SearchPlan  # its `publish` is None, because that stays with the coordinator
     winners: list[Winner]
     log: list[Trial]
     checks: dict[str, dict[str, Any]]
@@ -56,13 +56,16 @@ class Order(NamedTuple):
 
 @functools.cache
 def _worker() -> Worker:
-    """Whoever holds `_gpu` may use it."""
+    """Returns the worker process, which only the holder of `_gpu` may use."""
     return Worker(default_device_name())
 
 
 @functools.cache
 def installation() -> dict[str, str]:
-    """What must be the same on every machine. Two checkouts can differ under one version, so the files are hashed."""
+    """Returns the versions that every machine must share.
+
+    Two checkouts can differ under one, so the files are hashed.
+    """
     match_compiler()
     digest = hashlib.sha256()
     for folder, pattern in ((Path(resources.__file__).parent, "*.py"), (resources.TEMPLATES, "*.jinja")):
@@ -73,34 +76,34 @@ def installation() -> dict[str, str]:
 
 
 async def describe() -> tuple[dict[str, str], bytes]:
-    """The installation, and the pickled Site, which only the same installation can read. Raises with no GPU."""
+    """Returns the installation and the pickled GpuInfo, which only the same installation can read. It needs a GPU."""
 
     def look() -> tuple[dict[str, str], bytes]:
-        site = LocalStation(open_device(default_device_name())).site
-        return installation(), pickle.dumps(site._replace(name=f"{site.name} of {socket.gethostname()}"))
+        gpu_info = LocalRunner(open_device(default_device_name())).gpu_info
+        return installation(), pickle.dumps(gpu_info._replace(name=f"{gpu_info.name} of {socket.gethostname()}"))
 
     return await asyncio.to_thread(look)
 
 
-async def exchange(token: str, order: bytes | None, stop: bool) -> bytes:
-    """Begin the search if there is an order, and return its pickled messages since the last exchange."""
-    if order is not None:
-        _shifts[token] = _Shift(token, pickle.loads(order))
-    if shift := _shifts.get(token):
-        return await asyncio.to_thread(shift.collect, stop)
+async def exchange(token: str, request: bytes | None, stop: bool) -> bytes:
+    """Starts the search if a request is given, and returns its pickled messages since the last exchange."""
+    if request is not None:
+        _searches[token] = _RemoteSearch(token, pickle.loads(request))
+    if search := _searches.get(token):
+        return await asyncio.to_thread(search.collect, stop)
     lapsed = DeviceError(f"its search ended, because this command was silent for {LEASE_SECONDS:.0f} s: run it again")
     return pickle.dumps([("end", (lapsed,))])
 
 
-class _Shift:
-    """One search, in a thread, and a second thread that ends it when the coordinator says so or is gone."""
+class _RemoteSearch:
+    """Runs one search in a thread. A second thread ends it when the coordinator asks, or is gone."""
 
-    def __init__(self, token: str, order: Order) -> None:
-        self._station: LocalStation | None = None  # while this search has the GPU
+    def __init__(self, token: str, request: SearchRequest) -> None:
+        self._runner: LocalRunner | None = None  # set while this search holds the GPU
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._dismissed = threading.Event()
+        self._cancelled = threading.Event()
         self._asked = time.monotonic()
-        self._thread = threading.Thread(target=self._work, args=(order,), daemon=True)
+        self._thread = threading.Thread(target=self._work, args=(request,), daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, args=(token,), daemon=True).start()
 
@@ -112,51 +115,53 @@ class _Shift:
             while True:
                 messages.append(self._outbox.get_nowait())
         if stop or any(kind == "end" for kind, _ in messages):
-            self._dismissed.set()
+            self._cancelled.set()
         return pickle.dumps(messages)
 
-    def _post(self, kind: Kind, *arguments: object) -> None:
+    def _post(self, kind: MessageKind, *arguments: object) -> None:
         self._outbox.put((kind, arguments))
 
-    def _work(self, order: Order) -> None:
+    def _work(self, request: SearchRequest) -> None:
         report = functools.partial(self._post, "progress")
         try:
             while not _gpu.acquire(timeout=POLL_SECONDS):
-                if self._dismissed.is_set():
+                if self._cancelled.is_set():
                     raise Stopped
                 report(
-                    Progress(0, order.plan.trials or 0, 0, float("inf"), "waiting for another command's search to end")
+                    Progress(
+                        0, request.plan.trials or 0, 0, float("inf"), "waiting for another command's search to end"
+                    )
                 )
             try:
-                self._station = LocalStation(open_device(default_device_name()), _worker())
-                plan = replace(order.plan, publish=functools.partial(self._post, "study"))
-                winner = self._station.search(order.problem, _RelayedCache(order, self._post), plan, report)
+                self._runner = LocalRunner(open_device(default_device_name()), _worker())
+                plan = replace(request.plan, publish=functools.partial(self._post, "study"))
+                winner = self._runner.search(request.problem, _RelayedStore(request, self._post), plan, report)
             finally:
-                self._station = None
+                self._runner = None
                 _gpu.release()
             self._post("end", winner)
         except Exception as error:
-            if not (isinstance(error, FlashgenError) or self._dismissed.is_set()):
-                logging.getLogger(__name__).exception("The search for %s failed", order.problem)
+            if not (isinstance(error, FlashgenError) or self._cancelled.is_set()):
+                logging.getLogger(__name__).exception("The search for %s failed", request.problem)
                 error = FlashgenError(f"{error!r}: please report this, with the traceback in the worker's log")
             self._post("end", error)
 
     def _watch(self, token: str) -> None:
-        while not self._dismissed.wait(1) and time.monotonic() - self._asked < LEASE_SECONDS:
+        while not self._cancelled.wait(1) and time.monotonic() - self._asked < LEASE_SECONDS:
             pass
-        self._dismissed.set()
-        _shifts.pop(token, None)
+        self._cancelled.set()
+        _searches.pop(token, None)
         while self._thread.is_alive():
-            if station := self._station:
-                station.stop()
+            if runner := self._runner:
+                runner.stop()
             self._thread.join(STOP_SECONDS)
-        time.sleep(LINGER_SECONDS)
+        time.sleep(KEEP_WARM_SECONDS)
         if _gpu.acquire(blocking=False):
             _worker().close()
             _gpu.release()
 
 
-class _RelayedLog(TrialLog):
+class _RelayedLog:
     def __init__(self, trials: list[Trial], post: Callable[..., None]) -> None:
         self._trials, self._post = trials, post
 
@@ -169,12 +174,11 @@ class _RelayedLog(TrialLog):
         return True
 
 
-class _RelayedCache(Cache):
-    """Reads what came with the order, and posts what is written."""
+class _RelayedStore:
+    """Is a SearchStore that reads what came with the request, and posts what is written to the coordinator."""
 
-    def __init__(self, order: Order, post: Callable[..., None]) -> None:
-        super().__init__(os.devnull, strict=False)
-        self._order, self._post = order, post
+    def __init__(self, request: SearchRequest, post: Callable[..., None]) -> None:
+        self._request, self._post = request, post
         self._built: dict[tuple[str, str], Binary] = {}
 
     def build(self, source: str, target: str, name: str, config: Mapping[str, object] | None = None) -> Binary:
@@ -183,6 +187,9 @@ class _RelayedCache(Cache):
             self.store_binary(self._built[source, target], target, name, config)
         return self._built[source, target]
 
+    def build_kernel(self, variant: Variant) -> Binary:
+        return self.build(variant.source, variant.gpu.target, variant.family, variant.config)
+
     def store_binary(self, binary: Binary, target: str, name: str, config: Mapping[str, object] | None) -> None:
         self._post("binary", binary, target, name, config)
 
@@ -190,14 +197,15 @@ class _RelayedCache(Cache):
         self._post("winner", winner, binary)
 
     def winners_for(self, problem: Problem, gpu: Gpu) -> list[Winner]:
-        return self._order.winners
+        return self._request.winners
 
     def store_check(self, binary: Binary, gpu: Gpu, executor: str, result: Mapping[str, object]) -> None:
-        self._order.checks[binary.checksum[:CHECK_DIGITS]] = dict(result)  # configs that differ in splits share one
+        # configs that differ only in splits share a cubin
+        self._request.checks[binary.checksum[:CHECK_DIGITS]] = dict(result)
         self._post("check", binary, gpu, executor, result)
 
     def check(self, binary: Binary, gpu: Gpu, executor: str) -> dict[str, Any] | None:
-        return self._order.checks.get(binary.checksum[:CHECK_DIGITS])
+        return self._request.checks.get(binary.checksum[:CHECK_DIGITS])
 
-    def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> TrialLog:
-        return _RelayedLog(self._order.log, self._post)
+    def trial_log(self, problem: Problem, gpu: Gpu, executor: str) -> _RelayedLog:
+        return _RelayedLog(self._request.log, self._post)

@@ -16,20 +16,20 @@ from flashgen.errors import ArgumentError
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.tuning.space import FamilySpace, SearchSpace
-from flashgen.tuning.surrogate import FAILURE, Floats, Surrogate
+from flashgen.tuning.surrogate import FAILURE_PENALTY, Floats, Surrogate
 
-# The surrogate learns from few trials, but leans on the estimator, and its cost grows with their square. TPE does
-# neither. So they take turns between these two counts of trials.
-TPE_JOINS, SURROGATE_LEAVES = 32, 128
-SPILL_MARGIN = 8  # the risk of a spill falls by a factor of e with each so many registers to spare
+# The surrogate model learns from few trials, but relies on the estimator, and its cost is quadratic in the trials. TPE
+# has neither limit, so the two alternate between these counts of trials.
+TPE_FROM, SURROGATE_UNTIL = 32, 128
+SPILL_MARGIN = 8  # the risk of a spill falls by a factor of e for each this many spare registers
 
-Tried = Mapping[int, FrozenTrial]  # one family's trials, running ones included, by the number of their config
+Tried = Mapping[int, FrozenTrial]  # one family's trials, running ones included, keyed by config number
 
 
 class FeasibleSampler(BaseSampler):
-    """Wraps any Optuna sampler. Left to itself, one spends most trials on repeats and on configs that do not fit.
+    """Wraps any Optuna sampler, which would otherwise spend most trials on repeated or infeasible configs.
 
-    The nearest feasible config not yet tried replaces each point that it asks for, and that is what it is told about.
+    Each point that it asks for is replaced by the nearest untried feasible config, and it is told about that config.
     """
 
     def __init__(self, space: SearchSpace, base: BaseSampler) -> None:
@@ -61,12 +61,12 @@ class FeasibleSampler(BaseSampler):
             try:
                 self._base.after_trial(study, trial, state, values)
             except RuntimeError as error:
-                if "Study.stop" not in str(error):  # a grid calls it when it is done, but it works only in `optimize`
+                if "Study.stop" not in str(error):  # GridSampler calls it when done, but it works only in `optimize`
                     raise
                 self._stopped = True
 
     def _choose(self, study: Study, trial: FrozenTrial, tried: Mapping[str, Tried]) -> Variant:
-        latest = study.get_trials(deepcopy=False)[trial.number]  # with what `before_trial` has noted on it
+        latest = study.get_trials(deepcopy=False)[trial.number]  # includes what `before_trial` has set on it
         wanted, names = copy.deepcopy(latest), self._open(tried)
         with self._asking_base():
             joint = self._base.sample_relative(study, wanted, self._base.infer_relative_search_space(study, wanted))
@@ -97,7 +97,7 @@ class FeasibleSampler(BaseSampler):
         return dict(tried)
 
     def _open(self, tried: Mapping[str, Tried]) -> list[str]:
-        """The families that have a config left."""
+        """Returns the families that have an untried config."""
         left = (name for name, family in self._space.families.items() if len(tried[name]) < len(family.variants))
         return [name for name in left if name not in self._space.dropped]
 
@@ -111,7 +111,7 @@ class FeasibleSampler(BaseSampler):
 
 
 class GuidedSampler(FeasibleSampler):
-    """The estimator's best, then the configs that a model of the estimator's error rates highest, and then TPE."""
+    """Tries the estimator's best, then the configs that a model of the estimator's error rates highest, then TPE."""
 
     def __init__(self, space: SearchSpace, problem: Problem, seed: int) -> None:
         super().__init__(space, TPESampler(seed=seed, n_startup_trials=0))
@@ -122,7 +122,7 @@ class GuidedSampler(FeasibleSampler):
         for name in names:
             if not tried[name] or (name == names[0] and 0 not in tried[name]):
                 return self._space.families[name].variants[0]
-        if count >= SURROGATE_LEAVES or (count >= TPE_JOINS and count % 2):
+        if count >= SURROGATE_UNTIL or (count >= TPE_FROM and count % 2):
             return super()._choose(study, trial, tried)
         errors = {name: error for name in tried if (error := self._models[name].error(tried[name])) is not None}
         assumed = next(iter(errors.values()), 0.0)  # for a family that has no time yet
@@ -134,33 +134,35 @@ class GuidedSampler(FeasibleSampler):
 
 
 class _FamilyModel:
-    """What a family's trials say of its other configs. Families share no model, since a knob's effect differs."""
+    """Predicts a family's untried configs from its trials. Families share no model, as a knob's effect differs."""
 
     def __init__(self, family: FamilySpace, problem: Problem) -> None:
         self._estimates_ms = [variant.estimate(problem).ms for variant in family.variants]
-        self._surrogate = Surrogate(family.places, self._estimates_ms)
+        self._surrogate = Surrogate(family.coordinates, self._estimates_ms)
         self._tiles = np.array([variant.tile for variant in family.variants])
         self._spare = np.array([variant.register_limit - variant.registers for variant in family.variants])
 
     def error(self, tried: Tried) -> float | None:
-        """The log of the first timed config's time over its estimate."""
+        """Returns the log of the first timed config's time over its estimate."""
         ratios = (trial.value / self._estimates_ms[number] for number, trial in tried.items() if trial.value)
         return next(map(math.log, ratios), None)
 
     def costs(self, tried: Tried) -> Floats:
-        """The log of how fast each config could plausibly be, less `error`, with a penalty where it may spill."""
+        """Returns each config's lower confidence bound on log time, less `error`, plus a penalty where it may spill."""
         times_ms = {number: trial.value or math.inf for number, trial in tried.items() if trial.state.is_finished()}
         spill_risks = np.exp(-self._spare / SPILL_MARGIN)
         # Most failures are spills, and then the same tile is unlikely to fit in fewer spare registers.
         for number in (number for number, time_ms in times_ms.items() if time_ms == math.inf):
             spill_risks += (self._tiles == self._tiles[number]).all(axis=1) & (self._spare <= self._spare[number])
-        hopes = self._surrogate.hopes(times_ms, [number for number in tried if number not in times_ms])
-        costs: Floats = hopes + math.log(min(self._estimates_ms)) + FAILURE * spill_risks
+        lower_confidence_bound = self._surrogate.lower_confidence_bound(
+            times_ms, [number for number in tried if number not in times_ms]
+        )
+        costs: Floats = lower_confidence_bound + math.log(min(self._estimates_ms)) + FAILURE_PENALTY * spill_risks
         return costs
 
 
 def _cheapest(family: FamilySpace, costs: Floats, tried: Tried) -> tuple[float, Variant]:
-    """Among the configs not yet tried. A tie goes to the better estimate."""
+    """Returns the lowest cost among the untried configs, and its variant. A tie goes to the better estimate."""
     costs[list(tried)] = math.inf
     return float(costs.min()), family.variants[int(costs.argmin())]
 

@@ -1,4 +1,4 @@
-"""One search, from the first trial to the stored winner."""
+"""Runs one search, from the first trial to the stored winner."""
 
 import collections
 import contextlib
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from flashgen.cache import Cache, Trial, Winner
+from flashgen.cache import Trial, Winner
 from flashgen.checking import Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary, nvrtc_version
 from flashgen.devices import Device
@@ -21,36 +21,40 @@ from flashgen.kernels.copy import COPY_NAME, copy_source
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import sharing_cores
 from flashgen.tuning.judges import Built, Ranking
-from flashgen.tuning.plan import Plan
+from flashgen.tuning.plan import SearchPlan
+from flashgen.tuning.store import SearchStore
 from flashgen.tuning.trials import TrialRunner, hung
 from flashgen.version import __version__
 
-MAX_EARLY_FAILURES = 4  # of a family that has no passing trial, after which it gets no more trials
-MAX_REJECTED_FINALISTS = 8  # of one family
+MAX_EARLY_FAILURES = 4  # a family with this many failures and no passing trial gets no more trials
+MAX_REJECTED_FINALISTS = 8  # the limit for each family
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a search stands. `resumed` of the finished trials came from the log."""
+    """Describes a search's progress. `resumed` of the finished trials came from the log."""
 
     finished: int
     planned: int
     resumed: int
     best_ms: float
     stage: str
-    spent_seconds: float = 0  # of the budget
+    spent_seconds: float = 0  # how much of the budget is used
 
 
 class Search:
-    """An exception from `report` ends the search. Finished trials stay logged."""
+    """Searches for one problem's winner.
+
+    An exception from `report` ends the search, and finished trials stay logged.
+    """
 
     def __init__(
         self,
         problem: Problem,
         device: Device,
-        cache: Cache,
+        cache: SearchStore,
         worker: Worker,
-        plan: Plan,
+        plan: SearchPlan,
         report: Callable[[Progress], None],
     ) -> None:
         from flashgen.tuning.space import SearchSpace  # the worker imports this package too, and has no use for Optuna
@@ -62,7 +66,7 @@ class Search:
         self._space = SearchSpace(feasible_variants(problem, device.gpu))
         log = cache.trial_log(problem, device.gpu, device.executor)
         self._runner = TrialRunner(problem, device, cache, worker, log)
-        self._trials, self._judge = self._runner.trials, self._runner.judge
+        self._trials, self._evaluator = self._runner.trials, self._runner.evaluator
         self._resumed, self._spent_seconds = len(self._trials), 0.0
         self._planned = min(plan.trials or len(self._space), len(self._space))
         publish = plan.publish and functools.partial(plan.publish, self._study_name())
@@ -71,23 +75,29 @@ class Search:
             self._tell(variant, trial)
 
     def run(self) -> Winner:
-        """Try each family's default, then the sampler's choices as far as the plan allows, and store the winner."""
+        """Tries each family's default, then the sampler's choices as far as the plan allows, and stores the winner."""
         with sharing_cores():
             default = self._try_defaults()[0]
             self._explore()
-            winner, binary = self._decide(default)
-        self._cache.build(copy_source(), self._device.gpu.target, COPY_NAME)  # a strict process cannot
+            winner, binary = self._choose_winner(default)
+        self._cache.build(copy_source(), self._device.gpu.target, COPY_NAME)  # a strict process cannot compile it
         self._cache.store_with_kernel(winner, binary)
         return winner
 
     def _study_name(self) -> str:
-        """The digits change when the logged trials lapse, so that a study never mixes times that do not compare."""
+        """Returns the study's name.
+
+        Its hash changes when the logged trials lapse, so a study's times are comparable.
+        """
         keys = [self._runner.key(family.variants[0]) for family in self._space.families.values()]
         digits = hashlib.sha256(repr((self._problem, self._runner.serial, keys)).encode()).hexdigest()[:8]
-        return f"{self._problem} on {self._device.gpu.name}, {self._judge.origin} ms ({digits})"
+        return f"{self._problem} on {self._device.gpu.name}, {self._evaluator.origin} ms ({digits})"
 
     def _try_defaults(self) -> list[Variant]:
-        """A limit of one trial leaves out the slower family, unless the faster one's default fails."""
+        """Tries each family's default.
+
+        With a limit of one trial, the slower family is tried only if the faster fails.
+        """
         defaults: list[Variant] = []
         for family in self._space.families:
             if len(defaults) >= self._planned and self._runner.leaders:
@@ -116,20 +126,20 @@ class Search:
                 self._progress(f"tried {variant}")
 
     def _tell(self, variant: Variant, trial: Trial) -> None:
-        """A family that has never passed is dropped after one hang or a few failures, so that others get the trials."""
+        """Records a trial. A family that has never passed is dropped after one hang or a few failures."""
         self._study.tell(variant, trial)
         if trial.outcome == "failed":
             outcomes = [each.outcome for other, each in self._trials.items() if other.family == variant.family]
             if "ok" not in outcomes and (hung(trial) or outcomes.count("failed") >= MAX_EARLY_FAILURES):
                 self._space.dropped.add(variant.family)
 
-    def _decide(self, default: Variant) -> tuple[Winner, Binary]:
-        """Race the finalists, and put the fastest through the whole gate. If it fails, the others race again."""
+    def _choose_winner(self, default: Variant) -> tuple[Winner, Binary]:
+        """Ranks the finalists, and runs the full check on the fastest. If that fails, the others are ranked again."""
         rejections = collections.Counter[str]()
         incumbents = self._incumbents(default)
         while finalists := self._finalists(incumbents, rejections):
             self._progress("ranking the finalists")
-            if (ranking := self._race(finalists, rejections)) is None:
+            if (ranking := self._rank_finalists(finalists, rejections)) is None:
                 continue
             times = dict(zip(finalists, ranking.times_ms, strict=True))
             best, first = min(times, key=times.__getitem__), next(iter(times))
@@ -144,7 +154,7 @@ class Search:
                     gpu=self._device.gpu,
                     config=best.config,
                     time_ms=float(f"{times[best]:.6g}"),
-                    origin=self._judge.origin,
+                    origin=self._evaluator.origin,
                     trials=len(self._trials),
                     default={
                         "config": default.config,
@@ -164,8 +174,11 @@ class Search:
         )
 
     def _incumbents(self, default: Variant) -> list[Variant]:
-        """What runs today, and the default. Estimates have no noise, so there they compete like any other."""
-        if self._judge.origin != "measured":
+        """Returns the stored winner and the default, which win ties.
+
+        Estimates have no noise, so they have no incumbents.
+        """
+        if self._evaluator.origin != "measured":
             return []
         problem, gpu = self._problem, self._device.gpu
         current = [stored_variant(problem, gpu, winner.config) for winner in self._cache.winners_for(problem, gpu)[:1]]
@@ -176,31 +189,31 @@ class Search:
             failed = variant in self._trials and self._trials[variant].outcome == "failed"
             return not failed and rejections[variant.family] < MAX_REJECTED_FINALISTS
 
-        leaders = itertools.islice(filter(may_win, self._runner.leaders), self._judge.finalists)
+        leaders = itertools.islice(filter(may_win, self._runner.leaders), self._evaluator.finalists)
         return {variant: self._runner.binary(variant) for variant in [*filter(may_win, incumbents), *leaders]}
 
-    def _race(self, finalists: dict[Variant, Binary], rejections: collections.Counter[str]) -> Ranking | None:
-        """None says that a finalist crashed the race and was rejected. Each has then run alone, to show which."""
-        entrants: list[Built] = list(finalists.items())
+    def _rank_finalists(self, finalists: dict[Variant, Binary], rejections: collections.Counter[str]) -> Ranking | None:
+        """Ranks the finalists. If one crashes, each runs alone, the faulty one is rejected, and the result is None."""
+        candidates: list[Built] = list(finalists.items())
         with contextlib.suppress(KernelError):
-            return self._judge.final(entrants)
+            return self._evaluator.final(candidates)
         before = rejections.total()
-        for variant, binary in entrants:
+        for variant, binary in candidates:
             try:
-                self._judge.final([(variant, binary)])
+                self._evaluator.final([(variant, binary)])
             except KernelError as error:
-                if others := [other for other in entrants if other[1].cubin != binary.cubin]:
-                    self._judge.require_healthy(others[-1])
+                if others := [other for other in candidates if other[1].cubin != binary.cubin]:
+                    self._evaluator.require_healthy(others[-1])
                 rejections[variant.family] += 1
                 self._study.tell(variant, self._runner.blame(variant, binary, error))
-        return None if rejections.total() > before else self._judge.final(entrants)
+        return None if rejections.total() > before else self._evaluator.final(candidates)
 
     def _verdict(self, variant: Variant, binary: Binary) -> Verdict:
-        """The whole gate. On a GPU it depends on the size, so an earlier pass does not count there."""
-        known = stored_verdict(self._cache, self._device, binary)
+        """Runs the full check. On a GPU it depends on the problem's size, so an earlier pass does not count there."""
+        known = stored_verdict(self._cache, self._device, binary)  # type: ignore[arg-type]
         if known and known.passed and known.level == "full" and not self._device.has_clock:
             return known
-        return verify(self._worker, self._cache, self._device, variant, binary, "full", self._problem)
+        return verify(self._worker, self._cache, self._device, variant, binary, "full", self._problem)  # type: ignore[arg-type]
 
     def _progress(self, stage: str) -> None:
         finished, best_ms = len(self._trials), self._runner.best_ms
@@ -210,7 +223,7 @@ class Search:
 
 
 def feasible_variants(problem: Problem, gpu: Gpu) -> list[list[Variant]]:
-    """Those of each family that a search covers, best estimate first."""
+    """Returns the variants of each family that a search covers, best estimate first."""
     return [variants(problem, gpu, {"family": family}) for family in searched_families(problem.spec, gpu)]
 
 

@@ -14,7 +14,7 @@ LOG_SPAN = 16  # a knob whose largest value is more than this many times its sma
 
 
 class FamilySpace:
-    """One family's feasible variants, best estimate first. A config's number is its index among them."""
+    """Holds one family's feasible variants, best estimate first. A config's number is its index among them."""
 
     def __init__(self, variants: Sequence[Variant]) -> None:
         self.variants, self.knobs = variants, list(variants[0].knobs)
@@ -25,26 +25,26 @@ class FamilySpace:
         self._counts = self._ranks.max(axis=1, keepdims=True) + 1
 
     @property
-    def places(self) -> Floats:
-        """A row for each knob, with each config's value on a scale from 0 to 1."""
-        places: Floats = self._ranks / np.maximum(self._counts - 1, 1)
-        return places
+    def coordinates(self) -> Floats:
+        """Returns a row for each knob, with each config's value scaled to the range 0 to 1."""
+        coordinates: Floats = self._ranks / np.maximum(self._counts - 1, 1)
+        return coordinates
 
     def number(self, config: Mapping[str, Any]) -> int:
         return self._numbers[tuple(config[knob] for knob in self.knobs)]
 
     def distances(self, wanted: Mapping[str, Any]) -> Floats:
-        """From each config to a point that need not be feasible."""
+        """Returns the distance from each config to a point that need not be feasible."""
         ranks = [[np.interp(wanted[knob], values, range(len(values)))] for knob, values in self.values.items()]
         distances: Floats = (np.abs(self._ranks - ranks) / self._counts).sum(axis=0)
         return distances
 
 
 class SearchSpace:
-    """A trial's params are its config: `family`, and that family's knobs with their own values."""
+    """Holds all families' configs. A trial's params are its config: `family`, and that family's knobs."""
 
     def __init__(self, ranked: Iterable[Sequence[Variant]]) -> None:
-        """`ranked` has each family's feasible variants, with the fastest family first."""
+        """Takes each family's feasible variants, with the fastest family first."""
         self.families = {variants[0].family: FamilySpace(variants) for variants in ranked}
         self.dropped: set[str] = set()  # families that get no more trials
         values: dict[str, list[int]] = {}
@@ -63,7 +63,7 @@ class SearchSpace:
 
 
 def _distribution(values: Sequence[int]) -> BaseDistribution:
-    """Sizes are integers and not categories, so that a sampler knows their order."""
+    """Returns a knob's distribution. Sizes are integers and not categories, so that a sampler knows their order."""
     low, high = values[0], values[-1]
     if isinstance(low, bool):
         return CategoricalDistribution(values)

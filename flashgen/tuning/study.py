@@ -1,4 +1,4 @@
-"""A search's Optuna study, and the copy of it in a storage of the user's."""
+"""Wraps a search's Optuna study, and copies its trials to the user's storage."""
 
 import contextlib
 import threading
@@ -24,7 +24,7 @@ _logging = threading.Lock()
 
 
 class Study:
-    """Asks for variants and is told their trials. It lives in memory, and `publish` gets each finished trial."""
+    """Is an in-memory study with an ask-and-tell interface over variants. `publish` receives each finished trial."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Study:
             self._study = optuna.create_study(sampler=self._sampler, direction="minimize")
 
     def ask(self, fixed: Variant | None = None) -> Variant | None:
-        """Begin a trial of the sampler's choice, or of a fixed variant. The result is None when no config is left."""
+        """Begins a trial of the sampler's choice, or of a fixed variant. Returns None when no config is left."""
         if fixed is not None:
             self._study.enqueue_trial(fixed.config)
         elif self._sampler.is_exhausted(self._study):
@@ -58,7 +58,7 @@ class Study:
         return variant
 
     def tell(self, variant: Variant, trial: Trial) -> None:
-        """Finish a variant's trial. One that was not asked for, such as a trial from the log, is added."""
+        """Finishes a variant's trial. A trial that was not asked for, such as one from the log, is added."""
         state, value = _STATES.get(trial.outcome, TrialState.FAIL), trial.time_ms if trial.outcome == "ok" else None
         notes = {"outcome": trial.outcome, "reason": trial.reason}
         if asked := self._running.pop(variant, None):
@@ -76,7 +76,7 @@ class Study:
 
 
 class Storage:
-    """An Optuna storage that gets each trial once. Nothing resumes from it, so its failure stops no search."""
+    """Copies each trial once to an Optuna storage. Nothing resumes from it, so its failure stops no search."""
 
     def __init__(self, storage: object) -> None:
         if not isinstance(storage, str | optuna.storages.BaseStorage):
@@ -84,7 +84,7 @@ class Storage:
         try:
             with _quiet():
                 self._storage = optuna.storages.get_storage(storage)
-        except Exception as error:  # each database driver raises its own
+        except Exception as error:  # each database driver raises its own types
             raise ArgumentError(
                 f"the storage cannot be opened ({_cause(error)}): give a database URL, such as sqlite:///searches.db"
             ) from None
@@ -93,7 +93,7 @@ class Storage:
         self._warned = False
 
     def add(self, name: str, trial: FrozenTrial) -> None:
-        """Copy a trial to the study of that name, unless an earlier run has."""
+        """Copies a trial to the study of that name, unless an earlier run has."""
         with self._writing:
             try:
                 if name not in self._studies:
@@ -120,13 +120,13 @@ def _identity(trial: FrozenTrial) -> object:
 
 
 def _cause(error: BaseException) -> str:
-    """Optuna wraps a database driver's error in a general one."""
+    """Returns the database driver's message, which Optuna wraps in a general error."""
     return str(error.__cause__ or error).partition("\n")[0]
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Optuna's log level is the whole process's, so it is put back."""
+    """Silences Optuna's logging, and restores the level afterwards because it applies to the whole process."""
     with _logging:
         level = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)

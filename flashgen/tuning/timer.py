@@ -1,7 +1,7 @@
-"""Timing on a GPU. These functions run in the worker.
+"""Times kernels on a GPU. These functions run in the worker process.
 
-Every candidate meets the same conditions: random inputs, buffers that rotate past the L2 cache, and a graph replay
-between two events, so that no Python is inside a span.
+Every candidate gets the same conditions: random inputs, enough rotating buffers to overflow the L2 cache, and a CUDA
+graph replay between two events, so that no Python runs inside a timed span.
 """
 
 import math
@@ -24,7 +24,7 @@ MAX_COPIES = 256
 MIN_SPAN_MS = 0.05
 TRIAL_SECONDS = 0.04
 LONG_MS = 50.0  # launches this long vary little
-HOPELESS = 1.5  # times the best so far
+EARLY_STOP_RATIO = 1.5  # timing stops early for a trial that takes this many times the best
 BOOST = 1.3  # how far a clock can be above its published figure
 RACE_SECONDS = 10.0
 RACE_PRECISION = 0.005
@@ -33,19 +33,19 @@ MIN_ROUNDS, MAX_ROUNDS = 7, 200
 METHOD = {
     "method": "median of graph replays",
     "l2": f"up to {MAX_COPIES} sets of buffers rotate past twice its size",
-    "version": 1,  # raise it when times stop being comparable, and every logged trial lapses
+    "version": 1,  # raise it when times stop being comparable, so that every logged trial lapses
 }
 
 Stopwatch = Callable[[], Timing]
 
 
 class ImpossibleTime(KernelError):
-    """A time that is beyond the GPU's peak."""
+    """The measured time would need more than the GPU's peak throughput."""
 
 
 @dataclass(frozen=True)
 class Race:
-    """The finalists' times, in the order given. Two that differ by less than `noise`, as a share, are a tie."""
+    """Holds the finalists' times, in the order given. Times that differ by less than the fraction `noise` are a tie."""
 
     times_ms: list[float]
     noise: float
@@ -54,7 +54,7 @@ class Race:
 
 
 def rotating_workload(device: Device, compact: Compact) -> Workload:
-    """With enough copies that no launch finds its inputs in L2."""
+    """Allocates enough copies of the buffers that no launch finds its inputs in L2."""
     size, l2 = compact.nbytes, device.gpu.l2_bytes
     return Workload(device, compact, 1 if size > 4 * l2 else min(math.ceil(2 * l2 / size) + 1, MAX_COPIES))
 
@@ -63,7 +63,7 @@ _workloads: dict[tuple[Device, Problem, Widths], Workload] = {}
 
 
 def _workload(device: Device, problem: Problem, widths: Widths) -> Workload:
-    """A problem's buffers serve all of its trials, and are freed after its race or when another problem comes."""
+    """Returns a problem's buffers, which all of its trials share until the final ranking or the next problem."""
     if any(held[:2] != (device, problem) for held in _workloads):
         _free_workloads()
     if (device, problem, widths) not in _workloads:
@@ -77,7 +77,7 @@ def _free_workloads() -> None:
 
 
 def span_calls(workload: Workload, estimated_ms: float) -> list[list[int]]:
-    """Whole laps of the workload's copies, enough for a span that events can resolve."""
+    """Returns the calls of one timed span: whole rotations through the copies, long enough for events to resolve."""
     return workload.calls * math.ceil(MIN_SPAN_MS / (estimated_ms * len(workload.calls)))
 
 
@@ -85,7 +85,7 @@ _warm: set[Device] = set()
 
 
 def warm_up(device: Device, stopwatch: Stopwatch) -> None:
-    """Once for each device in a process."""
+    """Warms up the GPU, once for each device in a process."""
     if device not in _warm:
         _warm.add(device)
         end = time.monotonic() + WARM_UP_SECONDS
@@ -111,52 +111,52 @@ def _require_possible(ms: float, device: Device, problem: Problem) -> float:
 
 
 def time_trial(device: Device, variant: Variant, binary: Binary, problem: Problem, best_ms: float) -> float:
-    """The median time in ms, after a check of what the timed launches wrote."""
+    """Returns the median time in ms, after checking what the timed launches wrote."""
     stopwatch = _stopwatch(device, variant, binary, problem)
     end = time.monotonic() + TRIAL_SECONDS
     samples = [stopwatch().ms for _ in range(3)]
     wanted = 10 if samples[-1] < LONG_MS else 3
-    while min(samples) < HOPELESS * best_ms and (len(samples) < wanted or time.monotonic() < end):
+    while min(samples) < EARLY_STOP_RATIO * best_ms and (len(samples) < wanted or time.monotonic() < end):
         samples.append(stopwatch().ms)
     _workload(device, problem, (variant.width, variant.value_width)).check_samples(variant)
     return _require_possible(statistics.median(samples), device, problem)
 
 
-def race(device: Device, entrants: Sequence[tuple[Variant, Binary]], problem: Problem) -> Race:
-    """Time the finalists against each other. The best of many single timings is partly luck."""
-    result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in entrants])
-    _free_workloads()  # the gate needs the memory
+def race(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Race:
+    """Times the finalists against each other, because the best of many single timings is partly luck."""
+    result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in candidates])
+    _free_workloads()  # the correctness check needs the memory
     _require_possible(min(result.times_ms), device, problem)
     return result
 
 
 def interleave(stopwatches: Sequence[Stopwatch]) -> Race:
-    """Shuffled rounds, until each time relative to the first is settled. The first runs twice, as a control."""
-    lanes = [*stopwatches, stopwatches[0]]
-    order, shuffler = list(range(len(lanes))), random.Random(0)
+    """Times in shuffled rounds until each ratio to the first has converged. The first runs twice, as a control."""
+    timed = [*stopwatches, stopwatches[0]]
+    order, shuffler = list(range(len(timed))), random.Random(0)
     every: list[list[Timing]] = []
     end = time.monotonic() + RACE_SECONDS
     while True:
         shuffler.shuffle(order)
-        timings = {lane: lanes[lane]() for lane in order}
-        every.append([timings[lane] for lane in range(len(lanes))])
+        timings = {index: timed[index]() for index in order}
+        every.append([timings[index] for index in range(len(timed))])
         steady = [timings for timings in every if not any(timing.throttled for timing in timings)]
         settled = len(steady) >= MIN_ROUNDS and _uncertainty(steady) < RACE_PRECISION
         if settled or len(every) == MAX_ROUNDS or (len(every) >= 3 and time.monotonic() > end):
             break
     rounds = steady if len(steady) >= MIN_ROUNDS else every  # a GPU that always throttles is timed as it is
-    *ratios, control = (math.exp(statistics.median(lane)) for lane in _log_ratios(rounds))
+    *ratios, control = (math.exp(statistics.median(index)) for index in _log_ratios(rounds))
     first_ms = statistics.median(timings[0].ms for timings in rounds)
     noise = max(abs(control - 1), 2 * _uncertainty(rounds))
     return Race([first_ms * ratio for ratio in (1, *ratios)], noise, len(rounds), rounds[-1][0].clock_mhz)
 
 
 def _log_ratios(rounds: list[list[Timing]]) -> list[list[float]]:
-    """Each later lane against the first, within each round, so that a drifting clock cancels."""
-    return [[math.log(timings[lane].ms / timings[0].ms) for timings in rounds] for lane in range(1, len(rounds[0]))]
+    """Returns each candidate's log ratio to the first within each round, so that clock drift cancels."""
+    return [[math.log(timings[index].ms / timings[0].ms) for timings in rounds] for index in range(1, len(rounds[0]))]
 
 
 def _uncertainty(rounds: list[list[Timing]]) -> float:
-    """The largest standard error of a lane's median ratio. A median's is sqrt(pi / 2) times a mean's."""
-    spread: float = max(statistics.stdev(lane) for lane in _log_ratios(rounds))
+    """Returns the largest standard error of a median ratio. A median's is sqrt(pi / 2) times a mean's."""
+    spread: float = max(statistics.stdev(index) for index in _log_ratios(rounds))
     return spread * math.sqrt(math.pi / 2 / len(rounds))

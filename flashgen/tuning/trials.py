@@ -1,4 +1,4 @@
-"""Running trials: each variant is compiled ahead, checked and timed, and its outcome goes to the log."""
+"""Runs trials. Each variant is compiled ahead, checked and timed, and its outcome is logged."""
 
 import collections
 import itertools
@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Generator, Iterable
 
-from flashgen.cache import Cache, Trial, TrialLog
+from flashgen.cache import Trial
 from flashgen.cache.trials import Outcome
 from flashgen.checking import Hang, Worker, blames_kernel, record_failure, standing_failure, stored_verdict
 from flashgen.compiler import Binary, binary_key
@@ -19,7 +19,8 @@ from flashgen.kernels import Variant, describe, searched_families, stored_varian
 from flashgen.kernels.space import SKIP_VARIABLE
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import Compilation, compile_threads
-from flashgen.tuning.judges import judge_for
+from flashgen.tuning.judges import evaluator_for
+from flashgen.tuning.store import SearchStore, TrialStore
 from flashgen.tuning.timer import ImpossibleTime
 
 # A busy machine or a faulty clock can cause these, so they count for one run and the next tries the config again.
@@ -27,19 +28,19 @@ _BUSY_MACHINE = re.compile(f"{Hang.WORDS}|beyond the GPU's peak|NVRTC did not fi
 
 
 class TrialRunner:
-    """`trials` holds the last word on each variant, in the order of trying. It starts with what the log holds."""
+    """Runs one problem's trials. `trials` has each variant's latest result in trial order, starting with the log's."""
 
-    def __init__(self, problem: Problem, device: Device, cache: Cache, worker: Worker, log: TrialLog) -> None:
+    def __init__(self, problem: Problem, device: Device, cache: SearchStore, worker: Worker, log: TrialStore) -> None:
         self._problem, self._device, self._cache, self._log = problem, device, cache, log
-        self.judge = judge_for(problem, device, worker)
+        self.evaluator = evaluator_for(problem, device, worker)
         self.serial = device_serial(device)
         self.trials = self._resume()
-        self._leading: dict[Variant, Binary] = {}  # so that the finalists need no second compile
+        self._leading: dict[Variant, Binary] = {}  # kept so that the finalists need no second compile
         self._flawed_defaults: set[str] = set()
 
     @property
     def leaders(self) -> list[Variant]:
-        """The variants that have a time, fastest first."""
+        """Returns the variants that have a time, fastest first."""
         timed = (variant for variant, trial in self.trials.items() if trial.outcome == "ok")
         return sorted(timed, key=lambda variant: self.trials[variant].time_ms)
 
@@ -48,18 +49,18 @@ class TrialRunner:
         return min((trial.time_ms for trial in self.trials.values()), default=math.inf)
 
     def key(self, variant: Variant) -> str:
-        """What a logged trial depends on."""
-        return f"{binary_key(variant.source, variant.gpu.target)} {self.judge.stamp(variant)}"
+        """Returns the key that a logged trial must have to be still valid."""
+        return f"{binary_key(variant.source, variant.gpu.target)} {self.evaluator.stamp(variant)}"
 
     def binary(self, variant: Variant) -> Binary:
         return self._leading.get(variant) or self._cache.build_kernel(variant)
 
     def allow_flaws(self, family: str) -> None:
-        """Time a family's kernels even if they spill, as is needed where its default does."""
+        """Lets a family's kernels be timed even if they spill, which is needed where its default does."""
         self._flawed_defaults.add(family)
 
     def run(self, variants: Iterable[Variant], end: float = math.inf) -> Generator[tuple[Variant, Trial], None, None]:
-        """Try the variants until `time.monotonic()` reaches `end`. Each is taken only when a core is free for it."""
+        """Tries the variants until `time.monotonic()` reaches `end`. Each is taken only when a core is free for it."""
         pending: collections.deque[Compilation] = collections.deque()
         variants = iter(variants)
         try:
@@ -79,28 +80,30 @@ class TrialRunner:
                 compilation.wait()
 
     def run_one(self, variant: Variant, binary: Binary) -> Trial:
-        """Raises DeviceError, and logs nothing, if the variant could not be tried."""
+        """Runs one trial. Raises DeviceError, and logs nothing, if the variant could not be tried."""
         if binary.flaw and variant.family not in self._flawed_defaults:
             return self._record(variant, "flawed", reason=binary.flaw)
-        if failure := standing_failure(self._cache, self._device, binary):
+        if failure := standing_failure(self._cache, self._device, binary):  # type: ignore[arg-type]
             return self.reject(variant, binary, failure.reason)
         try:
-            time_ms = self.judge.trial(variant, binary, self.best_ms)
+            time_ms = self.evaluator.trial(variant, binary, self.best_ms)
         except KernelError as error:
             return self.blame(variant, binary, error)
         trial = self._record(variant, "ok", time_ms)
         built = self._leading | {variant: binary}
-        self._leading = {leader: built[leader] for leader in self.leaders[: self.judge.finalists] if leader in built}
+        self._leading = {
+            leader: built[leader] for leader in self.leaders[: self.evaluator.finalists] if leader in built
+        }
         return trial
 
     def blame(self, variant: Variant, binary: Binary, error: KernelError) -> Trial:
-        """Reject a variant that failed in the worker, and store that verdict so that no call runs it either."""
+        """Rejects a variant that failed in the worker, and stores that verdict so that no call runs it either."""
         if not isinstance(error, ImpossibleTime):  # its result was right, so the clock may be at fault
-            record_failure(self._cache, self._device, binary, "short", error)
+            record_failure(self._cache, self._device, binary, "short", error)  # type: ignore[arg-type]
         return self.reject(variant, binary, str(error))
 
     def reject(self, variant: Variant, binary: Binary, reason: str) -> Trial:
-        """The binary is stored, for the bug report and so that a later search can look up its verdict."""
+        """Logs a failure. The binary is stored for the bug report, and so that a later search can find its verdict."""
         self._cache.store_binary(binary, variant.gpu.target, variant.family, variant.config)
         return self._record(variant, "failed", reason=reason)
 
@@ -118,21 +121,24 @@ class TrialRunner:
             variant = (
                 stored_variant(self._problem, gpu, trial.config) if trial.config.get("family") in families else None
             )
-            # Two GPUs of a model can differ by more than good configs do, so another's times are taken again.
+            # Two GPUs of one model can differ by more than good configs do, so another GPU's times are measured again.
             same_gpu = trial.serial in ("", self.serial)
             if variant and same_gpu and (trial.config, trial.key) == (variant.config, self.key(variant)):
                 found[variant] = trial
         return {variant: trial for variant, trial in found.items() if self._still_holds(variant, trial)}
 
     def _still_holds(self, variant: Variant, trial: Trial) -> bool:
-        """A rejection lapses if it may have been the machine's, or if the kernel has since passed the whole gate."""
+        """Returns whether a logged trial is still valid.
+
+        A rejection lapses if the machine may have caused it, or if the kernel has since passed the full check.
+        """
         if trial.outcome not in ("failed", "not compiled"):
             return True
         if not blames_kernel(trial.reason) or _BUSY_MACHINE.search(str(trial.reason)):
             return False
         if trial.outcome == "not compiled":
             return True
-        verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))
+        verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))  # type: ignore[arg-type]
         return not (verdict and verdict.passed and verdict.level == "full")
 
 

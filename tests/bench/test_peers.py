@@ -1,4 +1,7 @@
-"""Each peer either computes the very problem or refuses it: on PyTorch's CPU kernels, and on models of the others."""
+"""Smoke tests: each peer computes the problem or refuses it, on PyTorch's CPU kernels and on doubles of the rest.
+
+The doubles follow the libraries' documentation, so only a run on a GPU shows that an adapter fits the real library.
+"""
 
 import contextlib
 import ctypes

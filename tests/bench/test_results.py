@@ -91,7 +91,7 @@ def test_the_passes_have_ratios_and_targets_of_their_own():
     assert target == ("backward: speed over the best peer's", 0.9, pytest.approx(0.8), 0.8, 0, 1)
 
 
-def test_the_plot_names_each_contestant_and_each_gap():
+def test_the_plot_names_each_candidate_and_each_gap():
     cells = [cell(problem, flashgen=1.0, cudnn=1.25, fa3=None) for problem in SUITE[-11:]]
     drawing = draw(Report("a GPU", 1000, {}, {}, cells), "svg").decode()
     assert all(text in drawing for text in ("a GPU", "cudnn", "wrong", "1.25", "length 16384", "head dim 160", "fp32"))

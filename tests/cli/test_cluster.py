@@ -81,7 +81,7 @@ def test_a_scheduler_that_does_not_answer_gets_one_line(flashgen, monkeypatch):
 
 
 def test_a_long_wait_says_once_what_it_is_for(flashgen, monkeypatch):
-    for name, seconds in {"START_SECONDS": 0.3, "NOTICE_SECONDS": 0, "SCOUT_SECONDS": 0.01}.items():
+    for name, seconds in {"START_SECONDS": 0.3, "NOTICE_SECONDS": 0, "DISCOVERY_SECONDS": 0.01}.items():
         monkeypatch.setattr(cluster, name, seconds)
     status, _, err = flashgen("tune --scheduler typo.json")
     waiting, error = err.splitlines()

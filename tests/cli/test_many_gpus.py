@@ -83,10 +83,10 @@ def test_cuda_all_uses_both_gpus_and_never_mixes_their_times(tmp_path):
         def trial(self, variant, binary, best_ms=None):
             return 1.0 + int(self.device.name[-1])
 
-        def final(self, entrants):
-            return judges.Ranking([self.trial(*built) for built in entrants], 0.02, {})
+        def final(self, candidates):
+            return judges.Ranking([self.trial(*built) for built in candidates], 0.02, {})
 
-    trials.judge_for, search.verify = Clock, lambda *given: Verdict(True, "full", "hardware")
+    trials.evaluator_for, search.verify = Clock, lambda *given: Verdict(True, "full", "hardware")
     cache, short = Cache(tmp_path), Problem(heads=1, seqlen_q=16, head_dim=16)
 
     def tune(options):

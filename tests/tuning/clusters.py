@@ -1,4 +1,4 @@
-"""A real Dask scheduler and its workers, on loopback only. The workers load this module, which scripts their gate."""
+"""A real Dask scheduler and its workers, on loopback only. The workers load this module, which scripts their check."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ class DaskCluster(contextlib.ExitStack):
         wait_for(lambda: log.read_text().count("Register worker") >= expected)
 
     def next_held(self):
-        """The next worker to reach the gate of the problem that it was told to hold at."""
+        """The next worker to reach the full check of the problem that it was told to hold at."""
         (mark, *_) = wait_for(lambda: list(self.folder.glob("*.held")))
         mark.unlink()
         return self.workers[int(mark.stem)]
@@ -59,7 +59,7 @@ class DaskCluster(contextlib.ExitStack):
 
 
 def dask_setup(worker):
-    """HOLD is a length at whose gate the worker waits for ever. BREAK is one whose search raises. PRETEND changes
+    """HOLD is a length at whose full check the worker waits for ever. BREAK is one whose search raises. PRETEND changes
     what the worker says of its installation. LEASE is in seconds."""
     from flashgen.checking import verdicts
     from flashgen.tuning import relay, search, timer

@@ -1,4 +1,4 @@
-"""What counts against a kernel, and for how long. The worker is real, and its gate is the short one."""
+"""What counts against a kernel, and for how long. The worker is real, and it runs the short check."""
 
 import dataclasses
 import os
@@ -13,7 +13,7 @@ from flashgen.checking import CHECK_VERSION, stored_verdict, verdicts
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.runtime.selection import look_up
-from flashgen.tuning import Plan, relay
+from flashgen.tuning import SearchPlan, relay
 from tests.cache.records import GPU, PROBLEM, empty_caches
 from tests.tuning import jobs
 
@@ -27,11 +27,11 @@ def cache(tmp_path, monkeypatch):
     cache = empty_caches(tmp_path, monkeypatch)[0]
     monkeypatch.setenv("FLASHGEN_CACHE", str(cache.path))
     monkeypatch.setenv("ACCIDENTS", str(tmp_path))
-    monkeypatch.setattr(verdicts, "run_check", gate_with_accidents)
+    monkeypatch.setattr(verdicts, "run_check", check_with_accidents)
     return cache
 
 
-def gate_with_accidents(*arguments):
+def check_with_accidents(*arguments):
     """Each file that is named for an accident makes it happen once."""
     for path in Path(os.environ["ACCIDENTS"]).glob("*.accident"):
         path.unlink()
@@ -104,8 +104,8 @@ def test_a_stored_failure_stands_until_verify(cache, tmp_path, tuned_before):
 def test_a_dask_worker_sees_the_coordinators_failures_and_its_own(cache):
     binary, posted = store_failure(cache, "wrong result: a race"), []
     other = dataclasses.replace(binary, cubin=b"another")
-    order = relay.Order(PROBLEM, Plan(1), [], [], cache.checks(GPU, "emulator"))
-    remote, device = relay._RelayedCache(order, lambda kind, *given: posted.append(kind)), open_device("emu:a100")
+    request = relay.SearchRequest(PROBLEM, SearchPlan(1), [], [], cache.checks(GPU, "emulator"))
+    remote, device = relay._RelayedStore(request, lambda kind, *given: posted.append(kind)), open_device("emu:a100")
     verdicts.record_failure(remote, device, other, "short", KernelError("a kernel crashed"))
     assert "a race" in verdicts.standing_failure(remote, device, binary).reason
     assert "crashed" in verdicts.standing_failure(remote, device, other).reason and posted == ["check"]

@@ -36,8 +36,8 @@ def clock(monkeypatch):
             timed.append(variant)
             return drawn.times_ms[variant]
 
-        def final(self, entrants):
-            return judges.Ranking([drawn.times_ms[variant] for variant, _ in entrants], 0, {})
+        def final(self, candidates):
+            return judges.Ranking([drawn.times_ms[variant] for variant, _ in candidates], 0, {})
 
     def compile_source(source, target):
         return Binary("key", source, "", b"", "")
@@ -46,7 +46,7 @@ def clock(monkeypatch):
     monkeypatch.setattr("flashgen.cache.store.compile_source", compile_source)
     monkeypatch.setattr(search, "verify", lambda *given: Verdict(True, "full", "emulator"))
     monkeypatch.setattr(trials, "compile_threads", lambda: search_replay.AHEAD)
-    monkeypatch.setattr(trials, "judge_for", Clock)
+    monkeypatch.setattr(trials, "evaluator_for", Clock)
     return drawn, timed
 
 
@@ -95,7 +95,8 @@ def test_regret_is_the_winners_true_time_above_the_best():
     assert search_replay.replay(few, 19, 0)["estimator's order"] == 0.5
 
 
-def test_the_default_sampler_meets_the_goal_where_the_others_miss_it():
+def test_the_default_sampler_meets_the_goal_on_a_synthetic_table():
+    """This is a smoke test, not evidence: the table is made from the estimator that guides the search."""
     results = [search_replay.replay(table(seed), 30, seed) for seed in range(7)]
     medians = {method: statistics.median(result[method] for result in results) for method in results[0]}
     assert medians["guided"] <= search_replay.GOAL < min(medians["tpe"], medians["random"], medians["estimator alone"])

@@ -12,7 +12,7 @@ from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.tuning.samplers import SURROGATE_LEAVES, TPE_JOINS
+from flashgen.tuning.samplers import SURROGATE_UNTIL, TPE_FROM
 from flashgen.tuning.search import feasible_variants
 from flashgen.tuning.space import SearchSpace
 from flashgen.tuning.study import Study
@@ -45,13 +45,13 @@ def bowl(target):
 
 
 def test_offers_each_variant_once_even_if_most_fail_or_are_still_pending():
-    few = RANKED[:: len(RANKED) // (SURROGATE_LEAVES + 5)][: SURROGATE_LEAVES + 5]
+    few = RANKED[:: len(RANKED) // (SURROGATE_UNTIL + 5)][: SURROGATE_UNTIL + 5]
     study, offered = study_of(few), []
     for variant in iter(study.ask, None):
         offered.append(variant)
         if len(offered) > 3:
             tell(study, offered[-4], 1.0 if len(offered) % 5 == 0 else math.inf)
-    assert len(offered) == len(few) > SURROGATE_LEAVES and set(offered) == set(few)
+    assert len(offered) == len(few) > SURROGATE_UNTIL and set(offered) == set(few)
 
 
 def drive(study, cost, trials):
@@ -99,8 +99,8 @@ def test_the_unit_of_time_changes_nothing():
 
 
 def test_tpe_takes_every_other_turn_once_it_has_joined():
-    first, second = (drive(study_of(seed=seed), estimate, TPE_JOINS + 8) for seed in (0, 1))
-    assert first[:TPE_JOINS] == second[:TPE_JOINS] and first != second
+    first, second = (drive(study_of(seed=seed), estimate, TPE_FROM + 8) for seed in (0, 1))
+    assert first[:TPE_FROM] == second[:TPE_FROM] and first != second
 
 
 def test_beats_random_search_where_the_estimator_knows_nothing():

@@ -1,4 +1,4 @@
-"""The search's decisions. The gate and the clock are scripted here; test_workers.py has the real ones."""
+"""The search's decisions. The correctness check and the clock are scripted here; test_workers.py has the real ones."""
 
 import dataclasses
 import threading
@@ -17,7 +17,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
-from flashgen.tuning import LocalStation, Plan, compiling, judges, search, trials
+from flashgen.tuning import LocalRunner, SearchPlan, compiling, judges, search, trials
 from tests.cache.records import GPU, PROBLEM, empty_caches, only, winner
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,7 +29,7 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def gate(monkeypatch):
+def check_results(monkeypatch):
     """Whether each kernel passes, in turn. After the end of the list, all do."""
     outcomes = []
 
@@ -55,10 +55,10 @@ def script_clock(monkeypatch, race, trial=lambda config: 5.0):
         def trial(self, variant, binary, best_ms):
             return trial(variant.config)
 
-        def final(self, entrants):
-            return judges.Ranking(race([variant.config for variant, _ in entrants]), 0.02, {})
+        def final(self, candidates):
+            return judges.Ranking(race([variant.config for variant, _ in candidates]), 0.02, {})
 
-    monkeypatch.setattr(trials, "judge_for", Scripted)
+    monkeypatch.setattr(trials, "evaluator_for", Scripted)
 
 
 def test_the_best_estimate_wins_and_trials_count_across_runs(cache):
@@ -169,16 +169,16 @@ def test_a_winner_keeps_its_cubin_when_kernels_are_pruned_during_the_search(cach
     assert look_up(PROBLEM, GPU, Cache(cache.path, strict=True)).binary.checksum == found.cubin_sha256
 
 
-def test_a_leader_that_fails_the_gate_is_named_and_the_next_wins(cache, gate):
-    gate.append(False)
+def test_a_leader_that_fails_the_check_is_named_and_the_next_wins(cache, check_results):
+    check_results.append(False)
     with pytest.warns(FlashgenWarning, match="REJECTED.*bug in the template"):
         found = tune(cache, trials=2)
     assert logged(cache)[-1].outcome == "failed" and logged(cache)[-1].config != found.config
     assert tune(cache, trials=2) == found
 
 
-def test_nothing_is_stored_when_nothing_passes(cache, gate):
-    gate += [False, False]
+def test_nothing_is_stored_when_nothing_passes(cache, check_results):
+    check_results += [False, False]
     with pytest.warns(FlashgenWarning, match="REJECTED"), pytest.raises(KernelError, match="no candidate passed"):
         tune(cache, trials=2)
     assert cache.winners_for(PROBLEM, GPU) == []
@@ -274,8 +274,8 @@ def test_searches_side_by_side_divide_the_cores(cache, monkeypatch):
 
     tune(cache, trials=1)
     monkeypatch.setattr(search, "verify", verify)
-    job = PROBLEM, cache, Plan(1), lambda progress: None
-    threads = [threading.Thread(target=LocalStation(open_device("emu:a100")).search, args=job) for _ in range(4)]
+    job = PROBLEM, cache, SearchPlan(1), lambda progress: None
+    threads = [threading.Thread(target=LocalRunner(open_device("emu:a100")).search, args=job) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:

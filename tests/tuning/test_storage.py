@@ -48,7 +48,7 @@ def test_each_search_of_a_command_has_its_study_and_lapsed_trials_keep_theirs(tm
     assert [len(study.trials) for study in studies(url)] == [2] * 4
 
 
-def test_a_finalist_that_fails_the_gate_shows_as_a_failed_trial(monkeypatch):
+def test_a_finalist_that_fails_the_check_shows_as_a_failed_trial(monkeypatch):
     outcomes, storage = [True, False], optuna.storages.InMemoryStorage()
     monkeypatch.setattr(search, "verify", lambda *given: Verdict(outcomes.pop(), "full", "emulator", reason="wrong"))
     with pytest.warns(FlashgenWarning, match="REJECTED"):

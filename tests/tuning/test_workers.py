@@ -80,8 +80,8 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_costs_one_trial(tmp_path):
     assert found.config in (first.config, last.config)
 
 
-def scripted_judge(*replies):
-    """A judge whose worker gives these replies in turn, and the names of the jobs that it was given."""
+def scripted_evaluator(*replies):
+    """Returns an evaluator whose worker gives these replies in turn, and the names of the jobs that it was given."""
     pending, names = list(replies), []
 
     def run(seconds, job, *arguments):
@@ -92,12 +92,12 @@ def scripted_judge(*replies):
         return reply
 
     worker = SimpleNamespace(running=False, run_retrying=run, job_seconds=1.0)
-    judge = judges.Measurements(PROBLEM, open_device("emu:t4"), worker)
-    return lambda: judge.trial(variants(PROBLEM, GPUS["t4"])[0], None), names
+    evaluator = judges.Measurements(PROBLEM, open_device("emu:t4"), worker)
+    return lambda: evaluator.trial(variants(PROBLEM, GPUS["t4"])[0], None), names
 
 
 def test_a_crash_is_blamed_only_if_it_recurs_in_a_fresh_worker():
-    trial, names = scripted_judge(0.5, 1.0, KernelError("inherited"), 0.5, 0.5, 2.0, 0.5, Hang("its own"))
+    trial, names = scripted_evaluator(0.5, 1.0, KernelError("inherited"), 0.5, 0.5, 2.0, 0.5, Hang("its own"))
     assert (trial(), trial()) == (1.0, 2.0)
     with pytest.raises(Hang):
         trial()
@@ -105,7 +105,7 @@ def test_a_crash_is_blamed_only_if_it_recurs_in_a_fresh_worker():
 
 
 def test_a_gpu_that_fails_a_good_kernel_ends_the_search():
-    trial, _ = scripted_judge(0.5, 1.0, KernelError("crashed"), KernelError("crashed"))
+    trial, _ = scripted_evaluator(0.5, 1.0, KernelError("crashed"), KernelError("crashed"))
     trial()
     with pytest.raises(DeviceError, match=r"passed before.*resume"):
         trial()

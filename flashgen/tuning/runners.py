@@ -1,4 +1,4 @@
-"""A station runs one search at a time on one GPU, in this process or on another machine."""
+"""A search runner runs one search at a time on one GPU, in this process or on another machine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,14 +9,15 @@ from flashgen.checking import Worker
 from flashgen.devices import Device, device_serial
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
-from flashgen.tuning.plan import Plan
+from flashgen.tuning.plan import SearchPlan
 from flashgen.tuning.search import Progress, Search
+from flashgen.tuning.store import SearchStore
 
-STOP_SECONDS = 0.1  # between two calls of `stop`
+STOP_SECONDS = 0.1  # the interval between calls of `stop`
 
 
-class Site(NamedTuple):
-    """The GPU of a station."""
+class GpuInfo(NamedTuple):
+    """Identifies a runner's GPU."""
 
     name: str
     gpu: Gpu
@@ -29,32 +30,34 @@ class Stopped(Exception):
     """The search was told to stop."""
 
 
-class Station(ABC):
-    site: Site
+class SearchRunner(ABC):
+    gpu_info: GpuInfo
 
     @abstractmethod
-    def search(self, problem: Problem, cache: Cache, plan: Plan, report: Callable[[Progress], None]) -> Winner:
-        """Search, with each result written to the cache as it comes. DeviceError says that the station is lost."""
+    def search(self, problem: Problem, cache: Cache, plan: SearchPlan, report: Callable[[Progress], None]) -> Winner:
+        """Runs a search, and writes each result to the cache as it comes. DeviceError means that the runner is lost."""
 
     @abstractmethod
     def stop(self) -> None:
-        """End the search, and any later one. Another thread calls this again and again, until `search` has raised."""
+        """Ends the search, and any later one. Another thread calls this repeatedly until `search` has raised."""
 
 
-class LocalStation(Station):
-    """One worker serves all of its searches, so the GPU is warmed once. Leaving the `with` block ends that worker.
+class LocalRunner(SearchRunner):
+    """Runs searches in one worker process, so the GPU is warmed up once. Leaving the `with` block ends that process.
 
-    Threads are enough for several stations: kernels run in their workers, and NVRTC releases the GIL.
+    Several runners need only threads, because kernels run in their worker processes and NVRTC releases the GIL.
     """
 
     def __init__(self, device: Device, worker: Worker | None = None) -> None:
         origin: Literal["measured", "estimated"] = "measured" if device.has_clock else "estimated"
-        self.site = Site(device.name, device.gpu, device.executor, origin, device_serial(device))
+        self.gpu_info = GpuInfo(device.name, device.gpu, device.executor, origin, device_serial(device))
         self.worker = worker or Worker(device.name)
         self._device = device
         self._stopped = False
 
-    def search(self, problem: Problem, cache: Cache, plan: Plan, report: Callable[[Progress], None]) -> Winner:
+    def search(
+        self, problem: Problem, cache: SearchStore, plan: SearchPlan, report: Callable[[Progress], None]
+    ) -> Winner:
         def report_or_stop(progress: Progress) -> None:
             if self._stopped:
                 raise Stopped

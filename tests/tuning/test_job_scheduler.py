@@ -1,4 +1,4 @@
-"""Who tunes what. The stations are scripted; tests/cli has real ones."""
+"""Who tunes what. The runners are scripted; tests/cli has real ones."""
 
 import dataclasses
 import threading
@@ -8,23 +8,23 @@ import pytest
 from flashgen.cache import Trial
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
-from flashgen.tuning import Fleet, Plan, Progress, Station
-from flashgen.tuning.stations import Site, Stopped
+from flashgen.tuning import JobScheduler, Progress, SearchPlan, SearchRunner
+from flashgen.tuning.runners import GpuInfo, Stopped
 from tests.cache.records import GPU, PROBLEM, empty_caches, winner
 
 PROBLEMS = [dataclasses.replace(PROBLEM, batch=batch) for batch in (1, 2, 4, 8)]
 
 
-class Scripted(Station):
+class Scripted(SearchRunner):
     def __init__(self, serial, gpu=GPU, act=lambda problem: None, executor="hardware"):
-        self.site = Site(f"gpu-{serial}", gpu, executor, "measured", serial)
+        self.gpu_info = GpuInfo(f"gpu-{serial}", gpu, executor, "measured", serial)
         self.act, self.given, self.stopped = act, {}, threading.Event()
 
     def search(self, problem, cache, plan, report):
         self.given[problem] = plan.seconds
         report(Progress(0, 1, 0, 1.0, "scripted", (plan.seconds or 0) / 2))
         self.act(problem)
-        return dataclasses.replace(winner(), problem=problem, gpu=self.site.gpu)
+        return dataclasses.replace(winner(), problem=problem, gpu=self.gpu_info.gpu)
 
     def stop(self):
         self.stopped.set()
@@ -60,9 +60,9 @@ def cache(tmp_path, monkeypatch):
     return empty_caches(tmp_path, monkeypatch)[0]
 
 
-def run(cache, *stations, seconds=None, arrivals=list, heard=None):
+def run(cache, *runners, seconds=None, arrivals=list, heard=None):
     heard = heard or Heard()
-    Fleet(cache, heard, Plan(5, seconds), skip_tuned=False).run(stations, arrivals)
+    JobScheduler(cache, heard, SearchPlan(5, seconds), skip_tuned=False).run(runners, arrivals)
     return heard
 
 
@@ -80,13 +80,13 @@ def test_each_model_gets_every_problem_once_and_its_gpus_work_side_by_side(cache
     late = [Scripted("c", GPUS["t4"])]
     heard = run(cache, *pair, arrivals=lambda: [late.pop()] if late else [])
     assert sorted(heard.winners) == [(capability, batch) for capability in (75, 80) for batch in (1, 2, 4, 8)]
-    assert [len(station.given) for station in pair] == [2, 2]
+    assert [len(runner.given) for runner in pair] == [2, 2]
 
 
 def test_an_emulated_gpu_takes_no_work_from_a_real_one_of_its_model(cache):
-    stations = Scripted("a"), Scripted("", executor="emulator")
-    run(cache, *stations)
-    assert [list(station.given) for station in stations] == [PROBLEMS, PROBLEMS]
+    runners = Scripted("a"), Scripted("", executor="emulator")
+    run(cache, *runners)
+    assert [list(runner.given) for runner in runners] == [PROBLEMS, PROBLEMS]
 
 
 def test_one_gpu_never_runs_two_searches(cache):
@@ -97,17 +97,17 @@ def test_one_gpu_never_runs_two_searches(cache):
 def test_a_half_done_search_goes_back_to_its_gpu(cache):
     for problem, serial in zip(PROBLEMS, ("b", "gone", "b", "a"), strict=True):
         cache.trial_log(problem, GPU, "hardware").append(Trial({}, "key", "ok", 1.0, serial=serial))
-    stations = [Scripted(serial) for serial in "cab"]
-    run(cache, *stations)
-    assert [next(iter(station.given)).batch for station in stations] == [2, 8, 1]
+    runners = [Scripted(serial) for serial in "cab"]
+    run(cache, *runners)
+    assert [next(iter(runner.given)).batch for runner in runners] == [2, 8, 1]
 
 
 def test_what_a_gpus_trials_left_of_the_budget_is_divided_by_its_turns(cache):
     meeting = threading.Barrier(2, timeout=30)
-    stations = [Scripted(serial, act=lambda problem: meeting.wait()) for serial in "ab"]
-    run(cache, *stations, seconds=10000)
-    for station in stations:
-        assert list(station.given.values()) == [5000, 7500]
+    runners = [Scripted(serial, act=lambda problem: meeting.wait()) for serial in "ab"]
+    run(cache, *runners, seconds=10000)
+    for runner in runners:
+        assert list(runner.given.values()) == [5000, 7500]
 
 
 def test_a_failing_problem_spares_the_rest(cache):
@@ -132,7 +132,7 @@ def test_a_problem_that_takes_gpus_down_gets_only_two(cache):
     assert (len(caught), len(heard.winners), heard.failures) == (2, 3, {1: "gone"})
 
 
-def test_ctrl_c_stops_every_station_and_waits_for_it(cache):
+def test_ctrl_c_stops_every_runner_and_waits_for_it(cache):
     class Interrupted(Heard):
         def progressed(self, job, progress):
             raise KeyboardInterrupt
@@ -141,12 +141,12 @@ def test_ctrl_c_stops_every_station_and_waits_for_it(cache):
 
     def until_stopped(index):
         def act(problem):
-            ended.append(stations[index].stopped.wait(30))
+            ended.append(runners[index].stopped.wait(30))
             raise Stopped
 
         return act
 
-    stations = [Scripted(serial, act=until_stopped(index)) for index, serial in enumerate("ab")]
+    runners = [Scripted(serial, act=until_stopped(index)) for index, serial in enumerate("ab")]
     with pytest.raises(KeyboardInterrupt):
-        run(cache, *stations, heard=Interrupted())
+        run(cache, *runners, heard=Interrupted())
     assert ended == [True, True]

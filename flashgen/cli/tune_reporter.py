@@ -1,4 +1,4 @@
-"""One run of `flashgen tune`: the problems for each GPU model, and what the user is told as they are tuned."""
+"""Lists the problems of one `flashgen tune` run for each GPU model, and reports on them as they are tuned."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -11,16 +11,16 @@ from flashgen.gpus import Gpu
 from flashgen.kernels import describe
 from flashgen.models import ModelWorkload
 from flashgen.problem import Problem
-from flashgen.tuning import Job, Progress, require_tunable, standing_winner
+from flashgen.tuning import Job, Progress, effective_winner, require_tunable
 
 
-class Campaign:
-    """The fleet's listener."""
+class TuneReporter:
+    """Implements the job scheduler's Listener, and prints the progress and the results."""
 
     def __init__(
         self, workload: Callable[[Gpu], ModelWorkload], cache: Cache, budget: float | None, json: bool
     ) -> None:
-        self.plans: dict[str, dict[Problem, list[str]]] = {}  # by GPU model; each problem with its uses in a model
+        self.plans: dict[str, dict[Problem, list[str]]] = {}  # each GPU model's problems, with the layers that use them
         self._workload, self._cache, self._json = workload, cache, json
         self._display = Display(budget)
         self._say: Callable[[str], None] = note
@@ -31,8 +31,11 @@ class Campaign:
         self._failures: list[tuple[Job, FlashgenError]] = []
 
     def prepare(self, gpus: list[Gpu], *, lenient: bool, say: Callable[[str], None]) -> None:
-        """Plan for these GPUs, so that a mistake shows before any search. A model's sizes are not all the user's
-        choice, and a size may suit only the larger of two GPUs: there a problem that does not fit is skipped."""
+        """Lists the problems for these GPUs, so that a mistake shows before any search starts.
+
+        A problem that does not fit is skipped if it comes from a model, whose sizes the user did not choose, or if
+        there are several GPU models, as it may suit only the larger.
+        """
         self._lenient, self._say = lenient or len({gpu.model for gpu in gpus}) > 1, say
         if not any([self.problems_for(gpu) for gpu in gpus]):  # noqa: C419 (every one is planned)
             raise self._unfit[-1]
@@ -74,13 +77,13 @@ class Campaign:
     def started(self, job: Job) -> None:
         place = self._display.begin(job)
         count = f" ({place} of {len(self._winners)})" if len(self._winners) > 1 else ""
-        note(f"Tuning {job.problem} on {job.site.name}{count}")
+        note(f"Tuning {job.problem} on {job.gpu_info.name}{count}")
 
     def progressed(self, job: Job, progress: Progress) -> None:
         self._display.report(job, progress)
 
     def finished(self, job: Job, winner: Winner, searched: bool) -> None:
-        standing = self._winners[job] = standing_winner(winner, self._cache)
+        standing = self._winners[job] = effective_winner(winner, self._cache)
         with self._display.ending(job):
             if not searched:
                 note(f"Already tuned, in {winner.trials} trials: {job.problem} on {winner.gpu.name}")
@@ -91,16 +94,16 @@ class Campaign:
 
     def failed(self, job: Job, error: FlashgenError) -> None:
         with self._display.ending(job):
-            if self._lenient and isinstance(error, DeviceMemoryError):  # the memory that is free was too little
+            if self._lenient and isinstance(error, DeviceMemoryError):  # too little memory was free
                 self._skip(error)
                 return
-            # When the last GPU is lost, every problem that is left fails with its error, which is said once.
+            # When the last GPU is lost, all remaining problems fail with its error, which is printed once.
             if len(self._winners) > 1 and all(error is not earlier for _, earlier in self._failures):
-                note(f"Failed: {job.problem} on {job.site.gpu.name}: {error}")
+                note(f"Failed: {job.problem} on {job.gpu_info.gpu.name}: {error}")
             self._failures.append((job, error))
 
     def conclude(self) -> None:
-        """Say where the winners are. Raises if a problem has none, or the cache did not take it."""
+        """Prints where the winners are stored. Raises if a problem has no winner, or if one could not be stored."""
         winners = [winner for winner in self._winners.values() if winner]
         if winners and self._json:
             print_json([winner.to_json() for winner in winners])
@@ -115,7 +118,7 @@ class Campaign:
             job, error = self._failures[0]
             raise FlashgenError(
                 f"{len(self._failures)} of {len(self._winners)} problems were not tuned, and the same command takes "
-                f"them up again. The first was {job.problem} on {job.site.gpu.name}: {error}"
+                f"them up again. The first was {job.problem} on {job.gpu_info.gpu.name}: {error}"
             )
         if not winners:
             raise self._unfit[-1]
@@ -132,4 +135,4 @@ def _print_winner(winner: Winner) -> None:
             ("  default", default_speed, describe(winner.default["config"])),
         ],
     )
-    print(f"  {winner.trials} trials. The winner passed the whole gate on the {winner.check['on']}.", flush=True)
+    print(f"  {winner.trials} trials. The winner passed the full check on the {winner.check['on']}.", flush=True)

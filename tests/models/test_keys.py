@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from flashgen.models.block import Block
 from flashgen.models.families import FAMILIES
 from flashgen.models.schedule import layer_kinds
+from flashgen.models.section import ConfigSection
 from tests.models.configs import DEEPSEEK, GEMMA_3, GEMMA_4, LLAMA, T5, WHISPER, config, said
 
 
@@ -126,7 +126,7 @@ NAMED = ["sliding_attention", "linear_attention", "chunked_attention", "full_att
     ],
 )
 def test_the_kind_of_each_layer(family, keys, initials):
-    kinds = layer_kinds(Block("", {"num_hidden_layers": 8, **keys}, FAMILIES[family], []))
+    kinds = layer_kinds(ConfigSection("", {"num_hidden_layers": 8, **keys}, FAMILIES[family], []))
     assert "".join(kinds.get(index, "-")[0] for index in range(8)) == initials
 
 

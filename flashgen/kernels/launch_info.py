@@ -39,7 +39,7 @@ class LaunchInfo(NamedTuple):
     @classmethod
     def of(cls, variant: Any) -> Self:
         """Returns the figures of a `Variant`. That class imports this module, so it cannot be named here."""
-        tiles = [] if variant.strided else [variant.tiles[name] for name in "QKVO"]
+        tiles = [] if variant.kv_loader != "tma" else [variant.layouts[name] for name in "QKVO"]
         if variant.spec.varlen and not variant.spec.backward:
             tiles = tiles[:3]  # a packed O is written without TMA
         sharing = 1, variant.cluster, variant.cluster, 1  # each block of a cluster loads its part of K and V
@@ -48,7 +48,7 @@ class LaunchInfo(NamedTuple):
             variant.threads,
             variant.shared_bytes,
             variant.alignment,
-            variant.spec.ragged and variant.strided and not variant.spec.backward,
+            variant.spec.ragged and variant.pack_gqa,
             "splits" in variant.knobs,
             not variant.logits,
             tuple(tile.rows // blocks for tile, blocks in zip(tiles, sharing, strict=False)),
@@ -128,7 +128,7 @@ def _members(body: str) -> tuple[StructMember, ...]:
 
 
 def _accumulates_dq(variant: Any) -> bool:
-    return bool(variant.spec.backward and variant.family != "simt")
+    return bool(variant.spec.backward and variant.tensor_cores)
 
 
 def _numbers(value: int | tuple[int, ...]) -> tuple[int, ...]:

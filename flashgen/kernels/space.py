@@ -1,4 +1,4 @@
-"""The families, and the variants of them that are feasible for a problem."""
+"""This module lists the families, and finds their variants that are feasible for a problem."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from flashgen.kernels.wgmma import Wgmma
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.scalars import shown
 
-# Fastest first. The first that serves a problem is used, and the next takes over if its kernel fails.
+# The fastest is first. The first that serves a problem is used, and the next takes over if its kernel fails.
 FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma, Mma, Simt)}
 BACKWARD_FAMILIES: dict[str, type[Variant]] = {
     family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
@@ -32,22 +32,22 @@ def _table(spec: AttentionSpec) -> Mapping[str, type[Variant]]:
 
 
 def families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
-    """The families that serve a class on a GPU, fastest first."""
-    return [name for name, refusal in refusals(spec, gpu).items() if refusal is None]
+    """Returns the families that serve a class on a GPU, fastest first."""
+    return [name for name, reason in refusals(spec, gpu).items() if reason is None]
 
 
 def refusals(spec: AttentionSpec, gpu: Gpu) -> dict[str, str | None]:
-    """Every family, fastest first, with the reason why it does not serve a class on a GPU, or None if it does."""
-    return {name: _refusal(family, spec, gpu) for name, family in _table(spec).items()}
+    """Returns every family, fastest first, with why it does not serve a class on a GPU, or None if it does."""
+    return {name: _unsupported_reason(family, spec, gpu) for name, family in _table(spec).items()}
 
 
 def searched_families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
-    """The families that a search covers: those on the tensor cores, or `simt` where none of them serves."""
-    return [name for name in families(spec, gpu) if name != Simt.family] or [Simt.family]
+    """Returns the families that a search covers: those on the tensor cores, or `simt` where none of them serves."""
+    return [name for name in families(spec, gpu) if FAMILIES[name].tensor_cores] or [Simt.family]
 
 
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
-    """The feasible variants of one family that have the pinned knobs, by estimated time. There is at least one."""
+    """Returns one family's feasible variants with the pinned knobs, by estimated time. There is at least one."""
     pins = dict(pins or {})
     family = _family(problem.spec, gpu, pins.pop("family", None))
     for knob, value in pins.items():
@@ -61,9 +61,9 @@ def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = Non
 def default_variant(
     problem: Problem, gpu: Gpu, build: Callable[[Variant], Binary], pins: Mapping[str, object] | None = None
 ) -> tuple[Variant, Binary]:
-    """The estimator's best for the problem's bucket, among those that ptxas compiles without a flaw."""
+    """Returns the estimator's best for the problem's bucket, among those that compile with no spill or warning."""
     tried: list[tuple[Variant, Binary]] = []
-    for variant in _usual_first(problem.rounded_up(), gpu, dict(pins or {})):
+    for variant in _defaults_first(problem.rounded_up(), gpu, dict(pins or {})):
         if len(tried) == SPILL_ATTEMPTS:
             break
         if any(other.tile == variant.tile and other.registers <= variant.registers for other, _ in tried[:-1]):
@@ -74,20 +74,20 @@ def default_variant(
     return min(tried, key=lambda built: built[1].spill_bytes)
 
 
-def _usual_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
-    usual: list[Variant] = []
+def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
+    defaults: list[Variant] = []
     with contextlib.suppress(ArgumentError):  # whatever is wrong with the pins is said below, without these
         family = _family(problem.spec, gpu, pins.get("family"))
         space = family.space_for(problem.spec)
-        usual = variants(
-            problem, gpu, {knob: value for knob, value in family.usual.items() if value in space[knob]} | pins
+        defaults = variants(
+            problem, gpu, {knob: value for knob, value in family.default_knobs.items() if value in space[knob]} | pins
         )
-    yield from usual
-    yield from (variant for variant in variants(problem, gpu, pins) if variant not in usual)
+    yield from defaults
+    yield from (variant for variant in variants(problem, gpu, pins) if variant not in defaults)
 
 
 def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> Variant | None:
-    """The variant that a stored config names, if today's templates have it.
+    """Returns the variant that a stored config names, if today's templates have it.
 
     Knobs that are gone are ignored, and the estimator sets those that the config lacks.
     """
@@ -104,27 +104,27 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 def _family(spec: AttentionSpec, gpu: Gpu, name: object) -> type[Variant]:
     table = _table(spec)
     if name is None:
-        return next(family for family in table.values() if _refusal(family, spec, gpu) is None)
+        return next(family for family in table.values() if _unsupported_reason(family, spec, gpu) is None)
     if not isinstance(name, str) or name not in table:
         raise ArgumentError(f"there is no kernel family {shown(name)}: use one of {', '.join(table)}")
-    if refusal := _refusal(table[name], spec, gpu):
-        raise ArgumentError(f"the {name} family does not serve {spec} here: {refusal}")
+    if reason := _unsupported_reason(table[name], spec, gpu):
+        raise ArgumentError(f"the {name} family does not serve {spec} here: {reason}")
     return table[name]
 
 
-def _refusal(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
+def _unsupported_reason(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
     skipped = set(os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split())
     optional = [name for name in FAMILIES if name != Simt.family]  # simt is the last fallback
     if unknown := skipped.difference(optional):
         raise ArgumentError(f"{SKIP_VARIABLE} names {shown(min(unknown))}: it can leave out {' and '.join(optional)}")
-    return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_refusal(family, spec, gpu)
+    return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_reason(family, spec, gpu)
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_refusal(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
-    if refusal := family.refusal(spec, gpu):
-        return refusal
-    if all(variant.broken_limit() for variant in _every(family, spec, gpu, {})):
+def _own_reason(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
+    if reason := family.unsupported_reason(spec, gpu):
+        return reason
+    if all(variant.infeasible_reason() for variant in _every(family, spec, gpu, {})):
         return f"its smallest tile is too large for {gpu.name}; use the simt family"
     return None
 
@@ -149,16 +149,16 @@ def _every(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[s
 
 @functools.lru_cache(maxsize=32)
 def _feasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, **pins: object) -> list[Variant]:
-    return [variant for variant in _every(family, spec, gpu, pins) if variant.broken_limit() is None]
+    return [variant for variant in _every(family, spec, gpu, pins) if variant.infeasible_reason() is None]
 
 
 def _why_infeasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> str:
-    """Blame the pins by way of the smallest variant that would be feasible without them."""
+    """Explains what is wrong with the pins, by way of the smallest variant that would be feasible without them."""
     pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, spec, gpu))  # type: ignore[arg-type]
     # A rule between two knobs can often be met by moving the other, so a limit of the GPU is the better reason.
-    smallest = min(pinned, key=lambda v: (v.broken_limit() != Variant.broken_limit(v), v.shared_bytes, v.registers))
+    smallest = min(pinned, key=lambda v: (v.infeasible_reason() != Variant.infeasible_reason(v), v.shared_bytes, v.registers))
     asked = ", ".join(f"{knob}={str(value).lower()}" for knob, value in pins.items())
     return (
         f"no {family.family} kernel for {spec.dtype} at head dim {spec.head_dim} has {asked}: "
-        f"{smallest.broken_limit()}. Pin smaller values, or fewer knobs"
+        f"{smallest.infeasible_reason()}. Pin smaller values, or fewer knobs"
     )

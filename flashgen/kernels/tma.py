@@ -1,8 +1,8 @@
-"""How the Hopper kernels describe a tensor to TMA: as (column, row, head, batch)."""
+"""The Hopper kernels describe a tensor to TMA as (column, row, head, batch)."""
 
 from flashgen.arithmetic import select
 from flashgen.kernels.call import Call, Strides
-from flashgen.kernels.variant import Tile
+from flashgen.kernels.variant import SmemLayout
 from flashgen.launch import TensorMap
 from flashgen.problem import Problem
 
@@ -19,15 +19,15 @@ def can_map(strides: Strides, rows: int, heads: int, batch: int) -> bool:
 
 
 def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
-    """Of the queries, and of the keys. A packed tensor is one long sequence."""
+    """Returns the extents of the queries and of the keys. A packed tensor is one long sequence."""
     if problem.varlen:
         return (call.total_q, problem.heads, 1), (call.capacity, problem.kv_heads, 1)
     return (problem.seqlen_q, problem.heads, problem.batch), (problem.seqlen_k, problem.kv_heads, problem.batch)
 
 
-def tensor_map(tile: Tile, itemsize: int, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:
-    """A box is one panel of the tile."""
+def tensor_map(layout: SmemLayout, itemsize: int, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:
+    """Returns a map whose box is one panel of the tile."""
     # The stride of an axis of length 1 is never used, but the driver still checks it.
     axes = zip((strides.row, strides.head, strides.batch), sizes[1:], strict=True)
     steps = tuple(select(size > 1, stride, sizes[0]) * itemsize for stride, size in axes)
-    return TensorMap(itemsize, sizes, steps, (tile.panel // itemsize, tile.rows, 1, 1), tile.panel)
+    return TensorMap(itemsize, sizes, steps, (layout.panel // itemsize, layout.rows, 1, 1), layout.panel)

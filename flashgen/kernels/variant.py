@@ -1,11 +1,11 @@
-"""What every kernel family provides."""
+"""The base class of the kernel families, and the traits that each one states."""
 
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from flashgen.arithmetic import round_up
 from flashgen.compiler import render
@@ -13,9 +13,11 @@ from flashgen.gpus import KIB, MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 from flashgen.kernels import planning
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate, forward_grid
+from flashgen.kernels.launch_info import with_launch_info
 from flashgen.kernels.params import Params, params_for
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
+from flashgen.spec.dtypes import DTYPES, Dtypes
 from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
@@ -23,11 +25,11 @@ Space = Mapping[str, Sequence[int]]  # the values that each knob may take
 
 SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
 REREAD_HANDICAP = 2
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+KV_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
-class Tile(NamedTuple):
-    """A swizzled tile in shared memory."""
+class SmemLayout(NamedTuple):
+    """The layout of a swizzled tile in shared memory, which is cut into panels of whole rows."""
 
     rows: int
     row_bytes: int
@@ -35,7 +37,7 @@ class Tile(NamedTuple):
 
     @property
     def panel(self) -> int:
-        """The widest swizzle that divides a row and its parts."""
+        """Returns the bytes of the widest swizzle that divides a row and its parts."""
         return math.gcd(self.row_bytes, self.cut, 128)
 
     @property
@@ -45,17 +47,23 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Variant(ABC):
-    """One kernel: a family's template with its knobs set, for one GPU and one class of problems.
+    """A variant is one kernel: a family's template with its knobs set, for one GPU and one class of problems.
 
-    A family is a subclass. Its fields after `gpu` and `spec` are the knobs, and its template reads it as `k`.
+    A family is a subclass. Its fields after `gpu` and `spec` are the knobs, and its template reads it as `cfg`.
     """
 
     family: ClassVar[str]
     space: ClassVar[Space]
-    usual: ClassVar[
-        Mapping[str, int]
-    ] = {}  # knobs that only a pin or a search moves, which keeps a default quick to find
-    strided: ClassVar[bool]  # whether the kernel takes pointers and strides, and not tensor maps
+    default_knobs: ClassVar[Mapping[str, int]] = {}  # only a pin or a search moves these, so a default is quick to find
+
+    # Shared templates and the planner read these traits, and never a family's name.
+    kv_loader: ClassVar[Literal["pointers", "tma"]]  # how Q, K and V get to shared memory
+    pack_gqa: ClassVar[bool] = False  # whether the query heads of a GQA group can share a tile's rows
+    split_kv: ClassVar[bool] = False  # whether several blocks can share the keys of a KV cache
+    tensor_cores: ClassVar[bool] = True  # whether it runs on them, and so holds its scores in a Fragment
+    async_mma: ClassVar[bool] = False  # whether a GEMM reads shared memory itself, and runs on after its instruction
+    has_stmatrix: ClassVar[bool] = False  # whether it writes fragments to shared memory with that instruction
+    loops_over_keys: ClassVar[bool] = True  # whether any of its kernels keeps queries and steps through the keys
 
     gpu: Gpu
     spec: AttentionSpec
@@ -65,19 +73,19 @@ class Variant(ABC):
     splits: int = 1  # the most blocks that share one tile's keys
 
     @classmethod
-    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
-        """Why the family does not serve this class on this GPU, if it does not."""
+    def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+        """Returns why the family does not serve this class on this GPU, or None if it does."""
         return None
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
-        """The knobs for one class."""
-        return {**cls.space, "splits": SPLITS} if spec.kvcache else cls.space
+        """Returns the knobs for one class, with their values."""
+        return {**cls.space, "splits": KV_SPLITS} if cls.split_kv and spec.kvcache else cls.space
 
     @property
     @abstractmethod
     def alignment(self) -> int:
-        """Bytes that must divide the address and each stride of Q, K, V and O. An element's own size always must."""
+        """Returns the bytes that must divide the address and each stride of Q, K, V and O."""
 
     @property
     @abstractmethod
@@ -90,30 +98,67 @@ class Variant(ABC):
     @property
     @abstractmethod
     def registers(self) -> int:
-        """What a thread needs to run without spills, by arithmetic. ptxas has the last word."""
+        """Returns an estimate of the registers that a thread needs to run without spills."""
 
     @abstractmethod
     def work(self) -> Work:
-        """What one block does in one step of its main loop."""
+        """Returns what one block does in one step of its main loop."""
+
+    @property
+    def target(self) -> str:
+        """Returns the architecture that NVRTC compiles this kernel for."""
+        return self.gpu.target
 
     # What the class implies
 
     @property
-    def fp8(self) -> bool:
-        return self.spec.dtype == "fp8"
+    def dtypes(self) -> Dtypes:
+        return Dtypes.of(self.spec.dtype)
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.spec.dtype]
 
     @property
+    def out_itemsize(self) -> int:
+        return ITEMSIZE[self.dtypes.out]
+
+    @property
+    def out_dtypes(self) -> tuple[str, ...]:
+        """Returns the precisions in which one binary can write O."""
+        return DTYPES[self.dtypes.q].outputs
+
+    @property
+    def call_picks_out_dtype(self) -> bool:
+        return len(self.out_dtypes) > 1
+
+    @property
+    def has_descales(self) -> bool:
+        return self.dtypes.kv == "fp8"
+
+    @property
+    def transposes_v(self) -> bool:
+        """Returns whether the kernel transposes V itself, as the hardware does that only for 16-bit types."""
+        return self.tensor_cores and self.dtypes.mma == "fp8"
+
+    @property
+    def bias_has_two_dtypes(self) -> bool:
+        """Returns whether a call's bias may be either fp32 or of Q's type."""
+        return self.spec.mask == "bias" and self.itemsize == 2
+
+    @property
+    def has_final_factor(self) -> bool:
+        """Returns whether the epilogue does more to a row of O than divide it by its sum."""
+        return self.spec.sinks or self.has_descales
+
+    @property
     def width(self) -> int:
-        """The elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
+        """Returns the elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
         return round_up(self.spec.head_dim, self.alignment // self.itemsize)
 
     @property
     def value_width(self) -> int:
-        """The elements that it reads in a row of V, and writes in a row of O."""
+        """Returns the elements that the kernel reads in a row of V, and writes in a row of O."""
         return round_up(self.spec.value_dim, self.alignment // self.itemsize)
 
     @property
@@ -121,44 +166,48 @@ class Variant(ABC):
         return score_mod_for(self.spec)
 
     @property
-    def modified(self) -> bool:
-        """Whether a logit is more than the scaled product."""
-        return self.spec.softcap or self.spec.alibi or self.spec.mask == "bias"
-
-    @property
     def logits(self) -> bool:
-        """Whether the kernel forms the logits. Otherwise the scale goes into the exponential's one FMA."""
-        return self.modified
+        """Returns whether the kernel scales S before softmax. Otherwise the scale goes into the exponential's FMA."""
+        return bool(self.score_mod) or not self.tensor_cores
 
     @property
-    def irregular(self) -> bool:
-        """Whether tiles that need a mask can come after ones that do not."""
+    def masks_interior_tiles(self) -> bool:
+        """Returns whether blocks of keys that need a mask can come after ones that do not."""
         return self.spec.window or self.spec.mask is not None
 
     @property
-    def gathers(self) -> bool:
-        """Whether each row of K and V is looked up, and not found by stepping."""
-        return self.strided and bool(self.spec.mask or self.spec.kvcache or self.spec.page_size)
+    def uneven(self) -> bool:
+        """Returns whether tiles differ in how many keys they visit."""
+        return self.spec.causal or self.masks_interior_tiles or self.spec.ragged
 
     @property
-    def uneven(self) -> bool:
-        """Whether tiles differ in the keys that they visit."""
-        return self.spec.causal or self.irregular or self.spec.ragged
+    def strided(self) -> bool:
+        return self.kv_loader == "pointers"
+
+    @property
+    def gathers_kv(self) -> bool:
+        """Returns whether the address of each row of K and V is looked up, and not found by stepping a pointer."""
+        return self.kv_loader == "pointers" and bool(self.spec.mask or self.spec.kvcache or self.spec.page_size)
+
+    @property
+    def stores_by_tma(self) -> bool:
+        """Returns whether TMA stores O. In a packed batch it would write over the next sequence."""
+        return self.kv_loader == "tma" and not self.spec.varlen
+
+    @property
+    def splits_kv(self) -> bool:
+        """Returns whether the kernel has the code for split-KV, which a call may or may not use."""
+        return self.split_kv and self.spec.kvcache
 
     @property
     def pack(self) -> int:
-        """How many query heads share a tile's rows, and so each load of K and V."""
-        return self.spec.group if self.spec.ragged and self.strided else 1
+        """Returns how many query heads share a tile's rows, and so each load of K and V."""
+        return self.spec.group if self.pack_gqa and self.spec.ragged else 1
 
     @property
     def feature_registers(self) -> int:
-        bias = self.scores_per_thread // 2 if self.spec.mask == "bias" else 0  # its loads are under way together
-        return bias + 12 * self.modified + 4 * bool(self.spec.mask) + 4 * self.spec.window + 8 * self.spec.ragged
-
-    @property
-    def feature_instructions(self) -> int:
-        """For each score. A bias is taken to be dense, and a boolean mask to be key padding, in few tiles."""
-        return self.modified + 14 * self.spec.softcap + 2 * self.spec.alibi + 17 * (self.spec.mask == "bias")
+        masks = 4 * bool(self.spec.mask) + 4 * self.spec.window + 8 * self.spec.ragged
+        return self.score_mod.registers(self.scores_per_thread) + masks
 
     # What the knobs imply
 
@@ -168,12 +217,12 @@ class Variant(ABC):
 
     @property
     def scores_per_thread(self) -> int:
-        """In one tile of keys."""
+        """Returns how many scores a thread holds in one step."""
         return self.block_m * self.block_n // self.threads
 
     @property
     def tiles_in_flight(self) -> int:
-        """How many key tiles it takes to fill the kernel's pipeline."""
+        """Returns how many key tiles it takes to fill the kernel's pipeline."""
         return 1
 
     @property
@@ -182,11 +231,11 @@ class Variant(ABC):
 
     @property
     def blocks_per_sm(self) -> int:
-        """The occupancy that the kernel asks ptxas for. Unasked, ptxas takes all the registers it can."""
+        """Returns the occupancy that the kernel asks ptxas for. Unasked, ptxas takes all the registers it can."""
         return blocks_per_sm(self.gpu, self._model[0])
 
-    def broken_limit(self) -> str | None:
-        """The limit that makes this variant infeasible, if one does."""
+    def infeasible_reason(self) -> str | None:
+        """Returns why this variant is infeasible, or None if it is feasible."""
         if self.shared_bytes > self.gpu.sm.shared_per_block:
             needed, limit = self.shared_bytes / KIB, self.gpu.sm.shared_per_block / KIB
             return f"it needs {needed:g} KiB of shared memory, and {self.gpu.name} gives a block {limit:g} KiB"
@@ -195,7 +244,7 @@ class Variant(ABC):
         return None
 
     def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
-        """The modelled time, with ptxas's register count where it is known."""
+        """Returns the modelled time, with ptxas's register count where it is known."""
         footprint, work = self._model
         footprint = self._footprint(registers) if registers else footprint
         return estimate(problem, self.gpu, footprint, work, self._grid(problem))
@@ -227,14 +276,15 @@ class Variant(ABC):
 
     @property
     def summary(self) -> str:
-        """What is compiled in. Classes and configs that differ only in the rest share a source, and so a binary."""
+        """Returns what is compiled in. Classes and configs that differ only in the rest share a binary."""
         spec = self.spec._replace(head_dim=self.width, value_dim=self.value_width, group=self.pack)
         compiled = {knob: value for knob, value in self.config.items() if knob != "splits"}
-        return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.gpu.target}"
+        return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.target}"
 
     @functools.cached_property
     def source(self) -> str:
-        return render(f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja", k=self)
+        template = f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja"
+        return with_launch_info(render(template, cfg=self, k=self), self)
 
     # Launching
 
@@ -243,26 +293,26 @@ class Variant(ABC):
         return params_for(self.spec, strided=self.strided, logits=self.logits, counter=self.uneven and not self.strided)
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
-        """Whether an aligned tensor with these strides can be used in place."""
+        """Returns whether an aligned tensor with these strides can be used in place."""
         return True
 
     def blocks(self, tiles: int, sm_margin: int) -> int:
         return tiles
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """For the first of Q, K, V and O."""
+        """Returns the tensor maps that the kernel takes, in the order Q, K, V and O."""
         return ()
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
-        """The launches for a problem that is not empty."""
+        """Returns the launches for a problem that is not empty."""
         return planning.schedule(self, problem, call)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StridedVariant(Variant):
-    """A family with one block for each tile, which finds its rows by pointers and strides."""
+    """A family of this kind has one block for each tile, which finds its rows by pointers and strides."""
 
-    strided: ClassVar[bool] = True
+    kv_loader = "pointers"
 
     warps: int
 
@@ -278,6 +328,6 @@ class StridedVariant(Variant):
 
 
 def describe(config: Mapping[str, object]) -> str:
-    """A config on one line, each knob as `--set` takes it."""
+    """Returns a config on one line, with each knob as `--set` takes it."""
     knobs = (f"{knob}={str(value).lower()}" for knob, value in config.items() if knob != "family")
     return " ".join((str(config["family"]), *knobs))

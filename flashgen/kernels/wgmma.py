@@ -1,4 +1,4 @@
-"""The `wgmma` family: Hopper's asynchronous tensor cores, fed by TMA from a producer warpgroup."""
+"""The `wgmma` family uses Hopper's asynchronous tensor cores. A producer warpgroup loads their tiles by TMA."""
 
 import functools
 from collections.abc import Mapping
@@ -11,25 +11,25 @@ from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.variant import Space, Tile, Variant
+from flashgen.kernels.variant import Space, SmemLayout, Variant
 from flashgen.launch import TensorMap
 from flashgen.problem import AttentionSpec, Problem
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
-BARRIER_BYTES = 512  # the barriers, and the notes of which tile each Q stage holds
+BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
 
 class RegisterSplit(NamedTuple):
-    """Registers a thread, when the block starts and after setmaxnreg."""
+    """These are a thread's registers, when the block starts and after setmaxnreg."""
 
     entry: int
     producer: int
     consumer: int
 
 
-# By the number of consumers. In each, the warpgroups' shares add up to no more than they had at entry: an increase
-# that the block's pool cannot supply waits for ever. The first is for two blocks on an SM; one alone needs no split.
-_SPLITS = {
+# The keys are numbers of consumers. The warpgroups' shares add up to no more than they had at entry, because an
+# increase that the block cannot supply waits for ever. The first is for two blocks on an SM; one alone needs no split.
+_REGISTER_SPLITS = {
     1: (RegisterSplit(128, 40, 216),),
     2: (RegisterSplit(168, 40, 232), RegisterSplit(168, 24, 240)),
     3: (RegisterSplit(128, 32, 160),),
@@ -37,8 +37,8 @@ _SPLITS = {
 
 
 def split_for_two(registers: int) -> RegisterSplit:
-    """The one that leaves the producer the most, if each of two consumers wants this many."""
-    roomy, tight = _SPLITS[2]
+    """Returns the split that leaves the producer the most registers, if each of two consumers needs this many."""
+    roomy, tight = _REGISTER_SPLITS[2]
     return roomy if registers <= roomy.consumer else tight
 
 
@@ -62,8 +62,10 @@ class Wgmma(Variant):
         "cluster": (1, 2),
         "polynomial_eighths": (0, 1, 2),
     }
-    usual: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True, "polynomial_eighths": 0}
-    strided: ClassVar[bool] = False
+    default_knobs: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True, "polynomial_eighths": 0}
+    kv_loader = "tma"
+    async_mma = True
+    has_stmatrix = True
 
     stages: int
     ping_pong: bool
@@ -74,7 +76,7 @@ class Wgmma(Variant):
     polynomial_eighths: int
 
     @classmethod
-    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+    def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if gpu.capability != 90:
             return f"wgmma is Hopper's alone, and {gpu.name} is {gpu.target}; use the mma family"
         if spec.dtype in ("tf32", "fp32"):
@@ -116,36 +118,36 @@ class Wgmma(Variant):
         return round_up(self.spec.value_dim, 32 // self.itemsize)
 
     @functools.cached_property
-    def tiles(self) -> dict[str, Tile]:
-        """Those of Q and O are one consumer's."""
-        tiles = {
-            "Q": Tile(64, self.depth * self.itemsize),
-            "K": Tile(self.block_n, self.depth * self.itemsize),
-            "V": Tile(self.block_n, self.warp_columns * self.itemsize),
-            "O": Tile(64, self.warp_columns * 2),
+    def layouts(self) -> dict[str, SmemLayout]:
+        """Returns the layout of each tile. Those of Q and O hold one consumer's rows."""
+        layouts = {
+            "Q": SmemLayout(64, self.depth * self.itemsize),
+            "K": SmemLayout(self.block_n, self.depth * self.itemsize),
+            "V": SmemLayout(self.block_n, self.warp_columns * self.itemsize),
+            "O": SmemLayout(64, self.warp_columns * self.out_itemsize),
         }
-        return {**tiles, "Transposed": Tile(self.warp_columns, self.block_n)} if self.fp8 else tiles
+        return {**layouts, "Vt": SmemLayout(self.warp_columns, self.block_n)} if self.transposes_v else layouts
 
     @functools.cached_property
     def q_stages(self) -> int:
         """With room for a second, the next tile's Q loads while this tile runs and its O is stored."""
-        fits = self._offsets_with(2)["rest"] + BARRIER_BYTES <= self.gpu.sm.shared_per_block
+        fits = self._offsets_with(2)["tile_info"] + BARRIER_BYTES <= self.gpu.sm.shared_per_block
         return 2 if self.persistent and fits else 1
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
-        """Where each ring starts in shared memory, and where the barriers do."""
+        """Returns where K, V and the tiles' descriptions start in shared memory. Q is first."""
         return self._offsets_with(self.q_stages)
 
     def _offsets_with(self, q_stages: int) -> dict[str, int]:
-        k = q_stages * self.consumers * max(self.tiles["Q"].nbytes, self.tiles["O"].nbytes)
-        v = round_up(k + self.stages * self.tiles["K"].nbytes, 1024)  # the swizzle's period
-        v_ring = self.stages * self.tiles["V"].nbytes
-        return {"k": k, "v": v, "loaded_v": v + v_ring, "rest": v + v_ring * (2 if self.fp8 else 1)}
+        k = q_stages * self.consumers * max(self.layouts["Q"].nbytes, self.layouts["O"].nbytes)
+        v = round_up(k + self.stages * self.layouts["K"].nbytes, 1024)  # the swizzle's period
+        v_bytes = self.stages * self.layouts["V"].nbytes * (2 if self.transposes_v else 1)
+        return {"k": k, "v": v, "tile_info": v + v_bytes}
 
     @property
     def shared_bytes(self) -> int:
-        return self.offsets["rest"] + BARRIER_BYTES
+        return self.offsets["tile_info"] + BARRIER_BYTES
 
     @property
     def tiles_in_flight(self) -> int:
@@ -153,14 +155,14 @@ class Wgmma(Variant):
 
     @property
     def registers(self) -> int:
-        """A consumer's. Without overlap, S and P are never both whole."""
+        """Returns the registers that a consumer's thread needs. Without overlap, S and P are never both whole."""
         weights = self.block_n * self.itemsize // 8 if self.overlap else 0
-        tiles = self.block_n // 2 + weights + self.warp_columns // 2 * (2 if self.fp8 else 1)
+        tiles = self.block_n // 2 + weights + self.warp_columns // 2 * (2 if self.dtypes.mma == "fp8" else 1)
         return tiles + (32 if self.consumers == 3 else 40) + self.feature_registers
 
     @property
     def blocks_per_sm(self) -> int:
-        fits = 2 * (self.shared_bytes + KIB) <= self.gpu.sm.shared_per_sm and self._fits(_SPLITS[1][0])
+        fits = 2 * (self.shared_bytes + KIB) <= self.gpu.sm.shared_per_sm and self._fits(_REGISTER_SPLITS[1][0])
         return 2 if self.consumers == 1 and fits else 1
 
     @property
@@ -168,24 +170,24 @@ class Wgmma(Variant):
         if self.consumers == 1 and self.blocks_per_sm == 1:
             return None
         if self.consumers != 2:
-            return _SPLITS[self.consumers][0]
-        busy_producer = self.fp8 or self.spec.varlen or self.spec.mask
+            return _REGISTER_SPLITS[self.consumers][0]
+        busy_producer = self.transposes_v or self.spec.varlen or self.spec.mask
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property
     def register_limit(self) -> int:
         return self.register_split.consumer if self.register_split else MAX_REGISTERS
 
-    def broken_limit(self) -> str | None:
+    def infeasible_reason(self) -> str | None:
         if self.late_wait and not self.overlap:
             return "late_wait places the overlap's wait, so it needs overlap"
         if self.ping_pong and self.consumers == 1:
             return "ping_pong needs two consumer warpgroups, and so a block_m of 128 or more"
         if self.cluster > 1 and self.uneven:
             return "a cluster shares its keys, so with a mask, a window or ragged lengths, cluster must be 1"
-        if (limit := super().broken_limit()) or not self.register_split or self._fits(self.register_split):
+        if (limit := super().infeasible_reason()) or not self.register_split or self._fits(self.register_split):
             return limit
-        return f"one product's registers must fit the {self.register_split.entry} that a thread starts with"
+        return f"one wgmma's registers must fit the {self.register_split.entry} that a thread starts with"
 
     def _fits(self, split: RegisterSplit) -> bool:
         """ptxas also holds each single wgmma to the count at entry."""
@@ -197,10 +199,10 @@ class Wgmma(Variant):
 
     @property
     def _departures(self) -> int:
-        """How many knobs differ from what FlashAttention's authors measured to be best. The model is too coarse to
-        overrule them by a few percent, so each counts against a default; a search on a GPU does not mind."""
+        """Returns how many knobs differ from what FlashAttention's authors measured to be best. The model is too
+        coarse to overrule them by a few percent, so each counts against a default, though not in a search."""
         tile = next(tile for depth, tile in _PUBLISHED_TILES.items() if self.depth <= depth)
-        if self.fp8 or self.warp_columns != self.depth:
+        if self.dtypes.mma == "fp8" or self.warp_columns != self.depth:
             tile = None  # those tiles are for 16-bit types and one head dim
         if self.uneven and tile == (128, 176):
             tile = (128, 128)
@@ -215,13 +217,13 @@ class Wgmma(Variant):
         return sum(differences) + self.polynomial_eighths
 
     def work(self) -> Work:
-        scores, loaded = self.block_m * self.block_n, self.tiles["K"].nbytes + self.tiles["V"].nbytes
+        scores, loaded = self.block_m * self.block_n, self.layouts["K"].nbytes + self.layouts["V"].nbytes
         polynomial = self.polynomial_eighths / 8
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
-            instructions=(4.5 + 10 * polynomial + self.feature_instructions) * scores / 32 + rescale + 5 * self.block_m,
-            shared_bytes=self.consumers * self.tiles["Q"].nbytes + (self.consumers + 1) * loaded,
+            instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32 + rescale + 5 * self.block_m,
+            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded,
             loaded_bytes=loaded // self.cluster,
             barriers=2,
             lookahead=self.stages - 1,
@@ -241,15 +243,15 @@ class Wgmma(Variant):
         return minimum(tiles, maximum(most, self.cluster) // self.cluster) * self.cluster
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """A packed O is written without TMA."""
+        """Returns the maps of Q, K and V, and of O if TMA stores it."""
         queries, keys = tma.extents(problem, call)
-        q, k, v, o = (self.tiles[name] for name in "QKVO")
+        q, k, v, o = (self.layouts[name] for name in "QKVO")
         k, v = (tile._replace(rows=tile.rows // self.cluster) for tile in (k, v))
         maps = (
             tma.tensor_map(q, self.itemsize, (self.width, *queries), call.strides["q"]),
             tma.tensor_map(k, self.itemsize, (self.width, *keys), call.strides["k"]),
             tma.tensor_map(v, self.itemsize, (self.value_width, *keys), call.strides["v"]),
         )
-        return (
-            maps if problem.varlen else (*maps, tma.tensor_map(o, 2, (self.value_width, *queries), call.strides["out"]))
-        )
+        if not self.stores_by_tma:
+            return maps
+        return *maps, tma.tensor_map(o, self.out_itemsize, (self.value_width, *queries), call.strides["out"])

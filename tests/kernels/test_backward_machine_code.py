@@ -82,7 +82,7 @@ def test_every_tile_on_hopper_starts_where_its_swizzle_does():
             stages = [("Q", "O")] * variant.stages
             exchange = "S" * (2 * variant.slice_count)
             start = 0
-            for tile in map(variant.tiles.get, itertools.chain("KV", *stages, exchange)):
+            for tile in map(variant.layouts.get, itertools.chain("KV", *stages, exchange)):
                 assert start % (8 * tile.panel) == 0, (head_dim, value_dim, str(variant))
                 start += tile.nbytes
             assert start == variant.offsets["dq"]

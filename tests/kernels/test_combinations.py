@@ -49,7 +49,7 @@ def draw_variant(chance, target, spec):
     while True:
         knobs = {knob: chance.choice(values) for knob, values in family.space_for(spec).items()}
         variant = family(gpu=GPUS[target.gpu], spec=spec, **knobs)
-        if variant.broken_limit() is None and variant.block_n <= MAX_BLOCK_N and variant.scores_per_thread <= 48:
+        if variant.infeasible_reason() is None and variant.block_n <= MAX_BLOCK_N and variant.scores_per_thread <= 48:
             return variant
 
 
@@ -58,7 +58,7 @@ def draw_scene(chance, variant, fields):
         return chance.choice([chance.randint(1, most) * tile + chance.randint(-1, 1), chance.randint(1, most * tile)])
 
     batch, spec = chance.randint(1, 3 if variant.spec.ragged else 2), variant.spec
-    rows = chance.randint(1, 12) if spec.kvcache else length(variant.block_m // variant.pack, 1 + variant.strided)
+    rows = chance.randint(1, 12) if spec.kvcache else length(variant.block_m // variant.pack, 1 + (variant.kv_loader == "pointers"))
     keys = length(variant.block_n, 4)
     lengths = [(rows, keys)] * batch
     if spec.ragged:
@@ -99,7 +99,7 @@ def test_any_config_serves_any_combination_of_features(target, seed):
 def test_the_draws_leave_out_no_feature(family):
     specs = [draw(target, seed)[0].spec for target, seed in DRAWS if target.family == family]
     switches = ["causal", "window", "softcap", "alibi", "sinks", "varlen"]
-    for switch in switches + ["kvcache", "page_size"] * FAMILIES[family].strided:
+    for switch in switches + ["kvcache", "page_size"] * FAMILIES[family].split_kv:
         assert {bool(getattr(spec, switch)) for spec in specs} == {False, True}, switch
     assert {spec.mask for spec in specs} == {None, "bool", "bias"}
     assert any(spec.dtype == "fp8" for spec in specs)

@@ -18,7 +18,7 @@ ANY_STRIDES = [Strides(64, 64, 64)] * 4
 
 def huge_strides(target):
     """A tensor map has no negative strides, so such a view is copied before the kernel sees it."""
-    return [2**30, -(2**32) - 64 if FAMILIES[target.family].strided else 2**32 + 64]
+    return [2**30, -(2**32) - 64 if FAMILIES[target.family].kv_loader == "pointers" else 2**32 + 64]
 
 
 @pytest.mark.parametrize(("target", "stride"), [(t, stride) for t in TARGETS for stride in huge_strides(t)], ids=str)

@@ -1,7 +1,7 @@
-"""The `simt` family's backward kernels: true fp32, for every precision on every GPU.
+"""The `simt` family's backward kernels compute in true fp32, for every precision on every GPU.
 
-One keeps `block_n` queries for dQ, and then its mirror image keeps `block_n` keys for dK and dV. Both work out S and
-dP. In return no two blocks add to the same number, so the source is short and the result always repeats.
+One keeps `block_n` queries for dQ, and then its mirror image keeps `block_n` keys for dK and dV. Both compute S and
+dP. In return no two blocks add to the same number, so the source is short and the result is deterministic.
 """
 
 import functools
@@ -15,14 +15,14 @@ from flashgen.kernels.backward.variant import BackwardVariant
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.params import Params
-from flashgen.kernels.simt import SimtLayout
+from flashgen.kernels.simt import SimtVariant
 from flashgen.kernels.variant import Space
 from flashgen.launch import Schedule
 from flashgen.problem import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimtBackward(BackwardVariant, SimtLayout):
+class SimtBackward(BackwardVariant, SimtVariant):
     space: ClassVar[Space] = {"block_m": (8, 16, 32, 64), "block_n": (8, 16, 32, 64), "warps": (2, 4, 8)}
 
     @property
@@ -30,38 +30,38 @@ class SimtBackward(BackwardVariant, SimtLayout):
         return self.pitch_of(self.spec.value_dim)
 
     @property
-    def weight_pitch(self) -> int:
+    def p_pitch(self) -> int:
         return self.block_m | 8
 
     @property
     def shared_bytes(self) -> int:
         rows = (self.block_m + self.block_n) * (self.pitch + self.value_pitch)
-        return 4 * (rows + 2 * self.block_n * self.weight_pitch)
+        return 4 * (rows + 2 * self.block_n * self.p_pitch)
 
     @property
-    def _share(self) -> tuple[int, int, int]:
-        """A thread's kept rows, the rows that it meets in a step, and its columns of dK and dV together."""
+    def _per_thread(self) -> tuple[int, int, int]:
+        """Returns a thread's outer rows, its inner rows in a step, and its columns of dK and dV together."""
         columns = sum(ceil_div(dim, self.lanes) for dim in (self.spec.head_dim, self.spec.value_dim))
         return self.block_n * self.lanes // self.threads, self.block_m // self.lanes, columns
 
     @property
     def registers(self) -> int:
-        kept, met, columns = self._share
-        return kept * (columns + 2 * met + 12) + 8 * met + 56 + self.feature_registers
+        outer, inner, columns = self._per_thread
+        return outer * (columns + 2 * inner + 12) + 8 * inner + 56 + self.feature_registers
 
-    def broken_limit(self) -> str | None:
-        if self._share[0] < 1:
+    def infeasible_reason(self) -> str | None:
+        if self._per_thread[0] < 1:
             return f"{self.warps} warps need a block_n of at least {self.threads // self.lanes}"
-        return super().broken_limit()
+        return super().infeasible_reason()
 
     def work(self) -> Work:
-        """A step of each kernel."""
-        kept, met, columns = self._share
+        """Returns the work of one step of each kernel, added together."""
+        outer, inner, columns = self._per_thread
         dims, sums = self.spec.head_dim + self.spec.value_dim, columns + ceil_div(self.spec.head_dim, self.lanes)
-        products = kept * (2 * met * dims + sums * self.block_m)
-        reads = (kept + met) * dims / 2 + (1.5 * kept + sums) * self.block_m
+        products = outer * (2 * inner * dims + sums * self.block_m)
+        reads = (outer + inner) * dims / 2 + (1.5 * outer + sums) * self.block_m
         copies = 2 * self.block_m * (self.pitch + self.value_pitch) / self.threads
-        weights = 2 * (30 + self.feature_instructions) * kept * met
+        weights = 2 * (30 + self.score_mod.instructions) * outer * inner
         return Work(
             product_clocks=products * self.threads / self.gpu.sm.fma_lanes,
             instructions=self.warps * (products + reads + 12 * copies + weights),

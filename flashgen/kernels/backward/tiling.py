@@ -1,7 +1,7 @@
-"""How the two tensor-core families cut a backward step among their teams: warps for `mma`, warpgroups for `wgmma`.
+"""The tensor-core families cut a backward step among their warps (`mma`) or warpgroups (`wgmma`) in the same way.
 
-Teams share a tile's keys. With several `slices`, those that have the same keys share the queries for S and dP, and the
-columns for dK and dV. The step's dQ is cut into pieces, which the teams deal out among themselves.
+The warps divide a tile's keys. With several `slices`, those that have the same keys divide the queries for S and dP,
+and the columns for dK and dV. The step's dQ is cut into subtiles, which the warps take in turn.
 """
 
 import functools
@@ -16,15 +16,15 @@ from flashgen.kernels.backward.params import tensor_core_params
 from flashgen.kernels.backward.variant import BackwardVariant
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
-from flashgen.kernels.variant import Space, Tile
+from flashgen.kernels.variant import Space, SmemLayout
 from flashgen.launch import Schedule
 from flashgen.problem import AttentionSpec, Problem
 
 SPLITS = (32, 16, 8, 4, 3, 2, 1)  # a tie goes to the first, which leaves the bucket's other sizes the most choice
 
 
-class Piece(NamedTuple):
-    """A part of a step's dQ. The last in a row of them moves left to end with the row, so it may repeat columns."""
+class DqSubtile(NamedTuple):
+    """This is a part of a step's dQ. The last in a row moves left to end with the row, so it may repeat columns."""
 
     queries: int
     columns: int
@@ -37,10 +37,9 @@ class Piece(NamedTuple):
 class TensorCoreBackward(BackwardVariant):
     """Its `splits` are the most blocks that share the steps of one tile of keys."""
 
+    loops_over_keys = False
     row_threads: ClassVar[int] = 256  # in a block of the small kernels around the main one
-    polynomial_eighths: ClassVar[int] = 0
-    ping_pong: ClassVar[bool] = False
-    job_bytes: ClassVar[int] = 96  # room for the templates' Job
+    work_info_bytes: ClassVar[int] = 96  # room for the templates' WorkInfo
 
     stages: int
 
@@ -51,7 +50,16 @@ class TensorCoreBackward(BackwardVariant):
     @property
     @abstractmethod
     def adders(self) -> int:
-        """How many parts of a block add to a tile of dQ, each taking turns of its own."""
+        """Returns how many parts of a block add to a tile of dQ, each with a semaphore of its own."""
+
+    @property
+    def warps_add_dq(self) -> bool:
+        """Returns whether each warp adds its part of dQ straight from its registers."""
+        return True
+
+    @property
+    def transposes_dq(self) -> bool:
+        return False
 
     @property
     @abstractmethod
@@ -59,7 +67,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     @abstractmethod
-    def piece(self) -> Piece: ...
+    def dq_subtile(self) -> DqSubtile: ...
 
     @property
     def alignment(self) -> int:
@@ -71,7 +79,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     def depth(self) -> int:
-        """The head dim, in whole matrix instructions for each slice."""
+        """Returns the head dim, in whole matrix instructions for each slice."""
         return round_up(self.spec.head_dim, 16 * self.slice_count)
 
     @property
@@ -80,65 +88,64 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     def queries(self) -> int:
-        """A team's, in S and dP. Where there are too few to go round, teams repeat each other's work."""
+        """Returns a warp's queries in S and dP. Where there are too few for all, warps repeat each other's work."""
         return max(self.block_m // self.slice_count, 16)
 
     @property
-    def pieces(self) -> int:
-        return self.piece.total(self.block_m, self.depth)
+    def dq_subtiles(self) -> int:
+        return self.dq_subtile.total(self.block_m, self.depth)
 
     @property
     def stats_bytes(self) -> int:
-        """Of the templates' RowStats."""
+        """Returns the size of the templates' RowStats."""
         return 4 * self.block_m * (3 if self.spec.mask == "bias" else 2) + (0 if self.logits else 16)
 
     @property
     def dq_floats(self) -> int:
-        """The fp32 sums of one tile of dQ."""
-        return self.pieces * self.piece.queries * self.piece.columns
+        """Returns the number of fp32 sums in one tile of dQ."""
+        return self.dq_subtiles * self.dq_subtile.queries * self.dq_subtile.columns
 
     @functools.cached_property
-    def tiles(self) -> dict[str, Tile]:
-        """`S` is the shape of P and dS, whose rows are keys."""
-        row, value_row, slices, piece = 2 * self.depth, 2 * self.value_depth, self.slice_count, self.piece
+    def layouts(self) -> dict[str, SmemLayout]:
+        """Returns the layout of each tile. `O` is that of dO, and `S` is that of P and dS, whose rows are keys."""
+        row, value_row, slices, subtile = 2 * self.depth, 2 * self.value_depth, self.slice_count, self.dq_subtile
         return {
-            "Q": Tile(self.block_m, row, row // slices),
-            "O": Tile(self.block_m, value_row, value_row // slices),
-            "K": Tile(self.block_n, row, math.gcd(row // slices, 2 * piece.columns)),
-            "V": Tile(self.block_n, value_row, value_row // slices),
-            "S": Tile(self.block_n, 2 * self.block_m, 2 * math.gcd(self.queries, piece.queries)),
+            "Q": SmemLayout(self.block_m, row, row // slices),
+            "O": SmemLayout(self.block_m, value_row, value_row // slices),
+            "K": SmemLayout(self.block_n, row, math.gcd(row // slices, 2 * subtile.columns)),
+            "V": SmemLayout(self.block_n, value_row, value_row // slices),
+            "S": SmemLayout(self.block_n, 2 * self.block_m, 2 * math.gcd(self.queries, subtile.queries)),
         }
 
     @property
     def key_bytes(self) -> int:
-        return self.tiles["K"].nbytes + self.tiles["V"].nbytes
+        return self.layouts["K"].nbytes + self.layouts["V"].nbytes
 
     @property
     def query_bytes(self) -> int:
-        """Of one stage's Q and dO."""
-        return self.tiles["Q"].nbytes + self.tiles["O"].nbytes
+        """Returns the size of one stage's Q and dO."""
+        return self.layouts["Q"].nbytes + self.layouts["O"].nbytes
 
     @property
-    def exchange_bytes(self) -> int:
-        """dS passes through shared memory for dQ. With slices, P does too."""
-        return self.tiles["S"].nbytes * (1 if self.slice_count == 1 else 2)
+    def ds_bytes(self) -> int:
+        """Returns the shared memory that dS passes through for dQ. With slices, P passes through it too."""
+        return self.layouts["S"].nbytes * (1 if self.slice_count == 1 else 2)
 
     def _tile_registers(self, threads: int) -> tuple[int, int]:
-        """Of each of so many threads: for dK and dV, and for S and dP."""
-        return self.block_n * (
-            self.depth + self.value_depth
-        ) // threads, 2 * self.queries * self.slice_count * self.block_n // threads
+        """Returns the registers that each of so many threads needs for dK and dV, and for S and dP."""
+        scores = self.queries * self.slice_count * self.block_n
+        return self.block_n * (self.depth + self.value_depth) // threads, 2 * scores // threads
 
     @property
     def multiply_adds(self) -> int:
-        """In a step's five products."""
+        """Returns the multiply-adds in a step's five GEMMs."""
         rows = self.queries * self.slice_count + self.block_m
         return self.block_n * (rows * (self.depth + self.value_depth) + self.dq_floats)
 
-    def broken_limit(self) -> str | None:
+    def infeasible_reason(self) -> str | None:
         if self.queries % 16:
             return f"each of {self.slice_count} slices takes a multiple of 16 queries, and block_m is {self.block_m}"
-        return super().broken_limit()
+        return super().infeasible_reason()
 
     @functools.cached_property
     def params(self) -> Params:

@@ -1,4 +1,4 @@
-"""The `wgmma` family's backward kernel: a producer warpgroup and two consumers."""
+"""The `wgmma` family's backward kernel has a producer warpgroup and two consumers."""
 
 import functools
 import itertools
@@ -8,16 +8,17 @@ from typing import ClassVar
 from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels import tma
-from flashgen.kernels.backward.tiling import Piece, TensorCoreBackward
+from flashgen.kernels.backward.tiling import DqSubtile, TensorCoreBackward
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.variant import Space
-from flashgen.kernels.wgmma import POWER_LIMIT, Wgmma, split_for_two
+from flashgen.kernels.wgmma import POWER_LIMIT, RegisterSplit, Wgmma, split_for_two
 from flashgen.launch import TensorMap
 from flashgen.problem import AttentionSpec, Problem
+from flashgen.spec.score_mods import score_mod_for
 
 CONSUMERS = 2
-BARRIER_BYTES = 96  # the barriers, and the block's ticket
+BARRIER_BYTES = 96  # the barriers, and the index of the block's tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,22 +31,24 @@ class WgmmaBackward(TensorCoreBackward):
         "overlap": (True, False),
         "bulk_add": (True, False),
     }
-    strided: ClassVar[bool] = False
+    kv_loader = "tma"
+    async_mma = True
+    has_stmatrix = True
     warp_m: ClassVar[int] = 16
 
-    overlap: bool  # whether the exponentials are held under the product that makes dP
+    overlap: bool  # whether the exponentials are held under the GEMM that makes dP
     bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the consumers from their registers
 
     @classmethod
-    def refusal(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+    def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if gpu.capability == 90 and spec.dtype == "tf32":
             return "its backward pass has fp16 and bf16; use the simt family"
-        return Wgmma.refusal(spec, gpu)
+        return Wgmma.unsupported_reason(spec, gpu)
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
-        return {**space, "overlap": (False,)} if spec.softcap or spec.alibi or spec.mask == "bias" else space
+        return {**space, "overlap": (False,)} if score_mod_for(spec) else space
 
     @property
     def threads(self) -> int:
@@ -56,20 +59,24 @@ class WgmmaBackward(TensorCoreBackward):
         return 64 * CONSUMERS // self.block_n
 
     @property
-    def flipped(self) -> bool:
+    def transposes_dq(self) -> bool:
         """A wgmma has 64 rows. Where the queries do not come in 64s, dQ's columns do, and it is made transposed."""
         return self.block_m % 64 != 0
 
     @property
-    def piece(self) -> Piece:
-        """One for each consumer."""
-        if self.flipped:
-            return Piece(self.block_m, 64)
-        return Piece(64, round_up(self.depth * self.block_m // (64 * CONSUMERS), 16))
+    def dq_subtile(self) -> DqSubtile:
+        """Returns the subtile of dQ that each consumer computes."""
+        if self.transposes_dq:
+            return DqSubtile(self.block_m, 64)
+        return DqSubtile(64, round_up(self.depth * self.block_m // (64 * CONSUMERS), 16))
 
     @property
-    def pieces(self) -> int:
+    def dq_subtiles(self) -> int:
         return CONSUMERS
+
+    @property
+    def warps_add_dq(self) -> bool:
+        return not self.bulk_add
 
     @property
     def adders(self) -> int:
@@ -81,23 +88,24 @@ class WgmmaBackward(TensorCoreBackward):
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
-        """Where each part of shared memory starts. K and V are first."""
-        sizes = {
-            "queries": self.key_bytes,
-            "exchange": self.stages * self.query_bytes,
-            "dq": 2 * self.exchange_bytes,
+        """Returns where each part of shared memory starts. K and V are first."""
+        after = {  # Each part comes after one of this size.
+            "q": self.key_bytes,
+            "ds": self.stages * self.query_bytes,
+            "dq": 2 * self.ds_bytes,
             "stats": 4 * self.dq_floats * self.bulk_add,
             "barriers": self.stages * self.stats_bytes,
+            "work_info": BARRIER_BYTES,
         }
-        return dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+        return dict(zip(after, itertools.accumulate(after.values()), strict=True))
 
     @property
     def shared_bytes(self) -> int:
-        return self.offsets["barriers"] + BARRIER_BYTES + self.job_bytes
+        return self.offsets["work_info"] + self.work_info_bytes
 
     @property
     def registers(self) -> int:
-        """A consumer's. dQ is made while dS waits, rounded, for dK."""
+        """Returns the registers that a consumer's thread needs. dQ is made while dS waits, rounded, for dK."""
         kept, scores = self._tile_registers(128 * CONSUMERS)
         later = self.dq_floats // (128 * CONSUMERS) + (scores // 2 if self.slice_count == 1 else 0)
         return kept + max(scores, later) + 32 + 8 * self.overlap + self.feature_registers // 4
@@ -107,33 +115,33 @@ class WgmmaBackward(TensorCoreBackward):
         return 1
 
     @property
-    def register_split(self) -> tuple[int, int, int]:
+    def register_split(self) -> RegisterSplit:
         return split_for_two(self.registers + 16)
 
     @property
     def register_limit(self) -> int:
-        return self.register_split[2]
+        return self.register_split.consumer
 
-    def broken_limit(self) -> str | None:
-        if self.flipped and not 64 < self.depth <= 128:
+    def infeasible_reason(self) -> str | None:
+        if self.transposes_dq and not 64 < self.depth <= 128:
             return "a block_m that 64 does not divide needs a head dim from 65 to 128"
-        q, dout = self.tiles["Q"], self.tiles["O"]
+        q, dout = self.layouts["Q"], self.layouts["O"]
         if q.nbytes % (8 * dout.panel) or self.query_bytes % (8 * max(q.panel, dout.panel)):
             return f"with these head dims, {self.block_m} rows of Q or dO would end inside the next tile's swizzle"
-        return super().broken_limit()
+        return super().infeasible_reason()
 
     def _footprint(self, registers: int | None = None) -> Footprint:
-        return Footprint(self.block_m, self.block_n, self.threads // 32, self.register_split[0], self.shared_bytes)
+        return Footprint(self.block_m, self.block_n, self.threads // 32, self.register_split.entry, self.shared_bytes)
 
     def work(self) -> Work:
-        dims, slices, piece = self.depth + self.value_depth, self.slice_count, self.piece
+        dims, slices, subtile = self.depth + self.value_depth, self.slice_count, self.dq_subtile
         for_scores = (64 + self.queries) * dims
         for_keys = self.block_m * (dims // slices + (128 if slices > 1 else 0))
-        read = 2 * CONSUMERS * (for_scores + for_keys + self.block_n * (piece.queries + piece.columns))
+        read = 2 * CONSUMERS * (for_scores + for_keys + self.block_n * (subtile.queries + subtile.columns))
         return Work(
             product_clocks=2 * self.multiply_adds / self.gpu.sm.peak_flops,
-            instructions=(6 + self.feature_instructions) * self.block_m * self.block_n / 32 + 8 * 150,
-            shared_bytes=read + self.query_bytes + self.exchange_bytes + 8 * self.dq_floats,
+            instructions=(6 + self.score_mod.instructions) * self.block_m * self.block_n / 32 + 8 * 150,
+            shared_bytes=read + self.query_bytes + self.ds_bytes + 8 * self.dq_floats,
             loaded_bytes=self.query_bytes + 8 * self.dq_floats,
             barriers=2,
             lookahead=self.stages - 1,
@@ -147,11 +155,11 @@ class WgmmaBackward(TensorCoreBackward):
         return tma.can_map(strides, rows, heads, batch)
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """For Q, K, V and dO."""
+        """Returns the maps of Q, K, V and dO."""
         queries, keys = tma.extents(problem, call)
         return (
-            tma.tensor_map(self.tiles["Q"], 2, (self.width, *queries), call.strides["q"]),
-            tma.tensor_map(self.tiles["K"], 2, (self.width, *keys), call.strides["k"]),
-            tma.tensor_map(self.tiles["V"], 2, (self.value_width, *keys), call.strides["v"]),
-            tma.tensor_map(self.tiles["O"], 2, (self.value_width, *queries), call.strides["dout"]),
+            tma.tensor_map(self.layouts["Q"], 2, (self.width, *queries), call.strides["q"]),
+            tma.tensor_map(self.layouts["K"], 2, (self.width, *keys), call.strides["k"]),
+            tma.tensor_map(self.layouts["V"], 2, (self.value_width, *keys), call.strides["v"]),
+            tma.tensor_map(self.layouts["O"], 2, (self.value_width, *queries), call.strides["dout"]),
         )

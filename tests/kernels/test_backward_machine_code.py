@@ -103,7 +103,7 @@ def test_every_barrier_says_why_it_is_there(family):
 
 @pytest.mark.parametrize("family", PINS)
 def test_a_feature_that_is_off_leaves_no_trace(family):
-    traces = {**TRACES, "window": r"window|\bp\.left|p\.right|key_begin|clear_end", "kvcache": r"partial_|appended"}
+    traces = {**TRACES, "window": r"window|\bp\.left|p\.right|key_begin|unmasked_end", "kvcache": r"partial_|appended"}
     for feature, features in FEATURES.items():
         found = {name for name, trace in traces.items() if re.search(trace, source(family, **features))}
         assert found == {name for name in traces if re.search(name, feature)}, feature

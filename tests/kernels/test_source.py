@@ -1,17 +1,20 @@
 """The rendered source as something to read."""
 
+import itertools
 import re
 
 import pytest
 
+from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
+from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
 from tests.kernels.features import FEATURES, QUICK_TARGETS, problem_with, serves, small_variant
 from tests.kernels.targets import every_target, large
 
 # What each feature puts in a source, its comments included.
 TRACES = {
-    "window": r"window|p\.left|p\.right|key_begin|clear_begin",
+    "window": r"window|p\.left|p\.right|key_begin|unmasked_begin",
     "softcap": r"softcap|tanh",
     "alibi": r"(?i)alibi|slope",
     "sinks": r"sink",
@@ -30,6 +33,36 @@ def sources(target):
         feasible = variants(large(dtype, causal=True), GPUS[target.gpu], {"family": target.family})
         examples = {setting: variant for variant in feasible for setting in variant.config.items()}
         yield from (variant.source for variant in examples.values())
+
+
+def long_lines(variant):
+    return [line for line in variant.source.splitlines() if len(line) > 120]
+
+
+def feature_sets():
+    """Each feature alone, each with every score feature, and the widest and narrowest head dims."""
+    scores = {"window": (40, 9), "softcap": 1.5, "alibi": True, "sinks": True, "causal": True}
+    for fields in ({}, {"head_dim": 256}, {"head_dim": 576, "value_dim": 512}, {"head_dim": 16}, *FEATURES.values()):
+        yield from (fields, {**fields, **scores})
+    yield from ({"dtype": "fp8", **FEATURES[name], **scores} for name in ("bias", "paged_kvcache", "paged_varlen"))
+    yield from ({"dtype": dtype, "mask": "bias", "causal": True} for dtype in ("bf16", "tf32"))
+
+
+@pytest.mark.parametrize(("gpu", "backward"), list(itertools.product(("h100", "t4"), (False, True))))
+def test_no_line_is_wider_than_120_columns(gpu, backward):
+    """Each class is rendered with the first and with the last value of every knob, whether or not that is feasible."""
+    table, rendered = BACKWARD_FAMILIES if backward else FAMILIES, 0
+    for fields in feature_sets():
+        try:
+            spec = large(**fields, backward=backward).spec
+        except ArgumentError:  # This class has no backward pass.
+            continue
+        for family, end in itertools.product(table.values(), (0, -1)):
+            if family.unsupported_reason(spec, GPUS[gpu]) is None:
+                knobs = {knob: values[end] for knob, values in family.space_for(spec).items()}
+                assert long_lines(family(gpu=GPUS[gpu], spec=spec, **knobs)) == []
+                rendered += 1
+    assert rendered > 60
 
 
 @every_target

@@ -8,7 +8,7 @@ from typing import ClassVar
 from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels.estimator import Work
-from flashgen.kernels.variant import Space, StridedVariant, SmemLayout
+from flashgen.kernels.variant import SmemLayout, Space, StridedVariant
 from flashgen.problem import AttentionSpec
 
 MAX_WARP_COLUMNS = 256  # 16 rows of that many take half of a thread's registers
@@ -120,7 +120,12 @@ class Mma(StridedVariant):
         copies += self.block_n * 8 // self.threads if self.gathers_kv else 0
         per_row = self.warp_m // (2 if self.lazy_rescale else 1) + max(self.warp_m - 32, 0)
         return (
-            accumulators + queries + copies + per_row + (40 + self.warp_m if self.dtypes.mma == "fp8" else 40) + self.feature_registers
+            accumulators
+            + queries
+            + copies
+            + per_row
+            + (40 + self.warp_m if self.dtypes.mma == "fp8" else 40)
+            + self.feature_registers
         )
 
     def infeasible_reason(self) -> str | None:

@@ -156,7 +156,9 @@ def _why_infeasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: 
     """Explains what is wrong with the pins, by way of the smallest variant that would be feasible without them."""
     pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, spec, gpu))  # type: ignore[arg-type]
     # A rule between two knobs can often be met by moving the other, so a limit of the GPU is the better reason.
-    smallest = min(pinned, key=lambda v: (v.infeasible_reason() != Variant.infeasible_reason(v), v.shared_bytes, v.registers))
+    smallest = min(
+        pinned, key=lambda v: (v.infeasible_reason() != Variant.infeasible_reason(v), v.shared_bytes, v.registers)
+    )
     asked = ", ".join(f"{knob}={str(value).lower()}" for knob, value in pins.items())
     return (
         f"no {family.family} kernel for {spec.dtype} at head dim {spec.head_dim} has {asked}: "

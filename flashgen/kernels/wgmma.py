@@ -11,7 +11,7 @@ from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.variant import Space, SmemLayout, Variant
+from flashgen.kernels.variant import SmemLayout, Space, Variant
 from flashgen.launch import TensorMap
 from flashgen.problem import AttentionSpec, Problem
 
@@ -222,7 +222,9 @@ class Wgmma(Variant):
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
-            instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32 + rescale + 5 * self.block_m,
+            instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32
+            + rescale
+            + 5 * self.block_m,
             shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded,
             loaded_bytes=loaded // self.cluster,
             barriers=2,

@@ -18,7 +18,7 @@ TENSOR_CORES = ("wgmma", "mma")
 LAST_TILE = "(end - 1) / BLOCK_M"
 FIRST_QUERY = "max(0, key - p.diagonal"
 NO_KEY = "return key >= p.seqlen_k ?"
-CLEAR_BEGIN = "keys.key + BLOCK_N - 1) + BLOCK_M - 1)"
+UNMASKED_BEGIN = "keys.key + BLOCK_N - 1) + BLOCK_M - 1)"
 DELTA = "stats.delta[r] = delta;"
 
 
@@ -35,13 +35,13 @@ def row_sum_times(factor):
 
 
 def scale_on_dq(scale):
-    simt = "p.scale * sum[", f"(KEYS ? p.scale : {scale}) * sum["
+    simt = "p.scale * dqk[", f"(KEYS ? p.scale : {scale}) * dqk["
     return on_tensor_cores("x, p.scale);", f"x, {scale});", simt)
 
 
-def no_tail(passing):
-    """In the simt kernel that meets such rows."""
-    return "start < end;", f"start < end && ({passing} == KEYS || start == begin || start + PASSING <= end);"
+def no_tail(inner_keys):
+    """In the simt kernel whose inner rows are keys, or are not."""
+    return "start < end;", f"start < end && ({inner_keys} == KEYS || start == begin || start + INNER <= end);"
 
 
 # The class, and for each family the text to replace and what takes its place.
@@ -51,7 +51,7 @@ CHIEF_FAULTS = {
     "no scale on dK": (
         "causal",
         on_tensor_cores(
-            "p.dk_stride, 0, p.scale", "p.dk_stride, 0, 1.f", ("p.scale * sum[", "(KEYS ? 1.f : p.scale) * sum[")
+            "p.dk_stride, 0, p.scale", "p.dk_stride, 0, 1.f", ("p.scale * dqk[", "(KEYS ? 1.f : p.scale) * dqk[")
         ),
     ),
     "a lost head of a group": (
@@ -92,19 +92,19 @@ OTHER_FAULTS = {
         "scores",
         on_tensor_cores(LAST_TILE, "(end - 1 - (end < p.seqlen_q)) / BLOCK_M - (end == 1)"),
     ),
-    "no mask for one score on the right": ("scores", on_tensor_cores(CLEAR_BEGIN, CLEAR_BEGIN[:-2] + "2)")),
+    "no mask for one score on the right": ("scores", on_tensor_cores(UNMASKED_BEGIN, UNMASKED_BEGIN[:-2] + "2)")),
     "no mask for one score on the left": (
         "scores",
         on_tensor_cores("query_end(p, keys, keys.key) /", "(query_end(p, keys, keys.key) + 1) /"),
     ),
     "a window one key short": ("scores", everywhere("+ p.left + 1", "+ p.left")),
-    "no derivative of the cap": ("scores", everywhere("fmaf(-t, t, 1.f)", "1.f")),
+    "no derivative of the cap": ("scores", everywhere("\n  derivative = ", "\n  derivative = true ? 1.f : ")),
     "the first head's slope": ("scores", everywhere("* p.alibi_slopes_stride.head", "* 0")),
     "the wrong sign of dsinks": ("scores", on_tensor_cores("dsink -= ", "dsink += ", (": -sink *", ": sink *"))),
-    "the first batch's dsinks": ("scores", everywhere("pair += p.heads", "pair += 1 << 30")),
+    "the first batch's dsinks": ("scores", everywhere("batch_head += p.heads", "batch_head += 1 << 30")),
     "a row of the lowest bias not renormalised": (
         "bias",
-        on_tensor_cores("stats.share[r] = share", "stats.share[r] = 1", ("p.share[at] = share", "p.share[at] = 1")),
+        on_tensor_cores("stats.renorm[r] = renorm", "stats.renorm[r] = 1", ("p.share[at] = renorm", "p.share[at] = 1")),
     ),
     "padding read from K and V": (
         "bias",

@@ -80,7 +80,7 @@ def test_every_copy_holds_the_forward_results_and_no_old_gradient():
 
 def test_a_wrong_forward_pass_is_not_taken_for_the_truth(monkeypatch):
     def miscompiled(source, target):
-        return compile_source(source.replace("logf(l[i])", "log2f(l[i])"), target)
+        return compile_source(source.replace("logf(row_sum[i])", "log2f(row_sum[i])"), target)
 
     monkeypatch.setattr(workloads, "_compiled", miscompiled)
     variant = kernel("simt", "causal")

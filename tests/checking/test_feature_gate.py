@@ -28,7 +28,7 @@ CLASSES = {
 SINK = "__ldg(p.sinks + tile.head)"
 BIAS = "__ldg((const float*)p.mask + index)"
 UNFLUSHED = "for (int r = 0; r < ROWS; ++r) for (int i = 0; i < 4; ++i) {"
-UNFLUSHED += " part(r, i) = o(r, 4 * d + i) * base.shrink[r]; o(r, 4 * d + i) = 0; }"
+UNFLUSHED += " part(r, i) = o(r, 4 * d + i) * correction.row_scale[r]; o(r, 4 * d + i) = 0; }"
 
 # The class, the text to replace, and what takes its place.
 FAULTS = {
@@ -54,13 +54,13 @@ FAULTS = {
     "the first head's mask": ("bias", "tile.head * s.head + min(", "min("),
     "the first batch's padding": ("bias", "* p.summary_stride.batch", "* 0"),
     "a 16-bit bias read in whole words": ("bias", "(const elem*)p.mask + index", "(const elem*)p.mask + (index & ~1)"),
-    "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"widen(__float_as_uint({BIAS}) + 0x8000 >> 16)"),
-    "a low finite bias that hides": ("bias", "value == -infinity() ? value", "value < -1e38f ? -infinity()"),
+    "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"upcast(__float_as_uint({BIAS}) + 0x8000 >> 16)"),
+    "a low finite bias that hides": ("bias", "bias == -infinity() ? bias", "bias < -1e38f ? -infinity()"),
     "padding read from V": ("bias", "(p.summary && mask_value", "(false && mask_value"),
     "the next page": ("varlen", "+ key / PAGE", "+ (key + 1) / PAGE"),
     "the first sequence's pages": ("varlen", "tile.batch * p.table_stride", "0"),
     "pages read left of the window": ("varlen", "key >= key_begin(p, tile, 0)", "true"),
-    "splits that overlap": ("kvcache", "first + share - 1", "first + share"),
+    "splits that overlap": ("kvcache", "first + per_split - 1", "first + per_split"),
     "splits that leave the last tile": ("kvcache", "first + p.splits) / p.splits", "first + 1) / p.splits"),
     "an idle slot that takes the new rows": ("kvcache", "used < 0 ? 0", "used < -1 ? 0"),
     "a slot's unused rows read": ("kvcache", "key >= tile.seqlen_k", "key >= p.capacity"),

@@ -27,21 +27,21 @@ CAUSAL_KERNELS = {
     "simt": Target("a100", "simt").variant("fp16", 16, True, **_SMALL | {"block_m": 16}),
 }
 
-REBASE = "const Step base = softmax.rebase(s"
+NEW_MAX = "const Correction correction = softmax.update_row_max(s"
 EACH_SCORE = "for (int r = 0; r < ROWS; ++r) for (int i = 0; i < s.COUNT; ++i)"
-QUAD_MAX = "fmaxf(max[r], fmaxf(top[r], __shfl_xor_sync(~0u, top[r], 2)))"
-SCALED = "__fmul_rn(s[i][j], p.scale)"
+QUAD_MAX = "fmaxf(row_max[r], Fragment::row_max(new_max[r]))"
+SCALED = "score_mod(p, tile, s[i][j], row, n)"
 STORE_CORNER = "o, c * OUT_CHUNK, {tile.row + 64 * i,"
 WRITE_ROW = "first_row + row < p.seqlen_q"
-SKIP_LSE = "lane % 4 || row >= p.seqlen_q"
+SKIP_LSE = "lane % ROW_LANES || row >= p.seqlen_q"
 ALL_KEYS = "return p.seqlen_k;"
 
 # For each fault and family: the text to replace, and what takes its place.
 WRONG_RESULTS = {
     "returns the mean of V": {
         "mma": (
-            "multiply_values(o, s,",
-            f"{EACH_SCORE} s(r, i) = s(r, i) > 0 ? 1.f / p.seqlen_k : 0; multiply_values(o, s,",
+            "gemm_pv(o, s,",
+            f"{EACH_SCORE} s(r, i) = s(r, i) > 0 ? 1.f / p.seqlen_k : 0; gemm_pv(o, s,",
         ),
         "simt": (SCALED, "0.f"),
     },
@@ -51,29 +51,32 @@ WRONG_RESULTS = {
     ),
     "scales 2% too much": {
         "mma": ("softmax(scale.size)", "softmax(1.02f * scale.size)"),
-        "simt": (SCALED, "__fmul_rn(s[i][j], 1.02f * p.scale)"),
+        "simt": (SCALED, f"1.02f * {SCALED}"),
     },
     "does not rescale O on a new maximum": {
-        "mma": ("o(r, i) *= shrink[r];", ";"),
-        "simt": ("o[i][c] *= shrink;", ";"),
+        "mma": ("o(r, i) *= row_scale[r];", ";"),
+        "simt": ("o[i][c] *= row_scale;", ";"),
     },
     "freezes the maximum after the first tile": {
-        "mma": (QUAD_MAX, f"{QUAD_MAX}; if (max[r] > -infinity()) top[r] = max[r]"),
-        "simt": ("const float shift = top", "if (key) top = m[i]; const float shift = top"),
+        "mma": (QUAD_MAX, f"{QUAD_MAX}; if (row_max[r] > -infinity()) new_max[r] = row_max[r]"),
+        "simt": ("const float shift = new_max", "if (key) new_max = row_max[i]; const float shift = new_max"),
     },
     "starts the maximum at 0": {
-        "mma": ("max[r] = -infinity();", "max[r] = 0;"),
-        "simt": ("m[i] = -infinity();", "m[i] = 0;"),
+        "mma": ("row_max[r] = -infinity();", "row_max[r] = 0;"),
+        "simt": ("row_max[i] = -infinity();", "row_max[i] = 0;"),
     },
     "starts the maximum at -50000": {
-        "mma": ("max[r] = -infinity();", "max[r] = -5e4f;"),
-        "simt": ("m[i] = -infinity();", "m[i] = -5e4f * fabsf(p.scale);"),
+        "mma": ("row_max[r] = -infinity();", "row_max[r] = -5e4f;"),
+        "simt": ("row_max[i] = -infinity();", "row_max[i] = -5e4f * fabsf(p.scale);"),
     },
     "holds scores in 16 bits": {
-        "mma": (REBASE, f"{EACH_SCORE} s(r, i) = __uint_as_float(pack(0, s(r, i))); {REBASE}"),
-        "simt": (SCALED, f"widen(narrow({SCALED}))"),
+        "mma": (NEW_MAX, f"{EACH_SCORE} s(r, i) = __uint_as_float(pack(0, s(r, i))); {NEW_MAX}"),
+        "simt": (SCALED, f"upcast(downcast({SCALED}))"),
     },
-    "gives the LSE in base 2": {"mma": ("LN2 = 0.693147181f", "LN2 = 1.f"), "simt": ("logf(l[i])", "log2f(l[i])")},
+    "gives the LSE in base 2": {
+        "mma": ("LN2 = 0.693147181f", "LN2 = 1.f"),
+        "simt": ("logf(row_sum[i])", "log2f(row_sum[i])"),
+    },
     "leaves a row of O unwritten": {
         "mma": (WRITE_ROW, f"row != 9 && {WRITE_ROW}"),
         "simt": ("c * LANES < VALUE_WIDTH)", "c * LANES < VALUE_WIDTH && row != 9)"),
@@ -84,8 +87,8 @@ WRONG_RESULTS = {
 for _fault in WRONG_RESULTS.values():
     _fault["wgmma"] = _fault["mma"]
 WRONG_RESULTS["returns the mean of V"]["wgmma"] = (
-    "weights.round(s);",
-    f"{EACH_SCORE} s(r, i) = s(r, i) > 0 ? 1.f / p.seqlen_k : 0; weights.round(s);",
+    "probs.convert(s);",
+    f"{EACH_SCORE} s(r, i) = s(r, i) > 0 ? 1.f / p.seqlen_k : 0; probs.convert(s);",
 )
 WRONG_RESULTS["leaves a row of O unwritten"]["wgmma"] = (
     STORE_CORNER,
@@ -185,7 +188,7 @@ def test_each_dropped_barrier_is_reported_with_a_source_line(variant, span):
     assert_reported_without(variant, span)
 
 
-@pytest.mark.parametrize(("variant", "span"), list(statements(r"wait_copies<[^>]+>\(\);")))
+@pytest.mark.parametrize(("variant", "span"), list(statements(r"cp_async_wait<[^>]+>\(\);")))
 def test_each_dropped_wait_for_a_copy_is_reported_with_a_source_line(variant, span):
     assert_reported_without(variant, span)
 

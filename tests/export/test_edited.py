@@ -64,7 +64,7 @@ def test_an_edit_is_verified_with_no_other_option_and_then_runs(flashgen, caches
 
 
 def test_a_race_is_placed_at_its_line_and_nothing_takes_over(flashgen):
-    line = write("__syncwarp();  // each lane now reads", "//")
+    line = write("__syncwarp();  // Each lane now reads", "//")
     status, out, err = flashgen("verify --source k.cu")
     lines = [int(number) for number in re.findall(r"k\.cu:(\d+)", out)]
     assert status == 1 and out.startswith("FAILED") and "race" in out and "k.cu failed the correctness check" in err
@@ -222,7 +222,7 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
     assert re.search(r"original .*\(measured\)\n +edited .*\(measured\): 1\.\d+ times as long\n", verify()[1])
 
     with contextlib.chdir(tmp_path):
-        write("__syncwarp();  // each lane now reads", "//")
+        write("__syncwarp();  // Each lane now reads", "//")
     status, out = verify("--json")
     assert status == 1 and [check["on"] for check in json.loads(out)] == ["emulator"]
 

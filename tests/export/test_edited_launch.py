@@ -41,8 +41,8 @@ def future_of(family):
             return Params(tuple(sorted(lines, key=lambda line: not line.type.endswith("*"))))
 
         @property
-        def tiles(self):
-            return {name: tile._replace(rows=8, cut=16) for name, tile in super().tiles.items()}
+        def layouts(self):
+            return {name: tile._replace(rows=8, cut=16) for name, tile in super().layouts.items()}
 
         shared_bytes = property(lambda self: 1024)
         target = property(lambda self: self.gpu.target)

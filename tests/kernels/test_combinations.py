@@ -58,7 +58,11 @@ def draw_scene(chance, variant, fields):
         return chance.choice([chance.randint(1, most) * tile + chance.randint(-1, 1), chance.randint(1, most * tile)])
 
     batch, spec = chance.randint(1, 3 if variant.spec.ragged else 2), variant.spec
-    rows = chance.randint(1, 12) if spec.kvcache else length(variant.block_m // variant.pack, 1 + (variant.kv_loader == "pointers"))
+    rows = (
+        chance.randint(1, 12)
+        if spec.kvcache
+        else length(variant.block_m // variant.pack, 1 + (variant.kv_loader == "pointers"))
+    )
     keys = length(variant.block_n, 4)
     lengths = [(rows, keys)] * batch
     if spec.ragged:

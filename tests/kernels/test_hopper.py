@@ -24,11 +24,15 @@ SMALL = {"block_m": 128, "block_n": 32, "stages": 2, "ping_pong": True, "overlap
 
 # For each fault: the text to replace, what takes its place, and how the emulator's report starts.
 FAULTS = {
-    "no wgmma.fence": ("  fence_products();\n", "", r"fence: .*wgmma\.fence"),
-    "no wgmma.fence before P V": ("fence_products();\n    #pragma", "\n    #pragma", r"fence: .*wgmma\.fence"),
-    "no proxy fence after O": ("fence_async();\n  barrier_arrive(", "barrier_arrive(", r"fence: .*fence\.proxy"),
+    "no wgmma.fence": ("  wgmma_fence();\n", "", r"fence: .*wgmma\.fence"),
+    "no wgmma.fence before P V": ("wgmma_fence();\n    #pragma", "\n    #pragma", r"fence: .*wgmma\.fence"),
+    "no proxy fence after O": (
+        "fence_proxy_async();\n  mbarrier_arrive(",
+        "mbarrier_arrive(",
+        r"fence: .*fence\.proxy",
+    ),
     "no proxy fence after Q's sign": (
-        "fence_async();\n    warpgroup_sync(",
+        "fence_proxy_async();\n    warpgroup_sync(",
         "warpgroup_sync(",
         r"fence: .*fence\.proxy",
     ),
@@ -37,13 +41,13 @@ FAULTS = {
     "the phase bit never flips": ("parity ^= stage == 0;", "", "race|in-flight|mbarrier|deadlock"),
     "too many bytes are expected": ("L::BYTES)", "L::BYTES + 16)", "deadlock"),
     "too few bytes are expected": ("L::BYTES)", "L::BYTES - 16)", "mbarrier: .*bytes"),
-    "K is freed early": ("finish<1>(s);\n    release(k);", "release(k); finish<1>(s);", "race|in-flight"),
-    "V is freed early": ("values.wait();\n    release(v);", "release(v); values.wait();", "race|in-flight"),
-    "O's stage is freed early": ("    wait_stores();\n", "", "race|in-flight"),
-    "S is read early": ("finish<1>(s);", "finish<2>(s);", r"in-flight: .*wait_group"),
+    "K is freed early": ("wgmma_wait<1>(s);\n    release(k);", "release(k); wgmma_wait<1>(s);", "race|in-flight"),
+    "V is freed early": ("pv.wait();\n    release(v);", "release(v); pv.wait();", "race|in-flight"),
+    "O's stage is freed early": ("    tma_store_wait();\n", "", "race|in-flight"),
+    "S is read early": ("wgmma_wait<1>(s);", "wgmma_wait<2>(s);", r"in-flight: .*wait_group"),
     "no barrier after the mbarriers are made": ("__syncthreads();", "", "mbarrier"),
-    "no barrier after Q's sign": ("warpgroup_sync(consumer);  // wgmma", "// wgmma", "race|fence"),
-    "a block leaves its cluster early": ("cluster_sync();  // no block", "// no block", "cluster"),
+    "no barrier after Q's sign": ("warpgroup_sync(consumer);  // The wgmma", "// The wgmma", "race|fence"),
+    "a block leaves its cluster early": ("cluster_sync();  // No block", "// No block", "cluster"),
 }
 STEP = re.compile(r"^  auto step = .*?^  };$", re.MULTILINE | re.DOTALL)
 POLYNOMIAL = re.compile(r"^__device__[^\n]* polynomial_exp2\(.*?^}$", re.MULTILINE | re.DOTALL)

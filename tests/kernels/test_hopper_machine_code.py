@@ -96,7 +96,7 @@ def test_the_widest_product_fits_the_registers_at_entry(block_m, head_dims, widt
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("finish<1>(s);", "finish<2>(s);"), ("__launch_bounds__(128 + 128 * CONSUMERS, 1)", "")],
+    [("wgmma_wait<1>(s);", "wgmma_wait<2>(s);"), ("__launch_bounds__(128 + 128 * CONSUMERS, 1)", "")],
     ids=["serialised products", "ignored setmaxnreg"],
 )
 def test_a_source_that_draws_a_c75xx_message_has_a_flaw(old, new):

@@ -81,7 +81,7 @@ def test_no_h100_default_of_a_common_class_has_a_flaw_or_a_warning(problem):
 
 def test_conflicts_are_counted_once_the_swizzle_is_gone():
     variant, _ = default_variant(large(), GPUS["a100"], build, {"family": "mma"})
-    source = variant.source.replace("(chunk ^ row * PANEL / 128 % PANEL_CHUNKS)", "chunk")
+    source = variant.source.replace("(chunk ^ (row * PANEL / 128 % PANEL_CHUNKS))", "chunk")
     assert source != variant.source
     assert loop_bank_conflicts(variant, compile_source(source, "sm_80")) > 0
 

@@ -34,8 +34,12 @@ def _best_subtile(block_m: int, depth: int, warps: int) -> DqSubtile:
         each = subtile.queries * subtile.columns / 128 + (subtile.queries + subtile.columns) / 8
         return ceil_div(subtile.total(block_m, depth), warps) * each, -math.gcd(subtile.columns, 64)
 
-    subtiles = (DqSubtile(queries, columns) for queries in (16, min(block_m, 32)) for columns in range(16, depth + 1, 16))
-    return min((subtile for subtile in subtiles if subtile.queries * subtile.columns <= 32 * SUBTILE_REGISTERS), key=cost)
+    subtiles = (
+        DqSubtile(queries, columns) for queries in (16, min(block_m, 32)) for columns in range(16, depth + 1, 16)
+    )
+    return min(
+        (subtile for subtile in subtiles if subtile.queries * subtile.columns <= 32 * SUBTILE_REGISTERS), key=cost
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +112,9 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         products = self.multiply_adds + (subtiles - self.dq_subtiles) * subtile.queries * subtile.columns * self.block_n
         for_scores = (self.warp_m + self.queries) * dims
         for_keys = self.block_m * (dims // self.slices + (2 * self.warp_m if self.slices > 1 else 0))
-        read = 2 * (self.warps * (for_scores + for_keys) + subtiles * self.block_n * (subtile.queries + subtile.columns))
+        read = 2 * (
+            self.warps * (for_scores + for_keys) + subtiles * self.block_n * (subtile.queries + subtile.columns)
+        )
         return Work(
             product_clocks=2 * products / self.gpu.mma_flops,
             instructions=products / (2048 if self.gpu.capability >= 80 else 1024)

@@ -16,7 +16,7 @@ from flashgen.kernels.backward.params import tensor_core_params
 from flashgen.kernels.backward.variant import BackwardVariant
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
-from flashgen.kernels.variant import Space, SmemLayout
+from flashgen.kernels.variant import SmemLayout, Space
 from flashgen.launch import Schedule
 from flashgen.problem import AttentionSpec, Problem
 

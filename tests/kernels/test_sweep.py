@@ -10,7 +10,7 @@ from flashgen.checking.correctness import check_case, check_cases
 from flashgen.gpus import GPUS
 from flashgen.kernels import FAMILIES, variants
 from flashgen.kernels.planning import splits_used
-from flashgen.kernels.variant import SPLITS
+from flashgen.kernels.variant import KV_SPLITS
 from tests.kernels.features import FEATURES, QUICK_TARGETS, problem_with, serves, small_variant
 from tests.kernels.targets import TARGETS, Target, build, large
 
@@ -70,7 +70,7 @@ def test_every_feature_passes_the_full_check(target, feature):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("splits", SPLITS)
+@pytest.mark.parametrize("splits", KV_SPLITS)
 def test_every_number_of_splits_passes_the_gates_longest_split(splits):
     """They share a binary, which the test above takes through the whole gate."""
     target = Target("rtx4090", "mma")

@@ -113,11 +113,11 @@ class Variant(ABC):
 
     @property
     def dtypes(self) -> Dtypes:
-        return Dtypes.of(self.spec.dtype)
+        return self.spec.dtypes
 
     @property
     def itemsize(self) -> int:
-        return ITEMSIZE[self.spec.dtype]
+        return ITEMSIZE[self.dtypes.q]
 
     @property
     def out_itemsize(self) -> int:
@@ -135,6 +135,8 @@ class Variant(ABC):
     @property
     def has_descales(self) -> bool:
         return self.dtypes.kv == "fp8"
+
+    fp8 = has_descales
 
     @property
     def transposes_v(self) -> bool:

@@ -4,6 +4,7 @@ torch.compile traces the attention functions, so they keep to the Python that Dy
 """
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -14,9 +15,11 @@ from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import Causal, Problem
+from flashgen.runtime import edits, selection
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
-from flashgen.runtime.kernel import Kernel, load_kernel
+from flashgen.runtime.kernel import Kernel, not_empty
+from flashgen.runtime.signature import function_for
 from flashgen.runtime.torch_internals import is_plain_eager
 from flashgen.runtime.warming import preload
 
@@ -251,7 +254,12 @@ def load(
     `source`. It never starts a search."""
     if not isinstance(problem, Problem):
         raise ArgumentError(f"problem is a {type(problem).__name__}: pass a flashgen.Problem")
-    return load_kernel(problem, *_open(device, cache), config, source)
+    opened, store = _open(device, cache)
+    wanted = not_empty(problem), opened, store, config
+    choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted)
+    if not store.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
+        selection.copy_binary(opened, store)
+    return Kernel(problem, choice, opened, store, inspect.signature(globals()[function_for(problem).name]).parameters)
 
 
 @fork_guard()

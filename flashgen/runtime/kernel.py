@@ -1,10 +1,7 @@
 """One loaded kernel, for callers who want to see it or to pin it."""
 
 import dataclasses
-import importlib
-import inspect
-import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from flashgen.cache import Cache
@@ -12,10 +9,9 @@ from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
-from flashgen.runtime import edits, selection
 from flashgen.runtime.dispatch import Dispatcher
 from flashgen.runtime.request import Request
-from flashgen.runtime.selection import Choice, Pins
+from flashgen.runtime.selection import Choice
 from flashgen.runtime.signature import function_for
 from flashgen.spec.features import OPTIONS
 
@@ -58,7 +54,10 @@ class Kernel:
     `origin` says how it was chosen: "measured", "estimated", "default" or "pinned".
     """
 
-    def __init__(self, problem: Problem, choice: Choice, device: Device, cache: Cache) -> None:
+    def __init__(
+        self, problem: Problem, choice: Choice, device: Device, cache: Cache, parameters: Iterable[str]
+    ) -> None:
+        """`parameters` are those of the public function that serves the problem."""
         self.problem = problem
         self.device = device.name
         self.origin: str = choice.origin
@@ -71,8 +70,7 @@ class Kernel:
             "causal": problem.causal,
             **{name: getattr(problem, name) or None for name in ("window", *OPTIONS)},
         }
-        function = getattr(importlib.import_module("flashgen.api"), self._dispatcher.function.name)
-        self._names = inspect.signature(function).parameters.keys() - {"device"}
+        self._names = set(parameters) - {"device"}
 
     @property
     def config(self) -> Config:
@@ -105,16 +103,6 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.problem.spec} on {self.device}: {self._variant} ({self.origin})>"
-
-
-def load_kernel(
-    problem: Problem, device: Device, cache: Cache, config: Pins | None, source: str | os.PathLike[str] | None
-) -> Kernel:
-    wanted = not_empty(problem), device, cache, config
-    choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted)
-    if not cache.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
-        selection.copy_binary(device, cache)
-    return Kernel(problem, choice, device, cache)
 
 
 def not_empty(problem: Problem) -> Problem:

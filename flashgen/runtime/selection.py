@@ -3,11 +3,11 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from flashgen.cache import Cache, Winner
+from flashgen.cache import Cache, Winner, rank_winners
 from flashgen.checking import CHECK_VERSION, Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary
 from flashgen.devices import Device
@@ -20,6 +20,7 @@ from flashgen.scalars import plain, shown
 from flashgen.settings import switch
 
 Pins = Mapping[str, object]
+Records = Sequence[Winner] | None  # a class's records, if the caller has read them from the cache already
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,10 @@ def copy_binary(device: Device, cache: Cache) -> Binary:
     return REGISTRY.copy_binaries[place]
 
 
-def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None) -> Choice:
+def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None, records: Records = None) -> Choice:
     """Returns the kernel that would be tried first. This needs no device, and checks nothing."""
     if not pins:
-        for winner in cache.winners_for(problem, gpu):
+        for winner in cache.winners_for(problem, gpu) if records is None else rank_winners(records, problem, gpu):
             if variant := stored_variant(problem, gpu, winner.config):
                 with contextlib.suppress(CacheError):
                     return Choice(variant, cache.build_kernel(variant), winner.origin, winner)
@@ -128,8 +129,8 @@ def _built_variants(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins) -> lis
     return sorted(found, key=lambda variant: (variant.estimate(problem).ms, str(variant)))
 
 
-def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> Iterator[Choice]:
-    first = look_up(problem, gpu, cache, pins)
+def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None, records: Records) -> Iterator[Choice]:
+    first = look_up(problem, gpu, cache, pins, records)
     yield first
     serving = families(problem.spec, gpu)
     for family in serving[serving.index(first.variant.family) + 1 :]:
@@ -139,7 +140,12 @@ def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> 
 
 
 def first_to_pass(
-    problem: Problem, device: Device, cache: Cache, worker: Worker | None, pins: Pins | None = None
+    problem: Problem,
+    device: Device,
+    cache: Cache,
+    worker: Worker | None,
+    pins: Pins | None = None,
+    records: Records = None,
 ) -> Choice:
     """Returns the first candidate that passes the correctness check.
 
@@ -147,7 +153,7 @@ def first_to_pass(
     """
     failures: list[str] = []
     remedy = "Please report this, with the file from `flashgen doctor --report FILE`"
-    for choice in _candidates(problem, device.gpu, cache, pins):
+    for choice in _candidates(problem, device.gpu, cache, pins, records):
         reason = objection(choice, device, cache, worker)
         if reason is None:
             if failures:

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from flashgen.arithmetic import round_up
-from flashgen.cache import Cache, Winner
+from flashgen.cache import Cache, Winner, rank_winners
 from flashgen.checking import Worker
 from flashgen.devices import Device
 from flashgen.problem import MAX_SIZE, AttentionSpec, Bucket, Problem
@@ -17,38 +16,27 @@ from flashgen.runtime.kernel import not_empty
 from flashgen.runtime.selection import Choice
 
 
-class _ReadOnce(Cache):
-    """A cache whose records stay as they were when it first read them."""
-
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(cache.path, strict=cache.strict)
-        self._records: dict[str, list[tuple[Path, Winner]]] = {}
-
-    def winners(self, pattern: str) -> list[tuple[Path, Winner]]:
-        if pattern not in self._records:
-            self._records[pattern] = super().winners(pattern)
-        return self._records[pattern]
-
-
 class PreloadedKernels:
-    """The loaded kernels of one class: those of its records, and the defaults of a few sizes.
+    """Holds the loaded kernels of one class: those of its records, and the defaults of a few sizes.
 
     There are hundreds of buckets, and their defaults would be dozens of binaries to compile and check. So a bucket
     with no record takes the estimator's best of these, which is arithmetic and can wait until a call asks.
     """
 
-    def __init__(self, problems: Sequence[Problem], device: Device, cache: _ReadOnce, worker: Worker) -> None:
-        self._gpu, self._cache = device.gpu, cache
+    def __init__(self, problems: Sequence[Problem], device: Device, cache: Cache, worker: Worker) -> None:
+        self._gpu, spec = device.gpu, problems[0].spec
         self._limits = [_limit(problem) for problem in problems]
         self._picked: dict[Bucket, Choice] = {}
 
-        records = cache.winners(f"{device.gpu.model}/{problems[0].spec}_*")
-        tuned = [
-            winner.problem for _, winner in records if winner.problem.spec == problems[0].spec and self._reaches(winner)
-        ]
+        # The records are read once, so that `pick` opens no file.
+        self._records = [winner for _, winner in cache.winners(f"{device.gpu.model}/{spec}_*")]
+        tuned = [winner.problem for winner in self._records if winner.problem.spec == spec and self._reaches(winner)]
         smaller = _smaller(max(problems, key=lambda problem: math.prod(problem.bucket)))
         by_bucket = {problem.bucket: problem for problem in (*problems, *smaller, *tuned)}
-        self._choices = [selection.first_to_pass(problem, device, cache, worker) for problem in by_bucket.values()]
+        self._choices = [
+            selection.first_to_pass(problem, device, cache, worker, records=self._records)
+            for problem in by_bucket.values()
+        ]
         binaries = {choice.binary.checksum: choice for choice in self._choices}
         self.binaries = [choice.binary for choice in binaries.values()]
         self._defaults = [
@@ -67,7 +55,7 @@ class PreloadedKernels:
     def pick(self, problem: Problem) -> Choice | None:
         bucket = problem.bucket
         if bucket not in self._picked and self._covers(bucket):
-            winners, typical = self._cache.winners_for(problem, self._gpu), problem.rounded_up()
+            winners, typical = rank_winners(self._records, problem, self._gpu), problem.rounded_up()
             tuned = (choice for winner in winners for choice in self._choices if choice.winner is winner)
             self._picked[bucket] = next(tuned, None) or min(
                 self._defaults, key=lambda choice: choice.variant.estimate(typical).ms
@@ -99,14 +87,13 @@ def preload(problems: Iterable[Problem], device: Device, cache: Cache) -> None:
     by_spec: dict[AttentionSpec, list[Problem]] = {}
     for problem in problems:
         by_spec.setdefault(problem.spec, []).append(not_empty(problem))
-    store = _ReadOnce(cache)
 
     numpy_dtype("bfloat16")  # it imports ml_dtypes, which a call may need for any array on the host
     with Worker(device.name) as worker:
-        preloaded = {spec: PreloadedKernels(sizes, device, store, worker) for spec, sizes in by_spec.items()}
+        preloaded = {spec: PreloadedKernels(sizes, device, cache, worker) for spec, sizes in by_spec.items()}
     # Loading makes a context. In exclusive-process mode, that has to wait until the worker has gone.
-    device.load(selection.copy_binary(device, store))
+    device.load(selection.copy_binary(device, cache))
     for spec, kernels in preloaded.items():
         for binary in kernels.binaries:
             device.load(binary)
-        selection.register_preloaded(spec, kernels.pick, device, store, default_cache())
+        selection.register_preloaded(spec, kernels.pick, device, cache, default_cache())

@@ -4,12 +4,14 @@ No call here has an array that Python would copy first, or one with more than 2^
 """
 
 import collections
+import inspect
 import math
 import random
 from types import SimpleNamespace
 
 import pytest
 
+from flashgen import api
 from flashgen.cache import Cache
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
@@ -19,6 +21,7 @@ from flashgen.runtime.kernel import Kernel
 from flashgen.runtime.options import parse_factor
 from flashgen.runtime.overlap import _span, check_apart, pairs_to_check
 from flashgen.runtime.selection import Choice
+from flashgen.runtime.signature import function_for
 from flashgen.runtime.validation import check_writable
 from tests.export.exported import by_keyword, stride_field
 from tests.export.recorder import NO_KERNELS, Recorder, form_of, launcher, with_addresses
@@ -139,7 +142,8 @@ def test_c_and_python_refuse_the_same_calls(classes, calls, tmp_path):
     rng = random.Random(0)
     for index, (pins, fields) in enumerate(classes):
         variant, problem, library = launcher(tmp_path / str(index), "h100", pins, **fields)
-        kernel = Kernel(problem, Choice(variant, NO_KERNELS, "pinned"), open_device("cuda:0"), Cache())
+        parameters = inspect.signature(getattr(api, function_for(problem).name)).parameters
+        kernel = Kernel(problem, Choice(variant, NO_KERNELS, "pinned"), open_device("cuda:0"), Cache(), parameters)
         assert library.load() == "OK" and problem.backward != hasattr(library.args(), "sm_margin")
         outcomes = collections.Counter()
         for _ in range(calls):

@@ -25,8 +25,6 @@ MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
 RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
 
-parse_softcap = OPTIONS["softcap"].parse
-
 
 def parse_causal(causal: Any) -> Causal:
     """Returns False, True (aligned bottom right) or "top_left"."""

@@ -47,8 +47,7 @@ class CaseGenerator:
         self.default_scale = 1 / math.sqrt(spec.head_dim)
         # With this many keys, the tiles that need no mask wrap around the pipeline.
         self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if spec.causal else 0)
-        switches = spec.window, spec.softcap, spec.alibi, spec.sinks, spec.mask, spec.ragged, spec.dtype == "fp8"
-        self.has_features = any(switches)
+        self.has_features = bool(spec.window or spec.features or spec.ragged)
 
     def case(
         self,
@@ -147,7 +146,7 @@ class CaseGenerator:
         if not self.has_features:
             return
         spec, m, n, few = self.spec, self.m, self.n, self.few
-        # Steep slopes, sinks whose exponentials overflow, and rows with no key.
+        # Features so strong that their exponentials overflow, and rows with no key.
         yield self.varied(
             m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.default_scale, mask_axes="bq", each_batch=False
         )

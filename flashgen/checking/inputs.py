@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
 from flashgen.problem import Problem
-from flashgen.spec.features import DESCALES
+from flashgen.spec.features import DESCALES, FEATURE_ARGS
 
 Recipe = Literal[
     "normal", "peaked", "outlier", "rising", "falling", "shifted", "far", "huge", "needle", "varied", "haystack",
@@ -22,6 +22,7 @@ SHIFT = -120  # its exponential is below the smallest normal float
 FAR_SHIFT = -(2**17)  # of raw score: below any finite stand-in for -inf that fp16 holds
 FAINT_SINK = -(2.0**20)  # below every recipe's scores
 MASK_AXES = "bhqk"
+_PER_HEAD = [name for name, arg in FEATURE_ARGS.items() if arg.dims == ("batch", "heads")]
 
 
 class Features(NamedTuple):
@@ -78,7 +79,7 @@ def with_features(plain: Head, arrays: dict[str, NDArray[Any]], batch: int, head
         scale=plain.scale * q_descale * k_descale,
         value_scale=plain.value_scale * v_descale,
         mask=pick("mask", head, None),
-        slope=float(pick("alibi_slopes", head, 0)),
+        arrays={name: float(pick(name, head, 0)) for name in _PER_HEAD if name in arrays},
         sink=float(pick("sinks", head, -math.inf)),
     )
 

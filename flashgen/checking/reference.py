@@ -97,7 +97,6 @@ class Head(NamedTuple):
     scale: float  # times any descales of Q and K
     mask: NDArray[Any] | None = None  # bytes or a bias, which broadcast to (rows, keys)
     arrays: Mapping[str, float] = {}  # this head's element of each array that a score modifier loads from
-    slope: float = 0.0
     sink: float = -math.inf
     value_scale: float = 1.0
     keys: NDArray[Any] | None = None  # if K and V hold only some keys, their indices; the problem then gives the length
@@ -212,7 +211,7 @@ def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
         Q_POS.name: Approximation(q_pos),
         KV_IDX.name: Approximation(kv_idx),
         **{name: Approximation(getattr(problem, name)) for name in score_mod.scalars},
-        **{name: Approximation(head.arrays.get(name, head.slope)) for name in score_mod.arrays},
+        **{name: Approximation(head.arrays[name]) for name in score_mod.arrays},
     }
     if problem.mask == "bias":
         leaves[BIAS.name] = Approximation(0.0 if head.mask is None else np.where(hidden, 0, head.mask.astype(float)))

@@ -42,7 +42,7 @@ def sampling_seconds(problem: Problem) -> float:
     """Returns the time allowed for the reference of sampled gradients, which visits every query of two head groups."""
     if not problem.backward:
         return 0
-    rows = problem.seqlen_q * (2 * problem.spec.group + problem.batch * problem.sinks)
+    rows = problem.seqlen_q * (2 * problem.spec.group + problem.batch * len(problem.spec.summed_gradients))
     elements = rows * (problem.head_dim + problem.value_dim)
     return elements / SAMPLED_ELEMENTS_PER_SECOND + problem.nbytes / HASHED_BYTES_PER_SECOND
 

@@ -118,7 +118,7 @@ class Workload:
     def gather(self, name: str, at: int, places: NDArray[Any]) -> NDArray[Any]:
         """Downloads some rows from address `at`, which holds an array with the named one's layout."""
         shape, dtype = self.compact.arrays[name]
-        values = np.empty((len(places), 1 if name in ("lse", "dsinks") else shape[-1]), dtype)
+        values = np.empty((len(places), 1 if name == "lse" or len(shape) == 1 else shape[-1]), dtype)
         for place, into in zip(places, values, strict=True):
             self._device.download(at + int(place) * into.nbytes, into.view(np.uint8))
         return values

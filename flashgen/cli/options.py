@@ -18,6 +18,7 @@ from flashgen.devices import device_name, gpu_count, open_device
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
 from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem, parse_dtype, parse_window
+from flashgen.spec.features import OPTIONS
 
 MAX_PROBLEMS = 1000
 FALLBACK_DEVICE = "emu:h100"
@@ -40,12 +41,12 @@ SetOption = Annotated[
 
 
 def machine_device(name: str | None) -> str:
-    """The device that the user named, else this machine's GPU, else the emulator."""
+    """Returns the device that the user named, else this machine's GPU, else the emulator."""
     return device_name(name or os.environ.get("FLASHGEN_DEVICE") or ("cuda:0" if gpu_count() else FALLBACK_DEVICE))
 
 
 def chosen_device(name: str | None) -> str:
-    """The same, said aloud when it is the emulator that nobody asked for."""
+    """Returns the same device, and tells the user if that is the emulator and they did not ask for it."""
     chosen = machine_device(name)
     if chosen == FALLBACK_DEVICE and not (name or os.environ.get("FLASHGEN_DEVICE")):
         note(
@@ -56,12 +57,12 @@ def chosen_device(name: str | None) -> str:
 
 
 def gpu_of(name: str) -> Gpu:
-    """A device's GPU model. An emulated one need not be opened."""
+    """Returns a device's GPU model, without opening an emulated one."""
     return GPUS[name.removeprefix("emu:")] if name.startswith("emu:") else open_device(name).gpu
 
 
 def has_bf16(gpu: Gpu) -> bool:
-    """Whether its tensor cores take bf16."""
+    """Returns whether the GPU's tensor cores take bf16."""
     return gpu.capability >= 80
 
 
@@ -74,7 +75,7 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
     **dict.fromkeys(("batch", "heads", "kv_heads", "seqlen", "seqlen_k", "head_dim", "value_dim"), parsing.size),
     "dtype": lambda _, text: parse_dtype(text),
     "window": parsing.window,
-    "softcap": parsing.softcap,
+    **dict.fromkeys(OPTIONS, parsing.feature_option),
     "mask": parsing.mask,
     "page_size": parsing.optional_size,
 }
@@ -105,7 +106,7 @@ class ProblemOptions:
     backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.", "")] = None
 
     def values(self) -> dict[str, list[Any]]:
-        """The values given for each of Problem's fields."""
+        """Returns the values given for each of Problem's fields."""
         given: dict[str, list[Any]] = {}
         for option, value in vars(self).items():
             if option in _PARSERS and value is not None:
@@ -118,7 +119,7 @@ class ProblemOptions:
         return given
 
     def combinations(self) -> list[dict[str, Any]]:
-        """Each way to take one value from every list."""
+        """Returns each way to take one value from every list."""
         values = self.values()
         count = math.prod(map(len, values.values()))
         if count > MAX_PROBLEMS:
@@ -128,7 +129,7 @@ class ProblemOptions:
         return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
 
     def problems(self, gpu: Gpu) -> list[Problem]:
-        """Every combination of the lists. With no option but the pass, an attention layer of Llama 3 8B."""
+        """Returns every combination of the lists. With no option but the pass, that is a layer of Llama 3 8B."""
         lengths = {"seqlen_q": 1, "seqlen_k": 4096} if self.kvcache else {"seqlen_q": 4096}
         defaults: dict[str, Any] = {"heads": 32, "head_dim": 128, **lengths}
         if self.values().keys() <= {"backward"}:
@@ -136,7 +137,7 @@ class ProblemOptions:
         return list(dict.fromkeys(Problem(**defaults | chosen) for chosen in self.combinations()))
 
     def admits(self, problem: Problem) -> bool:
-        """For commands that filter by these options."""
+        """Returns whether the problem matches every option that was given."""
         given = self.values()
         if "window" in given:  # a Problem drops the side that its causal mask hides
             given["window"] = [parse_window(window, problem.causal) for window in given["window"]]
@@ -144,7 +145,7 @@ class ProblemOptions:
 
 
 def with_problem_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command every problem option, in place of its first parameter, which receives them together."""
+    """Gives a command every problem option, in place of its first parameter, which receives them together."""
     shared = inspect.signature(ProblemOptions).parameters
     _, *own = inspect.signature(command).parameters.values()
 

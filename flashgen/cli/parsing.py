@@ -3,9 +3,10 @@
 import re
 
 from flashgen.errors import ArgumentError
-from flashgen.problem import Window, parse_softcap
+from flashgen.problem import Window
 from flashgen.scalars import shown
 from flashgen.settings import SWITCH_WORDS
+from flashgen.spec.features import OPTIONS
 
 _MULTIPLES = {"": 1, "k": 2**10, "m": 2**20}
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -52,12 +53,14 @@ def window(option: str, text: str) -> Window | None:
         ) from None
 
 
-def softcap(option: str, text: str) -> float:
+def feature_option(option: str, text: str) -> float:
+    """Returns the number that sets a feature, or 0 to turn it off."""
+    arg = OPTIONS[option.removeprefix("--").replace("-", "_")]
     try:
         value = 0.0 if text.lower() in _OFF else float(text)
     except ValueError:
-        raise ArgumentError(f"{option} is {shown(text)}: it must be a number, such as 50") from None
-    return parse_softcap(value)
+        raise ArgumentError(f"{option} is {shown(text)}: it must be a number, such as {arg.default:g}") from None
+    return arg.parse(value)
 
 
 def mask(option: str, text: str) -> str | None:

@@ -78,7 +78,7 @@ class Kernel:
 
     def __call__(self, *tensors: Any, **options: Any) -> Any:
         """Takes the arguments of `attention`, `attention_varlen`, `attention_with_kvcache` or `attention_backward`,
-        whichever serves its problem, except `device`. `causal`, `window`, `softcap` and `precision` default to the
+        whichever serves its problem, except `device`. Options that a `Problem` has, such as `causal`, default to the
         problem's. It records no gradients, and refuses a tensor that requires them."""
         return self._dispatcher.call(self._arguments(tensors, options))
 

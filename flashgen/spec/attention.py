@@ -60,7 +60,7 @@ class AttentionSpec(_Fields):
     @cached_property
     def has_score_mod(self) -> bool:
         """Whether a logit is more than the scaled product of Q and K."""
-        return any(feature.modifies_scores for feature in self.features)
+        return any(feature.score_mod for feature in self.features)
 
     @cached_property
     def mask(self) -> str | None:

@@ -1,8 +1,19 @@
 """The features of attention. Each is declared here once, and every other layer loops over the declarations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from flashgen.spec import expr
 from flashgen.spec.args import HeadStrides, MaskStrides, ScalarArg, TensorArg
+from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Expr, inverse, load, scalar, tanh
+
+
+class ScoreMod(NamedTuple):
+    """A function of the scaled score, and what it costs a kernel."""
+
+    expr: Expr
+    instructions: int  # for each score
+    registers: float = 0  # for each score that a thread holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,9 +25,7 @@ class Feature:
     tensors: tuple[TensorArg, ...] = ()  # in a call, passing the first of these turns it on
     option: ScalarArg | None = None  # a number that is both that field and a keyword of the public functions
     scalars: tuple[ScalarArg, ...] = ()  # numbers that follow from a call's other arguments
-    modifies_scores: bool = False
-    registers: int = 0  # its cost to a thread, for the estimator
-    instructions: int = 0  # its cost for each score
+    score_mod: ScoreMod | None = None  # it gives the CUDA, the derivative, and the float64 value with its error bound
 
 
 _SCORES = "batch", "heads", "seqlen_q", "seqlen_k"
@@ -25,8 +34,7 @@ SOFTCAP = Feature(
     "softcap",
     "softcap",
     option=ScalarArg("softcap", "float", 50.0, low=2.0**-100, high=2.0**100, inverse=True),  # both then fit fp32
-    modifies_scores=True,
-    instructions=14,
+    score_mod=ScoreMod(scalar("softcap") * tanh(SCORE * inverse("softcap")), instructions=14),
 )
 ALIBI = Feature(
     "alibi",
@@ -42,8 +50,7 @@ ALIBI = Feature(
             c_name="slopes",
         ),
     ),
-    modifies_scores=True,
-    instructions=2,
+    score_mod=ScoreMod(SCORE - load("alibi_slopes") * abs(Q_POS - KV_IDX), instructions=2),
 )
 SINKS = Feature(
     "sinks",
@@ -60,21 +67,18 @@ SINKS = Feature(
         ),
     ),
 )
-# The estimator takes a boolean mask to be key padding, which touches few tiles, and a bias to be dense.
 BOOL_MASK = Feature(
     "bool",
     "mask",
     tensors=(TensorArg("mask", _SCORES, "bool", "0 hides a key", MaskStrides, broadcasts=True),),
-    registers=4,
 )
 BIAS = Feature(
     "bias",
     "mask",
     tensors=(TensorArg("mask", _SCORES, "fp32", "added to the scaled scores", MaskStrides, broadcasts=True),),
     scalars=(ScalarArg("bias_is_fp32", "bool", True, "otherwise it has Q's dtype", only_for=("fp16", "bf16")),),
-    modifies_scores=True,
-    registers=4,
-    instructions=17,
+    # The costs are those of a dense bias, half of whose loads are in flight at a time.
+    score_mod=ScoreMod(SCORE + expr.BIAS, instructions=17, registers=0.5),
 )
 # FP8 inputs turn this one on, so it has no word in a class's name and no field in a Problem.
 DESCALE = Feature(
@@ -87,7 +91,8 @@ DESCALE = Feature(
     scalars=(ScalarArg("value_scale", "float", 1.0, "multiplies V, as any v_descale does"),),
 )
 
-# Features change a score, and appear in a class's name, in this order.
+# Features change a score, and appear in a class's name, in this order. The bias must be last, because a kernel adds it
+# when it applies the mask.
 FEATURES = {feature.tag: feature for feature in (SOFTCAP, ALIBI, SINKS, BOOL_MASK, BIAS)}
 
 OPTIONS = {feature.field: feature.option for feature in FEATURES.values() if feature.option}

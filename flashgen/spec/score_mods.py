@@ -1,31 +1,13 @@
-"""The score modifiers. The kernels, their derivatives and the correctness check all come from these declarations."""
+"""The score modifiers of a class, composed into the one function that its kernels and its reference compute."""
 
 import functools
 import itertools
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from flashgen.spec import expr
-from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, CudaCode, Expr, inverse, load, scalar, tanh
-
-
-class ScoreMod(NamedTuple):
-    """A function of the scaled score, and what it costs a kernel."""
-
-    enabled_by: tuple[str, object]  # the field of AttentionSpec, and the value of it, that turn the modifier on
-    expr: Expr
-    instructions: int  # for each score
-    registers: float = 0  # for each score that a thread holds
-
-
-SOFTCAP = ScoreMod(("softcap", True), scalar("softcap") * tanh(SCORE * inverse("softcap")), instructions=14)
-ALIBI = ScoreMod(("alibi", True), SCORE - load("alibi_slopes") * abs(Q_POS - KV_IDX), instructions=2)
-# The costs are those of a dense bias, half of whose loads are in flight at a time.
-BIAS = ScoreMod(("mask", "bias"), SCORE + expr.BIAS, instructions=17, registers=0.5)
-
-# They apply in this order. The bias is last, because a kernel adds it when it applies the mask.
-SCORE_MODS = (SOFTCAP, ALIBI, BIAS)
+from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.expr import SCORE, CudaCode, Expr
+from flashgen.spec.features import BIAS, ScoreMod
 
 SCORE_MOD_REGISTERS = 12  # what a thread needs to have any modifier at all
 
@@ -80,7 +62,7 @@ class ComposedScoreMod:
 
         The backward pass recomputes a logit in several kernels, so its code is repeatable.
         """
-        exprs = (mod.expr for mod in self.mods if mod != BIAS)
+        exprs = (mod.expr for mod in self.mods if mod != BIAS.score_mod)
         *earlier, logit = itertools.accumulate(exprs, expr.compose, initial=SCORE)
         if not with_derivative:
             return expr.to_cuda(logit, named=earlier)
@@ -89,13 +71,9 @@ class ComposedScoreMod:
     @property
     def bias_cuda(self) -> str:
         """The code that takes `score` and `bias` to the logit."""
-        return expr.to_cuda(BIAS.expr if BIAS in self.mods else SCORE).results[0]
+        return expr.to_cuda(next((mod.expr for mod in self.mods if mod == BIAS.score_mod), SCORE)).results[0]
 
 
 @functools.cache
-def score_mod_for(spec: Hashable) -> ComposedScoreMod:
-    """Returns the modifiers that an AttentionSpec turns on."""
-    return ComposedScoreMod(tuple(mod for mod in SCORE_MODS if getattr(spec, mod.enabled_by[0]) == mod.enabled_by[1]))
-
-
-LOADED = ComposedScoreMod(SCORE_MODS).arrays  # every array that some modifier loads from
+def score_mod_for(spec: AttentionSpec) -> ComposedScoreMod:
+    return ComposedScoreMod(tuple(feature.score_mod for feature in spec.features if feature.score_mod))

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from flashgen.spec import expr, score_mods
+from flashgen.spec import expr, features
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Approximation, derivative, evaluate, inverse, load, scalar, to_cuda
 from flashgen.spec.score_mods import ComposedScoreMod
 
 F32 = np.float32
 POINTS = 500
-MODS = score_mods.SOFTCAP, score_mods.ALIBI, score_mods.BIAS
+MODS = features.SOFTCAP.score_mod, features.ALIBI.score_mod, features.BIAS.score_mod
 
 
 def random_expr(random, depth):

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.routing import is_traced
 from flashgen.integrations.torch.ops import OPS, Arguments, run_op
 from flashgen.problem import MAX_BACKWARD_DIM
 from flashgen.runtime.arrays.libraries import PyTorchRequired
-from flashgen.runtime.functions import DISPATCHERS
-
-_DIFFERENTIABLE = "q", "k", "v", "sinks"
+from flashgen.runtime.dispatch import DISPATCHERS
+from flashgen.runtime.torch_internals import in_functorch_transform, is_traced
+from flashgen.spec.features import DIFFERENTIABLE, FEATURE_ARGS
 
 
 def wanting_gradients(arguments: Arguments) -> list[str]:
@@ -21,7 +20,7 @@ def wanting_gradients(arguments: Arguments) -> list[str]:
 
 
 def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
-    """So that the forward call fails, and not the backward pass long after it."""
+    """Refuses a call that has no backward pass, so that the error comes now and not long after."""
     for name in ("k_cache", "block_table"):
         if arguments.get(name) is not None:
             raise _no_backward_pass(wanting[0], f"a call with {name}")
@@ -31,9 +30,10 @@ def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
         if arguments[name].ndim and arguments[name].shape[-1] > MAX_BACKWARD_DIM:
             raise _no_backward_pass(wanting[0], f"{name}'s head dim, over {MAX_BACKWARD_DIM},")
     for name in wanting:
-        if name not in _DIFFERENTIABLE:
-            raise ArgumentError(f"{name} requires gradients, and only q, k, v and sinks get them: pass {name}.detach()")
-    if torch._C._are_functorch_transforms_active():
+        if name not in DIFFERENTIABLE:
+            listed = f"{', '.join(DIFFERENTIABLE[:-1])} and {DIFFERENTIABLE[-1]}"
+            raise ArgumentError(f"{name} requires gradients, and only {listed} get them: pass {name}.detach()")
+    if in_functorch_transform(torch):
         raise ArgumentError("torch.func cannot differentiate flashgen's calls: use backward() or torch.autograd.grad")
 
 
@@ -52,21 +52,23 @@ def _save(ctx: Any, arguments: Arguments, results: tuple[Any, Any]) -> None:
 
 
 def _gradients(ctx: Any, dout: Any, dlse: Any, inputs: Sequence[str]) -> tuple[Any, ...]:
-    """One for each of the inputs."""
+    """Returns a gradient, or None, for each of the inputs."""
     arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
     arguments |= {"dout": torch.zeros_like(arguments["out"]) if dout is None else dout, "dlse": dlse}
-    dq, dk, dv, dsinks = _backward(arguments)
-    sinks = arguments.get("sinks")  # they may be of another dtype, and on the host
-    gradients = {"q": dq, "k": dk, "v": dv, "sinks": None if sinks is None else dsinks.to(sinks)}
+    gradients = dict(zip(DIFFERENTIABLE, _backward(arguments), strict=True))
+    for name in gradients.keys() & FEATURE_ARGS.keys():
+        if (given := arguments.get(name)) is not None:  # it may be of another dtype, and on the host
+            gradients[name] = gradients[name].to(given)
     return tuple(
         [gradients[name] if needed else None for name, needed in zip(inputs, ctx.needs_input_grad, strict=False)]
     )
 
 
 def _backward(arguments: Arguments) -> Any:
-    """Only the op can be traced, or refuse a second derivative when one is taken.
+    """Runs the backward pass, directly if it can and otherwise through the op.
 
-    It also gets real memory for whatever autograd hands over: lazy zeros, a negated view, a wrapper or a batch.
+    Only the op can be traced, or refuse a second derivative. It also gets real memory for whatever autograd hands over:
+    lazy zeros, a negated view, a wrapper or a batch.
     """
     if not (is_traced(torch) or torch.is_grad_enabled()):
         with contextlib.suppress(PyTorchRequired):  # nothing has run yet
@@ -76,7 +78,7 @@ def _backward(arguments: Arguments) -> Any:
 
 
 class FlashgenAttention(torch.autograd.Function):  # type: ignore[misc]
-    """An op with many optional arguments costs several times as much Python as this."""
+    """The eager path. An op with many optional arguments takes several times as long on the host."""
 
     @staticmethod
     def forward(ctx: Any, name: str, arguments: Arguments, *differentiable: Any) -> Any:
@@ -86,12 +88,12 @@ class FlashgenAttention(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
-        return _gradients(ctx, dout, dlse, ("name", "arguments", *_DIFFERENTIABLE))
+        return _gradients(ctx, dout, dlse, ("name", "arguments", *DIFFERENTIABLE))
 
 
 def differentiable_call(name: str, arguments: Arguments) -> Any:
-    """The output and the LSE of a call that nothing traces."""
-    return FlashgenAttention.apply(name, arguments, *map(arguments.get, _DIFFERENTIABLE))
+    """Returns the output and the LSE of a call that nothing traces."""
+    return FlashgenAttention.apply(name, arguments, *map(arguments.get, DIFFERENTIABLE))
 
 
 def _register(op: Any, names: tuple[str, ...]) -> None:

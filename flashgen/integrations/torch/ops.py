@@ -1,58 +1,60 @@
-"""The custom ops. Each takes the arguments of a runtime function, by the same names and in the same order."""
+"""The custom ops. Each takes the arguments of a public function, by the same names."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from flashgen import runtime
-from flashgen.runtime.functions import DISPATCHERS
+from flashgen.runtime.dispatch import DISPATCHERS
+from flashgen.runtime.options import OPTIONS
 from flashgen.runtime.request import ARRAYS
+from flashgen.spec import features
 
 Arguments = Mapping[str, Any]
 
+_SCHEMA_TYPES = {str: "str", int: "SymInt", float: "float", bool: "bool"}
 _TYPES = {
+    **{name: _SCHEMA_TYPES[plain] for name, (plain, _) in OPTIONS.items() if plain},
     **dict.fromkeys(ARRAYS, "Tensor"),
-    **dict.fromkeys(("causal", "layout", "precision", "out_dtype", "device"), "str"),
-    **dict.fromkeys(("max_seqlen_q", "max_seqlen_k", "sm_margin"), "SymInt"),
-    **dict.fromkeys(("scale", "softcap"), "float"),
+    "causal": "str",
     "window": "SymInt[]",
-    "deterministic": "bool",
 }
+# The released schemas have these arguments in this order. Those of later features follow, so that none of these moves.
+_SCORES = "causal scale window softcap alibi_slopes sinks"
+_OUTPUT = "precision q_descale k_descale v_descale out_dtype sm_margin device"
+_RELEASED = f"mask {_SCORES} {_OUTPUT}".split()
+_LATER = [name for name in (*features.OPTIONS, *features.FEATURE_ARGS) if name not in _RELEASED]
 
 
-def _define(
-    name: str, function: Callable[..., Any], without: Collection[str] = (), mutated: Collection[str] = ()
-) -> tuple[Any, tuple[str, ...]]:
-    """The op, and the names of its arguments. It returns new, compact tensors, on PyTorch's current stream."""
-    backward, dispatcher = function is runtime.attention_backward, DISPATCHERS[function.__name__]
-    without = "workspace", "stream", "return_lse", *without, *(() if backward else ("out",))
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in without]
-    names = tuple(parameter.name for parameter in parameters)
+def _define(function: str, optional: str, name: str = "", mutated: Collection[str] = ()) -> tuple[Any, tuple[str, ...]]:
+    """Returns the op and the names of its arguments. The op returns new, compact tensors on the current stream."""
+    backward, dispatcher = function == "attention_backward", DISPATCHERS[function]
+    required = [name for name in dispatcher.function.tensors if name not in optional.split()]
+    names = *required, *optional.split(), *_LATER
 
-    def declared(parameter: inspect.Parameter) -> str:
-        kind = _TYPES[parameter.name] + (f"({parameter.name[0]}!)" if parameter.name in mutated else "")
-        return f"{kind} {parameter.name}" if parameter.default is parameter.empty else f"{kind}? {parameter.name}=None"
+    def declared(name: str) -> str:
+        kind = _TYPES[name] + (f"({name[0]}!)" if name in mutated else "")
+        return f"{kind} {name}" if name in required else f"{kind}? {name}=None"
 
     def run(*values: Any) -> Any:
         arguments = dict(zip(names, values, strict=False))
         if not backward:
             return dispatcher.call(arguments | {"return_lse": True})
-        dq, dk, dv, dsinks = dispatcher.call(arguments)
-        return dq, dk, dv, dq.new_empty(0, dtype=torch.float32) if dsinks is None else dsinks
+        gradients = dispatcher.call(arguments)
+        return tuple(gradients.dq.new_empty(0, dtype=torch.float32) if found is None else found for found in gradients)
 
     def fake(*values: Any) -> Any:
         return (_empty_gradients if backward else _empty_results)(dict(zip(names, values, strict=False)))
 
-    schema = f"({', '.join(map(declared, parameters))}) -> ({', '.join(['Tensor'] * (4 if backward else 2))})"
-    op = torch.library.custom_op(f"flashgen::{name}", run, mutates_args=mutated, schema=schema)
+    results = ["Tensor"] * (len(features.DIFFERENTIABLE) if backward else 2)
+    schema = f"({', '.join(map(declared, names))}) -> ({', '.join(results)})"
+    op = torch.library.custom_op(f"flashgen::{name or function}", run, mutates_args=mutated, schema=schema)
     op.register_fake(fake)
     return op, names
 
 
 def _empty_results(arguments: Arguments) -> tuple[Any, Any]:
-    """Any shapes will do here. Wrong ones get the runtime's message when the op runs."""
+    """Returns the fake output and LSE. It accepts any shapes, since the runtime refuses wrong ones when the op runs."""
     q, v = arguments["q"], arguments.get("v_cache", arguments.get("v"))
     dtype = q.dtype
     if dtype == torch.float8_e4m3fn:
@@ -62,17 +64,31 @@ def _empty_results(arguments: Arguments) -> tuple[Any, Any]:
 
 
 def _empty_gradients(arguments: Arguments) -> tuple[Any, ...]:
-    q, sinks = arguments["q"], arguments.get("sinks")
-    dsinks = q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32)
-    return *(q.new_empty(arguments[name].shape) for name in "qkv"), dsinks
+    """Returns the fake gradients. That of a feature's array is float32, and is empty if the call lacks the array."""
+    q, inputs = arguments["q"], {name: arguments.get(name) for name in features.DIFFERENTIABLE}
+    return tuple(
+        q.new_empty(0 if given is None else given.shape, dtype=torch.float32 if name in features.FEATURE_ARGS else None)
+        for name, given in inputs.items()
+    )
 
 
+_VARLEN = "cu_seqlens_k max_seqlen_q max_seqlen_k"
 OPS = {
-    "attention": _define("attention", runtime.attention),
-    "attention_varlen": _define("attention_varlen", runtime.attention_varlen),
-    "attention_with_kvcache": _define("attention_with_kvcache", runtime.attention_with_kvcache, without=("k", "v")),
-    "append_and_attend": _define("append_and_attend", runtime.attention_with_kvcache, mutated=("k_cache", "v_cache")),
-    "attention_backward": _define("attention_backward", runtime.attention_backward),
+    "attention": _define("attention", f"layout mask {_SCORES} deterministic {_OUTPUT}"),
+    "attention_varlen": _define(
+        "attention_varlen", f"{_VARLEN} block_table seqused_k {_SCORES} deterministic {_OUTPUT}"
+    ),
+    "attention_with_kvcache": _define("attention_with_kvcache", f"cache_seqlens block_table {_SCORES} {_OUTPUT}"),
+    "append_and_attend": _define(
+        "attention_with_kvcache",
+        f"cache_seqlens block_table k v {_SCORES} {_OUTPUT}",
+        name="append_and_attend",
+        mutated=("k_cache", "v_cache"),
+    ),
+    "attention_backward": _define(
+        "attention_backward",
+        f"deterministic dlse layout mask cu_seqlens_q {_VARLEN} seqused_k {_SCORES} precision device",
+    ),
 }
 
 

@@ -1,7 +1,7 @@
 """How near the search comes to the best of a timing table: `python benchmarks/search_replay.py`. It needs no GPU.
 
 It replays the tables in benchmarks/tables, or in the folders given, which `.ci/gpu` measured. With none, it makes
-synthetic ones: a new table for each seed. docs/search.md has the method and the figures.
+synthetic ones: a new table for each seed. README.md here has the method, and docs/search.md the figures.
 """
 
 import argparse

@@ -1,3 +1,3 @@
-"""What `.ci/gpu` and `.ci/gpu-results` do: gather a checkout's evidence on one GPU, and put it into the checkout."""
+"""Implements `.ci/gpu`, which checks and times a checkout on one GPU, and `.ci/gpu-results`, which records that."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""One stage, which `.ci/gpu` runs as `python -m flashgen.hardware_run STAGE FOLDER SECONDS full|tiny`."""
+"""Runs one stage. `.ci/gpu` calls it as `python -m flashgen.hardware_run STAGE FOLDER SECONDS full|tiny`."""
 
 import faulthandler
 import signal
@@ -9,16 +9,16 @@ from pathlib import Path
 from flashgen.errors import FlashgenError
 from flashgen.hardware_run.limits import Outcome
 
-WIND_DOWN_SECONDS = 12  # before the limit, for ending the workers and saving the results
+SHUTDOWN_SECONDS = 12  # reserved at the end of the limit, for ending the workers and saving the results
 
 
 def run_stage(stage: str, folder: str, seconds: str, size: str) -> Outcome:
-    end = time.monotonic() + max(int(seconds) - WIND_DOWN_SECONDS, int(seconds) / 2)
+    end = time.monotonic() + max(int(seconds) - SHUTDOWN_SECONDS, int(seconds) / 2)
     from flashgen.hardware_run import checks, probe, speeds, table
-    from flashgen.hardware_run.run import Run
+    from flashgen.hardware_run.run import StageContext
 
     stages = {"probe": probe.probe, **checks.STAGES, **speeds.STAGES, "table": table.tables}
-    with Run(Path(folder), end, size == "tiny") as run:
+    with StageContext(Path(folder), end, size == "tiny") as run:
         return stages[stage](run)
 
 

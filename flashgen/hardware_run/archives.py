@@ -1,4 +1,4 @@
-"""Reading an archive of `.ci/gpu`. Nothing is unpacked to disk, and no name in it becomes a path."""
+"""Reads an archive from `.ci/gpu`. Nothing is unpacked to disk, and no name in it becomes a path."""
 
 import csv
 import gzip
@@ -23,13 +23,13 @@ from flashgen.hardware_run.probe import LEAST_MULTIPLY_ADDS_PER_SECOND
 from flashgen.hardware_run.table import COLUMNS
 from flashgen.problem import Problem
 
-MAX_BYTES = 256 * MIB  # unpacked; a full run leaves a few MiB
+MAX_BYTES = 256 * MIB  # the unpacked size; a full run leaves a few MiB
 
 _UNREADABLE = gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError
-_MISSHAPEN = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, csv.Error, FlashgenError
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, csv.Error, FlashgenError
 
 
-class Table(NamedTuple):
+class TimingTable(NamedTuple):
     gpu: Gpu
     name: str
     rows: int
@@ -39,15 +39,15 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Archive:
-    time: str  # of its last command
+    time: str  # when its last command ran
     left_out: set[str]  # the families that failed, or were skipped by hand
     reports: list[tuple[Gpu, Report]]
     winners: list[Winner]
-    tables: list[Table]
+    tables: list[TimingTable]
 
 
-class _Refused(Exception):
-    """Why an archive is not used."""
+class _ArchiveRejected(Exception):
+    """The archive cannot be used, for the reason in the message."""
 
 
 def read_archive(path: Path) -> Archive:
@@ -55,20 +55,20 @@ def read_archive(path: Path) -> Archive:
         members = _members(path)
         try:
             return _parse(members)
-        except _MISSHAPEN as error:
-            raise _Refused(f"is damaged, or from another version of .ci/gpu ({repr(error)[:100]})") from None
-    except _Refused as refusal:
+        except _MALFORMED as error:
+            raise _ArchiveRejected(f"is damaged, or from another version of .ci/gpu ({repr(error)[:100]})") from None
+    except _ArchiveRejected as refusal:
         raise ArgumentError(f"nothing was written, because {path} {refusal}") from None
 
 
 def _members(path: Path) -> dict[str, bytes]:
-    """The plain files, by their names within the archive's folder."""
+    """Returns the regular files' contents, by their names within the archive's folder."""
     try:
         with gzip.open(path) as packed:
-            data = packed.read(MAX_BYTES + 1)  # to its end, where the checksum is
+            data = packed.read(MAX_BYTES + 1)  # this reads to the end, which verifies the checksum
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
             if len(data) > MAX_BYTES or sum(member.size for member in tar) > MAX_BYTES:
-                raise _Refused(f"unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
+                raise _ArchiveRejected(f"unpacks to more than the limit of {MAX_BYTES // MIB} MiB")
             return {
                 name[1]: file.read()
                 for member in tar
@@ -77,24 +77,32 @@ def _members(path: Path) -> dict[str, bytes]:
                 and (file := tar.extractfile(member))
             }
     except _UNREADABLE as error:
-        raise _Refused(f"is no whole .tar.gz file ({error}): name the {FOLDER}.tar.gz that .ci/gpu left") from None
+        raise _ArchiveRejected(
+            f"is no whole .tar.gz file ({error}): name the {FOLDER}.tar.gz that .ci/gpu left"
+        ) from None
     except OSError as error:
-        raise _Refused(f"cannot be read ({error.strerror}): name the {FOLDER}.tar.gz that .ci/gpu left") from None
+        raise _ArchiveRejected(
+            f"cannot be read ({error.strerror}): name the {FOLDER}.tar.gz that .ci/gpu left"
+        ) from None
 
 
 def _parse(members: dict[str, bytes]) -> Archive:
     if SUMMARY not in members:
-        raise _Refused(f"is not from .ci/gpu: it has no {FOLDER}/{SUMMARY}")
+        raise _ArchiveRejected(f"is not from .ci/gpu: it has no {FOLDER}/{SUMMARY}")
     stages, machines = (
         [reading.parse_json(line) for line in members.get(name, b"").splitlines()] for name in (SUMMARY, MACHINES)
     )
     if any(line["tiny"] for line in [*stages, *machines]):
-        raise _Refused("is from a rehearsal with --tiny, whose times mean nothing")
+        raise _ArchiveRejected("is from a rehearsal with --tiny, whose times mean nothing")
     if not machines:
-        raise _Refused(f"does not show that it ran on a GPU: its {MACHINES} is missing, and probe.log may say why")
+        raise _ArchiveRejected(
+            f"does not show that it ran on a GPU: its {MACHINES} is missing, and probe.log may say why"
+        )
     for rate in (machine["multiply_adds_per_second"] for machine in machines):
         if not rate >= LEAST_MULTIPLY_ADDS_PER_SECOND:
-            raise _Refused(f"is from a rehearsal: its device did {rate:.2g} multiply-adds a second, too few for a GPU")
+            raise _ArchiveRejected(
+                f"is from a rehearsal: its device did {rate:.2g} multiply-adds a second, too few for a GPU"
+            )
 
     gpus = [Gpu(**machine["gpu"]) for machine in machines]
     failures = reading.parse_json(members.get(FAMILIES, b"[]"))
@@ -130,14 +138,14 @@ def _winners(members: dict[str, bytes], gpus: list[Gpu]) -> Iterator[Winner]:
             try:
                 winner = winners.parse(text)
             except winners.NewerFormat:
-                raise _Refused("is from a newer flashgen: use the checkout that made it") from None
+                raise _ArchiveRejected("is from a newer flashgen: use the checkout that made it") from None
             if not (winner and winner.origin == "measured" and winner.gpu in gpus):
                 raise ValueError(f"{Path(name).name} is no measured record of this run's GPU")
             yield winner
 
 
-def _tables(members: dict[str, bytes], gpus: list[Gpu]) -> Iterator[Table]:
-    """Those that have a time."""
+def _tables(members: dict[str, bytes], gpus: list[Gpu]) -> Iterator[TimingTable]:
+    """Yields the timing tables that hold at least one time."""
     for name, text in members.items():
         if match := re.fullmatch(r"(table-[0-9]{1,3})\.csv", name):
             about = reading.parse_json(described := members[f"{match[1]}.json"])
@@ -147,4 +155,4 @@ def _tables(members: dict[str, bytes], gpus: list[Gpu]) -> Iterator[Table]:
             times = [float(row["measured_ms"]) for row in reader if row["outcome"] == "ok"]
             _require(all(map(_is_time, times)), f"a time in {name} is wrong")
             if times:
-                yield Table(gpu, match[1], len(times), text, described)
+                yield TimingTable(gpu, match[1], len(times), text, described)

@@ -1,4 +1,4 @@
-"""The stages that check: the doctor, each feature's kernel, the tests marked `gpu`, and compute-sanitizer."""
+"""The stages that check correctness: the doctor, each feature's kernel, the `gpu` tests, and compute-sanitizer."""
 
 import importlib.util
 import itertools
@@ -18,7 +18,7 @@ from flashgen.errors import FlashgenError
 from flashgen.hardware_run.layout import ROOT
 from flashgen.hardware_run.limits import Outcome, run_limited, until, worst
 from flashgen.hardware_run.probe import short_check
-from flashgen.hardware_run.run import Run
+from flashgen.hardware_run.run import StageContext
 from flashgen.kernels import default_variant, families
 from flashgen.tuning.compiling import compile_threads
 
@@ -26,12 +26,12 @@ TESTS = ROOT / "tests" / "gpu"
 INTEGRATION_TESTS = "test_training.py", "test_integrations.py", "test_transformers.py"
 FIRST_TESTS = "test_device.py", "test_pytorch.py", "test_serving.py"  # every other file of the folder follows these
 TEST_PROCESSES = 4
-FILE_SECONDS = 15  # the least that is kept for each file that is still to come
+FILE_SECONDS = 15  # the least time that is reserved for each remaining file
 GRACE_SECONDS = 4
 
 
-def smoke(run: Run) -> Outcome:
-    """The doctor, and then each feature's default kernel through the short gate."""
+def smoke(run: StageContext) -> Outcome:
+    """Runs the doctor, and then the short check on each feature's default kernel."""
     run.prepare_checks()
     for command in ["git", "describe", "--always", "--dirty"], ["nvidia-smi"]:
         if shutil.which(command[0]):
@@ -51,7 +51,7 @@ def smoke(run: Run) -> Outcome:
     return worst([*outcomes, Outcome.PASSED if len(outcomes) > len(problems) else Outcome.UNFINISHED])
 
 
-def tests(run: Run) -> Outcome:
+def tests(run: StageContext) -> Outcome:
     run.prepare_checks()
     probed = Outcome.TIMED_OUT
     with until(run.seconds_left / 2):
@@ -60,19 +60,19 @@ def tests(run: Run) -> Outcome:
     return worst([probed, run_tests(run, [TESTS / name for name in (*FIRST_TESTS, *others)])])
 
 
-def integrations(run: Run) -> Outcome:
+def integrations(run: StageContext) -> Outcome:
     run.prepare_checks()
     return run_tests(run, [TESTS / name for name in INTEGRATION_TESTS])
 
 
 def _doctor(*options: str) -> Outcome:
-    """In this process, so that it has this run's short deadline."""
+    """Runs `flashgen doctor` in this process, so that it uses this run's short timeout."""
     print("$ flashgen doctor", *options)
     return Outcome.FAILED if cli.run(["doctor", *options]) else Outcome.PASSED
 
 
-def run_tests(run: Run, paths: list[Path]) -> Outcome:
-    """One pytest for each file, so that an import error or a sticky CUDA error costs no other file."""
+def run_tests(run: StageContext, paths: list[Path]) -> Outcome:
+    """Runs one pytest for each file, so that an import error or a sticky CUDA error affects no other file."""
     if not importlib.util.find_spec("pytest"):
         print("pytest is not installed, so no test ran.")
         return Outcome.TOOL_MISSING
@@ -106,7 +106,7 @@ def _pytest(path: Path, options: list[str], results: Path, seconds: float) -> Ou
     return Outcome.PASSED if ran else Outcome.TOOL_MISSING
 
 
-def sanitizer(run: Run) -> Outcome:
+def sanitizer(run: StageContext) -> Outcome:
     folders = os.environ.get("PATH", ""), str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
     program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
     if not program:
@@ -128,8 +128,8 @@ def sanitizer(run: Run) -> Outcome:
     return worst(outcomes)
 
 
-def small_cases(run: Run) -> Outcome:
-    """What the sanitizer watches, in this very process: the short gate of each family, and then of each feature.
+def small_cases(run: StageContext) -> Outcome:
+    """Runs the short check of each family and then of each feature, in this process, for the sanitizer to watch.
 
     It exits with 0 even when cut short, because only then does the sanitizer's own verdict become the exit status.
     """
@@ -145,6 +145,6 @@ def small_cases(run: Run) -> Outcome:
     return Outcome.PASSED
 
 
-STAGES: dict[str, Callable[[Run], Outcome]] = {
+STAGES: dict[str, Callable[[StageContext], Outcome]] = {
     stage.__name__: stage for stage in (smoke, tests, integrations, sanitizer, small_cases)
 }

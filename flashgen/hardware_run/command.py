@@ -18,8 +18,8 @@ from pathlib import Path
 from flashgen.hardware_run.layout import FOLDER, ROOT, SUMMARY
 from flashgen.hardware_run.limits import Outcome, run_limited, worst
 
-PROBE = "probe"  # every command starts with it
-LIMITS = {  # seconds
+PROBE = "probe"  # every command starts with this stage
+LIMITS = {  # in seconds
     PROBE: 60,
     "smoke": 50,
     "headline": 180,
@@ -34,8 +34,8 @@ LIMITS = {  # seconds
     "video": 70,
     "table": 60,
 }
-GRACE_SECONDS = 5  # the end of a stage's limit, between SIGINT and SIGKILL
-SHOWN_LINES = 6  # of the log of a stage that went wrong
+GRACE_SECONDS = 5  # the last part of a stage's limit, between SIGINT and SIGKILL
+SHOWN_LINES = 6  # how much of a failed stage's log is printed
 REBUILDABLE = ".cubin", ".ptx", ".cu"
 KEPT_SETTINGS = "FLASHGEN_SKIP_FAMILIES", "FLASHGEN_NVRTC"  # they say what works on this machine
 
@@ -56,7 +56,7 @@ def run_stage(stage: str, work: Path, seconds: int, tiny: bool) -> Outcome:
 
 
 def show(stage: str, work: Path, outcome: Outcome) -> None:
-    """The terminal may be all that comes back from a borrowed machine, so it gets the first speeds and the errors."""
+    """Prints the first speeds and any errors, because the terminal may be all that is kept from a rented machine."""
     if outcome > Outcome.UNFINISHED:
         for line in (work / f"{stage}.log").read_text(errors="replace").splitlines()[-SHOWN_LINES:]:
             print(f"    {line[:300]}")
@@ -65,7 +65,7 @@ def show(stage: str, work: Path, outcome: Outcome) -> None:
 
 
 def archive(work: Path) -> Path:
-    """By a rename, so that a machine which is taken away still leaves a whole one."""
+    """Writes the archive by an atomic rename, so that a machine which is shut down still leaves a whole one."""
     partial = work.with_suffix(".partial")
     with tarfile.open(partial, "w:gz") as tar:
         tar.add(work, FOLDER, filter=lambda member: None if member.name.endswith(REBUILDABLE) else member)
@@ -96,7 +96,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def interrupt_once(number: int, frame: object) -> None:
-    """`timeout` sends its signal twice, and the second must not cost the archive."""
+    """Raises KeyboardInterrupt only once.
+
+    `timeout` sends its signal twice, and the second must not stop the archiving.
+    """
     for each in signal.SIGINT, signal.SIGTERM:
         signal.signal(each, signal.SIG_IGN)
     raise KeyboardInterrupt

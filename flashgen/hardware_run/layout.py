@@ -1,4 +1,4 @@
-"""Where things lie in the checkout, and in the folder that becomes the archive."""
+"""The paths in the checkout, and in the folder that becomes the archive."""
 
 from pathlib import Path
 
@@ -7,6 +7,6 @@ FOLDER = "flashgen-gpu"
 
 SUMMARY = "summary.jsonl"  # a line for each stage that ran
 MACHINES = "machines.jsonl"  # a line for each command that reached a GPU
-FAMILIES = "families.json"  # what the short gate said of each family
-CACHE = "cache"  # of the searches that covered every family
+FAMILIES = "families.json"  # the families that failed the short check
+CACHE = "cache"  # holds the searches that covered every family
 REPORTS = "headline", "bench", "backward", "decode", "models", "video"  # each of these stages leaves STAGE.json

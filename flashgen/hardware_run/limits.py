@@ -1,4 +1,4 @@
-"""How a stage ends: its outcome, and stopping at a time limit without losing the tracebacks."""
+"""Defines a stage's outcomes, and stops a stage at its time limit without losing the tracebacks."""
 
 import contextlib
 import enum
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Outcome(enum.IntEnum):
-    """A stage's exit status, from the best to the worst."""
+    """Is a stage's exit status. The values run from the best to the worst."""
 
     PASSED = 0
     UNFINISHED = 10
@@ -29,17 +29,17 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
 
 
 class OutOfTime(BaseException):
-    """Like Ctrl-C, which every search and worker survives."""
+    """The time limit has passed. It unwinds like Ctrl-C, which every search and worker handles."""
 
 
 @contextlib.contextmanager
 def until(seconds: float) -> Iterator[None]:
-    """Abandons the block after that long."""
+    """Abandons the `with` block after this many seconds."""
 
-    def ring(number: int, frame: object) -> None:
+    def on_alarm(number: int, frame: object) -> None:
         raise OutOfTime
 
-    signal.signal(signal.SIGALRM, ring)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))  # 0 would mean never
     try:
         yield
@@ -50,9 +50,9 @@ def until(seconds: float) -> Iterator[None]:
 
 
 def run_limited(command: Sequence[str | Path], seconds: float, grace: float, **options: Any) -> int | None:
-    """The command's exit status, or None if it ran out of time.
+    """Runs a command, and returns its exit status, or None if it ran out of time.
 
-    Its whole process group then gets SIGINT, and has `grace` more seconds to say where it was before SIGKILL.
+    Its whole process group then gets SIGINT, and has `grace` more seconds to print its tracebacks before SIGKILL.
     """
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
     try:
@@ -60,8 +60,8 @@ def run_limited(command: Sequence[str | Path], seconds: float, grace: float, **o
     except subprocess.TimeoutExpired:
         return None
     finally:
-        for number, patience in (signal.SIGINT, grace), (signal.SIGKILL, 1):
+        for number, wait_seconds in (signal.SIGINT, grace), (signal.SIGKILL, 1):
             # A process that is stuck in the driver cannot die.
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(child.pid, number)
-                child.wait(patience)
+                child.wait(wait_seconds)

@@ -1,4 +1,4 @@
-"""Measured speeds as Markdown: the manual's page, and the README's headline."""
+"""Formats measured speeds as Markdown, for the manual's page and the README's headline."""
 
 import dataclasses
 import re
@@ -24,14 +24,14 @@ VERSIONS = "flashgen", "driver", "nvrtc", CUDNN
 
 
 class Figure(NamedTuple):
-    """A summary of flashgen's speed over cuDNN's on some problems, of which `compared` have both times."""
+    """Summarizes flashgen's speed over cuDNN's on some problems, of which `compared` have both times."""
 
     name: str
     value: float | None
     goal: float | None
     compared: int
     problems: int
-    failed: int  # flashgen was tried and has no time
+    failed: int  # the problems on which flashgen was tried and has no time
 
     @property
     def verdict(self) -> str:
@@ -45,7 +45,7 @@ class Figure(NamedTuple):
 
 @dataclasses.dataclass
 class Speeds:
-    """All that was timed on one GPU model."""
+    """Holds everything that was timed on one GPU model."""
 
     gpu: Gpu
     date: str = ""
@@ -58,7 +58,7 @@ class Speeds:
         return f"speed-{self.gpu.model}.png"
 
     def standard(self, backward: bool = False) -> list[Problem]:
-        """Without the one in fp32, which cuDNN does not serve."""
+        """Returns the standard suite's problems, without the one in fp32, which cuDNN does not support."""
         problems = suite_for("standard", self.gpu, backward=backward).problems
         return [problem for problem in problems if problem.dtype != "fp32"]
 
@@ -66,7 +66,7 @@ class Speeds:
         return [self.cells[problem] for problem in problems if problem in self.cells]
 
     def figures(self) -> list[Figure]:
-        """The mean and the lowest over the standard suite, the mean of each group, and that of the backward pass."""
+        """Returns the standard suite's mean and lowest ratios, each group's mean, and the backward pass's mean."""
 
         def figure(
             name: str,
@@ -88,18 +88,18 @@ class Speeds:
         ]
 
     def plot(self) -> bytes | None:
-        """Of the standard suite's forward pass."""
+        """Returns a PNG of the standard suite's forward pass."""
         cells = [
             dataclasses.replace(cell, entries={name: cell.entries[name] for name in (FLASHGEN, CUDNN)})
             for cell in self.cells_of(self.standard())
             if CUDNN in cell.entries
         ]
-        name = self.gpu.name.replace("$", r"\$")  # matplotlib reads mathematics between two of them
+        name = self.gpu.name.replace("$", r"\$")  # matplotlib treats text between dollar signs as mathematics
         return plot.draw(Report(name, self.gpu.dram_gb_per_s, {}, {}, cells), "png") if cells else None
 
 
 def headline(speeds: Iterable[Speeds]) -> str:
-    """One paragraph, which starts in bold."""
+    """Returns the README's headline, which is one paragraph that starts in bold."""
     sentences = []
     for one in speeds:
         mean, lowest, *others = one.figures()
@@ -152,7 +152,7 @@ def _left_out(speeds: Speeds) -> list[str]:
 
 def _row(cell: Cell) -> list[str]:
     def mark(name: str | None) -> str:
-        return " \\*" if name and cell.entries[name].reason else ""
+        return " *" if name and cell.entries[name].reason else ""
 
     def milliseconds(name: str) -> str:
         entry = cell.entries.get(name)
@@ -181,5 +181,5 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(words: object) -> str:
-    """What an archive says stays text on the page."""
+    """Escapes Markdown, so that text from an archive stays text on the page."""
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(str(words).split()))

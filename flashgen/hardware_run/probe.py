@@ -1,4 +1,4 @@
-"""The stage that starts every command: is this a real GPU, and which families work on it?"""
+"""The first stage of every command, which checks that the GPU is real and finds which families work on it."""
 
 import dataclasses
 import datetime
@@ -17,7 +17,7 @@ from flashgen.doctor import versions
 from flashgen.errors import KernelError
 from flashgen.hardware_run.layout import FAMILIES, MACHINES
 from flashgen.hardware_run.limits import Outcome
-from flashgen.hardware_run.run import JOB_SECONDS, SHORT_CHECK_SECONDS, Failure, Run
+from flashgen.hardware_run.run import JOB_SECONDS, SHORT_CHECK_SECONDS, FamilyFailure, StageContext
 from flashgen.kernels import Variant, default_variant, families
 from flashgen.launch import Launch, Scalar
 from flashgen.tuning.compiling import compile_threads
@@ -39,8 +39,11 @@ _LONG_SECONDS = 0.1
 
 
 def multiply_adds_per_second(device: Device, binary: Binary) -> float:
-    """By the host's clock, or 0 if the results are wrong. A driver can make up its name and its times, but not this."""
-    importlib.import_module("flashgen.checking.workload")  # the first gate must not spend its deadline on imports
+    """Returns the device's rate by the host's clock, or 0 if its results are wrong.
+
+    A stand-in driver can make up its name and its event times, but not this.
+    """
+    importlib.import_module("flashgen.checking.workload")  # the first check must not spend its timeout on imports
     for blocks, steps in _SIZES:
         out, times = np.zeros((blocks, _THREADS), np.uint32), []
         at = device.allocate(out.nbytes)
@@ -63,8 +66,8 @@ def multiply_adds_per_second(device: Device, binary: Binary) -> float:
     return float(out.size * steps / min(times))
 
 
-def probe(run: Run) -> Outcome:
-    """A failure that the folder holds already costs no time, and lapses when that kernel's cubin changes."""
+def probe(run: StageContext) -> Outcome:
+    """Checks each family's default kernels. A recorded failure is not checked again until its cubin changes."""
     gpu, cache = run.device.gpu, Cache()
     with ThreadPoolExecutor(compile_threads()) as pool:
         builds = [
@@ -80,7 +83,7 @@ def probe(run: Run) -> Outcome:
         known = any(failure.cubin_sha256 == binary.checksum for failure in failures)
         if not known and (error := short_check(run, variant, binary)):
             hung = isinstance(error, Hang)
-            failures.append(Failure(variant.family, variant.spec.backward, hung, str(error), binary.checksum))
+            failures.append(FamilyFailure(variant.family, variant.spec.backward, hung, str(error), binary.checksum))
         with files.replacing(run.folder / FAMILIES) as file:
             file.write(json.dumps([failure._asdict() for failure in failures], indent=1).encode())
     for failure in failures:
@@ -89,7 +92,7 @@ def probe(run: Run) -> Outcome:
     return Outcome.FAILED if failures else Outcome.PASSED
 
 
-def short_check(run: Run, variant: Variant, binary: Binary) -> KernelError | None:
+def short_check(run: StageContext, variant: Variant, binary: Binary) -> KernelError | None:
     try:
         run.worker.run_retrying(SHORT_CHECK_SECONDS, run_check, variant, binary, "short", None)
     except KernelError as error:
@@ -99,7 +102,7 @@ def short_check(run: Run, variant: Variant, binary: Binary) -> KernelError | Non
     return None
 
 
-def _record_machine(run: Run) -> None:
+def _record_machine(run: StageContext) -> None:
     binary = compile_source(_SOURCE, run.device.gpu.target)
     rate = run.worker.run_retrying(JOB_SECONDS, multiply_adds_per_second, binary)
     machine = {

@@ -1,4 +1,4 @@
-"""The problems of the stages of .ci/gpu, at full size or tiny."""
+"""The problems that the stages of .ci/gpu run, at full size or tiny."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,8 +32,8 @@ FEATURES: tuple[dict[str, Any], ...] = (
     {"backward": True, "mask": "bool", "head_dim": 192},
     {"backward": True, "mask": "bias", "causal": False},
 )
-# Head dim, causal and length, in the standard suite. A measured winner also serves the lengths either side of its own,
-# so 8k and 1k cover them all.
+# Each row has the head dim, causal flag and length of a standard problem. A measured winner also serves the lengths
+# either side of its own, so 8k and 1k cover them all.
 HEADLINE = (128, True, 8192), (128, False, 8192), (128, True, 1024), (64, False, 8192), (72, False, 4096)
 FIRST_TO_TUNE = [
     *((dim, causal, length) for dim in (64, 128) for length in (1024, 8192) for causal in (True, False)),
@@ -47,18 +47,18 @@ class Problems:
         self._gpu, self._tiny = gpu, tiny
 
     def suite(self, name: str) -> Suite:
-        """The one named backward is the standard suite's backward pass."""
+        """Returns a suite by name, where "backward" is the standard suite's backward pass."""
         if self._tiny:
             return Suite(dict.fromkeys(TINY_SUITES[name], ""), {})
         return suite_for("standard", self._gpu, backward=True) if name == "backward" else suite_for(name, self._gpu)
 
     def headline(self) -> Suite:
-        """A shape for each goal, and one backward pass."""
+        """Returns a shape for each speed goal, and one backward pass."""
         shapes = [TINY] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in HEADLINE]
         return Suite(dict.fromkeys([*shapes, replace(shapes[0], backward=True)], ""), {})
 
     def plain(self) -> list[Problem]:
-        """Those that every family is to run: both passes of a common shape, and then of an awkward one."""
+        """Returns the problems that every family must run: both passes at a common head dim, and then at an odd one."""
         shapes = [suites.standard_problem(self._gpu, *shape) for shape in ((128, True), (72, False))]
         return [replace(shape, backward=way) for shape in ([TINY] if self._tiny else shapes) for way in (False, True)]
 
@@ -69,7 +69,7 @@ class Problems:
         return [problem for problem in problems if not suites.skip_reason(problem, self._gpu)]
 
     def to_tune(self) -> list[Problem]:
-        """Those that the goals concern come first, because a run of the usual length reaches only a few."""
+        """Returns the problems to tune. Those with speed goals come first, because a usual run reaches only a few."""
         first = [] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in FIRST_TO_TUNE]
         names = "decode", "models", "video", "standard", "backward"
         later = (problem for name in names for problem in self.suite(name).problems)

@@ -22,10 +22,13 @@ README_HEADING = "## What has run where"
 
 
 def publish(paths: Sequence[Path], root: Path) -> list[Path]:
-    """The files that it wrote in the checkout at `root`. All are made before the first is replaced."""
+    """Writes the results into the checkout at `root`, and returns the paths.
+
+    No file is replaced until all are ready.
+    """
     archives = sorted(map(read_archive, paths), key=lambda archive: archive.time)
     contents: dict[Path, bytes] = {}
-    # The last to claim a name has it: the longer search, the fuller table, and otherwise the later run.
+    # The last to write a path wins: the longer search, the fuller table, and otherwise the later run.
     for winner in sorted((winner for one in archives for winner in one.winners), key=lambda winner: winner.trials):
         contents[winners.record_path(root / "tuned", winner)] = winners.encode(winner)
     for table in sorted((table for one in archives for table in one.tables), key=lambda table: table.rows):
@@ -49,7 +52,10 @@ def publish(paths: Sequence[Path], root: Path) -> list[Path]:
 
 
 def merged_speeds(archives: Sequence[Archive]) -> list[pages.Speeds]:
-    """Of two cells for one problem, a tuned kernel's counts, and otherwise the later. Its ratio never decides."""
+    """Merges the archives' cells.
+
+    For one problem a tuned kernel's cell wins, and otherwise the later, never the faster.
+    """
     found: dict[str, pages.Speeds] = {}
     for archive in archives:
         for gpu, report in archive.reports:

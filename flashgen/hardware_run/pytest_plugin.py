@@ -1,4 +1,4 @@
-"""Print each failure when it happens. pytest does so only at its end, which a test that is stuck can keep it from."""
+"""Prints each failure when it happens. pytest does so only at its end, which a stuck test may prevent."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the stages share: the GPU, one worker, the time that is left, and the families that are left out."""
+"""Holds what the stages share: the GPU, one worker, the time that is left, and the families that are skipped."""
 
 import json
 import os
@@ -14,12 +14,12 @@ from flashgen.hardware_run.problems import Problems
 from flashgen.kernels import refusals
 from flashgen.kernels.space import SKIP_VARIABLE
 
-SHORT_CHECK_SECONDS = 10.0  # after which it is taken to hang; it needs well under one
-JOB_SECONDS = 30.0  # the same for any other job, besides its kernels' own time; a race can take 13
+SHORT_CHECK_SECONDS = 10.0  # a short check that takes longer has hung; it needs well under a second
+JOB_SECONDS = 30.0  # the same for any other job, besides its kernels' time; ranking can take 13
 
 
-class Failure(NamedTuple):
-    """A family whose default kernel failed the short gate in one pass."""
+class FamilyFailure(NamedTuple):
+    """Describes a family whose default kernel failed the short check in one pass."""
 
     family: str
     backward: bool
@@ -28,13 +28,13 @@ class Failure(NamedTuple):
     cubin_sha256: str
 
 
-class Run:
+class StageContext:
     def __init__(self, folder: Path, end: float, tiny: bool) -> None:
         self.folder, self.end, self.tiny = folder, end, tiny
         self.device = open_device("cuda:0")
         self.problems = Problems(self.device.gpu, tiny)
-        self.worker = Worker(self.device.name)  # one is all that a GPU in exclusive-process mode allows
-        self.failures = [Failure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
+        self.worker = Worker(self.device.name)  # a GPU in exclusive-process mode allows only one
+        self.failures = [FamilyFailure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
         reasons = refusals(self.problems.plain()[0].spec, self.device.gpu)
         self.skipped_by_hand = {family for family, reason in reasons.items() if reason and SKIP_VARIABLE in reason}
         os.environ["FLASHGEN_CACHE"] = str(folder / CACHE)
@@ -50,21 +50,21 @@ class Run:
         return self.end - time.monotonic()
 
     def prepare_checks(self) -> None:
-        """For this process and its children. A family that gave a wrong result still runs, so that they can say why."""
+        """Skips the families that hung, here and in child processes. One that was wrong still runs, to show why."""
         self._skip({failure.family for failure in self.failures if failure.hung})
         verdicts.GPU_SECONDS = SHORT_CHECK_SECONDS
 
     def prepare_timing(self, backward: bool) -> Cache:
-        """Leave out the families that failed in this pass, and give the cache for what is found with the others.
+        """Skips the families that failed in this pass, and returns the cache for the searches over the others.
 
         A search without a family has a cache of its own, so that its winner neither ships nor outlasts the fault.
         """
         skipped = self._skip({failure.family for failure in self.failures if failure.backward == backward})
-        # Behind a rehearsal's driver there may be the emulator.
+        # A rehearsal's driver may run its kernels on the emulator.
         verdicts.GPU_SECONDS = verdicts.EMULATOR_SECONDS if self.tiny else JOB_SECONDS
         return Cache(self.folder / "-without-".join([CACHE, *skipped]))
 
     def _skip(self, families: set[str]) -> list[str]:
-        skipped = sorted(families - {"simt"} | self.skipped_by_hand)  # nothing can take over from simt
+        skipped = sorted(families - {"simt"} | self.skipped_by_hand)  # no other family can replace simt
         os.environ[SKIP_VARIABLE] = ",".join(skipped)
         return skipped

@@ -1,4 +1,4 @@
-"""The stages that tune and benchmark. Each saves after every problem, so that a later command goes on from there."""
+"""The stages that tune and benchmark. Each saves after every problem, so that a later command resumes from there."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from flashgen.cache import Cache, files
 from flashgen.cli.bench import print_report
 from flashgen.doctor import versions
 from flashgen.hardware_run.limits import Outcome, until, worst
-from flashgen.hardware_run.run import Run
+from flashgen.hardware_run.run import StageContext
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
 from flashgen.tuning.compiling import compile_threads
@@ -26,14 +26,14 @@ from flashgen.tuning.compiling import compile_threads
 # The trials should run out first. The seconds bound a search on a host with few cores.
 HEADLINE_PLAN = tuning.SearchPlan(trials=32, seconds=18)
 TUNE_PLAN = tuning.SearchPlan(trials=24, seconds=12)
-AROUND_BUDGET_SECONDS = 10  # for one problem's defaults, final race and full gate, and for timing it beside the peers
+OVERHEAD_SECONDS = 10  # for one problem's defaults, final ranking, full check and benchmark
 HEADLINE_PEERS = "cudnn", "torch-flash"
 # FlexAttention compiles for each problem, and `efficient` runs long, so with them the standard suite would not fit.
 QUICK_PEERS = [name for name in bench.PEERS if name not in ("flex", "efficient")]
 
 
-def headline(run: Run) -> Outcome:
-    """Each shape is tuned and then timed, so the first speed is saved early. It is timed even if its search fails."""
+def headline(run: StageContext) -> Outcome:
+    """Tunes and then times each shape, so the first speed is saved early. A shape is timed even if its search fails."""
     suite, outcomes = run.problems.headline(), []
     results = Results(run, "headline", suite, HEADLINE_PEERS)
     # The first import of PyTorch on a fresh machine reads gigabytes, so that is done beside the first search.
@@ -47,8 +47,8 @@ def headline(run: Run) -> Outcome:
     return worst([*outcomes, Outcome.UNFINISHED])
 
 
-def tune(run: Run) -> Outcome:
-    """First whatever no measurement serves yet, and then each problem that has no winner of its own."""
+def tune(run: StageContext) -> Outcome:
+    """Tunes the problems that no measurement serves yet, and then each problem that has no winner of its own."""
     outcomes = []
     with until(run.seconds_left):
         for own in False, True:
@@ -61,18 +61,18 @@ def tune(run: Run) -> Outcome:
     return worst([*outcomes, Outcome.UNFINISHED])
 
 
-def _is_tuned(run: Run, problem: Problem, own: bool) -> bool:
+def _is_tuned(run: StageContext, problem: Problem, own: bool) -> bool:
     winners = run.prepare_timing(problem.backward).winners_for(problem, run.device.gpu)
     return any(w.origin == "measured" and (w.problem.bucket == problem.bucket or not own) for w in winners)
 
 
-def _search(run: Run, problem: Problem, plan: tuning.SearchPlan, share: float) -> Outcome:
-    """The budget shrinks to fit the problem's share of the stage's time."""
+def _search(run: StageContext, problem: Problem, plan: tuning.SearchPlan, share: float) -> Outcome:
+    """Tunes one problem, with a budget that shrinks to fit its share of the stage's time."""
     if not importlib.util.find_spec("optuna"):
         print(f"{problem}: Optuna is not installed, so it was not tuned.")
         return Outcome.TOOL_MISSING
     cache, start = run.prepare_timing(problem.backward), time.monotonic()
-    plan = tuning.SearchPlan(plan.trials, min(plan.seconds or share, max(share - AROUND_BUDGET_SECONDS, share / 4)))
+    plan = tuning.SearchPlan(plan.trials, min(plan.seconds or share, max(share - OVERHEAD_SECONDS, share / 4)))
     try:
         winner = tuning.LocalRunner(run.device, run.worker).search(problem, cache, plan, lambda progress: None)
     except Exception:  # whatever went wrong, the other problems may still give their results
@@ -84,8 +84,8 @@ def _search(run: Run, problem: Problem, plan: tuning.SearchPlan, share: float) -
     return Outcome.FAILED if any(trial.outcome in ("failed", "not compiled") for trial in trials) else Outcome.PASSED
 
 
-def run_suite(stage: str, name: str, peers: Sequence[str], run: Run, shuffled: bool = False) -> Outcome:
-    """If time runs out, what is done of a shuffled suite is a fair sample."""
+def run_suite(stage: str, name: str, peers: Sequence[str], run: StageContext, shuffled: bool = False) -> Outcome:
+    """Benchmarks a suite. If time runs out, the finished part of a shuffled suite is a fair sample."""
     suite = run.problems.suite(name)
     problems, results = list(suite.problems), Results(run, stage, suite, peers)
     outcomes: list[Outcome] = []
@@ -100,8 +100,8 @@ def run_suite(stage: str, name: str, peers: Sequence[str], run: Run, shuffled: b
     return worst([*outcomes, Outcome.UNFINISHED])
 
 
-def _compile(run: Run, problems: list[Problem]) -> None:
-    """Side by side, into the cache. An error is reported when its problem is measured."""
+def _compile(run: StageContext, problems: list[Problem]) -> None:
+    """Compiles the problems' kernels into the cache, in parallel. An error is reported when its problem is measured."""
     for backward in False, True:
         cache = run.prepare_timing(backward)
         with ThreadPoolExecutor(compile_threads()) as pool:
@@ -111,9 +111,9 @@ def _compile(run: Run, problems: list[Problem]) -> None:
 
 
 class Results:
-    """A suite's report in STAGE.json and STAGE.txt. It starts with the cells that an earlier command saved there."""
+    """Keeps a suite's report in STAGE.json and STAGE.txt, starting from the cells that an earlier command saved."""
 
-    def __init__(self, run: Run, stage: str, suite: bench.Suite, peers: Sequence[str]) -> None:
+    def __init__(self, run: StageContext, stage: str, suite: bench.Suite, peers: Sequence[str]) -> None:
         self._run, self._suite, self._path = run, suite, run.folder / f"{stage}.json"
         self._sessions = {
             backward: bench.Session(run.device, run.prepare_timing(backward), peers, versions(), worker=run.worker)
@@ -133,13 +133,13 @@ class Results:
                 print(f"Timing {problem}")
                 self._cells[problem] = session.measure(problem, self._suite.problems[problem])
                 self._save(session.report)
-        except Exception:  # as for a search
+        except Exception:  # the other problems may still give their results
             print(f"{problem}: the benchmark failed.\n{traceback.format_exc()}")
             return Outcome.FAILED
         return Outcome.PASSED if self._cells[problem].entries[bench.FLASHGEN].status == "ok" else Outcome.FAILED
 
     def _still_holds(self, problem: Problem, cache: Cache) -> bool:
-        """A cell is timed again once tuning has changed its kernel."""
+        """Returns whether a saved cell is still valid. It is timed again once tuning has changed its kernel."""
         cell = self._cells.get(problem)
         if cell is None or cell.entries[bench.FLASHGEN].status != "ok":
             return False
@@ -157,7 +157,7 @@ class Results:
             print_report(report)
 
 
-STAGES: dict[str, Callable[[Run], Outcome]] = {
+STAGES: dict[str, Callable[[StageContext], Outcome]] = {
     "headline": headline,
     "tune": tune,
     "bench": functools.partial(run_suite, "bench", "standard", QUICK_PEERS, shuffled=True),

@@ -1,4 +1,4 @@
-"""Every config of a subspace, timed, so that the estimator and the search can be judged with no GPU."""
+"""Times every config of a subspace, so that the estimator and the search can be evaluated later with no GPU."""
 
 import contextlib
 import csv
@@ -13,16 +13,16 @@ from flashgen.checking import Worker
 from flashgen.devices import Device
 from flashgen.doctor import versions
 from flashgen.hardware_run.limits import Outcome, until, worst
-from flashgen.hardware_run.run import Run
+from flashgen.hardware_run.run import StageContext
 from flashgen.kernels import Variant, variants
 from flashgen.problem import Problem
 from flashgen.tuning.trials import TrialRunner
 
-CONFIGS, TINY_CONFIGS = 150, 3  # at most, for each shape
-COLUMNS = "outcome", "measured_ms", "estimated_ms", "reason"  # after the knobs
+CONFIGS, TINY_CONFIGS = 150, 3  # the most configs for each shape
+COLUMNS = "outcome", "measured_ms", "estimated_ms", "reason"  # these follow the knobs' columns
 
 
-def tables(run: Run) -> Outcome:
+def tables(run: StageContext) -> Outcome:
     shapes, outcomes = run.problems.to_tabulate(), []
     for number, problem in enumerate(shapes):
         cache, seconds = run.prepare_timing(problem.backward), run.seconds_left / (len(shapes) - number)
@@ -32,10 +32,11 @@ def tables(run: Run) -> Outcome:
 
 
 def subspace(ranked: list[Variant], most: int) -> tuple[dict[str, object], list[Variant]]:
-    """The pins, and every variant that has them. Knobs take the best one's values, first knob first, until it fits.
+    """Returns some pinned knobs, and every variant that has those values.
 
-    That pins the tile, whose best sizes are published, and frees the switches, whose gains are not. Variants that
-    differ from the best in fewer knobs come first, so that a table which is cut short shows each knob's own effect.
+    Knobs are pinned to the best variant's values, in order, until at most `most` variants remain. That pins the tile,
+    whose best sizes are published, and frees the switches, whose gains are not. Variants that differ from the best in
+    fewer knobs come first, so that a table which is cut short shows each knob's own effect.
     """
     best = ranked[0]
     pins: dict[str, object] = {"family": best.family}

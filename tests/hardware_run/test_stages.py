@@ -17,7 +17,7 @@ from flashgen.hardware_run.command import LIMITS
 from flashgen.hardware_run.layout import REPORTS
 from flashgen.hardware_run.limits import Outcome, run_limited
 from flashgen.hardware_run.problems import TINY, TINY_BACKWARD, Problems
-from flashgen.hardware_run.run import Run
+from flashgen.hardware_run.run import StageContext
 from flashgen.kernels import families, variants
 from tests.standin import on_standin
 
@@ -42,7 +42,7 @@ def test_the_headline_has_a_shape_for_each_goal_and_a_budget_that_fits(gpu):
     assert any(shape.causal and shape.seqlen_q <= 1024 for shape in shapes)
     assert any(shape.head_dim in ODD_HEAD_DIMS for shape in shapes)
     assert min(speeds.HEADLINE_PLAN.trials, speeds.TUNE_PLAN.trials) >= 20
-    assert len(shapes) * (speeds.HEADLINE_PLAN.seconds + speeds.AROUND_BUDGET_SECONDS) <= LIMITS["headline"] - 12
+    assert len(shapes) * (speeds.HEADLINE_PLAN.seconds + speeds.OVERHEAD_SECONDS) <= LIMITS["headline"] - 12
     for name in "standard", "backward", "decode", "models", "video":
         assert problems.suite(name).problems.keys() <= set(problems.to_tune())
     assert all((checks.TESTS / name).exists() for name in (*checks.FIRST_TESTS, *checks.INTEGRATION_TESTS))
@@ -90,7 +90,7 @@ def test_a_device_that_is_fast_and_right_counts_as_a_gpu():
 def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_path):
     def new_command():
         os.environ.pop("FLASHGEN_SKIP_FAMILIES", None)
-        return Run(tmp_path, time.monotonic() + 600, tiny=True)
+        return StageContext(tmp_path, time.monotonic() + 600, tiny=True)
 
     def served(run, problem):
         return run.prepare_timing(problem.backward).path.name, families(problem.spec, run.device.gpu)
@@ -119,7 +119,7 @@ def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_p
 @on_standin(gpu="h100", gpus=1)
 def test_a_family_that_is_left_out_by_hand_takes_no_other_with_it(tmp_path):
     os.environ["FLASHGEN_SKIP_FAMILIES"] = " WGMMA,"
-    run = Run(tmp_path, 0, tiny=True)
+    run = StageContext(tmp_path, 0, tiny=True)
     assert run.prepare_timing(backward=False).path.name == "cache-without-wgmma"
     assert families(TINY.kind, run.device.gpu) == ["mma", "simt"]
 

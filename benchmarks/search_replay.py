@@ -28,7 +28,7 @@ from flashgen.tuning.plan import SAMPLERS
 from flashgen.tuning.search import feasible_variants
 from flashgen.tuning.space import SearchSpace
 from flashgen.tuning.study import Study
-from flashgen.tuning.timer import RACE_PRECISION
+from flashgen.tuning.timer import COMPARISON_PRECISION
 
 TABLES = Path(__file__).with_name("tables")
 GOAL = 0.01
@@ -102,9 +102,9 @@ def replay(table, trials, seed, ahead=AHEAD):
 
         method(table, defaults, measure, trials, seed, ahead)
         finalists = dict.fromkeys([default, *sorted(timed, key=timed.get)[: Measurements.finalists]])
-        raced = {v: table.times_ms[v] * math.exp(chance.gauss(0, RACE_PRECISION / 2)) for v in finalists}
-        raced[default] /= 1 + RACE_PRECISION  # it stays, unless it is beaten by more than the noise
-        return table.times_ms[min(raced, key=raced.get)] / best_ms - 1
+        final = {v: table.times_ms[v] * math.exp(chance.gauss(0, COMPARISON_PRECISION / 2)) for v in finalists}
+        final[default] /= 1 + COMPARISON_PRECISION  # it stays, unless it is beaten by more than the noise
+        return table.times_ms[min(final, key=final.get)] / best_ms - 1
 
     return {
         **{sampler: regret(functools.partial(searched, sampler)) for sampler in SAMPLERS},

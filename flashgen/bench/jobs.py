@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashgen.bench import lanes
-from flashgen.bench.peers import PEERS, Refusal
+from flashgen.bench.peers import PEERS, Unsupported
 from flashgen.bench.results import FLASHGEN, Entry
 from flashgen.bench.samples import Samples
 from flashgen.cache import Cache
@@ -49,7 +49,7 @@ class _BenchmarkState:
             else:
                 try:
                     lane = lanes.peer_lane(*shared, PEERS[name], deterministic)
-                except Refusal as refusal:
+                except Unsupported as refusal:
                     return Entry("refused", str(refusal))
             self.lanes[name] = lane
             lane.stopwatch()
@@ -105,7 +105,9 @@ def run_once(device: Device, benchmark: BenchmarkRun, name: str) -> Entry:
     return _state_for(device, benchmark).run_once(name)
 
 
-def time_together(device: Device, benchmark: BenchmarkRun, names: Sequence[str]) -> tuple[dict[str, Entry], timer.Race]:
+def time_together(
+    device: Device, benchmark: BenchmarkRun, names: Sequence[str]
+) -> tuple[dict[str, Entry], timer.Comparison]:
     """Times the candidates that have passed, and checks the outputs of their timed launches."""
     state = _state_for(device, benchmark)
     for name in names:  # after a crash, this is a new process in which they have not run yet

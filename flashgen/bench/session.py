@@ -99,10 +99,10 @@ class Session:
         self._crashes[name] += 1
         return Entry("crashed", str(error))
 
-    def _time_together(self, benchmark: jobs.BenchmarkRun, entries: dict[str, Entry]) -> timer.Race | None:
+    def _time_together(self, benchmark: jobs.BenchmarkRun, entries: dict[str, Entry]) -> timer.Comparison | None:
         """Adds times to the entries. If timing them together crashes, each runs alone to find the cause."""
 
-        def run(names: list[str]) -> tuple[dict[str, Entry], timer.Race]:
+        def run(names: list[str]) -> tuple[dict[str, Entry], timer.Comparison]:
             return self._worker.run(
                 self._seconds(benchmark, len(set(names) - {FLASHGEN})), jobs.time_together, benchmark, names
             )

@@ -96,9 +96,11 @@ class Measurements(Evaluator):
 
     def final(self, candidates: Sequence[Built]) -> Ranking:
         round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in candidates)
-        race = self.worker.run_retrying(deadline(self.device, 10 * round_ms), timer.race, candidates, self.problem)
-        details = {"rounds": race.rounds, "noise": round(race.noise, 4), "clock_mhz": race.clock_mhz}
-        return Ranking(race.times_ms, race.noise, {**timer.METHOD, **details})
+        comparison = self.worker.run_retrying(
+            deadline(self.device, 10 * round_ms), timer.race, candidates, self.problem
+        )
+        details = {"rounds": comparison.rounds, "noise": round(comparison.noise, 4), "clock_mhz": comparison.clock_mhz}
+        return Ranking(comparison.times_ms, comparison.noise, {**timer.METHOD, **details})
 
     def _short_check(self, variant: Variant, binary: Binary) -> None:
         seconds = deadline(self.device)

@@ -26,8 +26,8 @@ TRIAL_SECONDS = 0.04
 LONG_MS = 50.0  # launches this long vary little
 EARLY_STOP_RATIO = 1.5  # timing stops early for a trial that takes this many times the best
 BOOST = 1.3  # how far a clock can be above its published figure
-RACE_SECONDS = 10.0
-RACE_PRECISION = 0.005
+COMPARISON_SECONDS = 10.0
+COMPARISON_PRECISION = 0.005
 MIN_ROUNDS, MAX_ROUNDS = 7, 200
 
 METHOD = {
@@ -44,7 +44,7 @@ class ImpossibleTime(KernelError):
 
 
 @dataclass(frozen=True)
-class Race:
+class Comparison:
     """Holds the finalists' times, in the order given. Times that differ by less than the fraction `noise` are a tie."""
 
     times_ms: list[float]
@@ -122,7 +122,7 @@ def time_trial(device: Device, variant: Variant, binary: Binary, problem: Proble
     return _require_possible(statistics.median(samples), device, problem)
 
 
-def race(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Race:
+def race(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Comparison:
     """Times the finalists against each other, because the best of many single timings is partly luck."""
     result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in candidates])
     _free_workloads()  # the correctness check needs the memory
@@ -130,25 +130,25 @@ def race(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: 
     return result
 
 
-def interleave(stopwatches: Sequence[Stopwatch]) -> Race:
+def interleave(stopwatches: Sequence[Stopwatch]) -> Comparison:
     """Times in shuffled rounds until each ratio to the first has converged. The first runs twice, as a control."""
     timed = [*stopwatches, stopwatches[0]]
     order, shuffler = list(range(len(timed))), random.Random(0)
     every: list[list[Timing]] = []
-    end = time.monotonic() + RACE_SECONDS
+    end = time.monotonic() + COMPARISON_SECONDS
     while True:
         shuffler.shuffle(order)
         timings = {index: timed[index]() for index in order}
         every.append([timings[index] for index in range(len(timed))])
         steady = [timings for timings in every if not any(timing.throttled for timing in timings)]
-        settled = len(steady) >= MIN_ROUNDS and _uncertainty(steady) < RACE_PRECISION
+        settled = len(steady) >= MIN_ROUNDS and _uncertainty(steady) < COMPARISON_PRECISION
         if settled or len(every) == MAX_ROUNDS or (len(every) >= 3 and time.monotonic() > end):
             break
     rounds = steady if len(steady) >= MIN_ROUNDS else every  # a GPU that always throttles is timed as it is
     *ratios, control = (math.exp(statistics.median(index)) for index in _log_ratios(rounds))
     first_ms = statistics.median(timings[0].ms for timings in rounds)
     noise = max(abs(control - 1), 2 * _uncertainty(rounds))
-    return Race([first_ms * ratio for ratio in (1, *ratios)], noise, len(rounds), rounds[-1][0].clock_mhz)
+    return Comparison([first_ms * ratio for ratio in (1, *ratios)], noise, len(rounds), rounds[-1][0].clock_mhz)
 
 
 def _log_ratios(rounds: list[list[Timing]]) -> list[list[float]]:

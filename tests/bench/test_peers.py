@@ -16,7 +16,7 @@ import torch
 import torch.nn.attention.varlen
 
 from flashgen.bench import PEERS, lanes, suite_for
-from flashgen.bench.peers import Keys, Refusal, Sdpa, timed_pass, unpaged
+from flashgen.bench.peers import Keys, Sdpa, Unsupported, timed_pass, unpaged
 from flashgen.bench.samples import LATENT_O, Samples
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.workload import Workload
@@ -116,7 +116,7 @@ def assert_right_or_refused(name, fields, serving, monkeypatch, varlen_attn=libr
     if name in serving.split():
         assert error_ratio(peer, **fields) <= 1
     else:
-        with pytest.raises(Refusal):
+        with pytest.raises(Unsupported):
             error_ratio(peer, **fields)
 
 

@@ -207,3 +207,9 @@ def test_the_command_refuses_in_one_line(tmp_path):
     done = subprocess.run([sys.executable, ROOT / ".ci/gpu-results", made_up(tmp_path)], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert done.stderr.startswith("error: nothing was written, because no archive holds a time")
+
+
+def test_a_peer_that_reads_other_memory_is_marked_with_one_star():
+    marked = cell(LONG, 1.0)
+    marked.entries["cudnn"] = Entry("ok", "it reads a contiguous copy of the pages", time_ms=1.0)
+    assert r"| 1 \* |" in pages.page([pages.Speeds(GPU, cells={LONG: marked})], set())

@@ -64,8 +64,8 @@ def test_the_noise_covers_the_gap_between_equals():
 
 def test_throttled_rounds_are_repeated_unless_all_are():
     timings = itertools.chain([Timing(9.0, 500, True)] * 60, itertools.repeat(Timing(1.0, 1400)))
-    assert timer.interleave([lambda: next(timings)]) == timer.Race([1.0], 0, timer.MIN_ROUNDS, 1400)
-    assert timer.interleave([lambda: Timing(9.0, 500, True)]) == timer.Race([9.0], 0, timer.MAX_ROUNDS, 500)
+    assert timer.interleave([lambda: next(timings)]) == timer.Comparison([1.0], 0, timer.MIN_ROUNDS, 1400)
+    assert timer.interleave([lambda: Timing(9.0, 500, True)]) == timer.Comparison([9.0], 0, timer.MAX_ROUNDS, 500)
 
 
 def test_a_trial_rotates_past_l2_and_drops_a_hopeless_candidate_early(binary):

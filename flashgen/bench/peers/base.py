@@ -13,7 +13,7 @@ Attend = Callable[[Any, Any, Any], Any]  # maps Q, K and V to the output, all sh
 Small = Mapping[str, Any]  # the tensors of `Compact.small`
 
 
-class Refusal(Exception):
+class Unsupported(Exception):
     """The peer does not support this problem."""
 
 
@@ -84,7 +84,7 @@ def reject_features(problem: Problem, *features: str, why: str = "it does not ta
         "value_dim": "a value dim of its own",
     }
     if found := [names.get(feature, feature) for feature in features if present[feature]]:
-        raise Refusal(f"{why} {' or '.join(found)}")
+        raise Unsupported(f"{why} {' or '.join(found)}")
 
 
 def is_causal(problem: Problem) -> bool:
@@ -105,7 +105,7 @@ def renamed(small: Small, **names: str) -> dict[str, Any]:
 def require_bottom_right(problem: Problem) -> None:
     uses_places = is_causal(problem) or problem.window or problem.alibi
     if uses_places and problem.diagonal != problem.seqlen_k - problem.seqlen_q:
-        raise Refusal("it aligns queries with keys only bottom right")
+        raise Unsupported("it aligns queries with keys only bottom right")
 
 
 def even_offsets(problem: Problem, length: int, device: Any) -> Any:

@@ -76,4 +76,5 @@ class ComposedScoreMod:
 
 @functools.cache
 def score_mod_for(spec: AttentionSpec) -> ComposedScoreMod:
+    """Returns the modifiers of the features that a class has, in the order in which they apply."""
     return ComposedScoreMod(tuple(feature.score_mod for feature in spec.features if feature.score_mod))

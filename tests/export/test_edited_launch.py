@@ -130,7 +130,7 @@ def test_a_source_loads_and_exports_after_the_templates_change(written, flashgen
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("int *tickets, *turns;", "int *tickets, *my_turns;", "k.cu:{line}: struct Params, or"),
+        ("*dq_sums;", "*my_sums;", "k.cu:{line}: struct Params, or"),
         ("float scale;", "int scale;", "k.cu:{line}: struct Params, or"),
         ("i64 batch, row, head;", "i64 row, batch, head;", "k.cu:{line}: struct Params, or"),
         ("STAGES = 2;", "STAGES = 1;", "STAGES is 1 where flashgen wrote 2"),

@@ -70,7 +70,7 @@ def export(
         "flashgen": __version__,
         "problem": dataclasses.asdict(problem),
         "gpu": opened.gpu.name,
-        "target": edit.target if edit else opened.gpu.target,
+        "target": variant.target,
         "config": variant.config,
         "origin": choice.origin,
         "check": dataclasses.asdict(verdict),

@@ -39,11 +39,11 @@ class LaunchInfo(NamedTuple):
     @classmethod
     def of(cls, variant: Any) -> Self:
         """Returns the figures of a `Variant`. That class imports this module, so it cannot be named here."""
-        tiles = [] if variant.kv_loader != "tma" else [variant.layouts[name] for name in "QKVO"]
-        if variant.spec.varlen and not variant.spec.backward:
-            tiles = tiles[:3]  # a packed O is written without TMA
+        mapped = "QKVO" if variant.stores_by_tma or variant.spec.backward else "QKV"  # the backward pass's O is dO
+        tiles = [variant.layouts[name] for name in mapped] if variant.kv_loader == "tma" else []
         sharing = 1, variant.cluster, variant.cluster, 1  # each block of a cluster loads its part of K and V
-        scratch = (variant.dq_floats, variant.stats_bytes, variant.adders) if _accumulates_dq(variant) else ()
+        accumulates_dq = variant.spec.backward and variant.tensor_cores
+        scratch = (variant.dq_floats, variant.stats_bytes, variant.adders) if accumulates_dq else ()
         return cls(
             variant.threads,
             variant.shared_bytes,
@@ -125,10 +125,6 @@ def _members(body: str) -> tuple[StructMember, ...]:
         kind = " ".join(declarators[0][:-1])
         members += [StructMember("*" if "*" in tokens else kind, tokens[-1]) for tokens in declarators]
     return tuple(members)
-
-
-def _accumulates_dq(variant: Any) -> bool:
-    return bool(variant.spec.backward and variant.tensor_cores)
 
 
 def _numbers(value: int | tuple[int, ...]) -> tuple[int, ...]:

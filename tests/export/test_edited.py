@@ -149,10 +149,12 @@ def test_comments_spacing_and_encoding_are_the_users_own(flashgen):
 def test_a_formatter_may_reflow_the_first_comment(flashgen, width):
     write()
     before = EditedSource.read("k.cu")
-    *comments, code = before.text.split("\n", 2)
-    lines = textwrap.wrap(" ".join(line[3:] for line in comments), width, break_on_hyphens=False)
+    comment, code = re.fullmatch(r"((?://[^\n]*\n)+)(.*)", before.text, re.DOTALL).groups()
+    lines = textwrap.wrap(" ".join(comment.replace("//", "").split()), width, break_on_hyphens=False)
     Path("k.cu").write_text("".join(f"// {line}\t\n" for line in lines) + code)
-    assert dataclasses.replace(EditedSource.read("k.cu"), text=before.text) == before
+    after = EditedSource.read("k.cu")
+    assert dataclasses.replace(after, text=before.text) == before
+    assert after.variant(PROBLEM, GPUS["a100"]).edit.info == before.variant(PROBLEM, GPUS["a100"]).edit.info
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import pytest
 
 import flashgen as package
 from flashgen.compiler import Binary
-from flashgen.errors import KernelError
+from flashgen.errors import ArgumentError, KernelError
 from flashgen.export import bundle
 from flashgen.gpus import GPUS, Gpu
 from flashgen.kernels import families, variants
 from flashgen.kernels.edited import EditedSource
+from flashgen.kernels.launch_info import LaunchInfo, head_checksum
 from flashgen.kernels.params import Line, Params
 from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
 from tests.release.fixtures import files, unpack
@@ -154,3 +155,32 @@ def test_a_pass_does_not_speak_for_the_same_cubin_under_another_class(flashgen):
     Path("k.cu").write_text(passed.source.replace("-full-", "-causal-", 1))
     with pytest.raises(KernelError, match="wrong result"):
         package.load(dataclasses.replace(problem, causal=True), source="k.cu", device="emu:t4")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("smem_bytes=", "smem_bytes=1", "its first comment is not as"),
+        ("-causal;", "-full;", "its first comment is not as"),
+        ("checksums ", "", "its first comment is not as"),
+        ("launch v2", "launch v3", "written by a newer flashgen"),
+    ],
+)
+def test_a_changed_launch_comment_is_refused(flashgen, old, new, words):
+    Path("k.cu").write_text(write_today().replace(old, new, 1))
+    status, _, err = flashgen("verify --source k.cu")
+    assert status == 2 and words in err
+
+
+@pytest.mark.parametrize(
+    "figures",
+    [{"threads": 2048}, {"smem_bytes": 0}, {"smem_bytes": 200_000}, {"alignment": 3}, {"dq_accum_floats": 10**8}],
+    ids=str,
+)
+def test_the_stated_figures_are_bounded_even_with_a_right_checksum(flashgen, figures):
+    variant = variants(PROBLEM, GPUS["a100"], {"family": "simt"})[0]
+    info = str(LaunchInfo.of(variant)._replace(**figures))
+    stated = f"launch v2: {info}; checksums {head_checksum(variant.summary, info)}"
+    Path("k.cu").write_text(re.sub(r"launch v2:.*?checksums \w+", stated, variant.source, count=1, flags=re.DOTALL))
+    with pytest.raises(ArgumentError, match=r"first comment is not as|more shared memory"):
+        EditedSource.read("k.cu").variant(PROBLEM, GPUS["a100"])

@@ -17,9 +17,9 @@ from flashgen.forks import fork_guard
 from flashgen.problem import Causal, Problem
 from flashgen.runtime import edits, selection
 from flashgen.runtime.arrays.libraries import PyTorchRequired
+from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.kernel import Kernel, not_empty
-from flashgen.runtime.signature import function_for
 from flashgen.runtime.torch_internals import is_plain_eager
 from flashgen.runtime.warming import preload
 

@@ -16,9 +16,9 @@ from flashgen.devices import Device, Timing
 from flashgen.errors import KernelError
 from flashgen.runtime.arrays import Form, Operand
 from flashgen.runtime.arrays.capsule import CUDA, make_capsule
-from flashgen.runtime.plan import make_plan
+from flashgen.runtime.bind import bind_call, function_for
+from flashgen.runtime.prepared import prepare_call
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import describe, function_for
 
 Calls = Sequence[Sequence[int]]  # each has the addresses of `Compact.arrays`, which start with Q
 WARM_UP_CALLS = 3  # a peer compiles, tunes and plans in its first calls, and none of that can be captured
@@ -65,8 +65,8 @@ def flashgen_lane(
     for keyword, arg in inputs.items():
         shape, dtype = compact.arrays[arg.name]
         forms[keyword] = _form(Array(shape[-len(arg.dims) :], dtype))
-    signature = describe(function, forms, {"deterministic": True} if deterministic else {})
-    plan = make_plan(signature._replace(problem=problem), choice, device, cache)
+    bound = bind_call(function, forms, {"deterministic": True} if deterministic else {})
+    plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
     scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
     arguments = [(scratch, *(call[name] for name in (*given, *plan.allocated)), *no_lse) for call in named]
     plan.run(0, *arguments[0])  # the driver loads a kernel at its first launch

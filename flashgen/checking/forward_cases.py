@@ -75,7 +75,7 @@ class CaseGenerator:
         problem = problem_of(
             spec,
             batch=len(lengths) or batch,
-            heads=kv_heads * spec.group if _may_pack(spec) and self.variant.strided else heads,
+            heads=kv_heads * spec.group if _may_pack(spec) and self.variant.pack_gqa else heads,
             kv_heads=kv_heads,
             seqlen_q=seqlen_q,
             seqlen_k=seqlen_k,

@@ -137,7 +137,7 @@ class Arguments:
         if example.backward:
             self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
         else:
-            ignored = self.variant.strided
+            ignored = self.variant.kv_loader != "tma"
             comment = "ignored: this kernel holds no SM for longer than a tile" if ignored else "SMs to leave free"
             self.numbers["sm_margin"] = self._count("sm_margin", 0, comment, low=0)
             self.fields[-1] = self.fields[-1]._replace(last=ignored)

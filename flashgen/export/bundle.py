@@ -50,7 +50,7 @@ def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies
     values = {
         "name": name,
         "NAME": name.upper(),
-        "k": variant,
+        "cfg": variant,
         "problem": problem,
         "arguments": arguments,
         "arrays": arrays,

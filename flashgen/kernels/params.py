@@ -81,25 +81,25 @@ class Params:
 
 
 @functools.cache
-def params_for(spec: AttentionSpec, *, strided: bool, logits: bool, counter: bool) -> Params:
-    """Returns a forward kernel's struct. A `strided` kernel takes pointers to Q, K and V, and one that forms `logits`
-    takes the scale as it is."""
-    buffers = _buffers(spec, strided, counter)
-    return Params((*buffers, *_strides(spec, strided), ORDER, *sizes(spec), *factors(spec, logits)))
-
-
-def _buffers(spec: AttentionSpec, strided: bool, counter: bool) -> Iterator[Line]:
-    if strided:
-        yield Line("const elem*", "q k v")
-    if strided or spec.varlen:
-        yield Line("out_elem*" if spec.dtype == "fp8" else "elem*", "out")
-    yield Line("float*", "lse", f"{lse_shape(spec)}, or null")
-    yield from feature_buffers(spec)
-    if spec.kvcache:
-        yield Line("float*", "partial_o", "for each row and split")
-        yield Line("float2*", "partial_sums", "see combine_splits")
-    if counter:
-        yield Line("u32*", "tile_counter", "counts the tiles handed out after the first wave, or is null")
+def params_for(
+    spec: AttentionSpec, *, kv_loader: str, stores_by_tma: bool, splits_kv: bool, logits: bool, tile_counter: bool
+) -> Params:
+    """Returns a forward kernel's struct, given the traits that `Variant` has under these names."""
+    inputs, outputs = ["q", "k", "v"] if kv_loader == "pointers" else [], [] if stores_by_tma else ["out"]
+    lines = [
+        Line("const elem*", " ".join(inputs)),
+        Line("out_elem*" if spec.dtype == "fp8" else "elem*", " ".join(outputs)),
+    ]
+    lines += Line("float*", "lse", f"{lse_shape(spec)}, or null"), *feature_buffers(spec)
+    if splits_kv:
+        lines += (
+            Line("float*", "partial_o", "for each row and split"),
+            Line("float2*", "partial_sums", "see combine_splits"),
+        )
+    if tile_counter:
+        lines.append(Line("u32*", "tile_counter", "counts the tiles handed out after the first wave, or is null"))
+    lines += Line("Strides", " ".join(f"{name}_stride" for name in inputs + outputs)), *feature_strides(spec)
+    return Params((*(line for line in lines if line.names), ORDER, *sizes(spec), *factors(spec, logits)))
 
 
 def lse_shape(spec: AttentionSpec) -> str:
@@ -116,12 +116,6 @@ def feature_buffers(spec: AttentionSpec) -> Iterator[Line]:
 def _pointer(arg: TensorArg) -> str:
     is_bias = arg.name == "mask" and arg.dtype != "bool"  # its type is chosen at run time
     return f"const {'void' if is_bias else _ELEMENTS[arg.dtype]}*"
-
-
-def _strides(spec: AttentionSpec, strided: bool) -> Iterator[Line]:
-    if strided or spec.varlen:
-        yield Line("Strides", "q_stride k_stride v_stride out_stride" if strided else "out_stride")
-    yield from feature_strides(spec)
 
 
 def feature_strides(spec: AttentionSpec) -> Iterator[Line]:

@@ -183,10 +183,6 @@ class Variant(ABC):
         return self.spec.causal or self.masks_interior_tiles or self.spec.ragged
 
     @property
-    def strided(self) -> bool:
-        return self.kv_loader == "pointers"
-
-    @property
     def gathers_kv(self) -> bool:
         """Returns whether the address of each row of K and V is looked up, and not found by stepping a pointer."""
         return self.kv_loader == "pointers" and bool(self.spec.mask or self.spec.kvcache or self.spec.page_size)
@@ -292,7 +288,14 @@ class Variant(ABC):
 
     @functools.cached_property
     def params(self) -> Params:
-        return params_for(self.spec, strided=self.strided, logits=self.logits, counter=self.uneven and not self.strided)
+        return params_for(
+            self.spec,
+            kv_loader=self.kv_loader,
+            stores_by_tma=self.stores_by_tma,
+            splits_kv=self.splits_kv,
+            logits=self.logits,
+            tile_counter=self.uneven and self.kv_loader == "tma",
+        )
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
         """Returns whether an aligned tensor with these strides can be used in place."""

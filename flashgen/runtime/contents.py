@@ -7,26 +7,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.errors import ArgumentError
+from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.request import SMALL_ARRAYS
-from flashgen.runtime.signature import Signature
 from flashgen.spec.features import FEATURE_ARGS
 
 Values = NDArray[Any]
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def check_contents(signature: Signature, held: Mapping[str, Values]) -> tuple[int, int]:
+def check_contents(bound: BoundCall, host_arrays: Mapping[str, Values]) -> tuple[int, int]:
     """Returns the problem's two lengths, lowered to the bucket of the longest sequence where that can be seen."""
-    problem, sizes, options = signature.problem, signature.sizes, signature.options
-    for name, values in held.items():
+    problem, sizes, options = bound.problem, bound.sizes, bound.options
+    for name, values in host_arrays.items():
         if SMALL_ARRAYS[name] == "float32":
             _check_numbers(name, values)
     queries = None
-    if "cu_seqlens_q" in held:
-        queries = _lengths_between("cu_seqlens_q", held["cu_seqlens_q"], sizes["total_q"])
-    keys = _key_counts(signature, held)
-    if keys is not None and "block_table" in held:
-        _check_pages(held["block_table"], keys, problem.page_size or 1, sizes["pages"])
+    if "cu_seqlens_q" in host_arrays:
+        queries = _lengths_between("cu_seqlens_q", host_arrays["cu_seqlens_q"], sizes["total_q"])
+    keys = _key_counts(bound, host_arrays)
+    if keys is not None and "block_table" in host_arrays:
+        _check_pages(host_arrays["block_table"], keys, problem.page_size or 1, sizes["pages"])
     return (
         _bucket(None if "max_seqlen_q" in options else queries, problem.seqlen_q),
         _bucket(None if "max_seqlen_k" in options else keys, problem.seqlen_k),
@@ -68,28 +68,28 @@ def _lengths_between(name: str, offsets: Values, rows: int | None) -> Values:
     return offsets[1:] - offsets[:-1]
 
 
-def _key_counts(signature: Signature, held: Mapping[str, Values]) -> Values | None:
+def _key_counts(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Values | None:
     """Returns how many keys each sequence attends to, if the host can tell. It may be one count for all."""
-    capacity, appended = signature.sizes["capacity"], signature.sizes["appended"]
-    paged = signature.problem.page_size is not None
+    capacity, appended = bound.sizes["capacity"], bound.sizes["appended"]
+    paged = bound.problem.page_size is not None
     room, reason = capacity - appended, f"a sequence's cache holds {capacity} rows"
-    name = "seqused_k" if signature.problem.varlen else "cache_seqlens"
+    name = "seqused_k" if bound.problem.varlen else "cache_seqlens"
     spans = None
-    if "cu_seqlens_k" in held:
-        spans = _lengths_between("cu_seqlens_k", held["cu_seqlens_k"], None if paged else capacity)
+    if "cu_seqlens_k" in host_arrays:
+        spans = _lengths_between("cu_seqlens_k", host_arrays["cu_seqlens_k"], None if paged else capacity)
 
-    if name in held:
-        lengths = held[name]
+    if name in host_arrays:
+        lengths = host_arrays[name]
         if spans is not None and not paged:
             _refuse(name, lengths, lengths > spans, ", more than cu_seqlens_k gives that sequence: pass at most that")
         appending = f", and {appended} more are appended" if appended else ""
         _refuse(name, lengths, lengths > room, f"{appending}, but {reason}: use a larger cache, or a shorter length")
         return np.where(lengths < 0, 0, lengths + appended)
-    if name in signature.forms:
+    if name in bound.forms:
         return None
     if spans is not None:
         _refuse("the length from cu_seqlens_k", spans, spans > room, f", but {reason}: use a wider block_table")
-    return np.array(capacity) if signature.problem.kvcache else spans
+    return np.array(capacity) if bound.problem.kvcache else spans
 
 
 def _check_pages(table: Values, keys: Values, page_size: int, pages: int) -> None:

@@ -15,13 +15,13 @@ from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import Problem
 from flashgen.runtime import selection
+from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
-from flashgen.runtime.plan import Plan, make_plan
+from flashgen.runtime.prepared import PreparedCall, prepare_call
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import BACKWARD, DENSE, KVCACHE, VARLEN, Function, Signature, describe
 from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 from flashgen.scalars import shown
@@ -46,9 +46,9 @@ class Gradients(NamedTuple):
 class _PlanCacheEntry:
     """What is known about all the calls that have one key."""
 
-    signature: Signature
+    bound: BoundCall
     disjoint: list[Pair]  # the arrays that must not overlap
-    plans: dict[tuple[int, int] | None, Plan]  # by the lengths that the host sees, if it sees any
+    plans: dict[tuple[int, int] | None, PreparedCall]  # by the lengths that the host sees, if it sees any
 
 
 class Dispatcher(ABC):
@@ -56,7 +56,7 @@ class Dispatcher(ABC):
 
     fp32_as = "fp32"
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: PublicFunction) -> None:
         self.function = function
         self._entries: OrderedDict[Hashable, _PlanCacheEntry] = OrderedDict()
 
@@ -86,41 +86,39 @@ class Dispatcher(ABC):
             return Gradients(*results)
         return tuple(results) if return_lse else results[0]
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request) -> PreparedCall:
         """Returns the call's plan. Bad arguments are refused before a device is opened, unless they depend on it."""
         key = request.key, self.state(request.gpu)
         entry = self._entries.get(key) or self._add_entry(key, request)
         if entry.disjoint:
             check_apart(entry.disjoint, request.arrays)
-        lengths = check_contents(entry.signature, request.held) if request.held else None
+        lengths = check_contents(entry.bound, request.host_arrays) if request.host_arrays else None
         return entry.plans.get(lengths) or self._make_plan(request, entry, lengths)
 
     @fork_guard()
-    def _make_plan(self, request: Request, entry: _PlanCacheEntry, lengths: tuple[int, int] | None) -> Plan:
-        signature = entry.signature
-        problem = signature.problem
+    def _make_plan(self, request: Request, entry: _PlanCacheEntry, lengths: tuple[int, int] | None) -> PreparedCall:
+        bound = entry.bound
+        problem = bound.problem
         if lengths:
             problem = dataclasses.replace(problem, seqlen_q=lengths[0], seqlen_k=lengths[1])
         device, cache = self.open(problem, request.gpu, request.options.get("device"))
         check_sm_margin(request.options.get("sm_margin", 0), device.gpu)
         capturing = device.is_capturing(request.stream)
         choice = None if problem.empty else self.choose(problem, device, cache, capturing)
-        plan = make_plan(signature._replace(problem=problem), choice, device, cache)
+        plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan
         return plan
 
     @fork_guard()
     def _add_entry(self, key: Hashable, request: Request) -> _PlanCacheEntry:
-        signature = describe(self.function, request.forms, request.options, request.held, self.fp32_as)
+        bound = bind_call(self.function, request.forms, request.options, request.host_arrays, self.fp32_as)
         if "workspace" in request.arrays:
             check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
         if request.gpu is None:
-            signature = signature._replace(
-                forms={name: uploaded_form(name, form) for name, form in signature.forms.items()}
-            )
-        disjoint = pairs_to_check(request.arrays, (*signature.written, "workspace"))
-        entry = self._entries[key] = _PlanCacheEntry(signature, disjoint, {})
+            bound = bound._replace(forms={name: uploaded_form(name, form) for name, form in bound.forms.items()})
+        disjoint = pairs_to_check(request.arrays, (*bound.written, "workspace"))
+        entry = self._entries[key] = _PlanCacheEntry(bound, disjoint, {})
         if len(self._entries) > MAX_PLANS:
             self._entries.popitem(last=False)  # evicts the oldest
         return entry

@@ -9,10 +9,10 @@ from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
+from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import Dispatcher
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import function_for
 from flashgen.spec.features import OPTIONS
 
 

@@ -30,10 +30,12 @@ def place(gpu: int | None) -> str:
 class Request:
     """Borrows each array from its library, having checked that all share one library and one place.
 
-    Calls with equal keys differ only in their addresses, and in the values of the `held` arrays.
+    Calls with equal keys differ only in their addresses, and in the values of `host_arrays`.
     """
 
-    __slots__ = "_like", "arrays", "gpu", "held", "key", "library", "options", "own_stream", "stream", "stream_given"
+    __slots__ = (
+        "_like", "arrays", "gpu", "host_arrays", "key", "library", "options", "own_stream", "stream", "stream_given",
+    )  # fmt: skip
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._like = q = arguments.get("q")
@@ -45,7 +47,7 @@ class Request:
         self.stream = stream = (self.own_stream or 0) if stream is None else stream_handle(stream)
 
         self.arrays: dict[str, Operand] = {}
-        self.held: dict[str, NDArray[Any]] = {}
+        self.host_arrays: dict[str, NDArray[Any]] = {}
         self.options: dict[str, Any] = {}
         key: list[Any] = [gpu]
         for name, value in arguments.items():
@@ -79,8 +81,8 @@ class Request:
         if name in OPTIONS and isinstance(value, numbers.Real):
             self.options[name] = OPTIONS[name][1](value)
             return self.options[name]
-        self.held[name] = host_values(name, value)
-        return self.held[name].shape
+        self.host_arrays[name] = host_values(name, value)
+        return self.host_arrays[name].shape
 
     def _check_beside_q(self, name: str, array: Any) -> None:
         library = library_of(name, array)
@@ -95,8 +97,10 @@ class Request:
     @property
     def forms(self) -> dict[str, Form]:
         """The descriptions of the caller's arrays, and then of the host's small arrays as the device gets them."""
-        held = {name: Form.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.held.items()}
-        return {name: operand.form for name, operand in self.arrays.items()} | held
+        host_arrays = {
+            name: Form.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.host_arrays.items()
+        }
+        return {name: operand.form for name, operand in self.arrays.items()} | host_arrays
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
         """Returns a new array of the caller's type, from the caller's allocator, and its address."""

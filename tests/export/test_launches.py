@@ -71,15 +71,15 @@ def draw(library, variant, rng):
         elif name in ("o", "dq", "dk", "dv") or (name in ("k", "v") and variant.spec.kvcache):
             shape, step = (1, *array.shape_for(args))[-4:], 16 * (4 + size(4))
             for axis in rng.sample(range(3), 3):  # what is written may not overlap itself
-                sign = rng.choice((1, 1, -1)) if variant.strided else 1
+                sign = rng.choice((1, 1, -1)) if variant.kv_loader == "pointers" else 1
                 setattr(getattr(args, stride_field(name)), Strides._fields[axis], sign * step)
                 step = step * max(shape[axis], 1) + 16 * rng.randrange(3)
-                if (step >= 2**39 and not variant.strided) or step > MAX_STRIDE:
+                if (step >= 2**39 and variant.kv_loader == "tma") or step > MAX_STRIDE:
                     return draw(library, variant, rng)
         elif array.strided:
             strides = getattr(args, stride_field(name))
             for axis, _ in strides._fields_:
-                step = 16 * (4 + size(20)) * (rng.choice((1, 1, -1)) if variant.strided else 1)
+                step = 16 * (4 + size(20)) * (rng.choice((1, 1, -1)) if variant.kv_loader == "pointers" else 1)
                 setattr(
                     strides,
                     axis,

@@ -17,11 +17,11 @@ from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Form, Operand
 from flashgen.runtime.arrays.base import numpy_dtype
+from flashgen.runtime.bind import function_for
 from flashgen.runtime.kernel import Kernel
 from flashgen.runtime.options import parse_factor
 from flashgen.runtime.overlap import _span, check_apart, pairs_to_check
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.signature import function_for
 from flashgen.runtime.validation import check_writable
 from tests.export.exported import by_keyword, stride_field
 from tests.export.recorder import NO_KERNELS, Recorder, form_of, launcher, with_addresses
@@ -73,7 +73,7 @@ def draw_strides(library, variant, args, rng):
             shape, step = (1, *shape)[-4:], 64
             for axis in rng.sample(range(3), 3):
                 step = step // 32 * 16 if rng.random() < 0.03 else step * rng.choice((1, 1, 2, 3))
-                sign = rng.choice((1, 1, -1)) if variant.strided else 1
+                sign = rng.choice((1, 1, -1)) if variant.kv_loader == "pointers" else 1
                 setattr(strides, strides._fields_[axis][0], sign * step)
                 step *= max(shape[axis], 1)
 

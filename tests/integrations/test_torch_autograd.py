@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import flashgen
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch import calls
-from flashgen.runtime import dispatch, plan
+from flashgen.runtime import dispatch, prepared
 from tests.integrations.tensors import assert_equal, gradients_of, leaves, tensors_of
 from tests.runtime import exact
 from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, everything, exact_dense, exact_ragged, inputs, ragged
@@ -23,14 +23,14 @@ from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, everything, exact_dens
 @pytest.fixture
 def backward_calls(monkeypatch):
     """The device and the Call of each backward pass, starting with no plans."""
-    seen, describe = [], plan._Draft._call
+    seen, describe = [], prepared._PlanBuilder._call
 
-    def spy(draft):
-        if draft._signature.problem.backward:
-            seen.append((draft._device.name, describe(draft)))
-        return describe(draft)
+    def spy(builder):
+        if builder._bound.problem.backward:
+            seen.append((builder._device.name, describe(builder)))
+        return describe(builder)
 
-    monkeypatch.setattr(plan._Draft, "_call", spy)
+    monkeypatch.setattr(prepared._PlanBuilder, "_call", spy)
     monkeypatch.setattr(dispatch.DISPATCHERS["attention_backward"], "_entries", OrderedDict())
     return seen
 

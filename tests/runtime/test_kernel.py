@@ -9,7 +9,7 @@ from flashgen import load
 from flashgen.cache import Cache
 from flashgen.errors import ArgumentError
 from flashgen.runtime import dispatch, selection
-from flashgen.runtime.signature import DENSE
+from flashgen.runtime.bind import DENSE
 from tests.runtime.cases import EMULATED, PROBLEM, SHAPE, assert_same, emulated, inputs
 
 pytestmark = pytest.mark.usefixtures("unverified")

@@ -15,8 +15,8 @@ def simt_params(spec: AttentionSpec) -> Params:
 
 
 @functools.cache
-def tensor_core_params(spec: AttentionSpec, *, strided: bool, logits: bool) -> Params:
-    inputs = "q k v out dout" if strided else "q k out dout" if spec.mask == "bias" else "out dout"
+def tensor_core_params(spec: AttentionSpec, *, kv_loader: str, logits: bool) -> Params:
+    inputs = "q k v out dout" if kv_loader == "pointers" else "q k out dout" if spec.mask == "bias" else "out dout"
     scratch = (
         Line("float*", "stats dq_sums", "for each tile of queries: its RowStats, and its dQ in fp32"),
         Line("float*", "key_sums", "with several splits, each block's dK and dV in fp32"),

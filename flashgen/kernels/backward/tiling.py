@@ -149,7 +149,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @functools.cached_property
     def params(self) -> Params:
-        return tensor_core_params(self.spec, strided=self.strided, logits=self.logits)
+        return tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.logits)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         return planning.tensor_core_schedule(self, problem, call)

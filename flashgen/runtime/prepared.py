@@ -1,6 +1,7 @@
 """The launches of one call: the append, the attention kernels, and copies of what those cannot address in place."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -10,14 +11,14 @@ import numpy as np
 from flashgen.arithmetic import round_up
 from flashgen.cache import Cache
 from flashgen.devices import Device, Launcher
-from flashgen.kernels import Call, kernel_strides
+from flashgen.errors import ArgumentError
+from flashgen.kernels import Call, Strides, Variant, kernel_strides
 from flashgen.kernels.append import APPEND_TENSORS, plan_append
 from flashgen.kernels.copy import View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
 from flashgen.runtime.arrays.base import ALIGNMENT, Form
+from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.selection import Choice, copy_binary
-from flashgen.runtime.signature import Signature
-from flashgen.runtime.views import addressable, view_of
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.dtypes import storage_of
 
@@ -30,7 +31,7 @@ class Upload(NamedTuple):
     size: int  # in elements
 
 
-class Plan(NamedTuple):
+class PreparedCall(NamedTuple):
     """The launches of every call that has the same shapes, strides, dtypes and options. Only the addresses differ."""
 
     device: Device
@@ -45,35 +46,37 @@ class Plan(NamedTuple):
     run: Callable[..., None]
 
 
-def make_plan(signature: Signature, choice: Choice | None, device: Device, cache: Cache) -> Plan:
+def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache: Cache) -> PreparedCall:
     """Plans and binds the launches. An empty problem has no `choice`."""
-    builder = _PlanBuilder(signature, device, cache)
-    backward, forms = signature.problem.backward, signature.forms
+    builder = _PlanBuilder(bound, device, cache)
+    backward, forms = bound.problem.backward, bound.forms
     run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
     uploads = []
-    for name in signature.held:
+    for name in bound.host_arrays:
         uploads.append(Upload(name, used, forms[name].size))
         used += round_up(4 * forms[name].size, ALIGNMENT)
-    allocated = {name: forms[name] for name in signature.allocated}
+    allocated = {name: forms[name] for name in bound.allocated}
     lse = None if backward else Form.compact(builder.lse_shape, "float32")
-    return Plan(device, not allocated, allocated, lse, signature.written, (*uploads,), used and used + ALIGNMENT, run)
+    return PreparedCall(
+        device, not allocated, allocated, lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
+    )
 
 
 class _PlanBuilder:
     """Gathers launches over named buffers. A staged copy takes over its buffer's name, so the kernels read the copy."""
 
-    def __init__(self, signature: Signature, device: Device, cache: Cache) -> None:
-        self._signature, self._device, self._cache = signature, device, cache
-        self._spec = spec = signature.problem.spec
-        self.lse_shape = spec.args["lse"].shape(signature.sizes)
+    def __init__(self, bound: BoundCall, device: Device, cache: Cache) -> None:
+        self._bound, self._device, self._cache = bound, device, cache
+        self._spec = spec = bound.problem.spec
+        self.lse_shape = spec.args["lse"].shape(bound.sizes)
         self._forms: dict[str, Form] = {}
         self._views: dict[str, View] = {}
         self._given: dict[str, str] = {}  # the name under which each argument's own address arrives
-        for keyword, form in signature.forms.items():
+        for keyword, form in bound.forms.items():
             name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
             self._given[name] = name
             if name in spec.args:
-                self._forms[name], self._views[name] = form, view_of(keyword, form, signature.axes)
+                self._forms[name], self._views[name] = form, _view_of(keyword, form, bound.axes)
         self._scratch: dict[str, int] = {}
 
     def attend(self, choice: Choice) -> tuple[Callable[..., None], int]:
@@ -85,9 +88,9 @@ class _PlanBuilder:
         for name, form in self._forms.items():
             arg = self._spec.args[name]
             width = "appended" not in arg.dims and widths.get(arg.dims[-1])  # the append takes any strides
-            if width and not addressable(self._views[name], form, width, variant):
+            if width and not _addressable(self._views[name], form, width, variant):
                 (outputs if arg.written else inputs).append(self._stage(name, width, form.dtype))
-        schedule = variant.schedule(self._signature.problem, self._call())
+        schedule = variant.schedule(self._bound.problem, self._call())
 
         def bind(launch: Launch) -> Launcher:
             own = any(launch is other for other in schedule.launches)
@@ -136,11 +139,11 @@ class _PlanBuilder:
 
     def _names(self) -> list[str]:
         """Returns the buffers in the order in which `run` takes their addresses."""
-        given, held = dict(zip(self._signature.forms, self._given.values(), strict=True)), self._signature.held
+        given, host_arrays = dict(zip(self._bound.forms, self._given.values(), strict=True)), self._bound.host_arrays
         return [
-            *(name for keyword, name in given.items() if keyword not in held),
+            *(name for keyword, name in given.items() if keyword not in host_arrays),
             *([] if self._spec.backward else ["lse"]),
-            *map(given.__getitem__, held),
+            *map(given.__getitem__, host_arrays),
         ]
 
     def _bind(self, schedule: Schedule, bind: Callable[[Launch], Launcher]) -> tuple[Callable[..., None], int]:
@@ -175,7 +178,7 @@ class _PlanBuilder:
 
     def _append(self, views: Mapping[str, View]) -> list[Launch]:
         """Returns any append. It writes to the caller's own cache, so it must run before that is staged."""
-        sizes, table = self._signature.sizes, self._views.get("block_table")
+        sizes, table = self._bound.sizes, self._views.get("block_table")
         if not (sizes["appended"] and sizes["batch"]):
             return []
         tensors, table_stride = [views[name] for name in APPEND_TENSORS], table.strides[-2] if table else 0
@@ -184,7 +187,7 @@ class _PlanBuilder:
         return [dataclasses.replace(launch, buffers=buffers)]
 
     def _call(self) -> Call:
-        sizes, options, forms = self._signature.sizes, self._signature.options, self._forms
+        sizes, options, forms = self._bound.sizes, self._bound.options, self._forms
         return Call(
             strides=kernel_strides(self._spec, {name: view.strides for name, view in self._views.items()}),
             scale=options["scale"],
@@ -200,3 +203,27 @@ class _PlanBuilder:
             appended=sizes["appended"],
             pages=sizes["pages"],
         )
+
+
+@functools.lru_cache(maxsize=64)  # in decoding, only K and V change from plan to plan
+def _view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
+    """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
+    if math.gcd(form.alignment, *form.byte_strides) % form.itemsize:
+        raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
+    missing = 4 - len(form.shape)
+    shape = (*[1] * missing, *form.shape)
+    strides = (*[0] * missing, *[stride // form.itemsize for stride in form.byte_strides])
+    if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
+        axes = 1, 0, 2, 3
+    elif missing or name == "mask":
+        return View(shape, strides)
+    return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
+
+
+def _addressable(view: View, form: Form, width: int, variant: Variant) -> bool:
+    """Returns whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
+    *steps, column = view.strides
+    batch, rows, heads, columns = view.shape
+    dense_rows = columns == width and (column == 1 or width == 1)
+    aligned = math.gcd(form.alignment, math.gcd(*steps) * form.itemsize) % variant.alignment == 0
+    return dense_rows and aligned and variant.can_address(Strides(*steps), rows, heads, batch)

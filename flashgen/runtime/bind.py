@@ -20,7 +20,7 @@ _SWITCHES = {f.field: f.tensors[0].name for f in features.FEATURES.values() if f
 Sizes = dict[str, int]  # by the names in `TensorArg.dims`; the lengths of ragged sequences are upper bounds
 
 
-class Function(NamedTuple):
+class PublicFunction(NamedTuple):
     """One of the public attention functions."""
 
     name: str
@@ -28,25 +28,25 @@ class Function(NamedTuple):
     qkv: tuple[str, str, str] = ("q", "k", "v")
 
 
-DENSE = Function("attention", ("q", "k", "v"))
-VARLEN = Function("attention_varlen", ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"))
-KVCACHE = Function("attention_with_kvcache", ("q", "k_cache", "v_cache"), ("q", "k_cache", "v_cache"))
-BACKWARD = Function("attention_backward", ("dout", "q", "k", "v", "out", "lse"))
+DENSE = PublicFunction("attention", ("q", "k", "v"))
+VARLEN = PublicFunction("attention_varlen", ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"))
+KVCACHE = PublicFunction("attention_with_kvcache", ("q", "k_cache", "v_cache"), ("q", "k_cache", "v_cache"))
+BACKWARD = PublicFunction("attention_backward", ("dout", "q", "k", "v", "out", "lse"))
 
 
-def function_for(problem: Problem) -> Function:
+def function_for(problem: Problem) -> PublicFunction:
     return BACKWARD if problem.backward else VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE
 
 
-class Signature(NamedTuple):
+class BoundCall(NamedTuple):
     """All that is known of a call before its addresses and its values are."""
 
-    function: Function
+    function: PublicFunction
     problem: Problem
     sizes: Sizes
     options: Mapping[str, Any]  # `scale` is always there, and includes the descales of Q and K that are numbers
     forms: Mapping[str, Form]  # by argument, in the request's order; then the outputs that the call must allocate
-    held: tuple[str, ...]  # those whose values the host holds
+    host_arrays: tuple[str, ...]  # those whose values the host holds
     axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
     outputs: tuple[str, ...]  # the results, except the LSE of a forward pass
     allocated: tuple[str, ...]  # those of them that the caller did not give
@@ -57,13 +57,13 @@ class Signature(NamedTuple):
         return (*self.outputs, *self.function.qkv[1:]) if self.sizes["appended"] else self.outputs
 
 
-def describe(
-    function: Function,
+def bind_call(
+    function: PublicFunction,
     given: Mapping[str, Form],
     options: Mapping[str, Any],
-    held: Collection[str] = (),
+    host_arrays: Collection[str] = (),
     fp32_as: str = "fp32",
-) -> Signature:
+) -> BoundCall:
     """Validates a call. `fp32_as` is the precision of float32 arrays when the call names none."""
     options = {name: OPTIONS[name][1](value) for name, value in options.items()}
     forms, layout = dict(given), options.get("layout", "bshd")
@@ -75,7 +75,7 @@ def describe(
     if varlen:
         sizes |= _packed(forms, options)
     elif function is KVCACHE:
-        sizes |= _cached(forms, held)
+        sizes |= _cached(forms, host_arrays)
     else:
         sizes |= {"batch": q.shape[0], "seqlen_q": q.shape[AXES[layout][1]], "seqlen_k": k.shape[AXES[layout][1]]}
 
@@ -114,10 +114,12 @@ def describe(
         outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
     allocated = tuple([name for name in outputs if name not in forms])
     forms |= {name: outputs[name] for name in allocated}
-    signature = Signature(function, problem, sizes, options, forms, tuple(held), AXES[layout], (*outputs,), allocated)
-    for name in signature.written:
+    bound = BoundCall(
+        function, problem, sizes, options, forms, tuple(host_arrays), AXES[layout], (*outputs,), allocated
+    )
+    for name in bound.written:
         validation.check_writable(name, forms[name])
-    return signature
+    return bound
 
 
 def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
@@ -132,7 +134,7 @@ def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
 
 
 def _tensors(
-    function: Function, forms: Mapping[str, Form], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
+    function: PublicFunction, forms: Mapping[str, Form], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
 ) -> tuple[Form, Form, Form]:
     names = _, k_name, v_name = function.qkv
     for name, axes in zip(names, (q_axes, kv_axes, kv_axes), strict=True):
@@ -196,13 +198,13 @@ def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Sizes:
     }
 
 
-def _cached(forms: dict[str, Form], held: Collection[str]) -> Sizes:
+def _cached(forms: dict[str, Form], host_arrays: Collection[str]) -> Sizes:
     """Returns the sizes of a call over a KV cache. In `forms`, it broadcasts a single length over the batch."""
     batch, seqlen_q = forms["q"].shape[:2]
     sizes = {"batch": batch, "seqlen_q": seqlen_q} | _key_sizes(batch, forms["k_cache"], forms.get("block_table"))
     validation.check_shape("cache_seqlens", forms, "one length for each sequence, or one for all", (batch,), ())
     if (lengths := forms.get("cache_seqlens")) and not lengths.shape:
-        forms["cache_seqlens"] = lengths._replace(shape=(batch,), strides=(int("cache_seqlens" in held),))
+        forms["cache_seqlens"] = lengths._replace(shape=(batch,), strides=(int("cache_seqlens" in host_arrays),))
     if "k" not in forms and "v" not in forms:
         return sizes
 

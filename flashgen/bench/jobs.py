@@ -34,7 +34,7 @@ class BenchmarkRun(NamedTuple):
 class _BenchmarkState:
     def __init__(self, device: Device, benchmark: BenchmarkRun) -> None:
         self.benchmark, self._device, self._held = benchmark, device, contextlib.ExitStack()
-        self.lanes: dict[str, lanes.Lane] = {}
+        self.timed: dict[str, lanes.Lane] = {}
         self._compact = Compact(benchmark.problem)
         workload = self._held.enter_context(timer.rotating_workload(device, self._compact))
         self._calls = timer.span_calls(workload, benchmark.estimated_ms)
@@ -42,29 +42,29 @@ class _BenchmarkState:
 
     def run_once(self, name: str) -> Entry:
         _, choice, cache, _, deterministic = self.benchmark
-        if name not in self.lanes:
+        if name not in self.timed:
             shared = self._device, self._compact, self._calls
             if name == FLASHGEN and choice:
-                lane = lanes.flashgen_lane(*shared, choice, cache, self._allocate, deterministic)
+                candidate = lanes.flashgen_lane(*shared, choice, cache, self._allocate, deterministic)
             else:
                 try:
-                    lane = lanes.peer_lane(*shared, PEERS[name], deterministic)
+                    candidate = lanes.peer_lane(*shared, PEERS[name], deterministic)
                 except Unsupported as refusal:
                     return Entry("refused", str(refusal))
-            self.lanes[name] = lane
-            lane.stopwatch()
+            self.timed[name] = candidate
+            candidate.stopwatch()
         return self.check(name)
 
     def check(self, name: str) -> Entry:
         variant = self.benchmark.choice.variant if self.benchmark.choice and name == FLASHGEN else None
-        ratio = self._samples.error_ratio(self.lanes[name].outputs(), variant)
+        ratio = self._samples.error_ratio(self.timed[name].outputs(), variant)
         if ratio <= (1 if name == FLASHGEN else PEER_SLACK):
-            return Entry("ok", self.lanes[name].note, error_ratio=round(ratio, 3))
+            return Entry("ok", self.timed[name].note, error_ratio=round(ratio, 3))
         size = "not finite" if math.isinf(ratio) else f"{ratio:.3g} times the tolerance"
         return Entry("wrong", f"a sampled row's error is {size}")
 
     def close(self) -> None:
-        self.lanes.clear()
+        self.timed.clear()
         gc.collect()  # destroying a CUDA graph during a later capture would invalidate that capture
         self._held.close()
         self._device.synchronize()  # the driver's memory pool now releases its memory, so PyTorch can use it
@@ -113,7 +113,7 @@ def time_together(
     for name in names:  # after a crash, this is a new process in which they have not run yet
         if (entry := state.run_once(name)).status != "ok":
             raise KernelError(f"it passed at first, and then: {entry.reason}")
-    stopwatches = [state.lanes[name].stopwatch for name in names]
+    stopwatches = [state.timed[name].stopwatch for name in names]
     timer.warm_up(device, stopwatches[0])
     result = timer.interleave(stopwatches)
     entries = {name: state.check(name) for name in names}

@@ -55,7 +55,7 @@ def test_a_peer_that_leaves_the_driver_with_an_error_costs_only_its_entry_even_o
 
 
 @pytest.mark.slow
-def test_a_crash_in_the_race_costs_only_that_peer_and_one_that_keeps_crashing_is_dropped():
+def test_a_crash_in_the_comparison_costs_only_that_peer_and_one_that_keeps_crashing_is_dropped():
     cells = json.loads(bench(*SMALL, "--batch", "1,2", "--seqlen", "8,6", "--peers", "fa2,fa3", "--json"))["cells"]
     assert [cell["entries"]["fa3"]["status"] for cell in cells] == ["crashed"] * 3 + ["skipped"]
     assert [cell["best_peer"] for cell in cells] == ["fa2"] * 4

@@ -48,15 +48,15 @@ def logged(cache):
     return cache.trial_log(PROBLEM, GPU, "emulator").read()
 
 
-def script_clock(monkeypatch, race, trial=lambda config: 5.0):
-    """`trial` gives a trial's time, and `race` the finalists' times. Its noise is 2%."""
+def script_clock(monkeypatch, final, trial=lambda config: 5.0):
+    """`trial` gives a trial's time, and `final` the finalists' times. Its noise is 2%."""
 
     class Scripted(judges.Measurements):
         def trial(self, variant, binary, best_ms):
             return trial(variant.config)
 
         def final(self, candidates):
-            return judges.Ranking(race([variant.config for variant, _ in candidates]), 0.02, {})
+            return judges.Ranking(final([variant.config for variant, _ in candidates]), 0.02, {})
 
     monkeypatch.setattr(trials, "evaluator_for", Scripted)
 
@@ -136,7 +136,7 @@ def test_a_broken_family_leaves_the_trials_to_the_other(cache, monkeypatch, erro
     assert later.config["family"] == ("wgmma" if isinstance(error, Hang) else "mma")  # a busy GPU can seem to hang
 
 
-def test_a_gpu_that_breaks_during_the_race_blames_no_kernel(cache, monkeypatch):
+def test_a_gpu_that_breaks_during_the_comparison_blames_no_kernel(cache, monkeypatch):
     def crash(*given):
         raise KernelError("a kernel crashed")
 
@@ -227,13 +227,13 @@ def test_the_incumbent_stays_unless_beaten_by_more_than_the_noise(cache, monkeyp
     assert (found.config, found.time_ms, found.default["time_ms"]) == (*expected, 1.0)
 
 
-def test_a_finalist_that_crashes_the_race_is_dropped_alone(cache, monkeypatch):
-    def race(configs):
+def test_a_finalist_that_crashes_the_comparison_is_dropped_alone(cache, monkeypatch):
+    def final(configs):
         if logged(cache)[0].config in configs:
             raise KernelError("it crashed")
         return [1.0] * len(configs)
 
-    script_clock(monkeypatch, race)
+    script_clock(monkeypatch, final)
     monkeypatch.setattr(Worker, "run_retrying", lambda *given: 0.5)  # the other finalist still passes its check
     with pytest.warns(FlashgenWarning, match="REJECTED.*it crashed"):
         found = tune(cache, trials=2)

@@ -1,4 +1,4 @@
-"""The race, on made-up stopwatches, and the buffers that candidates are timed on."""
+"""The final comparison, on made-up stopwatches, and the buffers that candidates are timed on."""
 
 import dataclasses
 import itertools
@@ -45,20 +45,20 @@ def binary(monkeypatch):
     return compile_source(VARIANT.source, GPU.target)
 
 
-def test_a_drifting_clock_does_not_decide_the_race():
+def test_a_drifting_clock_does_not_decide_the_comparison():
     ticks = itertools.count()
-    race = timer.interleave([lambda ms=ms: Timing(ms * (1 + 0.002 * next(ticks))) for ms in (1.0, 1.03, 0.97)])
-    assert race.times_ms[2] * (1 + race.noise) < race.times_ms[0] < race.times_ms[1]
-    assert race.rounds == timer.MIN_ROUNDS
+    comparison = timer.interleave([lambda ms=ms: Timing(ms * (1 + 0.002 * next(ticks))) for ms in (1.0, 1.03, 0.97)])
+    assert comparison.times_ms[2] * (1 + comparison.noise) < comparison.times_ms[0] < comparison.times_ms[1]
+    assert comparison.rounds == timer.MIN_ROUNDS
 
 
 def test_the_noise_covers_the_gap_between_equals():
     ties = 0
     for seed in range(20):
         chance = random.Random(seed)
-        race = timer.interleave([lambda chance=chance: Timing(chance.gauss(1, 0.03))] * 2)
-        assert timer.MIN_ROUNDS <= race.rounds <= timer.MAX_ROUNDS and race.noise < 0.05
-        ties += race.times_ms[1] * (1 + race.noise) >= race.times_ms[0]
+        comparison = timer.interleave([lambda chance=chance: Timing(chance.gauss(1, 0.03))] * 2)
+        assert timer.MIN_ROUNDS <= comparison.rounds <= timer.MAX_ROUNDS and comparison.noise < 0.05
+        ties += comparison.times_ms[1] * (1 + comparison.noise) >= comparison.times_ms[0]
     assert ties >= 18
 
 

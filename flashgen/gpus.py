@@ -1,4 +1,4 @@
-"""The published limits of each GPU: what a kernel may use, and what the estimator divides by."""
+"""This module holds each GPU's published limits, which bound a kernel and drive the estimator."""
 
 import math
 import re
@@ -13,7 +13,7 @@ MAX_REGISTERS = 255
 
 
 class Architecture(NamedTuple):
-    """The limits of one SM."""
+    """These are the limits of one SM."""
 
     shared_per_block: int  # bytes, after the opt-in
     shared_per_sm: int
@@ -39,7 +39,7 @@ _ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU model. `capability` is 86 for compute capability 8.6."""
+    """This describes a GPU model. `capability` is 86 for compute capability 8.6."""
 
     name: str
     capability: int
@@ -57,16 +57,16 @@ class Gpu:
 
     @property
     def sm(self) -> Architecture:
-        """The limits of this architecture, or of the last one listed before it."""
+        """Returns the limits of this architecture, or of the last one listed before it."""
         return _ARCHITECTURES[max(known for known in _ARCHITECTURES if known <= self.capability)]
 
     @property
     def mma_flops(self) -> int:
-        """Per SM and clock. GeForce cards sum in fp32 at half rate."""
+        """Returns the FLOPs of mma.sync for each SM and clock. GeForce cards sum in fp32 at half rate."""
         return self.sm.mma_flops // (2 if "GeForce" in self.name else 1)
 
     def peak_flops(self, dtype: str) -> int:
-        """Per SM and clock, by the fastest instruction for a precision. No kernel can beat it."""
+        """Returns the FLOPs for each SM and clock of a precision's fastest instruction, which no kernel can beat."""
         if dtype == "fp32":
             return 2 * self.sm.fma_lanes
         if dtype == "tf32":
@@ -75,12 +75,12 @@ class Gpu:
 
     @property
     def target(self) -> str:
-        """The architecture that NVRTC compiles for."""
+        """Returns the architecture that NVRTC compiles for, unless a family names another."""
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
     @property
     def model(self) -> str:
-        """The key that winners are stored under: name, architecture and SM count."""
+        """Returns the key that winners are stored under, made of the name, architecture and SM count."""
         name = re.sub(r"[^a-z0-9]+", "-", self.name.lower().removeprefix("nvidia")).strip("-")
         return f"{name}-sm{self.capability}-{self.sms}"
 

@@ -1,4 +1,4 @@
-"""Which NVRTC compiles. It is loaded by path, because `cuda.bindings` would take the one that PyTorch has loaded."""
+"""This module chooses an NVRTC and loads it by path, as `cuda.bindings` would take the one that PyTorch has loaded."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _INSTALL = {
 
 
 class Nvrtc:
-    """A loaded library. Its calls release the GIL."""
+    """This wraps a loaded library. Its calls release the GIL."""
 
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
@@ -48,7 +48,7 @@ _in_use: Nvrtc | None = None
 
 
 def _packaged(folders: list[str], newest: int) -> list[str]:
-    """What pip has put in these folders, newest first."""
+    """Returns the libraries that pip has put in these folders, newest first."""
     paths = (
         Path(folder, inner, f"libnvrtc.so.{major}").absolute()
         for major, inner in _PACKAGE_FOLDERS.items()
@@ -81,7 +81,7 @@ def _libraries(driver_major: int) -> Iterator[Nvrtc]:
 
 
 def current_nvrtc() -> Nvrtc:
-    """The NVRTC in use: the newest that is installed, until `require_driver` asks for another."""
+    """Returns the NVRTC in use. It is the newest that is installed, until `require_driver` asks for another."""
     global _in_use
     if _in_use is None:
         with fork_guard():
@@ -94,7 +94,7 @@ def current_nvrtc() -> Nvrtc:
 
 @fork_guard()
 def require_driver(driver_major: int) -> None:
-    """From now on, use an NVRTC whose cubins a driver of this CUDA major version can load."""
+    """Switches to an NVRTC whose cubins a driver of this CUDA major version can load."""
     global _in_use
     if driver_major < 12:
         raise CompileError(f"the NVIDIA driver is too old (CUDA {driver_major}): install driver 580 or later")

@@ -1,4 +1,4 @@
-"""NVRTC: CUDA source in; PTX, a cubin and ptxas's resource report out."""
+"""NVRTC compiles CUDA source to PTX and a cubin, with ptxas's report of its resources."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ _OPTIONS = ("--std=c++17", "--generate-line-info", "--ptxas-options=-v")
 
 @dataclass(frozen=True, repr=False)
 class Binary:
-    """A compiled source. `key` is a hash of all that went into it; `log` is what the compiler said."""
+    """This is a compiled source. `key` is a hash of all that went into it, and `log` is what the compiler said."""
 
     key: str
     source: str
@@ -31,13 +31,13 @@ class Binary:
 
     @property
     def spill_bytes(self) -> int:
-        """Local memory a thread uses, for spilled registers or for arrays that could not stay in registers."""
+        """Returns a thread's local memory, which holds spilled registers and arrays that could not stay in them."""
         return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", self.log)), default=0)
 
     @property
     def flaw(self) -> str | None:
-        """Why the binary is slower than its source. A C75xx message says that ptxas ignored setmaxnreg or serialised
-        the wgmmas, and is only a note: the compile succeeds."""
+        """Returns why the binary is slower than its source, or None. A C75xx message says that ptxas ignored
+        setmaxnreg or serialised the wgmmas. It is only a note, and the compile succeeds."""
         if message := re.search(r"\(?C75\d\d.*", self.log):
             return f"ptxas says {message[0]}"
         return f"it spills {self.spill_bytes} bytes a thread" if self.spill_bytes else None
@@ -75,12 +75,12 @@ class _Program:
 
 
 def nvrtc_version() -> tuple[int, int]:
-    """The major and minor version of the NVRTC in use."""
+    """Returns the major and minor version of the NVRTC in use."""
     return current_nvrtc().version
 
 
 def binary_key(source: str, target: str) -> str:
-    """The name of the binary that `compile_source` would give."""
+    """Returns the key of the binary that `compile_source` would give."""
     return _key(source, target, nvrtc_version())
 
 
@@ -89,7 +89,7 @@ def _key(source: str, target: str, version: tuple[int, int]) -> str:
 
 
 def _in_source(message: str, program: _Program) -> str:
-    """ptxas names a line of the PTX, as for a slip in inline assembly. The last `.loc` before it names the source's."""
+    """ptxas names a line of the PTX, as for bad inline assembly. The last `.loc` before it names the source's."""
     if not (place := re.match(r"ptxas .*?, line (\d+); ", message)):
         return message
     before = "\n".join(program.text("PTX").split("\n")[: int(place[1])])
@@ -98,7 +98,7 @@ def _in_source(message: str, program: _Program) -> str:
 
 
 def compile_source(source: str, target: str) -> Binary:
-    """Compile for a real architecture such as "sm_80". Threads may call this side by side."""
+    """Compiles for a real architecture such as "sm_80". Threads may call this side by side."""
     return _compile(current_nvrtc(), source, target)
 
 

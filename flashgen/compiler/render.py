@@ -1,4 +1,4 @@
-"""Jinja, set up so that a mistake in a template is an error and never a silently different kernel."""
+"""Jinja is set up here so that a mistake in a template is an error and never a silently different kernel."""
 
 import functools
 
@@ -8,7 +8,7 @@ from flashgen.resources import TEMPLATES
 
 
 def _operands(first: int, count: int) -> str:
-    """A braced PTX operand list, which Jinja would read as a tag if it were written out."""
+    """Returns a braced PTX operand list, which Jinja would read as a tag if it were written out."""
     return "{" + ", ".join(f"%{index}" for index in range(first, first + count)) + "}"
 
 
@@ -31,5 +31,5 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, **values: object) -> str:
-    """The CUDA source of a file under templates/."""
+    """Returns the rendered text of a file under templates/."""
     return _environment().get_template(template).render(values)

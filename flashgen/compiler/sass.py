@@ -1,4 +1,4 @@
-"""Machine code: disassembling a cubin, and finding what an ordinary pass through its main loop executes."""
+"""This module disassembles a cubin, and finds what an ordinary pass through its main loop executes."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ _LINE = re.compile(
     re.M,
 )
 _STALL_SHIFT, _STALL_MASK = 41, 0xF  # in an instruction's upper 64 bits, from Volta on
-_PRODUCT = r"\w*MMA"
+_MMA = r"\w*MMA"
 _LOADING = ("LDG", "IMAD.WIDE")  # a load from global memory, or the forming of its address
 
 
@@ -97,8 +97,8 @@ def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
     return min(cycles, key=len, default=[])
 
 
-def _busiest_way(graph: list[Instruction], first: int, last: int) -> list[int]:
-    """Forward from one instruction to another: the way with the most products, then the most loading, then the
+def _busiest_path(graph: list[Instruction], first: int, last: int) -> list[int]:
+    """Returns the forward path between two instructions that has the most MMAs, then the most loads, and then the
     fewest instructions."""
     ways = {last: ((0, 0, 0), last)}  # from each place that leads there: its merit, and where it goes next
     for at in range(last - 1, first - 1, -1):
@@ -113,7 +113,7 @@ def _busiest_way(graph: list[Instruction], first: int, last: int) -> list[int]:
 
 
 def _further_trips(graph: list[Instruction], way: list[int], mask_bytes: int) -> list[int]:
-    """What the inner loops that read a boolean mask execute after their first trip."""
+    """Returns what the inner loops that read a boolean mask execute after their first trip."""
     spans = [(to, at) for at in way[:-1] for to in graph[at].successors if way[0] <= to <= at]
     bodies = [[at for at in way if first <= at <= last] for first, last in spans]
     loads = [sum(graph[at].opcode.startswith("LDG.E.U8") for at in body) for body in bodies]
@@ -123,7 +123,7 @@ def _further_trips(graph: list[Instruction], way: list[int], mask_bytes: int) ->
 
 
 def loop_through(listing: str, mnemonics: str) -> list[str]:
-    """The opcodes of the shortest cycle through an instruction that this pattern names; empty if there is none.
+    """Returns the opcodes of the shortest cycle through an instruction that this pattern names, if there is one.
 
     It may lie in any entry of the listing.
     """
@@ -132,29 +132,29 @@ def loop_through(listing: str, mnemonics: str) -> list[str]:
 
 
 def main_path(listing: str, mask_bytes: int = 0) -> list[Instruction]:
-    """One step of the shortest tensor-core loop, which is the unmasked one where there are two.
+    """Returns one step of the shortest tensor-core loop, which is the unmasked one where there are two.
 
     It takes the branches that load, as a gathered row or a dense mask does in every step, and skips the rare ones:
     rescaling, and the exact form for huge scores. An inner loop counts once, unless it reads the `mask_bytes` that a
     thread needs in a step.
     """
     graph = _flow_graph(listing)
-    cycle = _shortest_loop(graph, _PRODUCT)
+    cycle = _shortest_loop(graph, _MMA)
     jumps = [(at, to) for at, to in itertools.pairwise(cycle + cycle[:1]) if to <= at]
     path: list[int] = []
     for (_, first), (last, _) in itertools.pairwise(jumps + jumps[:1]):
-        way = _busiest_way(graph, first, last)
+        way = _busiest_path(graph, first, last)
         path += way + _further_trips(graph, way, mask_bytes)
     return [graph[index] for index in path]
 
 
 def main_loop(listing: str) -> list[str]:
-    """The opcodes of `main_path`."""
+    """Returns the opcodes of `main_path`."""
     return [instruction.opcode for instruction in main_path(listing)]
 
 
 def multiply_adds(opcodes: Iterable[str]) -> int:
-    """A thread's share of the 16-bit tensor-core work in these instructions."""
+    """Returns a thread's share of the 16-bit tensor-core work in these instructions."""
     listed = " ".join(opcodes)
     of_warps = sum(16 * 8 * int(depth) for depth in re.findall(r"\bHMMA\.168(16|8)\b", listed))
     of_warpgroups = sum(64 * int(columns) * 16 for columns in re.findall(r"\bHGMMA\.64x(\d+)x16\b", listed))

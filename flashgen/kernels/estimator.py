@@ -1,4 +1,4 @@
-"""A model of a kernel's time, from the GPU's published limits. It ranks configs; it measures nothing.
+"""This module models a kernel's time from the GPU's published limits. It ranks configs; it measures nothing.
 
 A family says what one block does for one tile of keys. Each of an SM's units then needs some number of clocks, and
 the model asks how well the warps that share the SM can keep those units busy at once.
@@ -8,16 +8,17 @@ import functools
 import math
 from typing import NamedTuple
 
+from flashgen.arithmetic import ceil_div
 from flashgen.gpus import KIB, REGISTERS_PER_SM, Gpu
 from flashgen.problem import Problem
 
-# Published, for each SM and clock.
+# These are published, for each SM and clock.
 SCHEDULERS = 4
 EXPONENTIALS = 16
 SHARED_BYTES = 128
 MAX_BLOCKS = 16
 
-# Assumed.
+# These are assumed.
 L2_BYTES = 32  # for each SM and clock, when every SM reads at once
 LOAD_LATENCY = 600  # clocks from global memory
 BARRIER_CLOCKS = 40
@@ -30,13 +31,13 @@ BLOCK_CLOCKS = 1500  # to start a block, fill its pipeline and write its output
 LAUNCH_MS = 0.003  # for each launch after the first
 UNPROVEN = 1.06  # the handicap for each departure from what FlashAttention's authors measured to be best
 
-# From other libraries' measured times. docs/kernels.md names the source.
+# These come from other libraries' measured times. docs/kernels.md names the source.
 CALL_MS = 0.0085  # about the least that any call takes
 REACHED_SHARES = {80: 0.71, 89: 0.58, 90: 0.84}  # of the modelled speed, in prefill on an A100, an L40S and an H100
 
 
 class Footprint(NamedTuple):
-    """The tile that a block covers, and what it holds while it runs."""
+    """This is the tile that a block covers, and what it holds while it runs."""
 
     block_m: int
     block_n: int
@@ -46,7 +47,7 @@ class Footprint(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What one block does in one step: for one tile of keys, or in a backward pass for one of queries."""
+    """This is what one block does in one step, for one tile of keys, or in a backward pass for one of queries."""
 
     product_clocks: float  # of all the SM's tensor cores, or of its fp32 cores
     instructions: float  # summed over the warps
@@ -55,14 +56,14 @@ class Work(NamedTuple):
     barriers: int
     lookahead: float  # how many tiles of work lie between starting a load and needing it
     stall_clocks: float = 0  # that one warp needs to issue its instructions, where most wait for the one before
-    # These are for asynchronous products, which every scheduler's tensor core takes part in.
+    # These are for asynchronous GEMMs, which every scheduler's tensor core takes part in.
     streams: float | None = None  # how many things a block has under way that do not wait for each other
     exposed_start: float = 1.0  # the share of BLOCK_CLOCKS that the tile before does not hide
     handicap: float = 1.0  # for choices that the model cannot judge
 
 
 class Grid(NamedTuple):
-    """The blocks of one call, and what its other launches add."""
+    """These are the blocks of one call, and what its other launches add."""
 
     blocks: int
     mean_steps: float
@@ -80,8 +81,8 @@ class Estimate(NamedTuple):
 
 
 def blocks_per_sm(gpu: Gpu, footprint: Footprint) -> int:
-    """Occupancy. Registers go to a warp in 256s, from its scheduler's quarter of the file."""
-    warp_registers = -(-footprint.registers // 8) * 256
+    """Returns the occupancy. Registers go to a warp in 256s, from its scheduler's quarter of the file."""
+    warp_registers = ceil_div(footprint.registers, 8) * 256
     warps = min(REGISTERS_PER_SM // SCHEDULERS // warp_registers * SCHEDULERS, gpu.sm.threads // 32)
     reserved = KIB if gpu.capability >= 80 else 0
     return max(
@@ -91,15 +92,15 @@ def blocks_per_sm(gpu: Gpu, footprint: Footprint) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _steps(own: int, other: int, reach: tuple[int, int], tile: tuple[int, int], pack: int = 1) -> tuple[float, int]:
-    """The mean and the most tiles of the `other` axis that a tile of its `own` visits. Row i meets those from
+    """Returns the mean and the most tiles of the `other` axis that a tile of its `own` visits. Row i sees those from
     i + reach[0] to i + reach[1]."""
     height, width = tile
-    last = -(-own * pack // height) - 1
+    last = ceil_div(own * pack, height) - 1
 
     def visited(index: int) -> int:
-        first_row, end_row = index * height // pack, min(-(-(index + 1) * height // pack), own)
+        first_row, end_row = index * height // pack, min(ceil_div((index + 1) * height, pack), own)
         begin, end = max(first_row + reach[0], 0), min(end_row + reach[1], other)
-        return max(-(-end // width) - begin // width, 0)
+        return max(ceil_div(end, width) - begin // width, 0)
 
     samples = max(min(last + 1, 16), 1)
     counts = [visited(round(i * last / max(samples - 1, 1))) for i in range(samples)]
@@ -107,53 +108,55 @@ def _steps(own: int, other: int, reach: tuple[int, int], tile: tuple[int, int], 
 
 
 def forward_grid(problem: Problem, block_m: int, block_n: int, cluster: int, pack: int, splits: int) -> Grid:
-    """With `pack` heads in a tile's rows, and its keys shared by `splits` blocks."""
-    clusters = -(-problem.seqlen_q * pack // (cluster * block_m))
+    """Returns the grid with `pack` heads in a tile's rows, and its keys shared by `splits` blocks."""
+    clusters = ceil_div(problem.seqlen_q * pack, cluster * block_m)
     blocks = problem.batch * problem.heads // pack * clusters * cluster * splits
     (left, right), diagonal = problem.reach, problem.diagonal
     reach = diagonal - left, diagonal + right
     mean, most = _steps(problem.seqlen_q, problem.seqlen_k, reach, (block_m, block_n), pack)
     if splits == 1:
         return Grid(blocks, mean, most)
-    most, partials = -(-most // splits), 8 * splits * problem.batch * problem.heads * problem.seqlen_q
+    most, partials = ceil_div(most, splits), 8 * splits * problem.batch * problem.heads * problem.seqlen_q
     # A second kernel reads a row's splits eight at a time, twice.
     return Grid(blocks, most, most, partials * problem.value_dim, 1, splits / 4 * LOAD_LATENCY)
 
 
 def backward_grid(problem: Problem, block_m: int, block_n: int, splits: int) -> Grid:
-    """With a tile of keys' steps, those of every head in its group, shared by `splits` blocks."""
+    """Returns the grid in which `splits` blocks share the steps of a tile of keys, over every head of its group."""
     pairs, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
     (left, right), diagonal = problem.reach, problem.diagonal
     mean, most = _steps(problem.seqlen_k, problem.seqlen_q, (-diagonal - right, left - diagonal), (block_n, block_m))
     sums = 12 * pairs * group * problem.seqlen_q * problem.head_dim  # cleared, added to and read
     if splits > 1:
         sums += 8 * splits * pairs * problem.seqlen_k * (problem.head_dim + problem.value_dim)
-    most_steps = -(-most * group // splits)
-    blocks = pairs * splits * -(-problem.seqlen_k // block_n)
+    most_steps = ceil_div(most * group, splits)
+    blocks = pairs * splits * ceil_div(problem.seqlen_k, block_n)
     return Grid(blocks, most_steps * mean / max(most, 1), most_steps, sums, 2 + (splits > 1))
 
 
 def _reached_share(gpu: Gpu) -> float:
-    """A GPU with no measurement takes the A100's. A GeForce card's half-rate products hide what the model omits."""
+    """A GPU with no measurement takes the A100's. A GeForce card's half-rate MMAs hide what the model omits."""
     return 1 if gpu.mma_flops < gpu.sm.mma_flops else REACHED_SHARES.get(gpu.capability, REACHED_SHARES[80])
 
 
 def _longer(first: float, second: float) -> float:
-    """The larger of two times that overlap, and a little more when they are close."""
+    """Returns the larger of two times that overlap, and a little more when they are close."""
     return math.sqrt(math.hypot(first**2, second**2))
 
 
 def _step_clocks(footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
-    """The clocks in which each of an SM's `resident` blocks gets through one tile of keys, and the busiest unit."""
+    """Returns the clocks in which each of an SM's `resident` blocks takes one step, and the busiest unit."""
     warps = resident * footprint.warps
-    spread = SCHEDULERS * -(-warps // SCHEDULERS) / warps  # each scheduler has its own cores: the fullest one counts
+    spread = (
+        SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
+    )  # each scheduler has its own cores: the fullest one counts
     products, issue = work.product_clocks * spread, work.instructions / SCHEDULERS * spread
     exponentials = footprint.block_m * footprint.block_n / EXPONENTIALS * spread
     shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / L2_BYTES
     units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
     bound = max(units, key=units.__getitem__)
 
-    # A warp alternates between the products, which all warps queue for, and softmax and waiting, which overlap freely.
+    # A warp alternates between the GEMMs, which all warps queue for, and softmax and waiting, which overlap freely.
     operands = OPERAND_SHARE * min(products, exponentials if work.streams else shared)
     queued = units[bound] + operands + BACKGROUND_SHARE * (issue + l2)
     waits = STEP_LATENCY + work.barriers * BARRIER_CLOCKS + max(0, LOAD_LATENCY - work.lookahead * queued * resident)
@@ -167,7 +170,7 @@ def _step_clocks(footprint: Footprint, work: Work, resident: int, share: float) 
 
 
 def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid: Grid) -> Estimate:
-    """The modelled time of one call."""
+    """Returns the modelled time of one call."""
     blocks, mean, longest = grid.blocks, grid.mean_steps, grid.most_steps
     capacity, share = blocks_per_sm(gpu, footprint), _reached_share(gpu)
     start = work.exposed_start * BLOCK_CLOCKS / share
@@ -175,7 +178,7 @@ def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid:
     def wave(resident: int, tiles: float) -> float:
         return tiles * _step_clocks(footprint, work, resident, share)[0] + start if resident else 0
 
-    per_sm = max(-(-blocks // gpu.sms), 1)
+    per_sm = max(ceil_div(blocks, gpu.sms), 1)
     resident = min(per_sm, capacity)
     if mean < longest:  # long blocks go first, so the short ones level the last wave
         clocks = max(blocks / gpu.sms / resident * wave(resident, mean), wave(1, longest))

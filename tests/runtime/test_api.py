@@ -37,4 +37,4 @@ def uses_private_names(source):
 def test_one_module_uses_private_names_of_pytorch():
     sources = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
     users = {name for name, source in sources.items() if uses_private_names(source)}
-    assert users - {"integrations/torch/autograd.py"} == {"runtime/torch_internals.py"}
+    assert users == {"runtime/torch_internals.py"}

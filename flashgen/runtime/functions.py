@@ -1,1 +1,0 @@
-from flashgen.runtime.dispatch import DISPATCHERS as DISPATCHERS

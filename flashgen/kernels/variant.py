@@ -115,7 +115,7 @@ class Variant(ABC):
     def dtypes(self) -> Dtypes:
         return self.spec.dtypes
 
-    @property
+    @functools.cached_property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtypes.q]
 
@@ -153,12 +153,12 @@ class Variant(ABC):
         """Returns whether the epilogue does more to a row of O than divide it by its sum."""
         return self.spec.sinks or self.has_descales
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """Returns the elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
         return round_up(self.spec.head_dim, self.alignment // self.itemsize)
 
-    @property
+    @functools.cached_property
     def value_width(self) -> int:
         """Returns the elements that the kernel reads in a row of V, and writes in a row of O."""
         return round_up(self.spec.value_dim, self.alignment // self.itemsize)

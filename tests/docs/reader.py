@@ -70,7 +70,8 @@ class Reader:
 
     def diff(self, block):
         """Applies it to a clone, which the later commands then run."""
-        clone(Path.cwd())
+        if not Path("flashgen").exists():
+            clone(Path.cwd())
         subprocess.run(["git", "apply"], input=block.text, text=True, check=True)
         os.environ["PYTHONPATH"] = str(Path.cwd())
 

@@ -11,7 +11,7 @@ from flashgen.errors import ArgumentError
 Number = TypeVar("Number", int, float)
 
 
-class Undecided(TypeError):
+class SymbolicValue(TypeError):
     """A symbol was asked for its value. Its `program` implements each of the operations below for it."""
 
     def __init__(self, program: Any) -> None:
@@ -30,36 +30,36 @@ def round_up(a: int, b: int) -> int:
 def minimum(a: int, b: int) -> int:
     try:
         return b if b < a else a
-    except Undecided as symbol:
+    except SymbolicValue as symbol:
         return symbol.program.minimum(a, b)  # type: ignore[no-any-return]
 
 
 def maximum(a: int, b: int) -> int:
     try:
         return b if b > a else a
-    except Undecided as symbol:
+    except SymbolicValue as symbol:
         return symbol.program.maximum(a, b)  # type: ignore[no-any-return]
 
 
 def truncated(value: float) -> int:
     try:
         return int(value)
-    except Undecided as symbol:
+    except SymbolicValue as symbol:
         return symbol.program.truncated(value)  # type: ignore[no-any-return]
 
 
 def select(condition: bool, chosen: Number, otherwise: Number) -> Number:
     try:
         return chosen if condition else otherwise
-    except Undecided as symbol:
+    except SymbolicValue as symbol:
         return symbol.program.select(condition, chosen, otherwise)  # type: ignore[no-any-return]
 
 
-def possibly(count: int) -> bool:
+def maybe_nonzero(count: int) -> bool:
     """Returns whether a count may be other than 0. In C, an empty launch is skipped, and empty scratch is null."""
     try:
         return bool(count)
-    except Undecided:
+    except SymbolicValue:
         return True
 
 
@@ -68,7 +68,7 @@ def refuse(condition: bool, message: str, *values: object) -> None:
     try:
         if condition:
             raise ArgumentError(message.format(*values))
-    except Undecided as symbol:
+    except SymbolicValue as symbol:
         symbol.program.refuse(condition, message, *values)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flashgen.arithmetic import ceil_div, minimum, named, select
-from flashgen.export.program import Program
+from flashgen.export.program import CProgram
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, Problem
@@ -41,7 +41,7 @@ class Arguments:
     """
 
     def __init__(self, variant: Variant, example: Problem, filled: bool = False) -> None:
-        self.program, self.spec, self._least = Program(), variant.spec, int(filled)
+        self.program, self.spec, self._least = CProgram(), variant.spec, int(filled)
         self.fields: list[CField] = []
         sms = self.program.given("kernel->sms", "int64_t", 1, _MAX_SMS)
         l2_bytes = self.program.given("kernel->l2_bytes", "int64_t", 0, _MAX_L2_BYTES)

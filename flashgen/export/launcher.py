@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flashgen.arithmetic import ceil_div, maximum, named, possibly, select
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, named, select
 from flashgen.devices.tensor_maps import driver_codes
 from flashgen.export.arguments import Arguments
 from flashgen.export.arrays import MAX_STRIDE, Arrays
-from flashgen.export.program import Program
+from flashgen.export.program import CProgram
 from flashgen.export.symbols import HUGE, Level, Symbol
 from flashgen.kernels import Strides, Variant
 from flashgen.kernels.append import APPEND_TENSORS, plan_append
@@ -53,7 +53,7 @@ class CLaunch(NamedTuple):
 
 def addressable(variant: Variant) -> Any:
     """Returns the condition of the C function of this name, or True if the kernel takes any strides."""
-    given = Program().given
+    given = CProgram().given
     strides = Strides(*(given(f"stride.{axis}", "int64_t", -MAX_STRIDE, MAX_STRIDE) for axis in Strides._fields))
     return variant.can_address(strides, *(given(size, "int64_t", 1, MAX_SIZE) for size in ("rows", "heads", "batch")))
 
@@ -148,7 +148,7 @@ class CFunction:
             self._made[key] = CStruct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
             self.structs.append(self._made[key])
         named(f"{label}_blocks", launch.blocks)
-        fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if possibly(launch.zeroed_bytes) else None
+        fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if maybe_nonzero(launch.zeroed_bytes) else None
         return CLaunch(launch, own, self._made[key], maps, fill)
 
     def _members(self, launch: Launch) -> Iterator[CMember]:

@@ -20,7 +20,7 @@ class Refusal(NamedTuple):
     values: tuple[Symbol, ...]
 
 
-class Program:
+class CProgram:
     """Makes and names the symbols of one C function, and implements `flashgen.arithmetic` for them."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, Literal, Protocol
 
-from flashgen.arithmetic import Undecided
+from flashgen.arithmetic import SymbolicValue
 
 Type = Literal["bool", "int", "int64_t", "double"]
 
@@ -22,7 +22,7 @@ class Level(IntEnum):
 
 
 class SymbolTable(Protocol):
-    """What a symbol needs from the `Program` that it belongs to."""
+    """What a symbol needs from the `CProgram` that it belongs to."""
 
     def make(self, form: str, operands: tuple[Any, ...], level: Level, kind: Type, span: tuple[Any, Any]) -> Any: ...
     def name(self, symbol: "Symbol", name: str) -> None: ...
@@ -57,11 +57,11 @@ class Symbol:
 
     def __bool__(self) -> bool:
         if self.span[0] <= 0 <= self.span[1]:
-            raise Undecided(self.program)
+            raise SymbolicValue(self.program)
         return True
 
     def __int__(self) -> int:
-        raise Undecided(self.program)
+        raise SymbolicValue(self.program)
 
     def _arithmetic(self, sign: str, level: Level, apply: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         ends = [apply(x, y) for x in span_of(a) for y in span_of(b)]

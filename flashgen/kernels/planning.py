@@ -6,7 +6,7 @@ The C export is written by running this code, so it branches on sizes only throu
 import math
 from typing import Any, Protocol
 
-from flashgen.arithmetic import ceil_div, maximum, minimum, named, possibly, refuse, select, truncated
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
 from flashgen.gpus import Gpu
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
@@ -90,12 +90,12 @@ def schedule(variant: Planned, problem: Problem, call: Call) -> Schedule:
     counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
     names = (*("q", "k", "v", "out")[: len(maps)], *buffers)
     launches = [Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps, counter)]
-    scratch = {"tile_counter": counter} if possibly(counter) else {}
+    scratch = {"tile_counter": counter} if maybe_nonzero(counter) else {}
 
-    if problem.mask and possibly(entries := select(values["mask_stride"].row == 0, values["summary_entries"], 0)):
+    if problem.mask and maybe_nonzero(entries := select(values["mask_stride"].row == 0, values["summary_entries"], 0)):
         launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
         scratch["mask_summary"] = 4 * entries
-    if possibly(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
+    if maybe_nonzero(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
         launches.append(Launch("combine_splits", rows, 128, 0, buffers, scalars))
         scratch["partial_sums"] = 8 * rows * values["splits"]
         scratch["partial_o"] = 4 * rows * values["splits"] * variant.value_width

@@ -49,9 +49,11 @@ class Reader:
         assert not re.search(r"^(\$|flashgen|python|pip|import) ", block.text, re.MULTILINE), "name its language"
 
     def text(self, block):
-        """A quotation from a file that the page has made."""
+        """A quotation from a file that the page has made. It may break off with three dots."""
         files = [path for path in Path().iterdir() if path.is_file()]
-        assert any(block.text.encode() in path.read_bytes() for path in files), "no file holds this text"
+        assert any(block.text.removesuffix("...\n").encode() in path.read_bytes() for path in files), (
+            "no file holds this text"
+        )
 
     def sh(self, block):
         shell(block.text)

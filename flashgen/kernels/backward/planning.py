@@ -3,7 +3,7 @@
 import math
 from typing import Any, Protocol
 
-from flashgen.arithmetic import ceil_div, maximum, minimum, named, possibly, refuse, select
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select
 from flashgen.kernels.call import Call
 from flashgen.kernels.planning import Planned, common_values, fits_l2, scale_of, splits_for
 from flashgen.launch import Launch, Schedule
@@ -86,13 +86,13 @@ def tensor_core_schedule(variant: PlannedOnTensorCores, problem: Problem, call: 
     main = Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps)
     launches = [small("prepare_rows", slots), main, small("finish_queries", slots)]
     scratch = {"stats": slots * variant.stats_bytes, "dq_sums": 4 * slots * variant.dq_floats}
-    if possibly(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
+    if maybe_nonzero(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
         launches.append(small("finish_keys", sharing // splits * (variant.block_n // warps)))
         scratch["key_sums"] = 4 * sharing * variant.block_n * (variant.width + variant.value_width)
     for arg in variant.spec.summed_gradients:
         launches.append(small(arg.grad_kernel, problem.heads, 32))
         scratch[f"d{arg.name}_sums"] = 4 * slots * warps
-    if possibly(ordered := call.deterministic):
+    if maybe_nonzero(ordered := call.deterministic):
         scratch["tile_counter"] = select(ordered, 4, 0)
         scratch["dq_semaphore"] = select(ordered, 4 * slots * variant.adders, 0)
     return Schedule(tuple(launches), scratch)

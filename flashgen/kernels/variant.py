@@ -282,7 +282,7 @@ class Variant(ABC):
     @functools.cached_property
     def source(self) -> str:
         template = f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja"
-        return with_launch_info(render(template, cfg=self, k=self), self)
+        return with_launch_info(render(template, cfg=self), self)
 
     # Launching
 

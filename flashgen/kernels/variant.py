@@ -136,8 +136,6 @@ class Variant(ABC):
     def has_descales(self) -> bool:
         return self.dtypes.kv == "fp8"
 
-    fp8 = has_descales
-
     @property
     def transposes_v(self) -> bool:
         """Returns whether the kernel transposes V itself, as the hardware does that only for 16-bit types."""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import flashgen as package
-from flashgen import cli
+from flashgen import checking, cli
 from flashgen.cache import Cache
 from flashgen.checking import verdicts
 from flashgen.cli.edits import problems_for
@@ -230,7 +230,11 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
 
     with contextlib.chdir(tmp_path):
         write(BARRIER, f'asm volatile("pmevent 1;"); {BARRIER}')  # the emulator does not know it, so the GPU judges
-    assert [check["on"] for check in json.loads(verify("--json")[1])] == ["hardware"]
+    # The stand-in driver runs on the emulator too, so the GPU's verdict is supplied.
+    on_emulator, on_gpu = checking.verify, checking.Verdict(False, "full", "hardware", reason="from the GPU")
+    checking.verify = lambda *given, **options: on_gpu if given[2].has_clock else on_emulator(*given, **options)
+    (check,) = json.loads(verify("--json")[1])
+    assert (check["on"], check["reason"]) == ("hardware", "from the GPU")
 
 
 def test_inspect_keeps_the_edits_of_a_file_that_it_overwrites(flashgen):

@@ -72,13 +72,14 @@ def _spec(dtype: str, *fields: Any) -> AttentionSpec:
 class Bucket(NamedTuple):
     """The sizes that share a winner, each rounded up to a power of two."""
 
-    pairs: int  # batch times heads
+    batch_heads: int
     seqlen_q: int
     seqlen_k: int
     window: int  # the keys that it spans; 1 without one
 
     def __str__(self) -> str:
-        return f"bh{self.pairs}-q{self.seqlen_q}-k{self.seqlen_k}" + (f"-w{self.window}" if self.window > 1 else "")
+        window = f"-w{self.window}" if self.window > 1 else ""
+        return f"bh{self.batch_heads}-q{self.seqlen_q}-k{self.seqlen_k}{window}"
 
 
 @dataclass(frozen=True, init=False)
@@ -216,9 +217,9 @@ class Problem:
 
     def rounded_up(self) -> "Problem":
         """Returns the problem that stands for this one's class and bucket."""
-        pairs, seqlen_q, seqlen_k, span = self.bucket
+        batch_heads, seqlen_q, seqlen_k, span = self.bucket
         group = self.heads // self.kv_heads
-        kv_heads = max(1, pairs // group)
+        kv_heads = max(1, batch_heads // group)
         sizes: dict[str, Any] = {
             "heads": kv_heads * group,
             "kv_heads": kv_heads,

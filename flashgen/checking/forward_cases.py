@@ -146,7 +146,7 @@ class CaseGenerator:
         if not self.has_features:
             return
         spec, m, n, few = self.spec, self.m, self.n, self.few
-        # Features so strong that their exponentials overflow, and rows with no key.
+        # Feature values so large that their exponentials overflow, and rows with no key.
         yield self.varied(
             m + 2, 2, 30, sizes=(2, 2, 1), window=(0, 0), scale=-self.default_scale, mask_axes="bq", each_batch=False
         )

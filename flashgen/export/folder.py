@@ -1,4 +1,4 @@
-"""Writing an export without losing anyone's work. NAME.flashgen.json lists the checksum of each file as written."""
+"""Writes an export without overwriting edits. NAME.flashgen.json lists the checksum of each file as written."""
 
 import contextlib
 import errno
@@ -18,8 +18,8 @@ _SHARED = "CMakeLists.txt"  # by every export in the folder
 
 
 class Folder:
-    """If the user's edited `source` is one of the files, it stays the user's: it is not written, and a later export
-    does not take it for its own."""
+    """The folder of one export. If the user's edited `source` is one of its files, neither this export nor a later one
+    overwrites it."""
 
     def __init__(self, path: Path, name: str, force: bool = False, source: Path | None = None) -> None:
         self._path, self._manifest, self._force, self._source = path, name + _SUFFIX, force, source
@@ -46,7 +46,7 @@ class Folder:
             raise ArgumentError(f"exporting to {self._path} would overwrite {listed}: use another -o, or pass --force")
 
     def write(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> list[Path]:
-        """No file is replaced until all have been written."""
+        """Writes the files. None is replaced until all have been written."""
         self.check(files)
         checksums = {name: None if self._is_source(name) else checksum(data) for name, data in files.items()}
         manifest = json.dumps({**about, "sha256": checksums}, indent=1) + "\n"
@@ -78,7 +78,7 @@ class Folder:
 
 
 def exported_for(source: Path) -> tuple[Problem, dict[str, object]] | None:
-    """The problem and the config of the export that a .cu file is part of."""
+    """Returns the problem and the config of the export that a .cu file is part of."""
     try:
         about = parse_json(read_bytes(source.with_suffix(_SUFFIX)))
         return Problem(**about["problem"]), dict(about["config"])

@@ -1,11 +1,12 @@
-"""The spellings that the command line understands."""
+"""Parses the values of command-line options."""
 
 import re
 
 from flashgen.errors import ArgumentError
-from flashgen.problem import Window, parse_softcap
+from flashgen.problem import Window
 from flashgen.scalars import shown
 from flashgen.settings import SWITCH_WORDS
+from flashgen.spec.features import OPTIONS
 
 _MULTIPLES = {"": 1, "k": 2**10, "m": 2**20}
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -14,12 +15,12 @@ _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d{1,9})?) ?([a-z]*)")
 
 
 def items(text: str) -> list[str]:
-    """A comma list."""
+    """Splits a comma-separated list."""
     return [item.strip() for item in text.split(",") if item.strip()] or [""]
 
 
 def size(option: str, text: str) -> int:
-    """A count such as 512, 8k or 1.5k, where k is 1024."""
+    """Parses a count such as 512, 8k or 1.5k, where k is 1024."""
     match = _QUANTITY.fullmatch(text.lower().replace("_", ""))
     value = float(match[1]) * _MULTIPLES[match[2]] if match and match[2] in _MULTIPLES else 0.0
     if re.fullmatch(r"0\d\d", text):
@@ -34,7 +35,7 @@ def optional_size(option: str, text: str) -> int | None:
 
 
 def window(option: str, text: str) -> Window | None:
-    """W is the last W keys, the query's own among them, as in a model's config. LEFT:RIGHT is as a call takes it."""
+    """Parses a window. W means the last W keys, the query's own included, and LEFT:RIGHT is as a call takes it."""
     if text.lower() in (*_OFF, "-1"):
         return None
 
@@ -52,12 +53,14 @@ def window(option: str, text: str) -> Window | None:
         ) from None
 
 
-def softcap(option: str, text: str) -> float:
+def feature_option(option: str, text: str) -> float:
+    """Returns the number that sets a feature, or 0 to turn it off."""
+    arg = OPTIONS[option.removeprefix("--").replace("-", "_")]
     try:
         value = 0.0 if text.lower() in _OFF else float(text)
     except ValueError:
-        raise ArgumentError(f"{option} is {shown(text)}: it must be a number, such as 50") from None
-    return parse_softcap(value)
+        raise ArgumentError(f"{option} is {shown(text)}: it must be a number, such as {arg.default:g}") from None
+    return arg.parse(value)
 
 
 def mask(option: str, text: str) -> str | None:
@@ -74,7 +77,7 @@ def seconds(option: str, text: str) -> float:
 
 
 def pins(settings: list[str] | None) -> dict[str, object]:
-    """The knobs of `--set knob=value`, which may be repeated or hold a list."""
+    """Parses `--set knob=value`, which may be repeated or hold a list."""
     knobs: dict[str, object] = {}
     for setting in (item for text in settings or () for item in items(text)):
         knob, equals, value = (part.strip().lower() for part in setting.partition("="))

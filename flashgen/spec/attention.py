@@ -60,7 +60,7 @@ class AttentionSpec(_Fields):
     @cached_property
     def has_score_mod(self) -> bool:
         """Whether a logit is more than the scaled product of Q and K."""
-        return any(feature.modifies_scores for feature in self.features)
+        return any(feature.score_mod for feature in self.features)
 
     @cached_property
     def mask(self) -> str | None:
@@ -94,6 +94,11 @@ class AttentionSpec(_Fields):
         for arg in self.feature_args:
             found += [arg, arg.gradient] if arg.grad_kernel and self.backward else [arg]
         return {arg.name: arg for arg in (*found, *self.index_args)}
+
+    @cached_property
+    def keywords(self) -> dict[str, TensorArg]:
+        """The same arrays, by their names in the public function that serves the class."""
+        return {(self.kvcache and arg.keyword) or name: arg for name, arg in self.args.items()}
 
     @cached_property
     def feature_args(self) -> tuple[TensorArg, ...]:

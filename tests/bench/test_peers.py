@@ -1,4 +1,7 @@
-"""Each peer either computes the very problem or refuses it: on PyTorch's CPU kernels, and on models of the others."""
+"""Smoke tests: each peer computes the problem or refuses it, on PyTorch's CPU kernels and on doubles of the rest.
+
+The doubles follow the libraries' documentation, so only a run on a GPU shows that an adapter fits the real library.
+"""
 
 import contextlib
 import ctypes
@@ -13,7 +16,7 @@ import torch
 import torch.nn.attention.varlen
 
 from flashgen.bench import PEERS, lanes, suite_for
-from flashgen.bench.peers import Keys, Refusal, Sdpa, timed_pass, unpaged
+from flashgen.bench.peers import Keys, Sdpa, Unsupported, timed_pass, unpaged
 from flashgen.bench.samples import LATENT_O, Samples
 from flashgen.checking.compact import Array, Compact
 from flashgen.checking.workload import Workload
@@ -95,10 +98,10 @@ def error_ratio(peer, **fields):
             given[1:] = [lanes._unpaged(compact, small, pages) for pages in given[1:]]
         timed = timed_pass(attend, *given)
         timed()
-        results = dict(zip(("dq", "dk", "dv") if problem.backward else "o", timed(), strict=True))
+        results = dict(zip(("dq", "dk", "dv") if problem.backward else ["out"], timed(), strict=True))
     assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
     if keys is Keys.LATENT:
-        results = {LATENT_O: results["o"]}
+        results = {LATENT_O: results["out"]}
     return samples.error_ratio(
         {name: upload(device, x.contiguous().view(torch.uint8).numpy()) for name, x in results.items()}
     )
@@ -113,7 +116,7 @@ def assert_right_or_refused(name, fields, serving, monkeypatch, varlen_attn=libr
     if name in serving.split():
         assert error_ratio(peer, **fields) <= 1
     else:
-        with pytest.raises(Refusal):
+        with pytest.raises(Unsupported):
             error_ratio(peer, **fields)
 
 
@@ -143,7 +146,7 @@ def test_the_installed_varlen_attn_takes_the_call(fields):
     q, k, v = (meta[name] for name in "qkv")
     if peer.keys(problem) is Keys.UNPAGED:
         k, v = (unpaged(problem, meta, pages) for pages in (k, v))
-    assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["o"].shape
+    assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["out"].shape
 
 
 @pytest.mark.parametrize("varlen_attn", [libraries.older_varlen_attn, libraries.varlen_attn])
@@ -213,7 +216,7 @@ def test_a_lane_says_how_its_keys_differ(name, fields, note, monkeypatch):
     device = SimpleNamespace(synchronize=lambda *stream: None, stopwatch=lambda run, calls, _: run(0, *calls[0]))
     lane = lanes.peer_lane(device, compact, [[tensor.data_ptr() for tensor in tensors.values()]], PEERS[name], False)
     ((key, address),) = lane.outputs().items()
-    out = np.frombuffer(ctypes.string_at(address, compact.arrays["o"].nbytes), np.uint8)
+    out = np.frombuffer(ctypes.string_at(address, compact.arrays["out"].nbytes), np.uint8)
     assert note in lane.note and samples.error_ratio({key: upload(emulated, out)}) <= 1
 
 

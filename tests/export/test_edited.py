@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import flashgen as package
-from flashgen import cli
+from flashgen import checking, cli
 from flashgen.cache import Cache
 from flashgen.checking import verdicts
 from flashgen.cli.edits import problems_for
@@ -64,7 +64,7 @@ def test_an_edit_is_verified_with_no_other_option_and_then_runs(flashgen, caches
 
 
 def test_a_race_is_placed_at_its_line_and_nothing_takes_over(flashgen):
-    line = write("__syncwarp();  // each lane now reads", "//")
+    line = write("__syncwarp();  // Each lane now reads", "//")
     status, out, err = flashgen("verify --source k.cu")
     lines = [int(number) for number in re.findall(r"k\.cu:(\d+)", out)]
     assert status == 1 and out.startswith("FAILED") and "race" in out and "k.cu failed the correctness check" in err
@@ -149,10 +149,12 @@ def test_comments_spacing_and_encoding_are_the_users_own(flashgen):
 def test_a_formatter_may_reflow_the_first_comment(flashgen, width):
     write()
     before = EditedSource.read("k.cu")
-    *comments, code = before.text.split("\n", 2)
-    lines = textwrap.wrap(" ".join(line[3:] for line in comments), width, break_on_hyphens=False)
+    comment, code = re.fullmatch(r"((?://[^\n]*\n)+)(.*)", before.text, re.DOTALL).groups()
+    lines = textwrap.wrap(" ".join(comment.replace("//", "").split()), width, break_on_hyphens=False)
     Path("k.cu").write_text("".join(f"// {line}\t\n" for line in lines) + code)
-    assert dataclasses.replace(EditedSource.read("k.cu"), text=before.text) == before
+    after = EditedSource.read("k.cu")
+    assert dataclasses.replace(after, text=before.text) == before
+    assert after.variant(PROBLEM, GPUS["a100"]).edit.info == before.variant(PROBLEM, GPUS["a100"]).edit.info
 
 
 @pytest.mark.parametrize(
@@ -222,13 +224,17 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
     assert re.search(r"original .*\(measured\)\n +edited .*\(measured\): 1\.\d+ times as long\n", verify()[1])
 
     with contextlib.chdir(tmp_path):
-        write("__syncwarp();  // each lane now reads", "//")
+        write("__syncwarp();  // Each lane now reads", "//")
     status, out = verify("--json")
     assert status == 1 and [check["on"] for check in json.loads(out)] == ["emulator"]
 
     with contextlib.chdir(tmp_path):
         write(BARRIER, f'asm volatile("pmevent 1;"); {BARRIER}')  # the emulator does not know it, so the GPU judges
-    assert [check["on"] for check in json.loads(verify("--json")[1])] == ["hardware"]
+    # The stand-in driver runs on the emulator too, so the GPU's verdict is supplied.
+    on_emulator, on_gpu = checking.verify, checking.Verdict(False, "full", "hardware", reason="from the GPU")
+    checking.verify = lambda *given, **options: on_gpu if given[2].has_clock else on_emulator(*given, **options)
+    (check,) = json.loads(verify("--json")[1])
+    assert (check["on"], check["reason"]) == ("hardware", "from the GPU")
 
 
 def test_inspect_keeps_the_edits_of_a_file_that_it_overwrites(flashgen):

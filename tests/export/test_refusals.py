@@ -4,17 +4,20 @@ No call here has an array that Python would copy first, or one with more than 2^
 """
 
 import collections
+import inspect
 import math
 import random
 from types import SimpleNamespace
 
 import pytest
 
+from flashgen import api
 from flashgen.cache import Cache
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Form, Operand
 from flashgen.runtime.arrays.base import numpy_dtype
+from flashgen.runtime.bind import function_for
 from flashgen.runtime.kernel import Kernel
 from flashgen.runtime.options import parse_factor
 from flashgen.runtime.overlap import _span, check_apart, pairs_to_check
@@ -70,7 +73,7 @@ def draw_strides(library, variant, args, rng):
             shape, step = (1, *shape)[-4:], 64
             for axis in rng.sample(range(3), 3):
                 step = step // 32 * 16 if rng.random() < 0.03 else step * rng.choice((1, 1, 2, 3))
-                sign = rng.choice((1, 1, -1)) if variant.strided else 1
+                sign = rng.choice((1, 1, -1)) if variant.kv_loader == "pointers" else 1
                 setattr(strides, strides._fields_[axis][0], sign * step)
                 step *= max(shape[axis], 1)
 
@@ -139,7 +142,8 @@ def test_c_and_python_refuse_the_same_calls(classes, calls, tmp_path):
     rng = random.Random(0)
     for index, (pins, fields) in enumerate(classes):
         variant, problem, library = launcher(tmp_path / str(index), "h100", pins, **fields)
-        kernel = Kernel(problem, Choice(variant, NO_KERNELS, "pinned"), open_device("cuda:0"), Cache())
+        parameters = inspect.signature(getattr(api, function_for(problem).name)).parameters
+        kernel = Kernel(problem, Choice(variant, NO_KERNELS, "pinned"), open_device("cuda:0"), Cache(), parameters)
         assert library.load() == "OK" and problem.backward != hasattr(library.args(), "sm_margin")
         outcomes = collections.Counter()
         for _ in range(calls):

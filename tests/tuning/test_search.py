@@ -1,4 +1,4 @@
-"""The search's decisions. The gate and the clock are scripted here; test_workers.py has the real ones."""
+"""The search's decisions. The correctness check and the clock are scripted here; test_workers.py has the real ones."""
 
 import dataclasses
 import threading
@@ -17,7 +17,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
-from flashgen.tuning import LocalStation, Plan, compiling, judges, search, trials
+from flashgen.tuning import LocalRunner, SearchPlan, compiling, judges, search, trials
 from tests.cache.records import GPU, PROBLEM, empty_caches, only, winner
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,7 +29,7 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def gate(monkeypatch):
+def check_results(monkeypatch):
     """Whether each kernel passes, in turn. After the end of the list, all do."""
     outcomes = []
 
@@ -48,17 +48,17 @@ def logged(cache):
     return cache.trial_log(PROBLEM, GPU, "emulator").read()
 
 
-def script_clock(monkeypatch, race, trial=lambda config: 5.0):
-    """`trial` gives a trial's time, and `race` the finalists' times. Its noise is 2%."""
+def script_clock(monkeypatch, final, trial=lambda config: 5.0):
+    """`trial` gives a trial's time, and `final` the finalists' times. Its noise is 2%."""
 
     class Scripted(judges.Measurements):
         def trial(self, variant, binary, best_ms):
             return trial(variant.config)
 
-        def final(self, entrants):
-            return judges.Ranking(race([variant.config for variant, _ in entrants]), 0.02, {})
+        def final(self, candidates):
+            return judges.Ranking(final([variant.config for variant, _ in candidates]), 0.02, {})
 
-    monkeypatch.setattr(trials, "judge_for", Scripted)
+    monkeypatch.setattr(trials, "evaluator_for", Scripted)
 
 
 def test_the_best_estimate_wins_and_trials_count_across_runs(cache):
@@ -136,7 +136,7 @@ def test_a_broken_family_leaves_the_trials_to_the_other(cache, monkeypatch, erro
     assert later.config["family"] == ("wgmma" if isinstance(error, Hang) else "mma")  # a busy GPU can seem to hang
 
 
-def test_a_gpu_that_breaks_during_the_race_blames_no_kernel(cache, monkeypatch):
+def test_a_gpu_that_breaks_during_the_comparison_blames_no_kernel(cache, monkeypatch):
     def crash(*given):
         raise KernelError("a kernel crashed")
 
@@ -169,16 +169,16 @@ def test_a_winner_keeps_its_cubin_when_kernels_are_pruned_during_the_search(cach
     assert look_up(PROBLEM, GPU, Cache(cache.path, strict=True)).binary.checksum == found.cubin_sha256
 
 
-def test_a_leader_that_fails_the_gate_is_named_and_the_next_wins(cache, gate):
-    gate.append(False)
+def test_a_leader_that_fails_the_check_is_named_and_the_next_wins(cache, check_results):
+    check_results.append(False)
     with pytest.warns(FlashgenWarning, match="REJECTED.*bug in the template"):
         found = tune(cache, trials=2)
     assert logged(cache)[-1].outcome == "failed" and logged(cache)[-1].config != found.config
     assert tune(cache, trials=2) == found
 
 
-def test_nothing_is_stored_when_nothing_passes(cache, gate):
-    gate += [False, False]
+def test_nothing_is_stored_when_nothing_passes(cache, check_results):
+    check_results += [False, False]
     with pytest.warns(FlashgenWarning, match="REJECTED"), pytest.raises(KernelError, match="no candidate passed"):
         tune(cache, trials=2)
     assert cache.winners_for(PROBLEM, GPU) == []
@@ -227,13 +227,13 @@ def test_the_incumbent_stays_unless_beaten_by_more_than_the_noise(cache, monkeyp
     assert (found.config, found.time_ms, found.default["time_ms"]) == (*expected, 1.0)
 
 
-def test_a_finalist_that_crashes_the_race_is_dropped_alone(cache, monkeypatch):
-    def race(configs):
+def test_a_finalist_that_crashes_the_comparison_is_dropped_alone(cache, monkeypatch):
+    def final(configs):
         if logged(cache)[0].config in configs:
             raise KernelError("it crashed")
         return [1.0] * len(configs)
 
-    script_clock(monkeypatch, race)
+    script_clock(monkeypatch, final)
     monkeypatch.setattr(Worker, "run_retrying", lambda *given: 0.5)  # the other finalist still passes its check
     with pytest.warns(FlashgenWarning, match="REJECTED.*it crashed"):
         found = tune(cache, trials=2)
@@ -274,8 +274,8 @@ def test_searches_side_by_side_divide_the_cores(cache, monkeypatch):
 
     tune(cache, trials=1)
     monkeypatch.setattr(search, "verify", verify)
-    job = PROBLEM, cache, Plan(1), lambda progress: None
-    threads = [threading.Thread(target=LocalStation(open_device("emu:a100")).search, args=job) for _ in range(4)]
+    job = PROBLEM, cache, SearchPlan(1), lambda progress: None
+    threads = [threading.Thread(target=LocalRunner(open_device("emu:a100")).search, args=job) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:

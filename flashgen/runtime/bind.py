@@ -1,0 +1,221 @@
+"""Binds a call's arrays and options to the declared arguments. The result is its Problem, or a clear error."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from flashgen.errors import ArgumentError
+from flashgen.problem import MAX_SIZE, Problem
+from flashgen.runtime import validation
+from flashgen.runtime.arrays import Form
+from flashgen.runtime.options import AXES, OPTIONS, parse_factor
+from flashgen.scalars import shown
+from flashgen.spec import features
+
+_LAYOUTS = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
+_PACKED = "total", "heads", "head_dim"
+_PAGED = "pages", "page_size", "kv_heads", "head_dim"
+# The array whose presence turns on each of these fields of a Problem.
+_SWITCHES = {f.field: f.tensors[0].name for f in features.FEATURES.values() if f.tensors and not f.option}
+
+Sizes = dict[str, int]  # by the names in `TensorArg.dims`; the lengths of ragged sequences are upper bounds
+
+
+class PublicFunction(NamedTuple):
+    """One of the public attention functions."""
+
+    name: str
+    tensors: tuple[str, ...]  # its positional arguments
+    qkv: tuple[str, str, str] = ("q", "k", "v")
+
+
+DENSE = PublicFunction("attention", ("q", "k", "v"))
+VARLEN = PublicFunction("attention_varlen", ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"))
+KVCACHE = PublicFunction("attention_with_kvcache", ("q", "k_cache", "v_cache"), ("q", "k_cache", "v_cache"))
+BACKWARD = PublicFunction("attention_backward", ("dout", "q", "k", "v", "out", "lse"))
+
+
+def function_for(problem: Problem) -> PublicFunction:
+    return BACKWARD if problem.backward else VARLEN if problem.varlen else KVCACHE if problem.kvcache else DENSE
+
+
+class BoundCall(NamedTuple):
+    """All that is known of a call before its addresses and its values are."""
+
+    function: PublicFunction
+    problem: Problem
+    sizes: Sizes
+    options: Mapping[str, Any]  # `scale` is always there, and includes the descales of Q and K that are numbers
+    forms: Mapping[str, Form]  # by argument, in the request's order; then the outputs that the call must allocate
+    host_arrays: tuple[str, ...]  # those whose values the host holds
+    axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
+    outputs: tuple[str, ...]  # the results, except the LSE of a forward pass
+    allocated: tuple[str, ...]  # those of them that the caller did not give
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The arrays that the call fills or changes."""
+        return (*self.outputs, *self.function.qkv[1:]) if self.sizes["appended"] else self.outputs
+
+
+def bind_call(
+    function: PublicFunction,
+    given: Mapping[str, Form],
+    options: Mapping[str, Any],
+    host_arrays: Collection[str] = (),
+    fp32_as: str = "fp32",
+) -> BoundCall:
+    """Validates a call. `fp32_as` is the precision of float32 arrays when the call names none."""
+    options = {name: OPTIONS[name][1](value) for name, value in options.items()}
+    forms, layout = dict(given), options.get("layout", "bshd")
+    varlen = function is VARLEN or (function is BACKWARD and _is_packed(forms, options))
+    q_axes = _PACKED if varlen else _LAYOUTS[layout]
+    q, k, v = _tensors(function, forms, q_axes, _PAGED if "block_table" in forms else q_axes)
+    heads, kv_heads = (form.shape[1 if layout == "bhsd" else -2] for form in (q, k))
+    sizes = {"heads": heads, "kv_heads": kv_heads, "total_q": 0, "capacity": 0, "pages": 0, "appended": 0}
+    if varlen:
+        sizes |= _packed(forms, options)
+    elif function is KVCACHE:
+        sizes |= _cached(forms, host_arrays)
+    else:
+        sizes |= {"batch": q.shape[0], "seqlen_q": q.shape[AXES[layout][1]], "seqlen_k": k.shape[AXES[layout][1]]}
+
+    fields: dict[str, Any] = {}
+    for field, name in _SWITCHES.items():
+        fields[field] = name in forms
+    for name in features.OPTIONS:
+        fields[name] = options.get(name)
+    fields["mask"] = None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias"
+    problem = Problem(
+        batch=sizes["batch"],
+        heads=heads,
+        kv_heads=kv_heads,
+        seqlen_q=sizes["seqlen_q"],
+        seqlen_k=sizes["seqlen_k"],
+        head_dim=q.shape[-1],
+        value_dim=v.shape[-1],
+        dtype=validation.precision(q.dtype, options.get("precision"), fp32_as),
+        causal=options.get("causal", False),
+        window=options.get("window"),
+        varlen=varlen,
+        kvcache=function is KVCACHE,
+        page_size=sizes.get("page_size"),
+        backward=function is BACKWARD,
+        **fields,
+    )
+    spec = problem.spec
+    validation.check_features(spec, sizes, forms, options)
+    scale = options.get("scale", problem.head_dim**-0.5) * options.get("q_descale", 1) * options.get("k_descale", 1)
+    options["scale"] = parse_factor("scale times the descales", scale)
+    out_shape = (*q.shape[:-1], v.shape[-1])
+    if problem.backward:
+        validation.check_saved(forms, out_shape, spec.args["lse"].shape(sizes))
+        outputs = validation.gradients(spec, forms)
+    else:
+        outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
+    allocated = tuple([name for name in outputs if name not in forms])
+    forms |= {name: outputs[name] for name in allocated}
+    bound = BoundCall(
+        function, problem, sizes, options, forms, tuple(host_arrays), AXES[layout], (*outputs,), allocated
+    )
+    for name in bound.written:
+        validation.check_writable(name, forms[name])
+    return bound
+
+
+def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
+    """Returns whether a backward pass follows `attention_varlen`, which its offsets say."""
+    if "cu_seqlens_q" not in forms:
+        for name in ("cu_seqlens_k", "seqused_k", "max_seqlen_q", "max_seqlen_k"):
+            if name in forms or name in options:
+                raise ArgumentError(f"{name} describes a packed batch: pass cu_seqlens_q too, or leave {name}= out")
+    elif options.get("layout", "bshd") != "bshd":
+        raise ArgumentError(f"a packed batch is always ({', '.join(_PACKED)}): leave layout= out")
+    return "cu_seqlens_q" in forms
+
+
+def _tensors(
+    function: PublicFunction, forms: Mapping[str, Form], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
+) -> tuple[Form, Form, Form]:
+    names = _, k_name, v_name = function.qkv
+    for name, axes in zip(names, (q_axes, kv_axes, kv_axes), strict=True):
+        if name not in forms:
+            raise ArgumentError(f"{name} is None: pass an array")
+        if len(forms[name].shape) != len(axes):
+            raise ArgumentError(
+                f"{name} has shape {tuple(forms[name].shape)}: "
+                f"it needs {'four' if len(axes) == 4 else 'three'} axes, ({', '.join(axes)})"
+            )
+        validation.check_dtype(name, forms)
+    q, k, v = (forms[name] for name in names)
+    batched = kv_axes[0] == "batch"
+    if q.shape[-1] != k.shape[-1] or (batched and q.shape[0] != k.shape[0]):
+        raise ArgumentError(
+            f"q has shape {tuple(q.shape)} and {k_name} has {tuple(k.shape)}: "
+            f"they must agree in {'batch and ' * batched}head_dim, with {k_name} as ({', '.join(kv_axes)})"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ArgumentError(
+            f"{k_name} has shape {tuple(k.shape)} and {v_name} has {tuple(v.shape)}: only the last axis may differ"
+        )
+    return q, k, v
+
+
+def _key_sizes(batch: int, keys: Form, table: Form | None) -> Sizes:
+    """Returns the most keys that one sequence can have, and the sizes of any pages."""
+    if table is None:
+        return dict.fromkeys(("seqlen_k", "capacity"), min(keys.shape[-3], MAX_SIZE))
+    if len(table.shape) != 2 or table.shape[0] != batch:
+        raise ArgumentError(
+            f"block_table has shape {tuple(table.shape)}: it needs a row of pages for each of {batch} sequences"
+        )
+    pages, page_size = keys.shape[:2]
+    capacity = min(table.shape[1] * page_size, MAX_SIZE)
+    return {"seqlen_k": capacity if pages else 0, "capacity": capacity, "pages": pages, "page_size": page_size}
+
+
+def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Sizes:
+    offsets = forms.get("cu_seqlens_q")
+    if offsets is None or len(offsets.shape) != 1 or not offsets.size:
+        found = f"has shape {tuple(offsets.shape)}" if offsets else "is None"
+        raise ArgumentError(f"cu_seqlens_q {found}: it needs one axis, with 0 and then the end of each sequence")
+    if "cu_seqlens_k" not in forms and not ("block_table" in forms and "seqused_k" in forms):
+        paged = "" if "dout" in forms else ", or for a paged cache pass block_table and seqused_k"
+        raise ArgumentError(f"cu_seqlens_k is None: pass it{paged}")
+    batch, total_q = offsets.size - 1, forms["q"].shape[0]
+    validation.check_shape("cu_seqlens_k", forms, "that of cu_seqlens_q", (batch + 1,))
+    validation.check_shape("seqused_k", forms, "one length for each sequence", (batch,))
+    sizes = {"batch": batch, "total_q": total_q} | _key_sizes(batch, forms["k"], forms.get("block_table"))
+
+    def bounded(name: str, bound: int) -> int:
+        """Returns the stated maximum. It is never 0 unless the bound is, so a wrong one only costs time."""
+        if options.get(name, 0) < 0:
+            raise ArgumentError(f"{name} is {shown(options[name])}: pass the longest length, or leave it out")
+        return min(max(int(options.get(name, bound)), 1), bound)
+
+    return sizes | {
+        "seqlen_q": bounded("max_seqlen_q", total_q),
+        "seqlen_k": bounded("max_seqlen_k", sizes["seqlen_k"]),
+    }
+
+
+def _cached(forms: dict[str, Form], host_arrays: Collection[str]) -> Sizes:
+    """Returns the sizes of a call over a KV cache. In `forms`, it broadcasts a single length over the batch."""
+    batch, seqlen_q = forms["q"].shape[:2]
+    sizes = {"batch": batch, "seqlen_q": seqlen_q} | _key_sizes(batch, forms["k_cache"], forms.get("block_table"))
+    validation.check_shape("cache_seqlens", forms, "one length for each sequence, or one for all", (batch,), ())
+    if (lengths := forms.get("cache_seqlens")) and not lengths.shape:
+        forms["cache_seqlens"] = lengths._replace(shape=(batch,), strides=(int("cache_seqlens" in host_arrays),))
+    if "k" not in forms and "v" not in forms:
+        return sizes
+
+    for name in ("k", "v", "cache_seqlens"):
+        if name not in forms:
+            raise ArgumentError(f"{name} is None: to append rows, pass all of k, v and cache_seqlens")
+    appended = forms["k"].shape[1] if len(forms["k"].shape) == 4 else 1
+    for name in "kv":
+        validation.check_dtype(name, forms)
+        shape = (batch, appended, *forms[f"{name}_cache"].shape[2:])
+        validation.check_shape(name, forms, f"(batch, new rows, kv_heads, dim) for {name}_cache", shape)
+    if appended > sizes["capacity"]:
+        raise ArgumentError(f"k has {appended} rows and the cache holds {sizes['capacity']}: use a larger cache")
+    return sizes | {"appended": appended}

@@ -1,0 +1,229 @@
+"""The launches of one call: the append, the attention kernels, and copies of what those cannot address in place."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from flashgen.arithmetic import round_up
+from flashgen.cache import Cache
+from flashgen.devices import Device, Launcher
+from flashgen.errors import ArgumentError
+from flashgen.kernels import Call, Strides, Variant, kernel_strides
+from flashgen.kernels.append import APPEND_TENSORS, plan_append
+from flashgen.kernels.copy import View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
+from flashgen.launch import Launch, Schedule
+from flashgen.runtime.arrays.base import ALIGNMENT, Form
+from flashgen.runtime.bind import BoundCall
+from flashgen.runtime.selection import Choice, copy_binary
+from flashgen.spec.args import HeadStrides
+from flashgen.spec.dtypes import storage_of
+
+
+class Upload(NamedTuple):
+    """The place in the scratch of an array that the host holds."""
+
+    name: str
+    offset: int
+    size: int  # in elements
+
+
+class PreparedCall(NamedTuple):
+    """The launches of every call that has the same shapes, strides, dtypes and options. Only the addresses differ."""
+
+    device: Device
+    fills_out: bool  # whether the output goes to the caller's own `out`
+    allocated: dict[str, Form]  # the other outputs
+    lse: Form | None  # the one that a forward pass can return
+    written: tuple[str, ...]
+    uploads: tuple[Upload, ...]
+    scratch_bytes: int  # with room to align it, so that a workspace may start anywhere
+    # Takes the stream and the aligned scratch. Then come the addresses of the borrowed arrays, of the allocated ones,
+    # in a forward pass of the LSE (0 where none is wanted), and of the uploads.
+    run: Callable[..., None]
+
+
+def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache: Cache) -> PreparedCall:
+    """Plans and binds the launches. An empty problem has no `choice`."""
+    builder = _PlanBuilder(bound, device, cache)
+    backward, forms = bound.problem.backward, bound.forms
+    run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
+    uploads = []
+    for name in bound.host_arrays:
+        uploads.append(Upload(name, used, forms[name].size))
+        used += round_up(4 * forms[name].size, ALIGNMENT)
+    allocated = {name: forms[name] for name in bound.allocated}
+    lse = None if backward else Form.compact(builder.lse_shape, "float32")
+    return PreparedCall(
+        device, not allocated, allocated, lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
+    )
+
+
+class _PlanBuilder:
+    """Gathers launches over named buffers. A staged copy takes over its buffer's name, so the kernels read the copy."""
+
+    def __init__(self, bound: BoundCall, device: Device, cache: Cache) -> None:
+        self._bound, self._device, self._cache = bound, device, cache
+        self._spec = spec = bound.problem.spec
+        self.lse_shape = spec.args["lse"].shape(bound.sizes)
+        self._forms: dict[str, Form] = {}
+        self._views: dict[str, View] = {}
+        self._given: dict[str, str] = {}  # the name under which each argument's own address arrives
+        for keyword, form in bound.forms.items():
+            name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
+            self._given[name] = name
+            if name in spec.args:
+                self._forms[name], self._views[name] = form, _view_of(keyword, form, bound.axes)
+        self._scratch: dict[str, int] = {}
+
+    def attend(self, choice: Choice) -> tuple[Callable[..., None], int]:
+        variant, caller_views = choice.variant, dict(self._views)
+        widths = {"head_dim": variant.width, "value_dim": variant.value_width}
+        small = self._stage_small_arrays()
+        inputs: list[Launch] = []
+        outputs: list[Launch] = []
+        for name, form in self._forms.items():
+            arg = self._spec.args[name]
+            width = "appended" not in arg.dims and widths.get(arg.dims[-1])  # the append takes any strides
+            if width and not _addressable(self._views[name], form, width, variant):
+                (outputs if arg.written else inputs).append(self._stage(name, width, form.dtype))
+        schedule = variant.schedule(self._bound.problem, self._call())
+
+        def bind(launch: Launch) -> Launcher:
+            own = any(launch is other for other in schedule.launches)
+            return self._device.bind(choice.binary, launch) if own else self._bind_copy(launch)
+
+        launches = *small, *self._append(caller_views), *inputs, *schedule.launches, *outputs
+        return self._bind(Schedule(launches, {**schedule.scratch, **self._scratch}), bind)
+
+    def clear(self) -> tuple[Callable[..., None], int]:
+        """Plans a call that has no score to compute. Any rows that it has see no key, so their output is 0."""
+        device, out, rows = self._device, self._forms["out"], math.prod(self.lse_shape)
+        launches = [*self._stage_small_arrays(), *self._append(self._views)]
+        if not out.is_compact:
+            launches.append(plan_zeros("out", self._views["out"], out.itemsize))
+        compute, used = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
+        with_lse = None
+        if rows and (for_lse := plan_empty_lse(self._spec, *(1, *self.lse_shape)[-3:])):
+            with_lse, _ = self._bind(Schedule((*launches, *for_lse), self._scratch), self._bind_copy)
+        out_at, lse_at, out_bytes = self._names().index("out"), self._names().index("lse"), out.size * out.itemsize
+
+        def run(stream: int, scratch: int, *addresses: int) -> None:
+            (with_lse if with_lse and addresses[lse_at] else compute)(stream, scratch, *addresses)
+            if rows and out.is_compact:
+                device.fill(addresses[out_at], np.uint8(0), out_bytes, stream)
+            if rows and addresses[lse_at] and not with_lse:
+                device.fill(addresses[lse_at], np.float32(-np.inf), rows, stream)
+
+        return run, used
+
+    def clear_gradients(self) -> tuple[Callable[..., None], int]:
+        """Plans a backward pass that has no score to compute, so that Q, K and V have no effect."""
+        device, forms, names = self._device, self._forms, self._names()
+        sizes = {name: forms[name].size * forms[name].itemsize for name in self._spec.outputs}
+        zeroed = [(names.index(name), nbytes) for name, nbytes in sizes.items() if nbytes]
+        launches = plan_empty_gradients(self._spec, *(1, *self.lse_shape)[-3:])
+        wanted = launches and "dlse" in forms and forms["dlse"].size
+        launches = [*self._stage_small_arrays(), *launches] if wanted else []
+        compute, used = self._bind(Schedule(tuple(launches), self._scratch), self._bind_copy)
+
+        def run(stream: int, scratch: int, *addresses: int) -> None:
+            for index, nbytes in zeroed:
+                device.fill(addresses[index], np.uint8(0), nbytes, stream)
+            compute(stream, scratch, *addresses)
+
+        return run, used
+
+    def _names(self) -> list[str]:
+        """Returns the buffers in the order in which `run` takes their addresses."""
+        given, host_arrays = dict(zip(self._bound.forms, self._given.values(), strict=True)), self._bound.host_arrays
+        return [
+            *(name for keyword, name in given.items() if keyword not in host_arrays),
+            *([] if self._spec.backward else ["lse"]),
+            *map(given.__getitem__, host_arrays),
+        ]
+
+    def _bind(self, schedule: Schedule, bind: Callable[[Launch], Launcher]) -> tuple[Callable[..., None], int]:
+        return schedule.bind(bind, self._names()), schedule.scratch_bytes
+
+    def _bind_copy(self, launch: Launch) -> Launcher:
+        return self._device.bind(copy_binary(self._device, self._cache), launch)
+
+    def _stage(self, name: str, width: int, dtype: str) -> Launch:
+        """Returns the copy between an argument and a compact array of this width and dtype, which then replaces it."""
+        form, view = self._forms[name], self._views[name]
+        staged = Form.compact((*view.shape[:-1], width), dtype)
+        self._views[name] = View(staged.shape, tuple(stride // staged.itemsize for stride in staged.byte_strides))
+        self._given[name] = f"given {name}"
+        self._scratch[name] = staged.size * staged.itemsize
+        order = -1 if self._spec.args[name].written else 1
+        target, source = (self._views[name], view)[::order]
+        launch = plan_copy(target, source, staged.itemsize, None if form.dtype == dtype else form.dtype)
+        return dataclasses.replace(launch, buffers=(name, self._given[name])[::order])
+
+    def _stage_small_arrays(self) -> list[Launch]:
+        launches = []
+        for name, form in self._forms.items():
+            arg = self._spec.args[name]
+            if arg.host_ok and form.size:
+                width, step, dtype = self._views[name].shape[-1], self._views[name].strides[-1], storage_of(arg.dtype)
+                if form.dtype != dtype or not (step == 1 or width == 1 or arg.strides is HeadStrides):
+                    launches.append(self._stage(name, width, dtype))
+            elif name in ("lse", "dlse") and not form.is_compact:
+                launches.append(self._stage(name, form.shape[-1], form.dtype))
+        return launches
+
+    def _append(self, views: Mapping[str, View]) -> list[Launch]:
+        """Returns any append. It writes to the caller's own cache, so it must run before that is staged."""
+        sizes, table = self._bound.sizes, self._views.get("block_table")
+        if not (sizes["appended"] and sizes["batch"]):
+            return []
+        tensors, table_stride = [views[name] for name in APPEND_TENSORS], table.strides[-2] if table else 0
+        launch = plan_append(tensors, self._forms["k"].itemsize, sizes["capacity"], table_stride)
+        buffers = tuple([self._given[name] if name in APPEND_TENSORS else name for name in launch.buffers])
+        return [dataclasses.replace(launch, buffers=buffers)]
+
+    def _call(self) -> Call:
+        sizes, options, forms = self._bound.sizes, self._bound.options, self._forms
+        return Call(
+            strides=kernel_strides(self._spec, {name: view.strides for name, view in self._views.items()}),
+            scale=options["scale"],
+            sm_margin=options.get("sm_margin", 0),
+            deterministic=options.get("deterministic", False),
+            scalars={
+                "bias_is_fp32": "mask" not in forms or forms["mask"].dtype == "float32",
+                "value_scale": options.get("v_descale", 1.0),
+                "out_is_fp16": forms["out"].dtype == "float16",
+            },
+            total_q=sizes["total_q"],
+            capacity=sizes["capacity"],
+            appended=sizes["appended"],
+            pages=sizes["pages"],
+        )
+
+
+@functools.lru_cache(maxsize=64)  # in decoding, only K and V change from plan to plan
+def _view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
+    """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
+    if math.gcd(form.alignment, *form.byte_strides) % form.itemsize:
+        raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
+    missing = 4 - len(form.shape)
+    shape = (*[1] * missing, *form.shape)
+    strides = (*[0] * missing, *[stride // form.itemsize for stride in form.byte_strides])
+    if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
+        axes = 1, 0, 2, 3
+    elif missing or name == "mask":
+        return View(shape, strides)
+    return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
+
+
+def _addressable(view: View, form: Form, width: int, variant: Variant) -> bool:
+    """Returns whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
+    *steps, column = view.strides
+    batch, rows, heads, columns = view.shape
+    dense_rows = columns == width and (column == 1 or width == 1)
+    aligned = math.gcd(form.alignment, math.gcd(*steps) * form.itemsize) % variant.alignment == 0
+    return dense_rows and aligned and variant.can_address(Strides(*steps), rows, heads, batch)

@@ -27,7 +27,10 @@ def build_edit(edit: EditedSource, problem: Problem, gpu: Gpu, cache: Cache, pin
     """Returns the compiled source with the variant that launches it. It has not been checked yet."""
     variant, binary = edit.variant(problem, gpu, pins), _compile(edit, cache)
     variant = dataclasses.replace(variant, edit=variant.edit.compiled(binary.ptx))
-    return Choice(variant, _EditedBinary(**dataclasses.asdict(binary)), "pinned")
+    # Version 0.1 stored an edit's verdict by the cubin alone. A failure there stands until `verify` replaces it.
+    verdicts = (cache.check(binary, gpu, executor) or {} for executor in ("hardware", "emulator"))
+    failed = any(verdict.get("passed") is False for verdict in verdicts)
+    return Choice(variant, binary if failed else _EditedBinary(**dataclasses.asdict(binary)), "pinned")
 
 
 def _compile(edit: EditedSource, cache: Cache) -> Binary:

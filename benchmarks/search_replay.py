@@ -23,7 +23,7 @@ from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant
 from flashgen.problem import Problem
-from flashgen.tuning.judges import Measurements
+from flashgen.tuning.evaluators import TimingEvaluator
 from flashgen.tuning.plan import SAMPLERS
 from flashgen.tuning.search import feasible_variants
 from flashgen.tuning.space import SearchSpace
@@ -101,7 +101,7 @@ def replay(table, trials, seed, ahead=AHEAD):
             return timed[variant]
 
         method(table, defaults, measure, trials, seed, ahead)
-        finalists = dict.fromkeys([default, *sorted(timed, key=timed.get)[: Measurements.finalists]])
+        finalists = dict.fromkeys([default, *sorted(timed, key=timed.get)[: TimingEvaluator.finalists]])
         final = {v: table.times_ms[v] * math.exp(chance.gauss(0, COMPARISON_PRECISION / 2)) for v in finalists}
         final[default] /= 1 + COMPARISON_PRECISION  # it stays, unless it is beaten by more than the noise
         return table.times_ms[min(final, key=final.get)] / best_ms - 1

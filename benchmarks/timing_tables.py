@@ -90,7 +90,7 @@ def _synthetic_times(name, problem, ranked, seed, roughness):
     def time_ms(variant):
         binary, handicap = _facts(variant)
         # Most of ptxas's surprise belongs to the tile, and the rest to the binary.
-        surprise = 0.8 * fixed("registers", variant.tile) + 0.6 * fixed("registers", binary)
+        surprise = 0.8 * fixed("registers", variant.tile_shape) + 0.6 * fixed("registers", binary)
         registers = variant.registers + round(REGISTERS * surprise)
         if registers > variant.register_limit:
             return math.inf

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flashgen.bench import lanes
+from flashgen.bench import candidates
 from flashgen.bench.peers import PEERS, Unsupported
 from flashgen.bench.results import FLASHGEN, Entry
 from flashgen.bench.samples import Samples
 from flashgen.cache import Cache
-from flashgen.checking.compact import Compact
+from flashgen.checking.compact import BenchmarkInputs
 from flashgen.devices import Device
 from flashgen.errors import KernelError
 from flashgen.problem import Problem
@@ -34,8 +34,8 @@ class BenchmarkRun(NamedTuple):
 class _BenchmarkState:
     def __init__(self, device: Device, benchmark: BenchmarkRun) -> None:
         self.benchmark, self._device, self._held = benchmark, device, contextlib.ExitStack()
-        self.timed: dict[str, lanes.Lane] = {}
-        self._compact = Compact(benchmark.problem)
+        self.timed: dict[str, candidates.TimedCandidate] = {}
+        self._compact = BenchmarkInputs(benchmark.problem)
         workload = self._held.enter_context(timer.rotating_workload(device, self._compact))
         self._calls = timer.span_calls(workload, benchmark.estimated_ms)
         self._samples = Samples(workload)
@@ -45,10 +45,10 @@ class _BenchmarkState:
         if name not in self.timed:
             shared = self._device, self._compact, self._calls
             if name == FLASHGEN and choice:
-                candidate = lanes.flashgen_lane(*shared, choice, cache, self._allocate, deterministic)
+                candidate = candidates.prepare_flashgen(*shared, choice, cache, self._allocate, deterministic)
             else:
                 try:
-                    candidate = lanes.peer_lane(*shared, PEERS[name], deterministic)
+                    candidate = candidates.prepare_peer(*shared, PEERS[name], deterministic)
                 except Unsupported as refusal:
                     return Entry("refused", str(refusal))
             self.timed[name] = candidate
@@ -89,10 +89,10 @@ def _state_for(device: Device, benchmark: BenchmarkRun) -> _BenchmarkState:
 def load(device: Device, name: str) -> Entry:
     """Imports a peer. The `reason` of the returned entry is its version, or says why it is absent."""
     try:
-        lanes.start_pytorch(device)
+        candidates.start_pytorch(device)
         return Entry("ok", PEERS[name].load())
     except Exception as error:  # a build for another PyTorch version can raise almost anything
-        return Entry("absent", lanes.reason(error))
+        return Entry("absent", candidates.reason(error))
 
 
 def set_up(device: Device, benchmark: BenchmarkRun) -> None:

@@ -66,7 +66,7 @@ def _producers_per_score(variant: WgmmaBackward, binary: Binary) -> float:
     """
     listing = sass.disassemble(binary.cubin)
     loading, adding = (len(sass.loop_through(listing, mnemonic)) for mnemonic in ("UTMALDG", "UBLKRED"))
-    return round(32 * (loading + variant.adders * adding) / (variant.block_m * variant.block_n), 2)
+    return round(32 * (loading + variant.dq_writers * adding) / (variant.block_m * variant.block_n), 2)
 
 
 def forward_counts(cache: Cache) -> list[Count]:
@@ -79,8 +79,7 @@ def forward_counts(cache: Cache) -> list[Count]:
 
 
 def backward_counts(cache: Cache) -> list[Count]:
-    """Returns the counts of the default backward kernels. The tile is free, as Triton's counts are at its best tiles.
-    """
+    """Returns the counts of the default backward kernels. The tile is free, as Triton's counts are at its best tiles."""
     counts = []
     for (name, head_dim), figures in BACKWARD_FIGURES.items():
         problem = replace(standard_problem(GPUS[name], head_dim, False), backward=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from flashgen.checking.reference import Arithmetic, Expected, expected
-from flashgen.checking.workload import Workload
+from flashgen.checking.workload import DeviceArrays
 from flashgen.kernels import Variant
 
 ROWS = 8
@@ -15,7 +15,7 @@ LATENT_O = "latent out"  # replaces "out" for a candidate whose V is the first c
 class Samples:
     """Checks sampled rows of O, but not the LSE, which most peers do not return. The workload checks gradients."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: DeviceArrays) -> None:
         self._workload, problem = workload, workload.compact.problem
         first = max(-problem.diagonal - problem.reach[1], 0)  # earlier rows attend to no key
         self._rows = np.unique(np.linspace(first, problem.seqlen_q - 1, ROWS).astype(np.int64))

@@ -22,7 +22,7 @@ from flashgen.settings import switch
 
 class Buildable(Protocol):
     @property
-    def gpu(self) -> Gpu: ...
+    def target(self) -> str: ...
     @property
     def source(self) -> str: ...
     @property
@@ -87,7 +87,7 @@ class Cache:
         binaries.store(self.path, _stem(name, binary.source, target), binary, target, config)
 
     def build_kernel(self, variant: Buildable) -> Binary:
-        return self.build(variant.source, variant.gpu.target, str(variant.config["family"]), variant.config)
+        return self.build(variant.source, variant.target, str(variant.config["family"]), variant.config)
 
     def would_rebuild(self, path: Path) -> bool:
         """Returns whether a file belongs to a kernel in this folder that fails its checksums."""

@@ -8,7 +8,7 @@ from flashgen.checking.verdicts import (
     record_failure,
     run_check,
     sampling_seconds,
-    standing_failure,
+    stored_failure,
     stored_verdict,
     verify,
 )
@@ -25,7 +25,7 @@ __all__ = [
     "record_failure",
     "run_check",
     "sampling_seconds",
-    "standing_failure",
+    "stored_failure",
     "stored_verdict",
     "verify",
 ]

@@ -24,4 +24,4 @@ def cases(variant: Variant, level: Level) -> list[Case]:
 
 def _tiles_per_token(variant: Variant) -> int:
     """Returns how many tiles one token of one KV head fills, in the smallest case that the variant takes."""
-    return math.ceil(variant.pack / variant.block_m)
+    return math.ceil(variant.packed_heads / variant.block_m)

@@ -31,7 +31,7 @@ def sampled(length: int) -> NDArray[Any]:
     return np.unique(np.linspace(0, length - 1, SAMPLED_ROWS).astype(np.int64))
 
 
-class Compact:
+class BenchmarkInputs:
     """The buffers of a problem. `arrays` describes each, by its name in `AttentionSpec.args`, and ends with those whose
     values `small` holds. `outputs` names the ones that a kernel writes, and `call` is what a variant schedules."""
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.checking.backward.inputs import Given, expected_gradients, given_for
-from flashgen.checking.backward.layout import GradientLayout, GradientRows
+from flashgen.checking.backward.layout import GradientBuffers, GradientRows
 from flashgen.checking.cases import cases
 from flashgen.checking.inputs import Case, Inputs
-from flashgen.checking.layout import Guarded, Layout
+from flashgen.checking.layout import CaseBuffers, Guarded
 from flashgen.checking.levels import Level
 from flashgen.checking.reference import Arithmetic, expected
 from flashgen.compiler import Binary
@@ -50,7 +50,7 @@ def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[
                 device.free(address)
 
 
-def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: Layout) -> None:
+def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: CaseBuffers) -> None:
     schedule = variant.schedule(case.problem, layout.call)
     run = schedule.bind(lambda launch: device.bind(binary, launch), list(layout.buffers))
     scratch = Guarded.blank(schedule.scratch_bytes, np.uint8)
@@ -64,7 +64,7 @@ def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: L
 
 def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:
     """Returns the kernel's O and LSE. Raises KernelError if it wrote anywhere else."""
-    layout = Layout(variant, case, inputs)
+    layout = CaseBuffers(variant, case, inputs)
     _run(device, variant, binary, case, layout)
     return layout.results()
 
@@ -73,7 +73,7 @@ def run_backward_case(
     device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs, given: list[Given]
 ) -> GradientRows:
     """Returns the kernel's gradients. One binary serves every split count, so the case chooses the count."""
-    layout = GradientLayout(variant, case, inputs, given)
+    layout = GradientBuffers(variant, case, inputs, given)
     _run(device, dataclasses.replace(variant, splits=case.backward.splits), binary, case, layout)
     return layout.gradients()
 

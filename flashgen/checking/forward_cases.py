@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from flashgen.checking.inputs import Case, Features, Recipe
+from flashgen.checking.inputs import Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
 
@@ -33,7 +33,7 @@ def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
 
 def tile_tokens(variant: Variant) -> int:
     """Returns how many queries of one head a tile holds."""
-    return max(variant.block_m // variant.pack, 1)
+    return max(variant.block_m // variant.packed_heads, 1)
 
 
 class CaseGenerator:
@@ -66,7 +66,7 @@ class CaseGenerator:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
         class uses `sequences`, which lists the queries and keys of each."""
         spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
-        features = Features(tile=self.n, **forms)
+        features = FeatureInputs(tile=self.n, **forms)
         lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in sequences if spec.ragged)
         if not spec.kvcache:
             features = features._replace(appended=0)
@@ -100,7 +100,7 @@ class CaseGenerator:
     def more_numerics(self) -> Iterator[Case]:
         case, m, n, wrapped = self.case, self.m, self.n, self.wrapped
         # Where a token takes many rows, as many queries as a tile has keys would fill many tiles.
-        beyond = n if self.variant.pack == 1 else min(m, n)
+        beyond = n if self.variant.packed_heads == 1 else min(m, n)
         yield case("rising", m - 1, wrapped - 1, heads_first=True)
         yield case("huge", min(m, 8), 2 * n, scale=HUGE_SCALE)
         yield case("normal", 1, 2 * n + 1, scale=0.0)

@@ -25,7 +25,7 @@ MASK_AXES = "bhqk"
 _PER_HEAD = [name for name, arg in FEATURE_ARGS.items() if arg.dims == ("batch", "heads")]
 
 
-class Features(NamedTuple):
+class FeatureInputs(NamedTuple):
     """The form of the arrays that a class's features take. Those of features that it lacks are ignored."""
 
     strength: float = 0  # of slopes, sinks and biases; at 0 no feature changes the result, and the recipe does its work
@@ -91,7 +91,7 @@ class Case:
     scale: float
     heads_first: bool = False  # whether Q and V lie as (batch, heads, seq, dim); K and O then lie the other way
     sm_margin: int = 0
-    features: Features = Features()  # noqa: RUF009
+    features: FeatureInputs = FeatureInputs()  # noqa: RUF009
     uneven: tuple[tuple[int, int], ...] = ()  # each sequence's queries and keys, if they are not the problem's
     backward: Backward = Backward()  # noqa: RUF009
 
@@ -185,7 +185,7 @@ def _haystack(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], scale: float) -
     v[:, great, :, -1] *= v.shape[-1] == 1
 
 
-def _feature_arrays(problem: Problem, features: Features, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+def _feature_arrays(problem: Problem, features: FeatureInputs, random: np.random.Generator) -> dict[str, NDArray[Any]]:
     batch, strength = problem.batch if features.each_batch else 1, features.strength
 
     def distinct(low: float, high: float, *shape: int) -> NDArray[Any]:
@@ -208,7 +208,7 @@ def _feature_arrays(problem: Problem, features: Features, random: np.random.Gene
     return arrays
 
 
-def _mask(problem: Problem, features: Features, random: np.random.Generator) -> NDArray[Any]:
+def _mask(problem: Problem, features: FeatureInputs, random: np.random.Generator) -> NDArray[Any]:
     sizes = problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k
     shape = tuple(size if axis in features.mask_axes else 1 for axis, size in zip(MASK_AXES, sizes, strict=True))
     keeps = random.random(shape) >= (0.25 if features.strength else 0)

@@ -62,7 +62,7 @@ def _poison(values: NDArray[Any], where: Any) -> None:
     values.view(f"u{values.itemsize}")[where] = 256**values.itemsize - 1
 
 
-class Layout:
+class CaseBuffers:
     """One case's buffers, by the names that a Schedule gives them, and the Call that describes them."""
 
     def __init__(self, variant: Variant, case: Case, inputs: Inputs) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
-from flashgen.cache import Cache
+from flashgen.cache import CheckStore
 from flashgen.checking.levels import Level
 from flashgen.checking.worker import Hang, Worker
 from flashgen.compiler import Binary
@@ -65,7 +65,7 @@ def blames_kernel(reason: object) -> bool:
     return not _MACHINE_ERROR.match(str(reason))
 
 
-def stored_verdict(cache: Cache, device: Device, binary: Binary) -> Verdict | None:
+def stored_verdict(cache: CheckStore, device: Device, binary: Binary) -> Verdict | None:
     try:
         verdict = Verdict(**(cache.check(binary, device.gpu, device.executor) or {}))
     except TypeError:
@@ -74,7 +74,7 @@ def stored_verdict(cache: Cache, device: Device, binary: Binary) -> Verdict | No
     return verdict if current and blames_kernel(verdict.reason) else None
 
 
-def standing_failure(cache: Cache, device: Device, binary: Binary) -> Verdict | None:
+def stored_failure(cache: CheckStore, device: Device, binary: Binary) -> Verdict | None:
     """Returns the stored failure, if any. A race can pass a check by luck, so only `flashgen verify` replaces one."""
     verdict = stored_verdict(cache, device, binary)
     if verdict is None or verdict.passed:
@@ -82,7 +82,7 @@ def standing_failure(cache: Cache, device: Device, binary: Binary) -> Verdict | 
     return dataclasses.replace(verdict, reason=f"{verdict.reason} (stored earlier; `flashgen verify` checks it again)")
 
 
-def record_failure(cache: Cache, device: Device, binary: Binary, level: Level, error: KernelError) -> Verdict:
+def record_failure(cache: CheckStore, device: Device, binary: Binary, level: Level, error: KernelError) -> Verdict:
     """Stores a fault or a wrong result. A hang is not stored, because a busy GPU does the same to a correct kernel."""
     verdict = Verdict(False, level, device.executor, reason=str(error))
     if not isinstance(error, Hang):
@@ -92,7 +92,7 @@ def record_failure(cache: Cache, device: Device, binary: Binary, level: Level, e
 
 def verify(
     worker: Worker,
-    cache: Cache,
+    cache: CheckStore,
     device: Device,
     variant: Variant,
     binary: Binary,
@@ -105,7 +105,7 @@ def verify(
 
     A stored failure is returned with no new check, unless it is to be replaced.
     """
-    if not replace and (failure := standing_failure(cache, device, binary)):
+    if not replace and (failure := stored_failure(cache, device, binary)):
         return failure
     seconds = deadline(device)
     if problem and device.has_clock:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.backward.samples import GradientSamples
 from flashgen.checking.cases import problem_of, tile_tokens
-from flashgen.checking.compact import Compact, sampled
+from flashgen.checking.compact import BenchmarkInputs, sampled
 from flashgen.checking.inputs import with_features
 from flashgen.checking.layout import POISON
 from flashgen.checking.reference import Arithmetic, Expected, Head, expected, rounded
@@ -29,14 +29,14 @@ DOWNLOAD_BYTES = 2**26
 KEY_TILES_PER_HEAD = 5
 
 
-class Workload:
+class DeviceArrays:
     """Holds `copies` copies of a problem's arrays. The inputs repeat a pool of rows, which is all that the host keeps.
 
     Each of `calls` has the addresses of one copy, in the order of `compact.arrays`. For a backward pass, O and the LSE
     hold the results of the forward one.
     """
 
-    def __init__(self, device: Device, compact: Compact, copies: int = 1) -> None:
+    def __init__(self, device: Device, compact: BenchmarkInputs, copies: int = 1) -> None:
         self._device, self.compact = device, compact
         problem, random = compact.problem, np.random.default_rng(0)
         self._pools = {}
@@ -185,7 +185,7 @@ class Workload:
         """Fills O and the LSE with the `simt` family, which takes rows of any width and uses no tensor cores."""
         forward = variants(replace(self.compact.problem, backward=False), self._device.gpu, {"family": "simt"})[0]
         self._device.fill(self.address("out"), np.uint8(0), self.compact.arrays["out"].nbytes)
-        self.bind(forward, _compiled(forward.source, forward.gpu.target))(0, *self.calls[0])
+        self.bind(forward, _compiled(forward.source, forward.target))(0, *self.calls[0])
         for name in "out", "lse":
             self._repeat(self.address(name), self._copy_stride(name), self._copy_stride(name) * len(self.calls))
         if self._forward_error(forward) > 1:
@@ -225,7 +225,7 @@ def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Pro
     A backward kernel runs with and without `deterministic`, and its dQ has to repeat only with it.
     """
     worst = 0.0
-    with Workload(device, Compact(problem, (variant.width, variant.value_width))) as workload:
+    with DeviceArrays(device, BenchmarkInputs(problem, (variant.width, variant.value_width))) as workload:
         for deterministic in (False, True) if problem.backward else (True,):
             repeatable = [name for name in workload.compact.outputs if deterministic or name != "dq"]
             launcher, digests = workload.bind(variant, binary, deterministic), set[bytes]()

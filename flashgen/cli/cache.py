@@ -70,7 +70,7 @@ def build(
         ) from None
     if json:
         built = zip(wanted.values(), binaries, strict=True)
-        print_json([{"target": v.gpu.target, "config": v.config, "cubin_sha256": b.checksum} for v, b in built])
+        print_json([{"target": v.target, "config": v.config, "cubin_sha256": b.checksum} for v, b in built])
     else:
         print(f"{len(wanted)} kernels are ready in {store.path}")
 
@@ -186,7 +186,7 @@ def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str],
     wanted = {}
     for path, winner in records:
         if variant := stored_variant(winner.problem, winner.gpu, winner.config):
-            wanted[variant.source, variant.gpu.target] = variant
+            wanted[variant.source, variant.target] = variant
         else:
             note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
     return wanted

@@ -7,7 +7,7 @@ from typing import Any
 
 from flashgen.cli.output import note, speed
 from flashgen.errors import CompileError
-from flashgen.kernels import Variant, refusals
+from flashgen.kernels import Variant, unsupported_reasons
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice
 
@@ -22,7 +22,7 @@ def collect(problem: Problem, choice: Choice, pins: Mapping[str, object]) -> dic
         note(f"warning: no instruction counts, because {error}")
         loop = None
     return {
-        "target": variant.gpu.target,
+        "target": variant.target,
         "entries": sorted(re.findall(r"\.entry (\w+)", binary.ptx), key=lambda name: not name.startswith("attention")),
         "threads": variant.threads,
         "registers": binary.registers,
@@ -52,7 +52,9 @@ def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
         otherwise = f"a search stored this {variant.family} kernel as its winner ({choice.origin})"
     else:
         otherwise = "FLASHGEN_STRICT is set, and the cache has no built kernel of it"
-    faster = itertools.takewhile(lambda item: item[0] != variant.family, refusals(variant.spec, variant.gpu).items())
+    faster = itertools.takewhile(
+        lambda item: item[0] != variant.family, unsupported_reasons(variant.spec, variant.gpu).items()
+    )
     # The advice that follows a reason's semicolon is left out.
     return {family: refusal.partition("; ")[0] if refusal else otherwise for family, refusal in faster}
 

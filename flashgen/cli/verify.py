@@ -155,15 +155,15 @@ def _check_edit(
 
 def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -> _EditTiming | None:
     """Times the edit beside the kernel that today's template makes from the same config."""
-    from flashgen.tuning.judges import Measurements  # its package loads Optuna
+    from flashgen.tuning.evaluators import TimingEvaluator  # its package loads Optuna
 
     if (original := stored_variant(problem, device.gpu, edited.variant.config)) is None:
         note(f"The edit is not timed, because today's templates have no `{edited.variant}` to compare it with.")
         return None
     candidates = [(original, cache.build_kernel(original)), (edited.variant, edited.binary)]
     with checking.Worker(device.name) as worker:
-        race = Measurements(problem, device, worker).final(candidates)
-    return _EditTiming(race.times_ms[0], race.times_ms[1], race.noise)
+        ranking = TimingEvaluator(problem, device, worker).final(candidates)
+    return _EditTiming(ranking.times_ms[0], ranking.times_ms[1], ranking.noise)
 
 
 def _requested_kernels(

@@ -35,7 +35,7 @@ class Binary:
         return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", self.log)), default=0)
 
     @property
-    def flaw(self) -> str | None:
+    def ptxas_warning(self) -> str | None:
         """Returns why the binary is slower than its source, or None. A C75xx message says that ptxas ignored
         setmaxnreg or serialised the wgmmas. It is only a note, and the compile succeeds."""
         if message := re.search(r"\(?C75\d\d.*", self.log):

@@ -122,7 +122,7 @@ def headline(speeds: Iterable[Speeds]) -> str:
 def page(speeds: Iterable[Speeds], plotted: set[str]) -> str:
     parts = [
         "# Measured speed",
-        "`.ci/gpu-results` wrote this page from the archives of [`.ci/gpu`](benchmarking.md#cigpu). A ratio is "
+        "`.ci/gpu-results` wrote this page from the archives of [`.ci/gpu`](gpu-run.md). A ratio is "
         "flashgen's speed over\na peer's in the same run, so above 1 is faster. [Benchmarking](benchmarking.md#method) "
         "has the method. A peer marked \\* reads other memory than flashgen does, such as a contiguous copy of pages.",
     ]

@@ -11,7 +11,7 @@ from flashgen.checking import Worker, verdicts
 from flashgen.devices import open_device
 from flashgen.hardware_run.layout import CACHE, FAMILIES
 from flashgen.hardware_run.problems import Problems
-from flashgen.kernels import refusals
+from flashgen.kernels import unsupported_reasons
 from flashgen.kernels.space import SKIP_VARIABLE
 
 SHORT_CHECK_SECONDS = 10.0  # a short check that takes longer has hung; it needs well under a second
@@ -35,7 +35,7 @@ class StageContext:
         self.problems = Problems(self.device.gpu, tiny)
         self.worker = Worker(self.device.name)  # a GPU in exclusive-process mode allows only one
         self.failures = [FamilyFailure(**fields) for fields in json.loads(files.read(folder / FAMILIES) or b"[]")]
-        reasons = refusals(self.problems.plain()[0].spec, self.device.gpu)
+        reasons = unsupported_reasons(self.problems.plain()[0].spec, self.device.gpu)
         self.skipped_by_hand = {family for family, reason in reasons.items() if reason and SKIP_VARIABLE in reason}
         os.environ["FLASHGEN_CACHE"] = str(folder / CACHE)
 

@@ -5,9 +5,9 @@ from flashgen.kernels.space import (
     FAMILIES,
     default_variant,
     families,
-    refusals,
     searched_families,
     stored_variant,
+    unsupported_reasons,
     variants,
 )
 from flashgen.kernels.variant import Config, Variant, describe
@@ -22,8 +22,8 @@ __all__ = [
     "describe",
     "families",
     "kernel_strides",
-    "refusals",
     "searched_families",
     "stored_variant",
+    "unsupported_reasons",
     "variants",
 ]

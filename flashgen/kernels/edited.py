@@ -96,7 +96,7 @@ class EditedSource:
             raise ArgumentError(f"{self.path} needs more shared memory than {gpu.name} gives a block: {REMEDY}")
         variant = edited_variant(family, {"gpu": gpu, "spec": problem.spec, **knobs, "edit": launch})
         if self.spec != problem.spec._replace(
-            head_dim=variant.width, value_dim=variant.value_width, group=variant.pack
+            head_dim=variant.width, value_dim=variant.value_width, group=variant.packed_heads
         ):
             raise self._other_class(problem)
         splits = self._splits(variant, pins or {})

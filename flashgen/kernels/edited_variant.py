@@ -98,11 +98,11 @@ class EditedVariant(Variant):
     params = property(lambda self: self.edit.params)
     shared_bytes = property(lambda self: self.edit.info.smem_bytes)
     alignment = property(lambda self: self.edit.info.alignment)
-    pack = property(lambda self: self.spec.group if self.edit.info.packs_gqa else 1)
-    logits = property(lambda self: not self.edit.info.log2_scale)
+    packed_heads = property(lambda self: self.spec.group if self.edit.info.packs_gqa else 1)
+    scales_before_softmax = property(lambda self: not self.edit.info.log2_scale)
     dq_floats = property(lambda self: self.edit.info.dq_accum_floats)
     stats_bytes = property(lambda self: self.edit.info.row_stats_bytes)
-    adders = property(lambda self: self.edit.info.dq_semaphores)
+    dq_writers = property(lambda self: self.edit.info.dq_semaphores)
 
     @property
     def knobs(self) -> Space:

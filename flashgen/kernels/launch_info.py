@@ -43,14 +43,14 @@ class LaunchInfo(NamedTuple):
         tiles = [variant.layouts[name] for name in mapped] if variant.kv_loader == "tma" else []
         sharing = 1, variant.cluster, variant.cluster, 1  # each block of a cluster loads its part of K and V
         accumulates_dq = variant.spec.backward and variant.tensor_cores
-        scratch = (variant.dq_floats, variant.stats_bytes, variant.adders) if accumulates_dq else ()
+        scratch = (variant.dq_floats, variant.stats_bytes, variant.dq_writers) if accumulates_dq else ()
         return cls(
             variant.threads,
             variant.shared_bytes,
             variant.alignment,
             variant.spec.ragged and variant.pack_gqa,
             "splits" in variant.knobs,
-            not variant.logits,
+            not variant.scales_before_softmax,
             tuple(tile.rows // blocks for tile, blocks in zip(tiles, sharing, strict=False)),
             tuple(tile.panel for tile in tiles),
             *scratch,

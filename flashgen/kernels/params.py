@@ -22,15 +22,6 @@ _STRUCTS = {
 }
 _ELEMENTS = {"fp32": "float", "int32": "int", "bool": "unsigned char"}
 _CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
-# TEMPORARY: the names by which the templates still read these fields.
-_TEMPLATE_NAMES = {
-    "out": "o", "out_stride": "o_stride",
-    "cu_seqlens_q": "q_offsets", "cu_seqlens_k": "k_offsets", "seqused_k": "lengths", "block_table": "table",
-    "block_table_stride": "table_stride", "tile_counter": "counter", "window_left": "left", "window_right": "right",
-    "batch_heads": "pairs", "heads_per_l2_group": "section", "mask_summary": "summary", "renorm": "share",
-    "mask_summary_stride": "summary_stride", "dsinks_sums": "sink_sums", "dsinks_batch_heads": "sink_pairs",
-    "dsinks_terms": "sink_terms", "tile_counter dq_semaphore": "tickets turns",
-}  # fmt: skip
 
 
 class Line(NamedTuple):
@@ -43,9 +34,7 @@ class Line(NamedTuple):
     @property
     def declaration(self) -> str:
         star = "*" * self.type.endswith("*")
-        names = self.names.split()
-        names = [_TEMPLATE_NAMES.get(name, name) for name in _TEMPLATE_NAMES.get(self.names, self.names).split()]
-        text = f"{self.type.rstrip('*')} {', '.join(star + name for name in names)};"
+        text = f"{self.type.rstrip('*')} {', '.join(star + name for name in self.names.split())};"
         return f"{text}  // {self.comment}" if self.comment else text
 
 

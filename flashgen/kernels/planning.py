@@ -40,7 +40,7 @@ class Planned(Protocol):
     @property
     def splits(self) -> int: ...
     @property
-    def pack(self) -> int: ...
+    def packed_heads(self) -> int: ...
     @property
     def threads(self) -> int: ...
     @property
@@ -54,9 +54,9 @@ class Planned(Protocol):
     @property
     def value_width(self) -> int: ...
     @property
-    def logits(self) -> bool: ...
+    def scales_before_softmax(self) -> bool: ...
     @property
-    def uneven(self) -> bool: ...
+    def variable_tile_cost(self) -> bool: ...
     def blocks(self, tiles: int, sm_margin: int) -> int: ...
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]: ...
 
@@ -66,7 +66,7 @@ def splits_used(variant: Planned, problem: Problem) -> int:
     if variant.splits == 1:
         return 1
     keys = named("keys", minimum(problem.seqlen_k, sum(problem.reach) + problem.seqlen_q))
-    tiles = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_q * variant.pack, variant.block_m)
+    tiles = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_q * variant.packed_heads, variant.block_m)
     return splits_for(variant, tiles, ceil_div(keys, variant.block_n))
 
 
@@ -105,13 +105,16 @@ def schedule(variant: Planned, problem: Problem, call: Call) -> Schedule:
 def _values(variant: Planned, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the value of every field that a parameter struct of this class can have, by name."""
     splits, height = splits_used(variant, problem), variant.cluster * variant.block_m
-    batch_heads = problem.heads // variant.pack
+    batch_heads = problem.heads // variant.packed_heads
     if problem.varlen:
-        rows = call.total_q * variant.pack
+        rows = call.total_q * variant.packed_heads
         refuse(rows > MAX_SIZE, "{} packed queries are more than a kernel counts: split the batch", call.total_q)
         tiles = ceil_div(rows, height) + problem.batch
     else:
-        batch_heads, tiles = batch_heads * problem.batch, splits * ceil_div(problem.seqlen_q * variant.pack, height)
+        batch_heads, tiles = (
+            batch_heads * problem.batch,
+            splits * ceil_div(problem.seqlen_q * variant.packed_heads, height),
+        )
     values = {
         **common_values(variant.spec, problem, call),
         "batch_heads": batch_heads,
@@ -166,7 +169,7 @@ def common_values(spec: AttentionSpec, problem: Problem, call: Call) -> dict[str
 
 def _scale(variant: Planned, scale: float) -> dict[str, float]:
     """Returns the scale as it is or, where it goes straight into base-2 exponentials, as a factor and a sign."""
-    if variant.logits:
+    if variant.scales_before_softmax:
         return {"scale": scale}
     size = named("scale_size", abs(scale) * math.log2(math.e))
     zero = size < SMALLEST_FLOAT
@@ -176,4 +179,4 @@ def _scale(variant: Planned, scale: float) -> dict[str, float]:
 def _heads_per_l2_group(variant: Planned, problem: Problem) -> int:
     """Returns how many heads run together. Causal tiles differ in length, so those of many heads are sorted as one."""
     kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.itemsize)
-    return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.pack)
+    return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.packed_heads)

@@ -33,10 +33,10 @@ def _table(spec: AttentionSpec) -> Mapping[str, type[Variant]]:
 
 def families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
     """Returns the families that serve a class on a GPU, fastest first."""
-    return [name for name, reason in refusals(spec, gpu).items() if reason is None]
+    return [name for name, reason in unsupported_reasons(spec, gpu).items() if reason is None]
 
 
-def refusals(spec: AttentionSpec, gpu: Gpu) -> dict[str, str | None]:
+def unsupported_reasons(spec: AttentionSpec, gpu: Gpu) -> dict[str, str | None]:
     """Returns every family, fastest first, with why it does not serve a class on a GPU, or None if it does."""
     return {name: _unsupported_reason(family, spec, gpu) for name, family in _table(spec).items()}
 
@@ -66,10 +66,12 @@ def default_variant(
     for variant in _defaults_first(problem.rounded_up(), gpu, dict(pins or {})):
         if len(tried) == SPILL_ATTEMPTS:
             break
-        if any(other.tile == variant.tile and other.registers <= variant.registers for other, _ in tried[:-1]):
+        if any(
+            other.tile_shape == variant.tile_shape and other.registers <= variant.registers for other, _ in tried[:-1]
+        ):
             continue  # it needs no fewer registers than one that spilled, and that one has had a second chance
         tried.append((variant, build(variant)))
-        if tried[-1][1].flaw is None:
+        if tried[-1][1].ptxas_warning is None:
             return tried[-1]
     return min(tried, key=lambda built: built[1].spill_bytes)
 

@@ -166,7 +166,7 @@ class Variant(ABC):
         return score_mod_for(self.spec)
 
     @property
-    def logits(self) -> bool:
+    def scales_before_softmax(self) -> bool:
         """Returns whether the kernel scales S before softmax. Otherwise the scale goes into the exponential's FMA."""
         return bool(self.score_mod) or not self.tensor_cores
 
@@ -176,7 +176,7 @@ class Variant(ABC):
         return self.spec.window or self.spec.mask is not None
 
     @property
-    def uneven(self) -> bool:
+    def variable_tile_cost(self) -> bool:
         """Returns whether tiles differ in how many keys they visit."""
         return self.spec.causal or self.masks_interior_tiles or self.spec.ragged
 
@@ -196,7 +196,7 @@ class Variant(ABC):
         return self.split_kv and self.spec.kvcache
 
     @property
-    def pack(self) -> int:
+    def packed_heads(self) -> int:
         """Returns how many query heads share a tile's rows, and so each load of K and V."""
         return self.spec.group if self.pack_gqa and self.spec.ragged else 1
 
@@ -208,7 +208,7 @@ class Variant(ABC):
     # What the knobs imply
 
     @property
-    def tile(self) -> tuple[int, int, int]:
+    def tile_shape(self) -> tuple[int, int, int]:
         return self.block_m, self.block_n, self.threads
 
     @property
@@ -247,7 +247,7 @@ class Variant(ABC):
 
     def _grid(self, problem: Problem) -> Grid:
         splits = planning.splits_used(self, problem)
-        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.pack, splits)
+        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
 
     @functools.cached_property
     def _model(self) -> tuple[Footprint, Work]:
@@ -273,7 +273,7 @@ class Variant(ABC):
     @property
     def summary(self) -> str:
         """Returns what is compiled in. Classes and configs that differ only in the rest share a binary."""
-        spec = self.spec._replace(head_dim=self.width, value_dim=self.value_width, group=self.pack)
+        spec = self.spec._replace(head_dim=self.width, value_dim=self.value_width, group=self.packed_heads)
         compiled = {knob: value for knob, value in self.config.items() if knob != "splits"}
         return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.target}"
 
@@ -291,8 +291,8 @@ class Variant(ABC):
             kv_loader=self.kv_loader,
             stores_by_tma=self.stores_by_tma,
             splits_kv=self.splits_kv,
-            logits=self.logits,
-            tile_counter=self.uneven and self.kv_loader == "tma",
+            logits=self.scales_before_softmax,
+            tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
         )
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
@@ -326,7 +326,7 @@ class StridedVariant(Variant):
     def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
         """Decoding should read the cache once for each 64 packed rows. The model takes a second read to hit L2."""
         estimate = super().estimate(problem, registers)
-        rereads = self.spec.kvcache and self.block_m < min(problem.seqlen_q * self.pack, 64)
+        rereads = self.spec.kvcache and self.block_m < min(problem.seqlen_q * self.packed_heads, 64)
         return estimate._replace(ms=estimate.ms * REREAD_HANDICAP) if rereads else estimate
 
 

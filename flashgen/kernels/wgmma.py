@@ -183,7 +183,7 @@ class Wgmma(Variant):
             return "late_wait places the overlap's wait, so it needs overlap"
         if self.ping_pong and self.consumers == 1:
             return "ping_pong needs two consumer warpgroups, and so a block_m of 128 or more"
-        if self.cluster > 1 and self.uneven:
+        if self.cluster > 1 and self.variable_tile_cost:
             return "a cluster shares its keys, so with a mask, a window or ragged lengths, cluster must be 1"
         if (limit := super().infeasible_reason()) or not self.register_split or self._fits(self.register_split):
             return limit
@@ -204,7 +204,7 @@ class Wgmma(Variant):
         tile = next(tile for depth, tile in _PUBLISHED_TILES.items() if self.depth <= depth)
         if self.dtypes.mma == "fp8" or self.warp_columns != self.depth:
             tile = None  # those tiles are for 16-bit types and one head dim
-        if self.uneven and tile == (128, 176):
+        if self.variable_tile_cost and tile == (128, 176):
             tile = (128, 128)
         differences = (
             tile is not None and tile != (self.block_m, self.block_n),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from flashgen.errors import ArgumentError
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.runtime import validation
-from flashgen.runtime.arrays import Form
+from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.options import AXES, OPTIONS, parse_factor
 from flashgen.scalars import shown
 from flashgen.spec import features
@@ -45,7 +45,7 @@ class BoundCall(NamedTuple):
     problem: Problem
     sizes: Sizes
     options: Mapping[str, Any]  # `scale` is always there, and includes the descales of Q and K that are numbers
-    forms: Mapping[str, Form]  # by argument, in the request's order; then the outputs that the call must allocate
+    forms: Mapping[str, TensorDesc]  # by argument, in the request's order; then the outputs that the call must allocate
     host_arrays: tuple[str, ...]  # those whose values the host holds
     axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
     outputs: tuple[str, ...]  # the results, except the LSE of a forward pass
@@ -59,7 +59,7 @@ class BoundCall(NamedTuple):
 
 def bind_call(
     function: PublicFunction,
-    given: Mapping[str, Form],
+    given: Mapping[str, TensorDesc],
     options: Mapping[str, Any],
     host_arrays: Collection[str] = (),
     fp32_as: str = "fp32",
@@ -122,7 +122,7 @@ def bind_call(
     return bound
 
 
-def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
+def _is_packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> bool:
     """Returns whether a backward pass follows `attention_varlen`, which its offsets say."""
     if "cu_seqlens_q" not in forms:
         for name in ("cu_seqlens_k", "seqused_k", "max_seqlen_q", "max_seqlen_k"):
@@ -134,8 +134,8 @@ def _is_packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> bool:
 
 
 def _tensors(
-    function: PublicFunction, forms: Mapping[str, Form], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
-) -> tuple[Form, Form, Form]:
+    function: PublicFunction, forms: Mapping[str, TensorDesc], q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
+) -> tuple[TensorDesc, TensorDesc, TensorDesc]:
     names = _, k_name, v_name = function.qkv
     for name, axes in zip(names, (q_axes, kv_axes, kv_axes), strict=True):
         if name not in forms:
@@ -160,7 +160,7 @@ def _tensors(
     return q, k, v
 
 
-def _key_sizes(batch: int, keys: Form, table: Form | None) -> Sizes:
+def _key_sizes(batch: int, keys: TensorDesc, table: TensorDesc | None) -> Sizes:
     """Returns the most keys that one sequence can have, and the sizes of any pages."""
     if table is None:
         return dict.fromkeys(("seqlen_k", "capacity"), min(keys.shape[-3], MAX_SIZE))
@@ -173,7 +173,7 @@ def _key_sizes(batch: int, keys: Form, table: Form | None) -> Sizes:
     return {"seqlen_k": capacity if pages else 0, "capacity": capacity, "pages": pages, "page_size": page_size}
 
 
-def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Sizes:
+def _packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> Sizes:
     offsets = forms.get("cu_seqlens_q")
     if offsets is None or len(offsets.shape) != 1 or not offsets.size:
         found = f"has shape {tuple(offsets.shape)}" if offsets else "is None"
@@ -198,7 +198,7 @@ def _packed(forms: Mapping[str, Form], options: Mapping[str, Any]) -> Sizes:
     }
 
 
-def _cached(forms: dict[str, Form], host_arrays: Collection[str]) -> Sizes:
+def _cached(forms: dict[str, TensorDesc], host_arrays: Collection[str]) -> Sizes:
     """Returns the sizes of a call over a KV cache. In `forms`, it broadcasts a single length over the batch."""
     batch, seqlen_q = forms["q"].shape[:2]
     sizes = {"batch": batch, "seqlen_q": seqlen_q} | _key_sizes(batch, forms["k_cache"], forms.get("block_table"))

@@ -13,7 +13,7 @@ from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
 from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.selection import Choice, Pins, objection, parse_pins
+from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error
 
 
 class _EditedBinary(Binary):
@@ -58,7 +58,7 @@ def choose_edit(
     edit = EditedSource.read(source)
     choice = build_edit(edit, problem, device.gpu, cache, None if config is None else parse_pins(config))
     with Worker(device.name) as worker:
-        reason = objection(choice, device, cache, worker)
+        reason = verification_error(choice, device, cache, worker)
     if reason is not None:
         raise KernelError(
             f"{edit.path} failed its check on {device.gpu.name}: {edit.located(reason)}. "

@@ -11,7 +11,7 @@ import numpy as np
 from flashgen.devices import Device, Event
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
-from flashgen.runtime.arrays.base import ALIGNMENT, Form, Operand, numpy_dtype
+from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc, TensorRef, numpy_dtype
 from flashgen.runtime.contents import for_the_device
 from flashgen.runtime.prepared import PreparedCall
 from flashgen.runtime.request import Request
@@ -22,16 +22,16 @@ _held: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
 _holding = threading.Lock()
 
 
-def _stored_shape(name: str, form: Form) -> tuple[int, ...]:
+def _stored_shape(name: str, form: TensorDesc) -> tuple[int, ...]:
     """Returns a host array's shape on the device. A mask is never expanded, so its repeated axes have length 1."""
     if name != "mask":
         return tuple(form.shape)
     return tuple(size if stride else min(size, 1) for size, stride in zip(form.shape, form.strides, strict=True))
 
 
-def uploaded_form(name: str, form: Form) -> Form:
+def uploaded_form(name: str, form: TensorDesc) -> TensorDesc:
     """Returns the description of a host array's copy on the device."""
-    return Form.compact(_stored_shape(name, form), form.dtype)
+    return TensorDesc.compact(_stored_shape(name, form), form.dtype)
 
 
 @fork_guard()
@@ -50,10 +50,10 @@ def run_on_host(prepared: PreparedCall, request: Request, arguments: Mapping[str
                 allocations.callback(device.free, address, stream)
             return address
 
-        def fetch(address: int, form: Form) -> Any:
+        def fetch(address: int, form: TensorDesc) -> Any:
             array, host_address = request.empty(form.shape, form.dtype, device)
             if address:
-                device.download(address, library.host_view(Operand(form, host_address, array)), stream)
+                device.download(address, library.host_view(TensorRef(form, host_address, array)), stream)
             return array
 
         # Device memory first: if the problem does not fit, that is the error to see, and no time goes into copies.
@@ -115,7 +115,7 @@ def run_on_gpu(prepared: PreparedCall, request: Request, arguments: Mapping[str,
     return results
 
 
-def _workspace(prepared: PreparedCall, workspace: Operand) -> int:
+def _workspace(prepared: PreparedCall, workspace: TensorRef) -> int:
     if workspace.form.size < prepared.scratch_bytes:
         raise ArgumentError(
             f"workspace has {workspace.form.size} bytes and the call needs {prepared.scratch_bytes}: "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import Form, Operand, raw_view
+from flashgen.runtime.arrays.base import TensorDesc, TensorRef, raw_view
 
 _MAX_WORK = 10_000  # candidates that NumPy's solver may try; slices of a packed buffer take a handful
 _FAR = 1 << 62  # an address with room on both sides
@@ -22,13 +22,13 @@ class Pair(NamedTuple):
     high: int
 
 
-def _span(form: Form) -> tuple[int, int]:
+def _span(form: TensorDesc) -> tuple[int, int]:
     """Returns the offsets from the array's address of its first byte, and of the one after its last."""
     reaches = [(size - 1) * stride for size, stride in zip(form.shape, form.byte_strides, strict=True)]
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + form.itemsize
 
 
-def pairs_to_check(arrays: Mapping[str, Operand], written: Sequence[str]) -> list[Pair]:
+def pairs_to_check(arrays: Mapping[str, TensorRef], written: Sequence[str]) -> list[Pair]:
     written = [name for name in written if name in arrays]
     spans = {name: _span(operand.form) for name, operand in arrays.items()} if written else {}
     return [
@@ -39,7 +39,7 @@ def pairs_to_check(arrays: Mapping[str, Operand], written: Sequence[str]) -> lis
     ]
 
 
-def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, Operand]) -> None:
+def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, TensorRef]) -> None:
     """Refuses overlapping arrays. Addresses are not part of a prepared call, so this runs every time."""
     for name, other, low, high in pairs:
         distance = arrays[name].address - arrays[other].address
@@ -54,22 +54,22 @@ def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, Operand]) -> None:
             raise ArgumentError(f"{name} overlaps {other} in memory: {name} is written, so give it memory of its own")
 
 
-def _same_rows(arrays: Mapping[str, Operand], first: str, second: str) -> bool:
+def _same_rows(arrays: Mapping[str, TensorRef], first: str, second: str) -> bool:
     a, b = arrays[first], arrays[second]
     return (a.address, a.form.byte_strides) == (b.address, b.form.byte_strides)
 
 
 @functools.lru_cache(maxsize=1024)  # the K and V halves of one cache ask on every call
-def _interleaved_overlap(a: Form, b: Form, distance: int) -> bool:
+def _interleaved_overlap(a: TensorDesc, b: TensorDesc, distance: int) -> bool:
     """Returns whether the arrays share a byte, and True if it would take too long to tell."""
-    views = raw_view(Operand(a, _FAR + distance, None)), raw_view(Operand(b, _FAR, None))
+    views = raw_view(TensorRef(a, _FAR + distance, None)), raw_view(TensorRef(b, _FAR, None))
     try:  # the solver looks only at addresses and strides
         return np.shares_memory(*views, max_work=_MAX_WORK)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
 
 
-def overlaps_itself(form: Form) -> bool:
+def overlaps_itself(form: TensorDesc) -> bool:
     """Returns False if each stride exceeds all that the smaller strides cover, as in any slice of a dense array."""
     if not form.size:
         return False

@@ -16,7 +16,7 @@ from flashgen.kernels import Call, Strides, Variant, kernel_strides
 from flashgen.kernels.append import APPEND_TENSORS, plan_append
 from flashgen.kernels.copy import View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
-from flashgen.runtime.arrays.base import ALIGNMENT, Form
+from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc
 from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.selection import Choice, copy_binary
 from flashgen.spec.args import HeadStrides
@@ -36,12 +36,12 @@ class PreparedCall(NamedTuple):
 
     device: Device
     fills_out: bool  # whether the output goes to the caller's own `out`
-    allocated: dict[str, Form]  # the other outputs
-    lse: Form | None  # the one that a forward pass can return
+    allocated: dict[str, TensorDesc]  # the other outputs
+    lse: TensorDesc | None  # the one that a forward pass can return
     written: tuple[str, ...]
     uploads: tuple[Upload, ...]
     scratch_bytes: int  # with room to align it, so that a workspace may start anywhere
-    # Takes the stream and the aligned scratch. Then come the addresses of the borrowed arrays, of the allocated ones,
+    # Takes the stream and the aligned scratch. Then come the addresses of the given arrays, of the allocated ones,
     # in a forward pass of the LSE (0 where none is wanted), and of the uploads.
     run: Callable[..., None]
 
@@ -56,7 +56,7 @@ def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache:
         uploads.append(Upload(name, used, forms[name].size))
         used += round_up(4 * forms[name].size, ALIGNMENT)
     allocated = {name: forms[name] for name in bound.allocated}
-    lse = None if backward else Form.compact(builder.lse_shape, "float32")
+    lse = None if backward else TensorDesc.compact(builder.lse_shape, "float32")
     return PreparedCall(
         device, not allocated, allocated, lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
     )
@@ -69,7 +69,7 @@ class _PlanBuilder:
         self._bound, self._device, self._cache = bound, device, cache
         self._spec = spec = bound.problem.spec
         self.lse_shape = spec.args["lse"].shape(bound.sizes)
-        self._forms: dict[str, Form] = {}
+        self._forms: dict[str, TensorDesc] = {}
         self._views: dict[str, View] = {}
         self._given: dict[str, str] = {}  # the name under which each argument's own address arrives
         for keyword, form in bound.forms.items():
@@ -155,7 +155,7 @@ class _PlanBuilder:
     def _stage(self, name: str, width: int, dtype: str) -> Launch:
         """Returns the copy between an argument and a compact array of this width and dtype, which then replaces it."""
         form, view = self._forms[name], self._views[name]
-        staged = Form.compact((*view.shape[:-1], width), dtype)
+        staged = TensorDesc.compact((*view.shape[:-1], width), dtype)
         self._views[name] = View(staged.shape, tuple(stride // staged.itemsize for stride in staged.byte_strides))
         self._given[name] = f"given {name}"
         self._scratch[name] = staged.size * staged.itemsize
@@ -206,7 +206,7 @@ class _PlanBuilder:
 
 
 @functools.lru_cache(maxsize=64)  # in decoding, only K and V change from plan to plan
-def _view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
+def _view_of(name: str, form: TensorDesc, axes: tuple[int, ...]) -> View:
     """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
     if math.gcd(form.alignment, *form.byte_strides) % form.itemsize:
         raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
@@ -220,7 +220,7 @@ def _view_of(name: str, form: Form, axes: tuple[int, ...]) -> View:
     return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
 
 
-def _addressable(view: View, form: Form, width: int, variant: Variant) -> bool:
+def _addressable(view: View, form: TensorDesc, width: int, variant: Variant) -> bool:
     """Returns whether a kernel that reads rows of this width can use Q, K, V, O or a gradient in place."""
     *steps, column = view.strides
     batch, rows, heads, columns = view.shape

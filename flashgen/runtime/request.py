@@ -1,4 +1,4 @@
-"""One call's arguments, sorted by name into options, borrowed arrays, and small arrays that the host holds."""
+"""One call's arguments, sorted by name into options, given arrays, and small arrays that the host holds."""
 
 import numbers
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays import Form, Operand, library_of
+from flashgen.runtime.arrays import TensorDesc, TensorRef, library_of
 from flashgen.runtime.arrays.base import ITEMSIZES
 from flashgen.runtime.options import OPTIONS, stream_handle
 from flashgen.spec.args import INDEX_ARGS
@@ -46,7 +46,7 @@ class Request:
         self.stream_given = stream is not None
         self.stream = stream = (self.own_stream or 0) if stream is None else stream_handle(stream)
 
-        self.arrays: dict[str, Operand] = {}
+        self.arrays: dict[str, TensorRef] = {}
         self.host_arrays: dict[str, NDArray[Any]] = {}
         self.options: dict[str, Any] = {}
         key: list[Any] = [gpu]
@@ -61,13 +61,13 @@ class Request:
                     continue
                 if not like_q:
                     self._check_beside_q(name, value)
-                self.arrays[name] = operand = library.borrow(name, value, gpu, stream)
+                self.arrays[name] = operand = library.describe_tensor(name, value, gpu, stream)
                 key += name, operand.form
             elif name in OPTIONS:
                 plain, parse = OPTIONS[name]
                 if type(value) is not plain:
                     if getattr(value, "requires_grad", False):  # its library refuses it, unless gradients are off
-                        library_of(name, value).borrow(name, value, None, 0)
+                        library_of(name, value).describe_tensor(name, value, None, 0)
                     value = parse(value)
                 self.options[name] = value
                 key += name, value
@@ -95,10 +95,10 @@ class Request:
             raise ArgumentError(f"q is on {place(self.gpu)} and {name} is on {place(gpu)}: move them to one device")
 
     @property
-    def forms(self) -> dict[str, Form]:
+    def forms(self) -> dict[str, TensorDesc]:
         """The descriptions of the caller's arrays, and then of the host's small arrays as the device gets them."""
         host_arrays = {
-            name: Form.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.host_arrays.items()
+            name: TensorDesc.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.host_arrays.items()
         }
         return {name: operand.form for name, operand in self.arrays.items()} | host_arrays
 
@@ -121,7 +121,7 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
         dtype = values.dtype.name
     else:
         library = library_of(name, value)
-        operand = library.borrow(name, value, None, 0)
+        operand = library.describe_tensor(name, value, None, 0)
         dtype = operand.form.dtype
         values = library.host_view(operand) if dtype in ITEMSIZES else np.empty(1, object)
 

@@ -154,7 +154,7 @@ def first_to_pass(
     failures: list[str] = []
     remedy = "Please report this, with the file from `flashgen doctor --report FILE`"
     for choice in _candidates(problem, device.gpu, cache, pins, records):
-        reason = objection(choice, device, cache, worker)
+        reason = verification_error(choice, device, cache, worker)
         if reason is None:
             if failures:
                 _warn(f"{'; '.join(failures)}. The slower {choice.variant.family} family takes over. {remedy}")
@@ -163,7 +163,7 @@ def first_to_pass(
     raise KernelError(f"{'; '.join(failures)}. No other kernel is left for {problem.spec}. {remedy}")
 
 
-def objection(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
+def verification_error(choice: Choice, device: Device, cache: Cache, worker: Worker | None) -> str | None:
     """Returns why the kernel must not be used, or None. A known failure counts even when no new check is made."""
     may_check = switch("FLASHGEN_VERIFY", default=True)
     key = _place(device, cache), choice.binary.checksum

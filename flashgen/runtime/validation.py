@@ -6,7 +6,7 @@ from typing import Any
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.copy import CONVERSIONS
-from flashgen.runtime.arrays import Form
+from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.overlap import overlaps_itself
 from flashgen.runtime.request import SMALL_ARRAYS
 from flashgen.scalars import shown
@@ -14,7 +14,7 @@ from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.dtypes import DTYPES, PRECISIONS, storage_of
 from flashgen.spec.features import FEATURE_ARGS
 
-Forms = Mapping[str, Form]
+Forms = Mapping[str, TensorDesc]
 
 _FEWEST_SMS = 2  # one cluster
 
@@ -82,7 +82,7 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
             raise ArgumentError(f"{name} has dtype {form.dtype}: convert it to {SMALL_ARRAYS[name]}")
 
 
-def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
+def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> TensorDesc:
     """Returns the description of `out`, whether the caller gave it or the call allocates it."""
     q, out = forms["q"], forms.get("out")
     dtypes = {name: DTYPES[name].storage for name in DTYPES[PRECISIONS[q.dtype]].outputs}
@@ -93,7 +93,7 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> Form:
         raise ArgumentError(
             f"out has shape {tuple(out.shape)} and dtype {out.dtype}: it must be {shape} and {' or '.join(allowed)}"
         )
-    return out or Form.compact(shape, allowed[0])
+    return out or TensorDesc.compact(shape, allowed[0])
 
 
 def check_saved(forms: Forms, out_shape: tuple[int, ...], lse_shape: tuple[int, ...]) -> None:
@@ -110,12 +110,12 @@ def check_saved(forms: Forms, out_shape: tuple[int, ...], lse_shape: tuple[int, 
             raise ArgumentError(f"{name} has dtype {forms[name].dtype}: it must be float32, as the forward call's is")
 
 
-def gradients(spec: AttentionSpec, forms: Forms) -> dict[str, Form]:
+def gradients(spec: AttentionSpec, forms: Forms) -> dict[str, TensorDesc]:
     """Returns the descriptions of what a backward pass returns, in order."""
-    return {name: Form.compact(forms[name[1:]].shape, storage_of(spec.args[name].dtype)) for name in spec.outputs}
+    return {name: TensorDesc.compact(forms[name[1:]].shape, storage_of(spec.args[name].dtype)) for name in spec.outputs}
 
 
-def check_writable(name: str, form: Form) -> None:
+def check_writable(name: str, form: TensorDesc) -> None:
     if not form.writable:
         remedy = "leave out= out" if name == "out" else "add the new rows yourself and leave k= and v= out"
         raise ArgumentError(f"{name} is read-only, as JAX arrays always are: pass a writable array, or {remedy}")
@@ -123,7 +123,7 @@ def check_writable(name: str, form: Form) -> None:
         raise ArgumentError(f"{name} has elements that share memory, as a broadcast view does: pass a dense array")
 
 
-def check_workspace(workspace: Form, on_host: bool) -> None:
+def check_workspace(workspace: TensorDesc, on_host: bool) -> None:
     if on_host:
         raise ArgumentError("workspace= serves arrays that are on a GPU, and these are on the host: leave it out")
     if workspace.dtype != "uint8" or not workspace.is_compact or not workspace.writable:

@@ -51,7 +51,7 @@ class Compilation:
         self._begun.set()
         try:
             if not self._cancelled:
-                self._outcome = compile_source(source, self.variant.gpu.target)
+                self._outcome = compile_source(source, self.variant.target)
         except Exception as error:
             self._outcome = error
         self._done.set()

@@ -188,7 +188,7 @@ class _RelayedStore:
         return self._built[source, target]
 
     def build_kernel(self, variant: Variant) -> Binary:
-        return self.build(variant.source, variant.gpu.target, variant.family, variant.config)
+        return self.build(variant.source, variant.target, variant.family, variant.config)
 
     def store_binary(self, binary: Binary, target: str, name: str, config: Mapping[str, object] | None) -> None:
         self._post("binary", binary, target, name, config)

@@ -139,7 +139,7 @@ class _FamilyModel:
     def __init__(self, family: FamilySpace, problem: Problem) -> None:
         self._estimates_ms = [variant.estimate(problem).ms for variant in family.variants]
         self._surrogate = Surrogate(family.coordinates, self._estimates_ms)
-        self._tiles = np.array([variant.tile for variant in family.variants])
+        self._tiles = np.array([variant.tile_shape for variant in family.variants])
         self._spare = np.array([variant.register_limit - variant.registers for variant in family.variants])
 
     def error(self, tried: Tried) -> float | None:

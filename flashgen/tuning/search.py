@@ -20,7 +20,7 @@ from flashgen.kernels import Variant, default_variant, searched_families, stored
 from flashgen.kernels.copy import COPY_NAME, copy_source
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import sharing_cores
-from flashgen.tuning.judges import Built, Ranking
+from flashgen.tuning.evaluators import Built, Ranking
 from flashgen.tuning.plan import SearchPlan
 from flashgen.tuning.store import SearchStore
 from flashgen.tuning.trials import TrialRunner, hung
@@ -106,7 +106,7 @@ class Search:
             variant, binary = default_variant(
                 self._problem, self._device.gpu, self._cache.build_kernel, {"family": family}
             )
-            if binary.flaw:
+            if binary.ptxas_warning:
                 self._runner.allow_flaws(family)
             if variant not in self._trials:
                 self._study.ask(variant)
@@ -210,10 +210,10 @@ class Search:
 
     def _verdict(self, variant: Variant, binary: Binary) -> Verdict:
         """Runs the full check. On a GPU it depends on the problem's size, so an earlier pass does not count there."""
-        known = stored_verdict(self._cache, self._device, binary)  # type: ignore[arg-type]
+        known = stored_verdict(self._cache, self._device, binary)
         if known and known.passed and known.level == "full" and not self._device.has_clock:
             return known
-        return verify(self._worker, self._cache, self._device, variant, binary, "full", self._problem)  # type: ignore[arg-type]
+        return verify(self._worker, self._cache, self._device, variant, binary, "full", self._problem)
 
     def _progress(self, stage: str) -> None:
         finished, best_ms = len(self._trials), self._runner.best_ms

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from flashgen.checking.compact import Compact, Widths
-from flashgen.checking.workload import Workload
+from flashgen.checking.compact import BenchmarkInputs, Widths
+from flashgen.checking.workload import DeviceArrays
 from flashgen.compiler import Binary
 from flashgen.devices import Device, Timing
 from flashgen.errors import KernelError
@@ -53,21 +53,21 @@ class Comparison:
     clock_mhz: int | None
 
 
-def rotating_workload(device: Device, compact: Compact) -> Workload:
+def rotating_workload(device: Device, compact: BenchmarkInputs) -> DeviceArrays:
     """Allocates enough copies of the buffers that no launch finds its inputs in L2."""
     size, l2 = compact.nbytes, device.gpu.l2_bytes
-    return Workload(device, compact, 1 if size > 4 * l2 else min(math.ceil(2 * l2 / size) + 1, MAX_COPIES))
+    return DeviceArrays(device, compact, 1 if size > 4 * l2 else min(math.ceil(2 * l2 / size) + 1, MAX_COPIES))
 
 
-_workloads: dict[tuple[Device, Problem, Widths], Workload] = {}
+_workloads: dict[tuple[Device, Problem, Widths], DeviceArrays] = {}
 
 
-def _workload(device: Device, problem: Problem, widths: Widths) -> Workload:
+def _workload(device: Device, problem: Problem, widths: Widths) -> DeviceArrays:
     """Returns a problem's buffers, which all of its trials share until the final ranking or the next problem."""
     if any(held[:2] != (device, problem) for held in _workloads):
         _free_workloads()
     if (device, problem, widths) not in _workloads:
-        _workloads[device, problem, widths] = rotating_workload(device, Compact(problem, widths))
+        _workloads[device, problem, widths] = rotating_workload(device, BenchmarkInputs(problem, widths))
     return _workloads[device, problem, widths]
 
 
@@ -76,7 +76,7 @@ def _free_workloads() -> None:
         _workloads.popitem()[1].close()
 
 
-def span_calls(workload: Workload, estimated_ms: float) -> list[list[int]]:
+def span_calls(workload: DeviceArrays, estimated_ms: float) -> list[list[int]]:
     """Returns the calls of one timed span: whole rotations through the copies, long enough for events to resolve."""
     return workload.calls * math.ceil(MIN_SPAN_MS / (estimated_ms * len(workload.calls)))
 
@@ -122,7 +122,7 @@ def time_trial(device: Device, variant: Variant, binary: Binary, problem: Proble
     return _require_possible(statistics.median(samples), device, problem)
 
 
-def race(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Comparison:
+def time_finalists(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Comparison:
     """Times the finalists against each other, because the best of many single timings is partly luck."""
     result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in candidates])
     _free_workloads()  # the correctness check needs the memory

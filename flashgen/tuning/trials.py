@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable
 
 from flashgen.cache import Trial
 from flashgen.cache.trials import Outcome
-from flashgen.checking import Hang, Worker, blames_kernel, record_failure, standing_failure, stored_verdict
+from flashgen.checking import Hang, Worker, blames_kernel, record_failure, stored_failure, stored_verdict
 from flashgen.compiler import Binary, binary_key
 from flashgen.devices import Device, device_serial
 from flashgen.errors import CompileError, FlashgenWarning, KernelError
@@ -19,7 +19,7 @@ from flashgen.kernels import Variant, describe, searched_families, stored_varian
 from flashgen.kernels.space import SKIP_VARIABLE
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import Compilation, compile_threads
-from flashgen.tuning.judges import evaluator_for
+from flashgen.tuning.evaluators import evaluator_for
 from flashgen.tuning.store import SearchStore, TrialStore
 from flashgen.tuning.timer import ImpossibleTime
 
@@ -50,7 +50,7 @@ class TrialRunner:
 
     def key(self, variant: Variant) -> str:
         """Returns the key that a logged trial must have to be still valid."""
-        return f"{binary_key(variant.source, variant.gpu.target)} {self.evaluator.stamp(variant)}"
+        return f"{binary_key(variant.source, variant.target)} {self.evaluator.stamp(variant)}"
 
     def binary(self, variant: Variant) -> Binary:
         return self._leading.get(variant) or self._cache.build_kernel(variant)
@@ -81,9 +81,9 @@ class TrialRunner:
 
     def run_one(self, variant: Variant, binary: Binary) -> Trial:
         """Runs one trial. Raises DeviceError, and logs nothing, if the variant could not be tried."""
-        if binary.flaw and variant.family not in self._flawed_defaults:
-            return self._record(variant, "flawed", reason=binary.flaw)
-        if failure := standing_failure(self._cache, self._device, binary):  # type: ignore[arg-type]
+        if binary.ptxas_warning and variant.family not in self._flawed_defaults:
+            return self._record(variant, "flawed", reason=binary.ptxas_warning)
+        if failure := stored_failure(self._cache, self._device, binary):
             return self.reject(variant, binary, failure.reason)
         try:
             time_ms = self.evaluator.trial(variant, binary, self.best_ms)
@@ -99,12 +99,12 @@ class TrialRunner:
     def blame(self, variant: Variant, binary: Binary, error: KernelError) -> Trial:
         """Rejects a variant that failed in the worker, and stores that verdict so that no call runs it either."""
         if not isinstance(error, ImpossibleTime):  # its result was right, so the clock may be at fault
-            record_failure(self._cache, self._device, binary, "short", error)  # type: ignore[arg-type]
+            record_failure(self._cache, self._device, binary, "short", error)
         return self.reject(variant, binary, str(error))
 
     def reject(self, variant: Variant, binary: Binary, reason: str) -> Trial:
         """Logs a failure. The binary is stored for the bug report, and so that a later search can find its verdict."""
-        self._cache.store_binary(binary, variant.gpu.target, variant.family, variant.config)
+        self._cache.store_binary(binary, variant.target, variant.family, variant.config)
         return self._record(variant, "failed", reason=reason)
 
     def _record(self, variant: Variant, outcome: Outcome, time_ms: float = math.inf, reason: str = "") -> Trial:
@@ -138,7 +138,7 @@ class TrialRunner:
             return False
         if trial.outcome == "not compiled":
             return True
-        verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))  # type: ignore[arg-type]
+        verdict = stored_verdict(self._cache, self._device, self._cache.build_kernel(variant))
         return not (verdict and verdict.passed and verdict.level == "full")
 
 

@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.nn.attention.varlen
 
-from flashgen.bench import PEERS, lanes, suite_for
-from flashgen.bench.peers import Keys, Sdpa, Unsupported, timed_pass, unpaged
+from flashgen.bench import PEERS, candidates, suite_for
+from flashgen.bench.peers import KvSource, Sdpa, Unsupported, timed_pass, unpaged
 from flashgen.bench.samples import LATENT_O, Samples
-from flashgen.checking.compact import Array, Compact
-from flashgen.checking.workload import Workload
+from flashgen.checking.compact import Array, BenchmarkInputs
+from flashgen.checking.workload import DeviceArrays
 from flashgen.devices import open_device
 from flashgen.gpus import GPUS
 from flashgen.problem import Problem
@@ -79,7 +79,7 @@ MODULES = {"fa2": "flash_attn.flash_attn_interface", "fa3": "flash_attn_interfac
 @functools.cache
 def staged(problem):
     device = open_device("emu:a100")
-    workload, tensors = Workload(device, Compact(problem)), {}
+    workload, tensors = DeviceArrays(device, BenchmarkInputs(problem)), {}
     for name, (shape, dtype) in workload.compact.arrays.items():
         raw = np.empty(shape, dtype).view(np.uint8)
         device.download(workload.address(name), raw)
@@ -94,13 +94,13 @@ def error_ratio(peer, **fields):
     with torch.no_grad():
         given = [tensors[name] for name in (*"qkv", "dout") if name in tensors]
         attend = peer.prepare(problem, small, "cpu")
-        if keys is Keys.UNPAGED:
-            given[1:] = [lanes._unpaged(compact, small, pages) for pages in given[1:]]
+        if keys is KvSource.UNPAGED:
+            given[1:] = [candidates._unpaged(compact, small, pages) for pages in given[1:]]
         timed = timed_pass(attend, *given)
         timed()
         results = dict(zip(("dq", "dk", "dv") if problem.backward else ["out"], timed(), strict=True))
     assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
-    if keys is Keys.LATENT:
+    if keys is KvSource.LATENT:
         results = {LATENT_O: results["out"]}
     return samples.error_ratio(
         {name: upload(device, x.contiguous().view(torch.uint8).numpy()) for name, x in results.items()}
@@ -144,7 +144,7 @@ def test_the_installed_varlen_attn_takes_the_call(fields):
     *_, tensors, compact = staged(problem)
     meta, peer = {name: tensor.to("meta") for name, tensor in tensors.items()}, PEERS["torch-flash"]
     q, k, v = (meta[name] for name in "qkv")
-    if peer.keys(problem) is Keys.UNPAGED:
+    if peer.keys(problem) is KvSource.UNPAGED:
         k, v = (unpaged(problem, meta, pages) for pages in (k, v))
     assert peer.prepare(problem, meta, "meta")(q, k, v).shape == compact.arrays["out"].shape
 
@@ -195,9 +195,9 @@ def test_flash_attn_3_is_found_in_its_newer_package(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [bool, np.int32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_pytorch_reads_what_it_is_lent(dtype, monkeypatch):
-    monkeypatch.setattr(lanes, "CUDA", CPU)
+    monkeypatch.setattr(candidates, "CUDA", CPU)
     values = np.arange(6).reshape(2, 3).astype(dtype)
-    tensor = lanes._lend(Array(values.shape, values.dtype), values.ctypes.data, 0)
+    tensor = candidates._as_tensor(Array(values.shape, values.dtype), values.ctypes.data, 0)
     assert (str(tensor.dtype), tensor.float().tolist()) == (f"torch.{values.dtype}", values.astype(float).tolist())
 
 
@@ -209,12 +209,14 @@ def test_a_lane_says_how_its_keys_differ(name, fields, note, monkeypatch):
     """On the CPU, with no stream and no graph."""
     emulated, samples, tensors, compact = staged(Problem(**USUAL | {"kvcache": True, "page_size": 2} | fields))
     monkeypatch.setitem(sys.modules, MODULES["fa3"], libraries.FLASH_ATTN["fa3"])
-    monkeypatch.setattr(lanes, "CUDA", CPU)
-    monkeypatch.setattr(lanes, "start_pytorch", lambda device: 0)
+    monkeypatch.setattr(candidates, "CUDA", CPU)
+    monkeypatch.setattr(candidates, "start_pytorch", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     device = SimpleNamespace(synchronize=lambda *stream: None, stopwatch=lambda run, calls, _: run(0, *calls[0]))
-    lane = lanes.peer_lane(device, compact, [[tensor.data_ptr() for tensor in tensors.values()]], PEERS[name], False)
+    lane = candidates.prepare_peer(
+        device, compact, [[tensor.data_ptr() for tensor in tensors.values()]], PEERS[name], False
+    )
     ((key, address),) = lane.outputs().items()
     out = np.frombuffer(ctypes.string_at(address, compact.arrays["out"].nbytes), np.uint8)
     assert note in lane.note and samples.error_ratio({key: upload(emulated, out)}) <= 1

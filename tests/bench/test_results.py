@@ -9,8 +9,8 @@ import pytest
 from flashgen.bench import Cell, Entry, Report, samples, suite_for
 from flashgen.bench.plot import draw
 from flashgen.bench.results import cell_from_json, report_from_json
-from flashgen.checking.compact import Compact
-from flashgen.checking.workload import Workload
+from flashgen.checking.compact import BenchmarkInputs
+from flashgen.checking.workload import DeviceArrays
 from flashgen.cli.bench import print_report
 from flashgen.devices import open_device
 from flashgen.gpus import GPUS
@@ -30,7 +30,7 @@ def cell(problem, **times):
 def test_samples_pass_the_right_output_and_no_other(seqlen_q):
     device = open_device("emu:a100")
     problem = Problem(batch=3, heads=4, kv_heads=2, seqlen_q=seqlen_q, seqlen_k=33, head_dim=16, causal=True)
-    workload = Workload(device, Compact(problem))
+    workload = DeviceArrays(device, BenchmarkInputs(problem))
     q, k, v = (np.empty(*workload.compact.arrays[name]) for name in "qkv")
     for address, x in zip(workload.calls[0], (q, k, v), strict=False):
         device.download(address, x)

@@ -74,7 +74,7 @@ OTHER_FAULTS = {
     "a row sum 2% too large": ("causal", row_sum_times("1.02f")),
     "a scale 2% too large on dQ": ("causal", scale_on_dq("1.02f * p.scale")),
     "the LSE's gradient ignored": ("causal", everywhere("p.dlse[", "0.f * p.dlse[")),
-    "dO read with O's strides": ("causal", everywhere("query_offset(p.dout_stride", "query_offset(p.o_stride")),
+    "dO read with O's strides": ("causal", everywhere("query_offset(p.dout_stride", "query_offset(p.out_stride")),
     "the diagonal hidden": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} + 1")),
     "a key past the diagonal seen": ("causal", everywhere(FIRST_QUERY, f"{FIRST_QUERY} - 1")),
     "a padding key unmasked": ("causal", on_tensor_cores(NO_KEY, "return key > p.seqlen_k ?")),
@@ -97,20 +97,22 @@ OTHER_FAULTS = {
         "scores",
         on_tensor_cores("query_end(p, keys, keys.key) /", "(query_end(p, keys, keys.key) + 1) /"),
     ),
-    "a window one key short": ("scores", everywhere("+ p.left + 1", "+ p.left")),
+    "a window one key short": ("scores", everywhere("+ p.window_left + 1", "+ p.window_left")),
     "no derivative of the cap": ("scores", everywhere("\n  derivative = ", "\n  derivative = true ? 1.f : ")),
     "the first head's slope": ("scores", everywhere("* p.alibi_slopes_stride.head", "* 0")),
     "the wrong sign of dsinks": ("scores", on_tensor_cores("dsink -= ", "dsink += ", (": -sink *", ": sink *"))),
     "the first batch's dsinks": ("scores", everywhere("batch_head += p.heads", "batch_head += 1 << 30")),
     "a row of the lowest bias not renormalised": (
         "bias",
-        on_tensor_cores("stats.renorm[r] = renorm", "stats.renorm[r] = 1", ("p.share[at] = renorm", "p.share[at] = 1")),
+        on_tensor_cores(
+            "stats.renorm[r] = renorm", "stats.renorm[r] = 1", ("p.renorm[at] = renorm", "p.renorm[at] = 1")
+        ),
     ),
     "padding read from K and V": (
         "bias",
         on_tensor_cores("if (p.mask_stride.row) return true;", "return true;", ("p.mask_stride.row == 0", "false")),
     ),
-    "seqused ignored": ("varlen", everywhere("p.lengths ? clamp", "false ? clamp")),
+    "seqused ignored": ("varlen", everywhere("p.seqused_k ? clamp", "false ? clamp")),
     "unused packed rows left unwritten": (
         "varlen",
         on_tensor_cores(
@@ -126,7 +128,7 @@ def planted(fault, family):
     variant, (old, new) = kernel(family, name), edits[family]
     found = old in variant.source
     assert found, "the template has changed"
-    return variant, compile_source(variant.source.replace(old, new), variant.gpu.target)
+    return variant, compile_source(variant.source.replace(old, new), variant.target)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +178,7 @@ def test_bank_conflicts_are_counted_in_the_main_kernel():
     variant = kernel("mma", "causal")
     assert loop_bank_conflicts(variant, build(variant)) == 0
     unswizzled = variant.source.replace("L::swizzled(lane % 16, lane / 16)", "(lane % 4 * 128)")
-    assert loop_bank_conflicts(variant, compile_source(unswizzled, variant.gpu.target)) > 0
+    assert loop_bank_conflicts(variant, compile_source(unswizzled, variant.target)) > 0
 
 
 @pytest.mark.parametrize("varlen", [False, True])

@@ -8,7 +8,7 @@ import pytest
 from flashgen.checking.backward.inputs import expected_gradients, given_for
 from flashgen.checking.cases import cases
 from flashgen.checking.correctness import worst_gradient_error
-from flashgen.checking.inputs import Backward, Case, Features
+from flashgen.checking.inputs import Backward, Case, FeatureInputs
 from flashgen.checking.reference import UNIT, Arithmetic, rounded
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
@@ -24,7 +24,7 @@ UNEVEN = ((11, 14), (0, 3), (4, 0), (2, -1), (9, 5))
 def case_of(recipe="varied", uneven=(), features=None, scale=0.3, **fields):
     sizes = {"batch": len(uneven) or 2, "heads": 6, "kv_heads": 2, "seqlen_q": 11, "seqlen_k": 14, "head_dim": 5}
     problem = Problem(**sizes | fields, varlen=bool(uneven), backward=True)
-    return Case(recipe, problem, scale, False, 0, Features(1, **features or {}), uneven, Backward(4, dlse=True))
+    return Case(recipe, problem, scale, False, 0, FeatureInputs(1, **features or {}), uneven, Backward(4, dlse=True))
 
 
 def expectations(case):

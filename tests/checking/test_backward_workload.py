@@ -11,10 +11,10 @@ from flashgen.checking import verdicts
 from flashgen.checking import workload as workloads
 from flashgen.checking.backward import samples
 from flashgen.checking.cases import problem_of
-from flashgen.checking.compact import Compact
+from flashgen.checking.compact import BenchmarkInputs
 from flashgen.checking.inputs import Inputs
 from flashgen.checking.reference import rounded
-from flashgen.checking.workload import Workload, check_at_size, oversubscribed_problem
+from flashgen.checking.workload import DeviceArrays, check_at_size, oversubscribed_problem
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError, KernelError
@@ -53,8 +53,8 @@ def test_a_correct_kernel_passes_the_sampled_check(family, name, monkeypatch):
 @pytest.mark.parametrize("name", ["scores", "bias"])
 def test_any_librarys_gradients_are_judged_against_the_truth(name):
     variant = kernel("simt", name)
-    device, compact = device_of(variant), Compact(sized(variant))
-    with Workload(device, compact) as workload:
+    device, compact = device_of(variant), BenchmarkInputs(sized(variant))
+    with DeviceArrays(device, compact) as workload:
         q, k, v, dout = (
             list(workload.read(name, 0, np.prod(shape := compact.arrays[name].shape)).reshape(shape))
             for name in ("q", "k", "v", "dout")
@@ -69,7 +69,7 @@ def test_any_librarys_gradients_are_judged_against_the_truth(name):
 
 def test_every_copy_holds_the_forward_results_and_no_old_gradient():
     variant = kernel("simt", "causal")
-    with Workload(device_of(variant), Compact(sized(variant)), copies=3) as workload:
+    with DeviceArrays(device_of(variant), BenchmarkInputs(sized(variant)), copies=3) as workload:
         workload.calls.reverse()
         workload.run_fresh(workload.bind(variant, build(variant)))
         assert 0 < workload.check_samples(variant) <= 1
@@ -85,14 +85,14 @@ def test_a_wrong_forward_pass_is_not_taken_for_the_truth(monkeypatch):
     monkeypatch.setattr(workloads, "_compiled", miscompiled)
     variant = kernel("simt", "causal")
     with pytest.raises(DeviceError, match="forward kernel"):
-        Workload(device_of(variant), Compact(problem_of(variant.spec, seqlen_q=3)))
+        DeviceArrays(device_of(variant), BenchmarkInputs(problem_of(variant.spec, seqlen_q=3)))
 
 
 @pytest.mark.parametrize(
     ("gradient", "deterministic", "passes"), [("dq", False, True), ("dq", True, False), ("dv", False, False)]
 )
 def test_only_dq_may_change_its_bits_and_only_if_it_is_not_deterministic(gradient, deterministic, passes, monkeypatch):
-    variant, launches, bind = kernel("simt", "causal"), itertools.count(), Workload.bind
+    variant, launches, bind = kernel("simt", "causal"), itertools.count(), DeviceArrays.bind
     device = device_of(variant)
 
     def bind_racy(workload, bound, binary, ordered=False):
@@ -103,7 +103,7 @@ def test_only_dq_may_change_its_bits_and_only_if_it_is_not_deterministic(gradien
 
         return launcher
 
-    monkeypatch.setattr(Workload, "bind", bind_racy)
+    monkeypatch.setattr(DeviceArrays, "bind", bind_racy)
     arguments = device, variant, build(variant), problem_of(variant.spec, seqlen_q=16), 1
     if passes:
         assert check_at_size(*arguments) <= 1
@@ -115,7 +115,7 @@ def test_only_dq_may_change_its_bits_and_only_if_it_is_not_deterministic(gradien
 def test_the_crowd_overfills_the_gpu_with_blocks_that_share_their_queries():
     variant = kernel("mma", "causal")
     problem = oversubscribed_problem(variant)
-    main = variant.schedule(problem, Compact(problem).call).launches[1]
+    main = variant.schedule(problem, BenchmarkInputs(problem).call).launches[1]
     assert main.blocks > variant.gpu.sms * variant.blocks_per_sm and problem.seqlen_k > 2 * variant.block_n
     small = dataclasses.replace(variant := kernel("simt", "causal"), gpu=dataclasses.replace(variant.gpu, sms=1))
     assert (
@@ -145,6 +145,6 @@ def test_a_backward_trial_is_checked_and_timed_on_a_gpu():
 @pytest.mark.slow
 @on_standin(gpu="t4", l2_bytes=4096)
 def test_the_search_measures_a_backward_winner_on_a_gpu(tmp_path):
-    timer.time_trial, timer.race, verdicts.run_check = jobs.time_trial, jobs.race, jobs.run_check
+    timer.time_trial, timer.time_finalists, verdicts.run_check = jobs.time_trial, jobs.time_finalists, jobs.run_check
     found = flashgen.tune(TUNED, device="cuda:0", trials=2, cache=tmp_path).to_json()
     assert (found["origin"], found["check"]["on"], found["check"]["level"]) == ("measured", "hardware", "full")

@@ -32,8 +32,8 @@ UNFLUSHED += " part(r, i) = o(r, 4 * d + i) * correction.row_scale[r]; o(r, 4 * 
 
 # The class, the text to replace, and what takes its place.
 FAULTS = {
-    "a window one key short on the left": ("fp8", "row) - p.left", "row) - p.left + 1"),
-    "a window one key long on the right": ("fp8", "+ p.right + 1", "+ p.right + 2"),
+    "a window one key short on the left": ("fp8", "row) - p.window_left", "row) - p.window_left + 1"),
+    "a window one key long on the right": ("fp8", "+ p.window_right + 1", "+ p.window_right + 2"),
     "no tile for the leftmost key": ("scores", "key_begin(p, tile, tile.row),", "key_begin(p, tile, tile.row) + 1,"),
     "no tile for the rightmost key": (
         "scores",
@@ -52,13 +52,13 @@ FAULTS = {
     "a scaled sink": ("scores", SINK, f"p.scale * {SINK}"),
     "a sink in every split": ("kvcache", "tile.split ? -infinity() : ", ""),
     "the first head's mask": ("bias", "tile.head * s.head + min(", "min("),
-    "the first batch's padding": ("bias", "* p.summary_stride.batch", "* 0"),
+    "the first batch's padding": ("bias", "* p.mask_summary_stride.batch", "* 0"),
     "a 16-bit bias read in whole words": ("bias", "(const elem*)p.mask + index", "(const elem*)p.mask + (index & ~1)"),
     "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"upcast(__float_as_uint({BIAS}) + 0x8000 >> 16)"),
     "a low finite bias that hides": ("bias", "bias == -infinity() ? bias", "bias < -1e38f ? -infinity()"),
-    "padding read from V": ("bias", "(p.summary && mask_value", "(false && mask_value"),
+    "padding read from V": ("bias", "(p.mask_summary && mask_value", "(false && mask_value"),
     "the next page": ("varlen", "+ key / PAGE", "+ (key + 1) / PAGE"),
-    "the first sequence's pages": ("varlen", "tile.batch * p.table_stride", "0"),
+    "the first sequence's pages": ("varlen", "tile.batch * p.block_table_stride", "0"),
     "pages read left of the window": ("varlen", "key >= key_begin(p, tile, 0)", "true"),
     "splits that overlap": ("kvcache", "first + per_split - 1", "first + per_split"),
     "splits that leave the last tile": ("kvcache", "first + p.splits) / p.splits", "first + 1) / p.splits"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from flashgen.checking.correctness import worst_error
-from flashgen.checking.inputs import Case, Features
+from flashgen.checking.inputs import Case, FeatureInputs
 from flashgen.checking.reference import Arithmetic, Head, expected
 from flashgen.problem import Problem
 
@@ -78,7 +78,7 @@ def test_the_reference_agrees_score_by_score(fields, forms, causal):
     sizes = {"batch": 3, "heads": 4, "kv_heads": 2, "seqlen_q": 9, "seqlen_k": 13, "head_dim": 6, "value_dim": 3}
     problem = Problem(**sizes, causal=causal, **fields)
     uneven = ((9, 4), (2, 13), (3, -1)) if problem.spec.ragged else ()
-    inputs = Case("varied", problem, 0.4, features=Features(1, **forms), uneven=uneven).inputs()
+    inputs = Case("varied", problem, 0.4, features=FeatureInputs(1, **forms), uneven=uneven).inputs()
     assert worst_error(inputs, *score_by_score(inputs), Arithmetic.of("fp32")).ratio < 1e-6
 
 

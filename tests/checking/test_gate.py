@@ -113,7 +113,7 @@ MISPLACED_WRITES = {
     "a column past O": (
         "simt",
         "if (p.lse && lane == 0)",
-        "if (!lane) p.o[query_offset(p.o_stride, tile, row) + D] = 0; if (p.lse && lane == 0)",
+        "if (!lane) p.out[query_offset(p.out_stride, tile, row) + D] = 0; if (p.lse && lane == 0)",
         "wrote outside its output",
     ),
     "over Q": (
@@ -132,7 +132,7 @@ def device_of(variant):
 def check(variant, source):
     planted = source != variant.source
     assert planted, "the fault was not planted: the template has changed"
-    return check_cases(device_of(variant), variant, compile_source(source, variant.gpu.target), "full")
+    return check_cases(device_of(variant), variant, compile_source(source, variant.target), "full")
 
 
 @every_target

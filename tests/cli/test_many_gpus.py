@@ -10,7 +10,7 @@ from flashgen.checking import Verdict
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.problem import Problem
-from flashgen.tuning import Search, judges, search, trials
+from flashgen.tuning import Search, evaluators, search, trials
 from tests.cache.records import only
 from tests.standin import on_standin
 
@@ -77,14 +77,14 @@ def test_a_bad_list_is_refused(flashgen, line, words):
 
 @on_standin(gpu="t4")
 def test_cuda_all_uses_both_gpus_and_never_mixes_their_times(tmp_path):
-    class Clock(judges.Measurements):
+    class Clock(evaluators.TimingEvaluator):
         """The second GPU is the slower."""
 
         def trial(self, variant, binary, best_ms=None):
             return 1.0 + int(self.device.name[-1])
 
         def final(self, candidates):
-            return judges.Ranking([self.trial(*built) for built in candidates], 0.02, {})
+            return evaluators.Ranking([self.trial(*built) for built in candidates], 0.02, {})
 
     trials.evaluator_for, search.verify = Clock, lambda *given: Verdict(True, "full", "hardware")
     cache, short = Cache(tmp_path), Problem(heads=1, seqlen_q=16, head_dim=16)

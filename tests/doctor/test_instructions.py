@@ -61,7 +61,7 @@ MISREAD_FORMS = [
 def run(form, source=None):
     device = open_device(next(f"emu:{name}" for name in ("a100", "rtx4090", "h100", "t4") if serves(form, GPUS[name])))
     binary = compile_source(source or form.source, device.gpu.target)
-    assert source or binary.flaw is None
+    assert source or binary.ptxas_warning is None
     return instructions.run(device, form, binary)
 
 

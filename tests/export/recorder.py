@@ -12,7 +12,7 @@ from flashgen.export import bundle
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.runtime.arrays import Form
+from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.overlap import _span
 from tests.export.exported import Library, stride_field
 
@@ -81,7 +81,7 @@ def form_of(library, args, name):
     """An array of the call, as Python describes one."""
     array = library.arrays[name]
     dtype = "float16" if name == "mask" and not getattr(args, "bias_is_fp32", True) else np.dtype(array.dtype).name
-    form = Form.compact(array.shape_for(args), dtype)
+    form = TensorDesc.compact(array.shape_for(args), dtype)
     if not array.strided:
         return form
     given = getattr(args, stride_field(name))

@@ -214,7 +214,7 @@ def test_on_a_gpu_the_emulator_goes_first_and_the_edit_is_timed_beside_the_origi
         with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as out:
             return cli.run(["verify", "--source", "k.cu", "--heads", "1", "--seqlen", "40", *options]), out.getvalue()
 
-    timer.race, verdicts.run_check = jobs.race, jobs.run_check
+    timer.time_finalists, verdicts.run_check = jobs.time_finalists, jobs.run_check
     with contextlib.chdir(tmp_path):
         write(BARRIER, f"for (int i = 0; i < 50; ++i) {BARRIER}")  # the stand-in's clock counts instructions
     status, out = verify("--json")

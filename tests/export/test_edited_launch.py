@@ -48,7 +48,7 @@ def future_of(family):
         shared_bytes = property(lambda self: 1024)
         target = property(lambda self: self.gpu.target)
         source = property(lambda self: pytest.fail("today's template was rendered"))
-        dq_floats = stats_bytes = adders = property(lambda self: 1)
+        dq_floats = stats_bytes = dq_writers = property(lambda self: 1)
 
     return Future
 

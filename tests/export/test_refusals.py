@@ -15,7 +15,7 @@ from flashgen import api
 from flashgen.cache import Cache
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays import Form, Operand
+from flashgen.runtime.arrays import TensorDesc, TensorRef
 from flashgen.runtime.arrays.base import numpy_dtype
 from flashgen.runtime.bind import function_for
 from flashgen.runtime.kernel import Kernel
@@ -107,7 +107,7 @@ def check_in_python(kernel, library, args):
 
     problem, given = kernel.problem, {name: getattr(args, name) for name, _ in args._fields_}
     forms = {name: form_of(library, args, name) for name in library.arrays}
-    forms["workspace"] = Form.compact((args.workspace_bytes,), "uint8")
+    forms["workspace"] = TensorDesc.compact((args.workspace_bytes,), "uint8")
     arrays = {name: lent(given[name], form) for name, form in forms.items()}
     options = {name: given[name] for name in ("scale", "softcap", "sm_margin") if name in given}
     if problem.varlen:
@@ -124,7 +124,7 @@ def check_in_python(kernel, library, args):
 
     # Python allocates these outputs itself. In C they follow its rules for `out`.
     outputs = [name for name in ("dq", "dk", "dv", "dsinks") if name in forms] or ["lse"]
-    operands = {name: Operand(form, given[name], None) for name, form in forms.items()}
+    operands = {name: TensorRef(form, given[name], None) for name, form in forms.items()}
     check_apart(pairs_to_check(operands, outputs), operands)
     for name in outputs:
         check_writable(name, forms[name])

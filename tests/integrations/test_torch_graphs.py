@@ -20,16 +20,16 @@ class Mirror:
 
     def __init__(self, stream):
         self._stream, self._twins = stream, {}
-        borrow, empty = PyTorch.borrow, PyTorch.empty
+        describe_tensor, empty = PyTorch.describe_tensor, PyTorch.empty
 
-        def borrow_twin(library, name, tensor, *rest):
-            return borrow(library, name, tensor, *rest)._replace(address=self.address(tensor))
+        def describe_twin(library, name, tensor, *rest):
+            return describe_tensor(library, name, tensor, *rest)._replace(address=self.address(tensor))
 
         def empty_twin(*arguments):
             tensor, _ = empty(*arguments)
             return tensor, self.address(tensor)
 
-        PyTorch.borrow, PyTorch.empty = borrow_twin, empty_twin
+        PyTorch.describe_tensor, PyTorch.empty = describe_twin, empty_twin
         PyTorch.gpu, PyTorch.current_stream = lambda *given: 0, lambda *given: stream.handle
 
     def address(self, tensor):

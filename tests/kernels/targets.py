@@ -62,7 +62,7 @@ def large(dtype="fp16", head_dim=64, causal=False, **features):
 
 
 def build(variant):
-    return compile_source(variant.source, variant.gpu.target)
+    return compile_source(variant.source, variant.target)
 
 
 @functools.cache

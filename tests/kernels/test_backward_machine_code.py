@@ -44,14 +44,14 @@ def defaults():
 def test_no_default_spills_or_draws_a_message(gpu, dtype, dims, features):
     problem = large(dtype, dims[0], value_dim=dims[1], backward=True, **features)
     _, binary = default_variant(problem, GPUS[gpu], build)
-    assert binary.flaw is None
+    assert binary.ptxas_warning is None
     assert "warning" not in binary.log
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_hoppers_exponentials_run_under_the_product_for_dp(head_dim):
     variant, binary = default_variant(large("bf16", head_dim, backward=True), GPUS[HOPPER.gpu], build)
-    assert (variant.overlap, variant.block_n, binary.flaw) == (True, 128, None)
+    assert (variant.overlap, variant.block_n, binary.ptxas_warning) == (True, 128, None)
     listing = re.sub(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", r"WAIT.\1", sass.disassemble(binary.cubin))
     running, overlapped = False, 0
     for opcode in sass.main_loop(listing):
@@ -103,7 +103,7 @@ def test_every_barrier_says_why_it_is_there(family):
 
 @pytest.mark.parametrize("family", PINS)
 def test_a_feature_that_is_off_leaves_no_trace(family):
-    traces = {**TRACES, "window": r"window|\bp\.left|p\.right|key_begin|unmasked_end", "kvcache": r"partial_|appended"}
+    traces = {**TRACES, "window": r"window|key_begin|unmasked_end", "kvcache": r"partial_|appended"}
     for feature, features in FEATURES.items():
         found = {name for name, trace in traces.items() if re.search(trace, source(family, **features))}
         assert found == {name for name in traces if re.search(name, feature)}, feature

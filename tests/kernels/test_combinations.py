@@ -61,7 +61,7 @@ def draw_scene(chance, variant, fields):
     rows = (
         chance.randint(1, 12)
         if spec.kvcache
-        else length(variant.block_m // variant.pack, 1 + (variant.kv_loader == "pointers"))
+        else length(variant.block_m // variant.packed_heads, 1 + (variant.kv_loader == "pointers"))
     )
     keys = length(variant.block_n, 4)
     lengths = [(rows, keys)] * batch

@@ -29,7 +29,7 @@ at_published_tiles = pytest.mark.parametrize(
 def test_the_loop_is_no_longer_than_flash_attention_4s(head_dim, causal, block_m, block_n, limit):
     pins = {"block_m": block_m, "block_n": block_n}
     variant, binary = default_variant(large("bf16", head_dim, causal), H100, build, pins)
-    assert (variant.family, binary.flaw) == ("wgmma", None)
+    assert (variant.family, binary.ptxas_warning) == ("wgmma", None)
     loop = loop_instructions(variant, binary)
     assert loop["per_score"] <= limit
 
@@ -101,5 +101,7 @@ def test_the_widest_product_fits_the_registers_at_entry(block_m, head_dims, widt
 )
 def test_a_source_that_draws_a_c75xx_message_has_a_flaw(old, new):
     variant = HOPPER.variant("fp16", 16, block_m=128, block_n=32, overlap=True)
-    assert old in variant.source and build(variant).flaw is None
-    assert re.match(r"ptxas says \(?C75\d\d", compile_source(variant.source.replace(old, new), H100.target).flaw)
+    assert old in variant.source and build(variant).ptxas_warning is None
+    assert re.match(
+        r"ptxas says \(?C75\d\d", compile_source(variant.source.replace(old, new), H100.target).ptxas_warning
+    )

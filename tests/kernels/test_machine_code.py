@@ -75,7 +75,7 @@ COMMON_CLASSES = [
 )
 def test_no_h100_default_of_a_common_class_has_a_flaw_or_a_warning(problem):
     variant, binary = default_variant(problem, GPUS["h100"], build)
-    assert binary.flaw is None, variant
+    assert binary.ptxas_warning is None, variant
     assert "warning" not in binary.log.lower()
 
 

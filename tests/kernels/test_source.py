@@ -14,15 +14,15 @@ from tests.kernels.targets import every_target, large
 
 # What each feature puts in a source, its comments included.
 TRACES = {
-    "window": r"window|p\.left|p\.right|key_begin|unmasked_begin",
+    "window": r"window|key_begin|unmasked_begin",
     "softcap": r"softcap|tanh",
     "alibi": r"(?i)alibi|slope",
     "sinks": r"sink",
     "bool|bias": r"p\.mask|mask_value|MaskStrides|summar",
     "bias": r"is_fp32|\+ bias",
-    "varlen": r"_offsets|total_q|q_start",
+    "varlen": r"cu_seqlens|total_q|q_start",
     "kvcache": r"splits|partial_|appended",
-    "paged": r"p\.table|(?i:page)",
+    "paged": r"p\.block_table|(?i:page)",
     "fp8": r"descale|e4m3|HEADROOM",
 }
 

@@ -127,7 +127,7 @@ def test_fake_cuda_tensors_are_placed_and_then_refused():
         assert library.gpu("q", q) == 1
         assert (lse.shape, lse.dtype, lse.device) == ((2, 2, 5), torch.float32, q.device)
         with pytest.raises(ArgumentError, match="fake"):
-            library.borrow("q", q, 1, 0)
+            library.describe_tensor("q", q, 1, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -77,7 +77,12 @@ def dask_setup(worker):
             given[0].run(600, hang)
         return real_verify(*given)
 
-    search.verify, verdicts.run_check, timer.time_trial, timer.race = verify, jobs.run_check, jobs.time_trial, jobs.race
+    search.verify, verdicts.run_check, timer.time_trial, timer.time_finalists = (
+        verify,
+        jobs.run_check,
+        jobs.time_trial,
+        jobs.time_finalists,
+    )
     relay.installation = lambda: installed() | json.loads(os.environ.get("PRETEND", "{}"))
     relay.LEASE_SECONDS = float(os.environ.get("LEASE", relay.LEASE_SECONDS))
 

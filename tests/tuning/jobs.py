@@ -9,9 +9,9 @@ def time_trial(*arguments):
     return timer.time_trial(*arguments)
 
 
-def race(*arguments):
+def time_finalists(*arguments):
     timer.WARM_UP_SECONDS = 0
-    return timer.race(*arguments)
+    return timer.time_finalists(*arguments)
 
 
 def run_check(device, variant, binary, level, problem):

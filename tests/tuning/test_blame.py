@@ -107,5 +107,5 @@ def test_a_dask_worker_sees_the_coordinators_failures_and_its_own(cache):
     request = relay.SearchRequest(PROBLEM, SearchPlan(1), [], [], cache.checks(GPU, "emulator"))
     remote, device = relay._RelayedStore(request, lambda kind, *given: posted.append(kind)), open_device("emu:a100")
     verdicts.record_failure(remote, device, other, "short", KernelError("a kernel crashed"))
-    assert "a race" in verdicts.standing_failure(remote, device, binary).reason
-    assert "crashed" in verdicts.standing_failure(remote, device, other).reason and posted == ["check"]
+    assert "a race" in verdicts.stored_failure(remote, device, binary).reason
+    assert "crashed" in verdicts.stored_failure(remote, device, other).reason and posted == ["check"]

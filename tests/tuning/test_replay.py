@@ -13,7 +13,7 @@ from flashgen.checking import Verdict
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
-from flashgen.tuning import compiling, judges, search, trials
+from flashgen.tuning import compiling, evaluators, search, trials
 from tests.cache.records import empty_caches
 
 GPU, PROBLEM = GPUS["h100"], search_replay.SHAPES["h100 backward"]
@@ -31,13 +31,13 @@ def clock(monkeypatch):
     drawn, timed = table(0), []
     drawn.times_ms.update({variant: 9.0 for variant, time_ms in drawn.times_ms.items() if time_ms == math.inf})
 
-    class Clock(judges.Measurements):
+    class Clock(evaluators.TimingEvaluator):
         def trial(self, variant, binary, best_ms=math.inf):
             timed.append(variant)
             return drawn.times_ms[variant]
 
         def final(self, candidates):
-            return judges.Ranking([drawn.times_ms[variant] for variant, _ in candidates], 0, {})
+            return evaluators.Ranking([drawn.times_ms[variant] for variant, _ in candidates], 0, {})
 
     def compile_source(source, target):
         return Binary("key", source, "", b"", "")

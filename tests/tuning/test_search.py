@@ -17,7 +17,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
-from flashgen.tuning import LocalRunner, SearchPlan, compiling, judges, search, trials
+from flashgen.tuning import LocalRunner, SearchPlan, compiling, evaluators, search, trials
 from tests.cache.records import GPU, PROBLEM, empty_caches, only, winner
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -51,12 +51,12 @@ def logged(cache):
 def script_clock(monkeypatch, final, trial=lambda config: 5.0):
     """`trial` gives a trial's time, and `final` the finalists' times. Its noise is 2%."""
 
-    class Scripted(judges.Measurements):
+    class Scripted(evaluators.TimingEvaluator):
         def trial(self, variant, binary, best_ms):
             return trial(variant.config)
 
         def final(self, candidates):
-            return judges.Ranking(final([variant.config for variant, _ in candidates]), 0.02, {})
+            return evaluators.Ranking(final([variant.config for variant, _ in candidates]), 0.02, {})
 
     monkeypatch.setattr(trials, "evaluator_for", Scripted)
 

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from flashgen.checking.compact import Compact
-from flashgen.checking.workload import Workload, check_at_size
+from flashgen.checking.compact import BenchmarkInputs
+from flashgen.checking.workload import DeviceArrays, check_at_size
 from flashgen.compiler import compile_source
 from flashgen.devices import Timing
 from flashgen.devices.emulated import EmulatedDevice
@@ -72,19 +72,19 @@ def test_a_trial_rotates_past_l2_and_drops_a_hopeless_candidate_early(binary):
     device = ScriptedDevice(ms=2.0)
     assert timer.time_trial(device, VARIANT, binary, PROBLEM, 1.0) == 2.0
     assert device.spans == 3
-    assert len({call[0] for call in device.calls}) * Compact(PROBLEM, WIDTHS).nbytes > 2 * 2**14
+    assert len({call[0] for call in device.calls}) * BenchmarkInputs(PROBLEM, WIDTHS).nbytes > 2 * 2**14
     timer.time_trial(device, VARIANT, binary, PROBLEM, 1.9)
     assert device.spans >= 13
 
 
 def test_a_time_beyond_the_gpus_peak_is_rejected(binary):
     with pytest.raises(KernelError, match="beyond the GPU's peak"):
-        timer.race(ScriptedDevice(ms=1e-12), [(VARIANT, binary)], PROBLEM)
+        timer.time_finalists(ScriptedDevice(ms=1e-12), [(VARIANT, binary)], PROBLEM)
 
 
 def test_every_copy_of_the_workload_holds_the_inputs_and_no_old_result(binary):
     problem = dataclasses.replace(PROBLEM, batch=1, seqlen_q=2, seqlen_k=4200)  # longer than the pool of rows
-    with Workload(ScriptedDevice(), Compact(problem, WIDTHS), copies=3) as workload:
+    with DeviceArrays(ScriptedDevice(), BenchmarkInputs(problem, WIDTHS), copies=3) as workload:
         workload.calls.reverse()
         workload.run_fresh(workload.bind(VARIANT, binary))
         assert 0 < workload.check_samples(VARIANT) <= 1
@@ -115,5 +115,5 @@ def test_bits_that_change_between_repeats_are_rejected(binary, monkeypatch):
 def test_a_workload_that_does_not_fit_frees_what_it_took():
     device = ScriptedDevice(memory_bytes=6000)
     with pytest.raises(DeviceMemoryError):
-        Workload(device, Compact(PROBLEM, WIDTHS))
+        DeviceArrays(device, BenchmarkInputs(PROBLEM, WIDTHS))
     assert device.memory.used == 0

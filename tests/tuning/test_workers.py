@@ -18,7 +18,7 @@ from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.tuning import compiling, judges, timer, trials
+from flashgen.tuning import compiling, evaluators, timer, trials
 from tests.cache.records import only
 from tests.standin import environment, on_standin
 from tests.tuning import jobs
@@ -68,9 +68,9 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_costs_one_trial(tmp_path):
         planted.append(faults.pop(0))
         return compile_with_fault(planted[-1], source, target) if planted[-1] else compile_source(source, target)
 
-    trials.compile_threads, compiling.compile_source, judges.HANG_SECONDS = lambda: 1, compile_next, 3
-    timer.time_trial, timer.race, verdicts.run_check = jobs.time_trial, jobs.race, jobs.run_check
-    judges.run_check = jobs.run_check
+    trials.compile_threads, compiling.compile_source, evaluators.HANG_SECONDS = lambda: 1, compile_next, 3
+    timer.time_trial, timer.time_finalists, verdicts.run_check = jobs.time_trial, jobs.time_finalists, jobs.run_check
+    evaluators.run_check = jobs.run_check
     with pytest.warns(FlashgenWarning, match="REJECTED") as caught:
         found = flashgen.tune(PROBLEM, device="cuda:0", trials=5, cache=tmp_path)
     first, *failed, last = Cache(tmp_path).trial_log(PROBLEM, GPUS["t4"], "hardware").read()
@@ -92,7 +92,7 @@ def scripted_evaluator(*replies):
         return reply
 
     worker = SimpleNamespace(running=False, run_retrying=run, job_seconds=1.0)
-    evaluator = judges.Measurements(PROBLEM, open_device("emu:t4"), worker)
+    evaluator = evaluators.TimingEvaluator(PROBLEM, open_device("emu:t4"), worker)
     return lambda: evaluator.trial(variants(PROBLEM, GPUS["t4"])[0], None), names
 
 

@@ -1,6 +1,6 @@
 """Adapters that call each peer library on PyTorch tensors, with its own layout and argument names."""
 
-from flashgen.bench.peers.base import Keys, Peer, Unsupported, timed_pass, unpaged
+from flashgen.bench.peers.base import KvSource, Peer, Unsupported, timed_pass, unpaged
 from flashgen.bench.peers.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
 from flashgen.bench.peers.pytorch import Flex, Sdpa, TorchFlash
 
@@ -15,6 +15,5 @@ PEERS: dict[str, Peer] = {
     "fa4": FlashAttn4("flash-attn-4", "flash_attn.cute"),
 }
 
-Refusal = Unsupported
 
-__all__ = ["PEERS", "Keys", "Peer", "Refusal", "Sdpa", "Unsupported", "timed_pass", "unpaged"]
+__all__ = ["PEERS", "KvSource", "Peer", "Sdpa", "Unsupported", "timed_pass", "unpaged"]

@@ -9,15 +9,15 @@ from typing import Any
 
 from flashgen.problem import Problem, Window
 
-Attend = Callable[[Any, Any, Any], Any]  # maps Q, K and V to the output, all shaped as in `Compact.arrays`
-Small = Mapping[str, Any]  # the tensors of `Compact.small`
+Attend = Callable[[Any, Any, Any], Any]  # maps Q, K and V to the output, all shaped as in `BenchmarkInputs.arrays`
+Small = Mapping[str, Any]  # the tensors of `BenchmarkInputs.small`
 
 
 class Unsupported(Exception):
     """The peer does not support this problem."""
 
 
-class Keys(StrEnum):
+class KvSource(StrEnum):
     """Says how a peer receives K and V. The value is the note printed beside its time."""
 
     SHARED = ""
@@ -26,8 +26,8 @@ class Keys(StrEnum):
 
 
 class Peer(ABC):
-    def keys(self, problem: Problem) -> Keys:
-        return Keys.SHARED
+    def keys(self, problem: Problem) -> KvSource:
+        return KvSource.SHARED
 
     @abstractmethod
     def load(self) -> str:

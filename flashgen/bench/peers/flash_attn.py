@@ -7,7 +7,7 @@ from typing import Any
 
 from flashgen.bench.peers.base import (
     Attend,
-    Keys,
+    KvSource,
     Peer,
     Small,
     even_offsets,
@@ -55,7 +55,7 @@ class FlashAttn(Peer):
         if torch.are_deterministic_algorithms_enabled():  # PyTorch's own kernels read this switch themselves
             options["deterministic"] = True
         options |= own
-        latent, split = self.keys(problem) is Keys.LATENT, problem.value_dim
+        latent, split = self.keys(problem) is KvSource.LATENT, problem.value_dim
 
         def attend(q: Any, k: Any, v: Any) -> Any:
             if latent:  # a score is q.k + qv.v, and the default scale counts both widths
@@ -93,9 +93,9 @@ class FlashAttn2(FlashAttn):
 
 
 class FlashAttn3(FlashAttn):
-    def keys(self, problem: Problem) -> Keys:
+    def keys(self, problem: Problem) -> KvSource:
         latent = problem.value_dim in _LATENT_DIMS and problem.head_dim == problem.value_dim + _ROTARY_DIM
-        return Keys.LATENT if latent else Keys.SHARED
+        return KvSource.LATENT if latent else KvSource.SHARED
 
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
         reject_features(problem, "alibi", "sinks", "mask")

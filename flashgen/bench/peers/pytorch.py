@@ -8,7 +8,7 @@ from typing import Any
 from flashgen.bench.peers import scores
 from flashgen.bench.peers.base import (
     Attend,
-    Keys,
+    KvSource,
     Peer,
     Small,
     dense,
@@ -58,8 +58,8 @@ class Sdpa(Peer):
         cudnn = f", cuDNN {torch.backends.cudnn.version()}" if self._backend == "CUDNN_ATTENTION" else ""
         return f"torch {torch.__version__}{cudnn}"
 
-    def keys(self, problem: Problem) -> Keys:
-        return Keys.UNPAGED if problem.kvcache and problem.page_size else Keys.SHARED
+    def keys(self, problem: Problem) -> KvSource:
+        return KvSource.UNPAGED if problem.kvcache and problem.page_size else KvSource.SHARED
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -120,8 +120,8 @@ def _varlen_keywords() -> Collection[str]:
 class TorchFlash(Sdpa):
     """Calls PyTorch's flash backend. It takes no mask, so windows, varlen and pages go through `varlen_attn`."""
 
-    def keys(self, problem: Problem) -> Keys:
-        return Keys.SHARED if self._takes_pages(problem) else super().keys(problem)
+    def keys(self, problem: Problem) -> KvSource:
+        return KvSource.SHARED if self._takes_pages(problem) else super().keys(problem)
 
     def _takes_pages(self, problem: Problem) -> bool:
         size = problem.page_size
@@ -159,16 +159,16 @@ class Flex(Peer):
 
         return f"torch {torch.__version__}, triton {version('triton')}"
 
-    def keys(self, problem: Problem) -> Keys:
+    def keys(self, problem: Problem) -> KvSource:
         """Uses a contiguous copy of the pages only where SDPA cannot run, because each problem costs a compilation."""
         wanted = problem.kvcache and problem.page_size and (problem.sinks or problem.softcap)
-        return Keys.UNPAGED if wanted else Keys.SHARED
+        return KvSource.UNPAGED if wanted else KvSource.SHARED
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:
         import torch
         from torch.nn.attention import flex_attention as flex
 
-        if not problem.page_size or self.keys(problem) is Keys.UNPAGED:
+        if not problem.page_size or self.keys(problem) is KvSource.UNPAGED:
             problem = dense(problem)
         reject_features(problem, "fp8", "page_size")
         options, cap, terms = _grouping(problem), problem.softcap, scores.bias_terms(problem, small)

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from flashgen.checking.backward.inputs import Given
 from flashgen.checking.inputs import Case, Inputs
-from flashgen.checking.layout import Guarded, Layout
+from flashgen.checking.layout import CaseBuffers, Guarded
 from flashgen.errors import KernelError
 from flashgen.kernels import Variant
 
 GradientRows = dict[str, list[NDArray[Any]]]  # by buffer name, (rows, heads, dim) for each sequence
 
 
-class GradientLayout(Layout):
+class GradientBuffers(CaseBuffers):
     def __init__(self, variant: Variant, case: Case, inputs: Inputs, given: list[Given]) -> None:
         super().__init__(variant, case, inputs)
         problem = case.problem

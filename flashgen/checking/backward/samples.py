@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.checking.backward.reference import Bounded, Rows, Shares, Sum, finished, finite, row_sums, shares
-from flashgen.checking.compact import Compact, sampled
+from flashgen.checking.compact import BenchmarkInputs, sampled
 from flashgen.checking.reference import UNIT, Arithmetic, Expected, Head
 
 CHUNK_ELEMENTS = 2**24  # the most elements of O that the host holds at a time
@@ -19,9 +19,9 @@ CHUNK_TOKENS = 2048
 
 
 class SampleSource(Protocol):
-    """The methods of `Workload` that sampling reads its arrays with."""
+    """The methods of `DeviceArrays` that sampling reads its arrays with."""
 
-    compact: Compact
+    compact: BenchmarkInputs
 
     def address(self, name: str) -> int: ...
     def pooled(self, name: str, places: NDArray[Any]) -> NDArray[Any]: ...

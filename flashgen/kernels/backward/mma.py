@@ -77,7 +77,7 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         return _best_subtile(self.block_m, self.depth, self.warps)
 
     @property
-    def adders(self) -> int:
+    def dq_writers(self) -> int:
         return self.warps
 
     @property

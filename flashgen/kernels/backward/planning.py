@@ -23,7 +23,7 @@ class PlannedOnTensorCores(Planned, Protocol):
     @property
     def dq_floats(self) -> int: ...
     @property
-    def adders(self) -> int: ...
+    def dq_writers(self) -> int: ...
 
 
 def splits_used(variant: Planned, problem: Problem) -> int:
@@ -34,7 +34,7 @@ def splits_used(variant: Planned, problem: Problem) -> int:
     steps = ceil_div(queries, variant.block_m) * (problem.heads // problem.kv_heads)
     blocks = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_k, variant.block_n)
     most = splits_for(variant, blocks, steps)
-    if variant.uneven:
+    if variant.variable_tile_cost:
         return most
 
     # Equal blocks run in waves, and a size bucket is too coarse to say which number leaves the last wave fullest.
@@ -94,7 +94,7 @@ def tensor_core_schedule(variant: PlannedOnTensorCores, problem: Problem, call: 
         scratch[f"d{arg.name}_sums"] = 4 * slots * warps
     if maybe_nonzero(ordered := call.deterministic):
         scratch["tile_counter"] = select(ordered, 4, 0)
-        scratch["dq_semaphore"] = select(ordered, 4 * slots * variant.adders, 0)
+        scratch["dq_semaphore"] = select(ordered, 4 * slots * variant.dq_writers, 0)
     return Schedule(tuple(launches), scratch)
 
 

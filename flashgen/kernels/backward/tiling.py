@@ -49,7 +49,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     @abstractmethod
-    def adders(self) -> int:
+    def dq_writers(self) -> int:
         """Returns how many parts of a block add to a tile of dQ, each with a semaphore of its own."""
 
     @property
@@ -98,7 +98,7 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def stats_bytes(self) -> int:
         """Returns the size of the templates' RowStats."""
-        return 4 * self.block_m * (3 if self.spec.mask == "bias" else 2) + (0 if self.logits else 16)
+        return 4 * self.block_m * (3 if self.spec.mask == "bias" else 2) + (0 if self.scales_before_softmax else 16)
 
     @property
     def dq_floats(self) -> int:
@@ -149,7 +149,7 @@ class TensorCoreBackward(BackwardVariant):
 
     @functools.cached_property
     def params(self) -> Params:
-        return tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.logits)
+        return tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.scales_before_softmax)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         return planning.tensor_core_schedule(self, problem, call)

@@ -79,7 +79,7 @@ class WgmmaBackward(TensorCoreBackward):
         return not self.bulk_add
 
     @property
-    def adders(self) -> int:
+    def dq_writers(self) -> int:
         return CONSUMERS * (1 if self.bulk_add else 4)
 
     @property

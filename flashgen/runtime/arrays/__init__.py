@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import Form, Library, Operand
+from flashgen.runtime.arrays.base import Library, TensorDesc, TensorRef
 from flashgen.runtime.arrays.dlpack import DLPackArray, DLPackLibrary
 from flashgen.runtime.arrays.libraries import CuPy, Jax, NumPy, PyTorch
 
-__all__ = ["DLPackArray", "Form", "Library", "Operand", "library_of"]
+__all__ = ["DLPackArray", "Library", "TensorDesc", "TensorRef", "library_of"]
 
 _NUMPY, _DLPACK = NumPy(), DLPackLibrary()
 _OPTIONAL = (("torch", "Tensor", PyTorch), ("cupy", "ndarray", CuPy), ("jax", "Array", Jax))

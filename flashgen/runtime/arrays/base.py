@@ -19,7 +19,7 @@ ITEMSIZES = {
 }
 
 
-class Form(NamedTuple):
+class TensorDesc(NamedTuple):
     """Describes everything about an array except its address, which is all that a call's plan depends on."""
 
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     writable: bool
 
     @classmethod
-    def compact(cls, shape: tuple[int, ...], dtype: str) -> "Form":
+    def compact(cls, shape: tuple[int, ...], dtype: str) -> "TensorDesc":
         """Describes a new, contiguous array."""
         return cls(tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, ALIGNMENT, True)
 
@@ -50,13 +50,13 @@ class Form(NamedTuple):
 
     @property
     def is_compact(self) -> bool:
-        return not self.size or self.byte_strides == Form.compact(self.shape, self.dtype).byte_strides
+        return not self.size or self.byte_strides == TensorDesc.compact(self.shape, self.dtype).byte_strides
 
 
-class Operand(NamedTuple):
+class TensorRef(NamedTuple):
     """Refers to a caller's array. Its memory stays valid while `owner` lives."""
 
-    form: Form
+    form: TensorDesc
     address: int
     owner: Any
 
@@ -77,7 +77,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def raw_view(operand: Operand) -> NDArray[Any]:
+def raw_view(operand: TensorRef) -> NDArray[Any]:
     """Returns the array's bits as a NumPy array that keeps its owner alive. Over GPU memory it must never be read."""
     form = operand.form
     interface = {
@@ -102,7 +102,7 @@ class Library(ABC):
         """Returns the index of the array's GPU, or None for the host."""
 
     @abstractmethod
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         """Describes the array without copying it. A library with no current stream also makes `stream` wait for it."""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Library(ABC):
         """Whether the caller has told the library that all results must repeat bit for bit."""
         return False
 
-    def host_view(self, operand: Operand) -> NDArray[Any]:
+    def host_view(self, operand: TensorRef) -> NDArray[Any]:
         return raw_view(operand).view(numpy_dtype(operand.form.dtype))
 
     def written(self, array: Any, device: Device, stream: int) -> None:

@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any
 
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ALIGNMENT, Form, Operand, compact_strides, raw_view
+from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc, TensorRef, compact_strides, raw_view
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 0)
@@ -48,7 +48,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def read_capsule(name: str, capsule: Any) -> Operand:
+def read_capsule(name: str, capsule: Any) -> TensorRef:
     """Describes the capsule's array. It stays unconsumed, so its destructor frees the memory with the result."""
     if _is_named(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
@@ -66,10 +66,12 @@ def read_capsule(name: str, capsule: Any) -> Operand:
         f"x{tensor.lanes}" if tensor.lanes != 1 else ""
     )
     address = tensor.data + tensor.byte_offset
-    return Operand(Form(shape, strides, tensor.bits // 8, dtype, gcd(address, ALIGNMENT), writable), address, capsule)
+    return TensorRef(
+        TensorDesc(shape, strides, tensor.bits // 8, dtype, gcd(address, ALIGNMENT), writable), address, capsule
+    )
 
 
-def make_capsule(operand: Operand, device_type: int, device_id: int) -> Any:
+def make_capsule(operand: TensorRef, device_type: int, device_id: int) -> Any:
     """Returns a capsule that NumPy exports from the bits, with the device and type then corrected in its struct.
 
     That leaves the deleter to NumPy's C code. One written in Python would break when a consumer calls it with an

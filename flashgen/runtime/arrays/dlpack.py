@@ -8,7 +8,7 @@ import numpy as np
 
 from flashgen.devices import Device, Event, open_device
 from flashgen.errors import ArgumentError, FlashgenError
-from flashgen.runtime.arrays.base import Form, Library, Operand
+from flashgen.runtime.arrays.base import Library, TensorDesc, TensorRef
 from flashgen.runtime.arrays.capsule import CPU, CUDA, CUDA_HOST, CUDA_MANAGED, VERSION, make_capsule, read_capsule
 
 _DEFAULT_STREAM = 1  # DLPack forbids 0
@@ -20,7 +20,7 @@ class DLPackArray:
 
     def __init__(self, shape: tuple[int, ...], dtype: str, gpu: int | None, device: Device, stream: int) -> None:
         self.shape, self.dtype = shape, dtype
-        self._form = Form.compact(shape, dtype)
+        self._form = TensorDesc.compact(shape, dtype)
         self._place = (CPU, 0) if gpu is None else (CUDA, gpu)
         self._writes: list[Event] = []  # the latest, if any; a list, so that the finalizer sees it too
         nbytes = self._form.size * self._form.itemsize
@@ -48,7 +48,7 @@ class DLPackArray:
         if stream != _NO_WAIT:
             for event in self._writes:
                 event.precede(stream or _DEFAULT_STREAM)
-        return make_capsule(Operand(self._form, self.address, self), *self._place)
+        return make_capsule(TensorRef(self._form, self.address, self), *self._place)
 
     def __repr__(self) -> str:
         kind, index = self._place
@@ -77,7 +77,7 @@ class DLPackLibrary(Library):
             return int(index)
         raise ArgumentError(f"{name} is on DLPack device type {int(kind)}: move it to a CUDA GPU or to the CPU")
 
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         options = {}
         if gpu is not None:
             capturing = open_device(gpu).is_capturing(stream)

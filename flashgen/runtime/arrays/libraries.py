@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ALIGNMENT, ITEMSIZES, Form, Library, Operand, numpy_dtype
+from flashgen.runtime.arrays.base import ALIGNMENT, ITEMSIZES, Library, TensorDesc, TensorRef, numpy_dtype
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
 from flashgen.runtime.torch_internals import raw_stream_getter
 
@@ -26,10 +26,10 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # the same for either byte order
 
 
-def _byte_strided(array: Any, address: int, writable: bool) -> Operand:
+def _byte_strided(array: Any, address: int, writable: bool) -> TensorRef:
     dtype = _dtype_name(array.dtype)
-    form = _new(Form, (array.shape, array.strides, 1, dtype, gcd(address, ALIGNMENT), writable))
-    return _new(Operand, (form, address, array))
+    form = _new(TensorDesc, (array.shape, array.strides, 1, dtype, gcd(address, ALIGNMENT), writable))
+    return _new(TensorRef, (form, address, array))
 
 
 class NumPy(Library):
@@ -38,7 +38,7 @@ class NumPy(Library):
     def gpu(self, name: str, array: Any) -> None:
         return None
 
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         if hasattr(array, "mask"):
             raise ArgumentError(f"{name} is a masked array, whose mask attention would ignore: pass {name}.filled()")
         return _byte_strided(array, array.ctypes.data, array.flags.writeable)
@@ -47,7 +47,7 @@ class NumPy(Library):
         array = np.empty(shape, numpy_dtype(dtype))
         return array, array.ctypes.data
 
-    def host_view(self, operand: Operand) -> NDArray[Any]:
+    def host_view(self, operand: TensorRef) -> NDArray[Any]:
         return np.asarray(operand.owner)
 
 
@@ -70,7 +70,7 @@ class PyTorch(Library):
             return None
         raise ArgumentError(f"{name} is on the device {array.device}: move it to a CUDA GPU or to the CPU")
 
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise PyTorchRequired(
                 f"{name} requires gradients, and this call would record none: detach it, call under torch.no_grad(), "
@@ -90,8 +90,8 @@ class PyTorch(Library):
                 f"{name} has no strided memory (it is sparse, nested, fake, freed, a wrapper or being traced): "
                 "pass a dense tensor, outside torch.vmap and torch.func"
             )
-        form = _new(Form, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
-        return _new(Operand, (form, address, array))
+        form = _new(TensorDesc, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
+        return _new(TensorRef, (form, address, array))
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
         array = like.new_empty(size=shape, dtype=self._dtypes[dtype])  # PyTorch parses `size=` faster than a positional
@@ -117,7 +117,7 @@ class CuPy(Library):
     def gpu(self, name: str, array: Any) -> int:
         return int(array.device.id)
 
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         return _byte_strided(array, array.data.ptr, True)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
@@ -136,10 +136,10 @@ class Jax(DLPackLibrary):
     def __init__(self, jax: Any) -> None:
         self._jax = jax
 
-    def borrow(self, name: str, array: Any, gpu: int | None, stream: int) -> Operand:
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         if name == "workspace":
             raise ArgumentError("workspace is a JAX array, and those are immutable: leave workspace= out")
-        operand = super().borrow(name, array, gpu, stream)
+        operand = super().describe_tensor(name, array, gpu, stream)
         return operand._replace(form=operand.form._replace(writable=False))
 
     def stream_during_capture(self) -> int:
@@ -149,4 +149,4 @@ class Jax(DLPackLibrary):
         # JAX holds most of the GPU's memory, so the array must be its own. Nothing has seen the zeros, so nothing
         # can tell that they are overwritten.
         array = self._jax.numpy.zeros(shape, numpy_dtype(dtype), device=like.device)
-        return array, self.borrow("the result", array, self.gpu("the result", array), stream).address
+        return array, self.describe_tensor("the result", array, self.gpu("the result", array), stream).address

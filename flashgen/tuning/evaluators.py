@@ -68,7 +68,7 @@ class EstimateEvaluator(Evaluator):
         """Does nothing, because an emulated GPU cannot become faulty."""
 
 
-class Measurements(Evaluator):
+class TimingEvaluator(Evaluator):
     """Checks and times each trial in the worker, and times the best few against each other at the end."""
 
     origin = "measured"
@@ -97,7 +97,7 @@ class Measurements(Evaluator):
     def final(self, candidates: Sequence[Built]) -> Ranking:
         round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in candidates)
         comparison = self.worker.run_retrying(
-            deadline(self.device, 10 * round_ms), timer.race, candidates, self.problem
+            deadline(self.device, 10 * round_ms), timer.time_finalists, candidates, self.problem
         )
         details = {"rounds": comparison.rounds, "noise": round(comparison.noise, 4), "clock_mhz": comparison.clock_mhz}
         return Ranking(comparison.times_ms, comparison.noise, {**timer.METHOD, **details})
@@ -120,4 +120,4 @@ class Measurements(Evaluator):
 
 
 def evaluator_for(problem: Problem, device: Device, worker: Worker) -> Evaluator:
-    return (Measurements if device.has_clock else EstimateEvaluator)(problem, device, worker)
+    return (TimingEvaluator if device.has_clock else EstimateEvaluator)(problem, device, worker)

@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashgen.bench.peers import Keys, Peer, Refusal, timed_pass, unpaged
+from flashgen.bench.peers import KvSource, Peer, Unsupported, timed_pass, unpaged
 from flashgen.bench.samples import LATENT_O
 from flashgen.cache import Cache
-from flashgen.checking.compact import Array, Compact
+from flashgen.checking.compact import Array, BenchmarkInputs
 from flashgen.checking.layout import POISON
 from flashgen.devices import Device, Timing
 from flashgen.errors import KernelError
-from flashgen.runtime.arrays import Form, Operand
+from flashgen.runtime.arrays import TensorDesc, TensorRef
 from flashgen.runtime.arrays.capsule import CUDA, make_capsule
 from flashgen.runtime.bind import bind_call, function_for
 from flashgen.runtime.prepared import prepare_call
 from flashgen.runtime.selection import Choice
 
-Calls = Sequence[Sequence[int]]  # each has the addresses of `Compact.arrays`, which start with Q
+Calls = Sequence[Sequence[int]]  # each has the addresses of `BenchmarkInputs.arrays`, which start with Q
 WARM_UP_CALLS = 3  # a peer compiles, tunes and plans in its first calls, and none of that can be captured
 _REASON_LENGTH = 300
 # The peers of one problem share the contiguous copies of its pages, which are found by the pages' address.
-_copies: weakref.WeakKeyDictionary[Compact, dict[int, Any]] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[BenchmarkInputs, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
-class Lane(NamedTuple):
+class TimedCandidate(NamedTuple):
     stopwatch: Callable[[], Timing]
     outputs: Callable[[], Mapping[str, int]]  # where the timed launches' results for the first inputs lie, compact
     owner: object = None  # of memory whose bare address the graph holds, such as a block mask or a saved LSE
@@ -38,25 +38,25 @@ def reason(*causes: object) -> str:
     return " ".join(" ".join(map(str, causes)).split())[:_REASON_LENGTH]
 
 
-def _form(array: Array) -> Form:
-    return Form.compact(array.shape, array.dtype.name)
+def _form(array: Array) -> TensorDesc:
+    return TensorDesc.compact(array.shape, array.dtype.name)
 
 
-def _by_name(compact: Compact, calls: Calls) -> list[dict[str, int]]:
+def _by_name(compact: BenchmarkInputs, calls: Calls) -> list[dict[str, int]]:
     """Returns each call's addresses by name. All share the first's small arrays, which a peer reads only once."""
     named = [dict(zip(compact.arrays, addresses, strict=True)) for addresses in calls]
     return [call | {name: named[0][name] for name in compact.small} for call in named]
 
 
-def flashgen_lane(
+def prepare_flashgen(
     device: Device,
-    compact: Compact,
+    compact: BenchmarkInputs,
     calls: Calls,
     choice: Choice,
     cache: Cache,
     allocate: Callable[[int], int],
     deterministic: bool,
-) -> Lane:
+) -> TimedCandidate:
     """Times all that the public function would launch: any copies, mask summary, counter reset and split-KV combine."""
     problem, function, named = compact.problem, function_for(compact.problem), _by_name(compact, calls)
     inputs = {keyword: arg for keyword, arg in problem.spec.keywords.items() if not arg.written or arg.name == "out"}
@@ -73,7 +73,7 @@ def flashgen_lane(
     outputs = {name: named[0][name] for name in plan.allocated or ["out"]}
     for name, address in outputs.items():
         device.fill(address, np.uint8(POISON), compact.arrays[name].nbytes)
-    return Lane(device.stopwatch(plan.run, arguments), lambda: outputs)
+    return TimedCandidate(device.stopwatch(plan.run, arguments), lambda: outputs)
 
 
 def start_pytorch(device: Device) -> int:
@@ -88,24 +88,26 @@ def start_pytorch(device: Device) -> int:
     return index
 
 
-def _lend(array: Array, address: int, gpu: int) -> Any:
+def _as_tensor(array: Array, address: int, gpu: int) -> Any:
     """Returns a tensor over the memory that flashgen reads. FP8 goes as bytes, which every DLPack version takes."""
     import torch
 
     if array.dtype.name.startswith("float8"):
-        return _lend(array._replace(dtype=np.dtype(np.uint8)), address, gpu).view(getattr(torch, array.dtype.name))
-    return torch.from_dlpack(make_capsule(Operand(_form(array), address, None), CUDA, gpu))
+        return _as_tensor(array._replace(dtype=np.dtype(np.uint8)), address, gpu).view(getattr(torch, array.dtype.name))
+    return torch.from_dlpack(make_capsule(TensorRef(_form(array), address, None), CUDA, gpu))
 
 
-def _unpaged(compact: Compact, small: Mapping[str, Any], pages: Any) -> Any:
+def _unpaged(compact: BenchmarkInputs, small: Mapping[str, Any], pages: Any) -> Any:
     copies = _copies.setdefault(compact, {})
     if pages.data_ptr() not in copies:
         copies[pages.data_ptr()] = unpaged(compact.problem, small, pages)
     return copies[pages.data_ptr()]
 
 
-def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, deterministic: bool) -> Lane:
-    """Times the peer. Raises Refusal if it declines, or KernelError if it may have harmed the process."""
+def prepare_peer(
+    device: Device, compact: BenchmarkInputs, calls: Calls, peer: Peer, deterministic: bool
+) -> TimedCandidate:
+    """Times the peer. Raises Unsupported if it declines, or KernelError if it may have harmed the process."""
     import torch
 
     gpu, problem, arrays, named = start_pytorch(device), compact.problem, compact.arrays, _by_name(compact, calls)
@@ -114,8 +116,8 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
         torch.use_deterministic_algorithms(deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # a peer would pay for filling each new tensor
     given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", ("out",))
-    inputs = {call["q"]: [_lend(arrays[name], call[name], gpu) for name in given] for call in named}
-    small = {name: _lend(arrays[name], named[0][name], gpu) for name in compact.small}
+    inputs = {call["q"]: [_as_tensor(arrays[name], call[name], gpu) for name in given] for call in named}
+    small = {name: _as_tensor(arrays[name], named[0][name], gpu) for name in compact.small}
     first, stream = named[0]["q"], torch.cuda.Stream()
     device.synchronize()
     # Autograd runs a backward pass on its forward's stream, so that has to be the one that is captured.
@@ -123,7 +125,7 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
         warnings.simplefilter("always")
         try:
             attend = peer.prepare(problem, small, f"cuda:{gpu}")
-            if (keys := peer.keys(problem)) is Keys.UNPAGED:
+            if (keys := peer.keys(problem)) is KvSource.UNPAGED:
                 for tensors in inputs.values():
                     tensors[1:] = [_unpaged(compact, small, pages) for pages in tensors[1:]]
             passes = {q: timed_pass(attend, *tensors) for q, tensors in inputs.items()}
@@ -131,7 +133,7 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
                 passes[first]()
         except Exception as error:
             device.synchronize(stream.cuda_stream)  # a fault on the GPU is no refusal
-            raise Refusal(reason(str(error) or repr(error), *_explanations(heard))) from None
+            raise Unsupported(reason(str(error) or repr(error), *_explanations(heard))) from None
     device.synchronize(stream.cuda_stream)
 
     made: dict[int, Sequence[Any]] = {}  # kept, or one block would take every output and stay in L2
@@ -154,13 +156,13 @@ def peer_lane(device: Device, compact: Compact, calls: Calls, peer: Peer, determ
                 raise KernelError(f"its {name} is {found} of {tensor.dtype}, and should be {shape} of {dtype}")
             contiguous[name] = tensor.contiguous()
         addresses = {name: int(tensor.data_ptr()) for name, tensor in contiguous.items()}
-        return {LATENT_O: addresses["out"]} if keys is Keys.LATENT else addresses
+        return {LATENT_O: addresses["out"]} if keys is KvSource.LATENT else addresses
 
     try:
         stopwatch = device.stopwatch(launcher, calls, capture)
     except Exception as error:
         raise KernelError(reason("it cannot be captured in a graph:", error)) from None
-    return Lane(stopwatch, outputs, (attend, passes), keys.value)
+    return TimedCandidate(stopwatch, outputs, (attend, passes), keys.value)
 
 
 def _explanations(heard: list[warnings.WarningMessage]) -> list[str]:

@@ -79,7 +79,7 @@ def forward_counts(cache: Cache) -> list[Count]:
 
 
 def backward_counts(cache: Cache) -> list[Count]:
-    """Returns the counts of the default backward kernels. The tile is free, as Triton's counts are at its best tiles."""
+    """Returns the counts of the default backward kernels. The tile is free, since Triton's is its best."""
     counts = []
     for (name, head_dim), figures in BACKWARD_FIGURES.items():
         problem = replace(standard_problem(GPUS[name], head_dim, False), backward=True)

@@ -18,7 +18,7 @@ Outcome = Literal["ok", "flawed", "not compiled", "failed"]
 
 @dataclass(frozen=True)
 class Trial:
-    """Holds the result of one config. `key` identifies its binary and evaluator, so the trial lapses if either changes."""
+    """Holds the result of one config. It lapses if its binary or evaluator, which `key` identifies, changes."""
 
     config: dict[str, Any]
     key: str

@@ -27,7 +27,7 @@ class Flag(NamedTuple):
 
 
 class Flags:
-    """Tracks the flags. `written` is keyed by address and shared by a launch's batches. `blocks` has each lane's block."""
+    """Tracks the flags. `written` is keyed by address, and shared by batches. `blocks` has each lane's block."""
 
     def __init__(self, written: dict[int, Flag], blocks: Vector) -> None:
         self._written = written

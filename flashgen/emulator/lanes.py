@@ -1,4 +1,4 @@
-"""Represents sets of threads. A batch lays its blocks end to end, each padded to whole warps, with a lane per thread."""
+"""Sets of threads. A batch lays its blocks end to end, each padded to whole warps, with a lane per thread."""
 
 from functools import cached_property
 
@@ -47,7 +47,7 @@ class Lanes:
 
     @cached_property
     def whole_warpgroups(self) -> int:
-        """Returns every lane of the warpgroups that have a lane in this set. A block's last warpgroup may be partial."""
+        """Returns every lane of the warpgroups that this set touches. A block's last warpgroup may be partial."""
         sizes = {lane: min(WARPGROUP, self.per_block - lane % self.per_block) for lane in self.warpgroup_leaders}
         return sum((1 << size) - 1 << lane for lane, size in sizes.items())
 

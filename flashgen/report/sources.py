@@ -36,7 +36,7 @@ class Sources:
         }
 
     def of(self, winner: Winner) -> Source:
-        """Returns the source of the winner's cubin or, if that is missing, renders its config with today's templates."""
+        """Returns the source of the winner's cubin, or without one, its config under today's templates."""
         place = self._built.get(str(winner.cubin_sha256))
         if place and (binary := binaries.load(*place)):
             return Source(binary.source, "This is the source of the cubin that won.")

@@ -29,7 +29,7 @@ def environment():
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_example_gives_the_bits_of_the_python_call(case, unchecked, monkeypatch, tmp_path):
-    """The kernel is the one that a call would pick. Other tests judge it, so the export's gate is left out."""
+    """The kernel is the one that a call would pick. Other tests judge it, so the export's check is left out."""
     monkeypatch.setattr(checking, "verify", lambda *given: checking.Verdict(True, "full", "hardware"))
     batch = open_device("cuda:0").gpu.sms // 2 + 1  # more tiles than SMs, so that a persistent kernel counts them
     sizes = f"--batch {2 if case == 'decoding' else batch} --heads 2 --kv-heads 1 --head-dim 64 {CASES[case]}"

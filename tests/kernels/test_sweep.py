@@ -1,4 +1,4 @@
-"""A spread of configs through the whole gate, with every feasible value of every knob on each GPU."""
+"""A spread of configs through the full check, with every feasible value of every knob on each GPU."""
 
 import itertools
 import random
@@ -72,7 +72,7 @@ def test_every_feature_passes_the_full_check(target, feature):
 @pytest.mark.slow
 @pytest.mark.parametrize("splits", KV_SPLITS)
 def test_every_number_of_splits_passes_the_gates_longest_split(splits):
-    """They share a binary, which the test above takes through the whole gate."""
+    """They share a binary, which the test above takes through the full check."""
     target = Target("rtx4090", "mma")
     variant = small_variant(target, problem_with("paged_kvcache"), splits=splits)
     case = max(cases(variant, "full"), key=lambda case: splits_used(variant, case.problem))

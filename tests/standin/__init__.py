@@ -62,7 +62,7 @@ def environment(
     driver: the CUDA version that it reports, or None for a machine with no driver.
     gpu, gpus: a key of `flashgen.gpus.GPUS`, and how many of them there are.
     memory_bytes, l2_bytes, sms: in place of that model's. A small L2 keeps a timer's rotating buffers few, and few SMs
-        keep the gate's crowded grid small.
+        keep the check's oversubscribed grid small.
     pools: whether it has the stream-ordered allocator.
     idle: launches do nothing and cost nothing, for measuring the caller.
     hang: a regular expression. A kernel whose module's PTX matches it never ends, and nor does a wait for it.

@@ -113,7 +113,7 @@ MISPLACED_WRITES = {
     "a column past O": (
         "simt",
         "if (p.lse && lane == 0)",
-        "if (!lane) p.out[query_offset(p.out_stride, tile, row) + D] = 0; if (p.lse && lane == 0)",
+        "if (!lane) p.out[query_offset(p.out_stride, tile, row) + WIDTH] = 0; if (p.lse && lane == 0)",
         "wrote outside its output",
     ),
     "over Q": (

@@ -4,12 +4,10 @@ import math
 from itertools import islice
 
 from flashgen.checking.backward.cases import BackwardCaseGenerator
-from flashgen.checking.forward_cases import CaseGenerator, problem_of, tile_tokens
+from flashgen.checking.forward_cases import CaseGenerator
 from flashgen.checking.inputs import Case
 from flashgen.checking.levels import Level
 from flashgen.kernels import Variant
-
-__all__ = ["cases", "problem_of", "tile_tokens"]
 
 
 def cases(variant: Variant, level: Level) -> list[Case]:

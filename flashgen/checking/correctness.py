@@ -43,9 +43,8 @@ def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[
         for address, buffer in zip(addresses, buffers.values(), strict=True):
             device.download(address, buffer.bytes)
     finally:
-        with contextlib.suppress(
-            KernelError
-        ):  # a crash fails every later call, and the first error is the one to report
+        # A crash fails every later call, and the first error is the one to report.
+        with contextlib.suppress(KernelError):
             for address in addresses:
                 device.free(address)
 

@@ -46,7 +46,7 @@ class CaseGenerator:
         self.few = min(self.m + 1, 3)
         self.default_scale = 1 / math.sqrt(spec.head_dim)
         # With this many keys, the tiles that need no mask wrap around the pipeline.
-        self.wrapped = (variant.tiles_in_flight + 2) * self.n + (self.m if spec.causal else 0)
+        self.wrapped = (variant.stages + 2) * self.n + (self.m if spec.causal else 0)
         self.has_features = bool(spec.window or spec.features or spec.ragged)
 
     def case(

@@ -193,17 +193,14 @@ class CaseBuffers:
 
     def _padding(self) -> NDArray[Any]:
         """Returns, for each (batch, key, KV head), whether a key-padding mask hides it from every query head."""
-        problem = self._case.problem
-        hidden = np.broadcast_to(
-            hides(self._inputs.arrays["mask"])[:, :, 0], (problem.batch, problem.heads, problem.seqlen_k)
-        )
-        return np.asarray(hidden.reshape(problem.batch, problem.kv_heads, -1, problem.seqlen_k).all(axis=2)).swapaxes(
-            1, 2
-        )
+        problem, mask = self._case.problem, self._inputs.arrays["mask"]
+        hidden = np.broadcast_to(hides(mask)[:, :, 0], (problem.batch, problem.heads, problem.seqlen_k))
+        by_group = hidden.reshape(problem.batch, problem.kv_heads, -1, problem.seqlen_k)
+        return np.asarray(by_group.all(axis=2)).swapaxes(1, 2)
 
 
 def _widened(rows: NDArray[Any], tensor: NDArray[Any]) -> NDArray[Any]:
-    """With zeros up to the tensor's width."""
+    """Returns the rows, padded with zeros up to the tensor's width."""
     wide = np.zeros((*rows.shape[:-1], tensor.shape[-1]), rows.dtype)
     wide[..., : rows.shape[-1]] = rows
     return wide

@@ -5,8 +5,8 @@ from typing import Any
 
 from flashgen.arithmetic import ceil_div
 from flashgen.checking.backward.inputs import given_for
-from flashgen.checking.cases import problem_of, tile_tokens
 from flashgen.checking.correctness import run_backward_case, run_case
+from flashgen.checking.forward_cases import problem_of, tile_tokens
 from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, sass
 from flashgen.devices import Launcher

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.backward.samples import GradientSamples
-from flashgen.checking.cases import problem_of, tile_tokens
 from flashgen.checking.compact import BenchmarkInputs, sampled
+from flashgen.checking.forward_cases import problem_of, tile_tokens
 from flashgen.checking.inputs import with_features
 from flashgen.checking.layout import POISON
 from flashgen.checking.reference import Arithmetic, Expected, Head, expected, rounded
@@ -157,9 +157,8 @@ class DeviceArrays:
         return digest.digest()
 
     def close(self) -> None:
-        with contextlib.suppress(
-            KernelError
-        ):  # a crash fails every later call, and the first error is the one to report
+        # A crash fails every later call, and the first error is the one to report.
+        with contextlib.suppress(KernelError):
             while self._allocations:
                 self._device.free(self._allocations.pop())
 
@@ -211,7 +210,7 @@ _compiled = functools.cache(compile_source)
 
 def oversubscribed_problem(variant: Variant) -> Problem:
     """Returns a problem with more blocks than the GPU holds at once, which exposes races and stale shared memory."""
-    blocks, steps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.tiles_in_flight + 1
+    blocks, steps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.stages + 1
     m, n = variant.block_m, variant.block_n
     if variant.spec.backward:  # several blocks add to each tile of dQ
         batch, keys = ceil_div(blocks, KEY_TILES_PER_HEAD), KEY_TILES_PER_HEAD * n

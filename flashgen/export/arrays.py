@@ -11,6 +11,7 @@ from flashgen.spec.args import HeadStrides, MaskStrides, Strides, TableStride, T
 from flashgen.spec.dtypes import ITEMSIZE
 
 MAX_STRIDE = 2**48  # elements, of either sign
+ELEMENT_BYTES = {**ITEMSIZE, "int32": 4, "bool": 1}
 _STRIDE_TYPES: dict[tuple[str, ...], str] = {
     Strides._fields: "strides",
     MaskStrides._fields: "mask_strides",
@@ -74,7 +75,7 @@ class Arrays(dict[str, CArray]):
             tensor=arg.is_operand,
             written=arg.written,
             required=not arg.optional,
-            itemsize=1 if arg.dtype == "bool" else ITEMSIZE.get(arg.dtype, 4),
+            itemsize=ELEMENT_BYTES[arg.dtype],
         )
 
     def _add_conditions(self) -> None:

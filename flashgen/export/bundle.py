@@ -8,7 +8,7 @@ from flashgen.compiler.nvrtc import nvrtc_version
 from flashgen.devices.tensor_maps import MAP_BYTES
 from flashgen.errors import ArgumentError
 from flashgen.export.arguments import Arguments
-from flashgen.export.arrays import MAX_STRIDE, Arrays, CArray
+from flashgen.export.arrays import ELEMENT_BYTES, MAX_STRIDE, Arrays, CArray
 from flashgen.export.launcher import CFunction, addressable
 from flashgen.export.program import factor
 from flashgen.export.symbols import HUGE
@@ -16,7 +16,6 @@ from flashgen.kernels import Variant
 from flashgen.launch import SCRATCH_ALIGNMENT
 from flashgen.problem import Problem
 from flashgen.scalars import shown
-from flashgen.spec.dtypes import ITEMSIZE
 from flashgen.version import __version__
 
 MAX_NAME = 64
@@ -63,7 +62,7 @@ def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies
         "cubins": {"attention_cubin": _words(binary.cubin), "copy_cubin": _words(copies.cubin)},
         "shape": _shape,
         "element_count": _element_count,
-        "itemsize": {**ITEMSIZE, "int32": 4, "bool": 1},
+        "itemsize": ELEMENT_BYTES,
         "version": __version__,
         "cuda_major": nvrtc_version()[0],
         "scratch_alignment": SCRATCH_ALIGNMENT,

@@ -13,13 +13,13 @@ from flashgen.export.program import CProgram
 from flashgen.export.symbols import HUGE, Level, Symbol
 from flashgen.kernels import Strides, Variant
 from flashgen.kernels.append import APPEND_TENSORS, plan_append
+from flashgen.kernels.call import FEWEST_SMS
 from flashgen.kernels.copy import plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
 _C_TYPES = {"i": "int32_t", "q": "int64_t", "f": "float"}
 _MINUS_INFINITY = 0xFF800000
-_FEWEST_SMS = 2  # that a margin leaves, as in a Python call
 
 
 class CMember(NamedTuple):
@@ -87,7 +87,7 @@ class CFunction:
     def _check_sm_margin(self) -> None:
         if (margin := self._arguments.numbers.get("sm_margin")) is not None:
             sms = self._arguments.variant.gpu.sms
-            most = maximum(sms - _FEWEST_SMS, 0)
+            most = maximum(sms - FEWEST_SMS, 0)
             message = "sm_margin is {}, and the GPU has {} SMs: pass 0 to {}"
             self.program.refuse(margin > most, message, margin, sms, most, status="ARGUMENT")
 

@@ -8,6 +8,8 @@ from flashgen.spec.args import Strides as Strides
 from flashgen.spec.args import TableStride
 from flashgen.spec.attention import AttentionSpec
 
+FEWEST_SMS = 2  # an `sm_margin` must leave room for one cluster
+
 
 @dataclass(frozen=True)
 class Call:

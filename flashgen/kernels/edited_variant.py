@@ -6,16 +6,16 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from flashgen.errors import ArgumentError
 from flashgen.kernels.launch_info import LaunchInfo, StructMember
 from flashgen.kernels.old_sources import RENAMED
+from flashgen.kernels.params import SCALAR_CODES
 from flashgen.kernels.variant import Space, Variant
 from flashgen.launch import Launch, Scalar, Schedule
 
 REMEDY = "write a new file with `flashgen inspect -o NEW.cu`"
-SCALAR_CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
 _TENSOR_MAP_BYTES = 128
 
 
@@ -109,7 +109,7 @@ class EditedVariant(Variant):
         return {knob: values for knob, values in super().knobs.items() if knob != "splits" or self.edit.info.can_split}
 
     def schedule(self, problem: Any, call: Any) -> Schedule:
-        planned = super().schedule(problem, call)
+        planned = super().schedule(problem, call)  # type: ignore[safe-super]  # the family's
         return dataclasses.replace(planned, launches=tuple(map(self.edit.adapt, planned.launches)))
 
     def __reduce__(self) -> tuple[Any, ...]:

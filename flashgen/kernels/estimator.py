@@ -147,9 +147,8 @@ def _longer(first: float, second: float) -> float:
 def _step_clocks(footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
     """Returns the clocks in which each of an SM's `resident` blocks takes one step, and the busiest unit."""
     warps = resident * footprint.warps
-    spread = (
-        SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
-    )  # each scheduler has its own cores: the fullest one counts
+    # Each scheduler has its own cores, so the fullest one counts.
+    spread = SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
     products, issue = work.product_clocks * spread, work.instructions / SCHEDULERS * spread
     exponentials = footprint.block_m * footprint.block_n / EXPONENTIALS * spread
     shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / L2_BYTES

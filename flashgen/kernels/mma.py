@@ -8,6 +8,7 @@ from typing import ClassVar
 from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels.estimator import Work
+from flashgen.kernels.planning import ForwardVariant
 from flashgen.kernels.variant import SmemLayout, Space, StridedVariant
 from flashgen.problem import AttentionSpec
 
@@ -25,7 +26,7 @@ def fp8_space(space: Space) -> Space:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mma(StridedVariant):
+class Mma(ForwardVariant, StridedVariant):
     family: ClassVar[str] = "mma"
     space: ClassVar[Space] = {
         "block_m": (32, 64, 96, 128, 192, 256),
@@ -40,7 +41,6 @@ class Mma(StridedVariant):
     split_kv = True
     polynomial_eighths: ClassVar[int] = 0  # the softmax reads it, and only wgmma searches it
 
-    stages: int
     q_in_registers: bool
     lazy_rescale: bool
 
@@ -60,10 +60,6 @@ class Mma(StridedVariant):
         if spec.kvcache:  # decoding has few rows, and the splits multiply the choices
             space = {**space, "block_m": (32, 64, 128), "block_n": (16, 32, 64, 128)}
         return {**space, **fp8_space(space)} if spec.dtype == "fp8" else space
-
-    @property
-    def alignment(self) -> int:
-        return 16
 
     @property
     def slices(self) -> int:
@@ -102,10 +98,6 @@ class Mma(StridedVariant):
     def shared_bytes(self) -> int:
         q, k, v, o = (tile.nbytes for tile in self.layouts.values())
         return max(q + self.stages * (k + v), o)
-
-    @property
-    def tiles_in_flight(self) -> int:
-        return self.stages
 
     @property
     def scores_per_thread(self) -> int:

@@ -73,7 +73,7 @@ def launch_info(spec: AttentionSpec, config: Mapping[str, Any]) -> LaunchInfo:
         alignment=itemsize if family == "simt" else 16,
         packs_gqa=spec.ragged and family != "wgmma" and not backward,
         can_split=family != "simt" if backward else spec.kvcache,
-        log2_scale=not (family == "simt" or spec.has_score_mod),
+        log2_scale=not (family == "simt" or spec.softcap or spec.alibi or spec.mask == "bias"),
     )
     if family == "simt":
         return info._replace(smem_bytes=_simt_smem_bytes(config, *dims, backward))

@@ -21,7 +21,7 @@ _STRUCTS = {
     "HeadStrides": StrideStruct(HeadStrides._fields, "for an array with one entry for each batch and head"),
 }
 _ELEMENTS = {"fp32": "float", "int32": "int", "bool": "unsigned char"}
-_CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
+SCALAR_CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
 
 
 class Line(NamedTuple):
@@ -56,7 +56,7 @@ class Params:
     @functools.cached_property
     def _fields(self) -> list[tuple[str, Literal["i", "q", "f"] | None]]:
         scalars = (line for line in self.lines if not line.type.endswith("*"))
-        return [(name, _CODES.get(line.type)) for line in scalars for name in line.names.split()]
+        return [(name, SCALAR_CODES.get(line.type)) for line in scalars for name in line.names.split()]
 
     def scalars(self, values: Mapping[str, Any]) -> tuple[Scalar, ...]:
         """Returns the fields after the buffers. `values` may hold more than this struct needs."""

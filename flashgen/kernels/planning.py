@@ -3,14 +3,17 @@
 The C export is written by running this code, so it branches on sizes only through `flashgen.arithmetic`.
 """
 
+import functools
 import math
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
-from flashgen.gpus import Gpu
 from flashgen.kernels.call import Call
-from flashgen.kernels.params import Params
-from flashgen.launch import MAX_BLOCKS, Launch, Schedule, TensorMap
+from flashgen.kernels.estimator import Grid, forward_grid
+from flashgen.kernels.params import Params, params_for
+from flashgen.kernels.variant import Variant
+from flashgen.launch import MAX_BLOCKS, Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.attention import AttentionSpec
@@ -22,46 +25,48 @@ L2_SHARE = 0.6  # the part of L2 that may hold the K and V of the heads that run
 SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also bounds the scratch
 
 
-class Planned(Protocol):
-    """The members of a `Variant` that planning reads. `Variant` documents them."""
+@dataclass(frozen=True, kw_only=True)
+class ForwardVariant(Variant):
+    """In every forward kernel a block keeps `block_m` queries, and steps through the keys `block_n` at a time."""
 
-    @property
-    def gpu(self) -> Gpu: ...
-    @property
-    def spec(self) -> AttentionSpec: ...
-    @property
-    def params(self) -> Params: ...
-    @property
-    def block_m(self) -> int: ...
-    @property
-    def block_n(self) -> int: ...
-    @property
-    def cluster(self) -> int: ...
-    @property
-    def splits(self) -> int: ...
-    @property
-    def packed_heads(self) -> int: ...
-    @property
-    def threads(self) -> int: ...
-    @property
-    def shared_bytes(self) -> int: ...
-    @property
-    def blocks_per_sm(self) -> int: ...
-    @property
-    def itemsize(self) -> int: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def value_width(self) -> int: ...
-    @property
-    def scales_before_softmax(self) -> bool: ...
-    @property
-    def variable_tile_cost(self) -> bool: ...
-    def blocks(self, tiles: int, sm_margin: int) -> int: ...
-    def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]: ...
+    def _grid(self, problem: Problem) -> Grid:
+        splits = splits_used(self, problem)
+        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
+
+    @functools.cached_property
+    def params(self) -> Params:
+        return params_for(
+            self.spec,
+            kv_loader=self.kv_loader,
+            stores_by_tma=self.stores_by_tma,
+            splits_kv=self.splits_kv,
+            logits=self.scales_before_softmax,
+            tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
+        )
+
+    def schedule(self, problem: Problem, call: Call) -> Schedule:
+        values = _values(self, problem, call)
+        tiles = named("all_tiles", values["batch_heads"] * values["tiles"])
+        refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
+        buffers, scalars = self.params.buffers, self.params.scalars(values)
+        blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
+        counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
+        names = (*("q", "k", "v", "out")[: len(maps)], *buffers)
+        launches = [Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, counter)]
+        scratch = {"tile_counter": counter} if maybe_nonzero(counter) else {}
+
+        entries = select(values["mask_stride"].row == 0, values["summary_entries"], 0) if problem.mask else 0
+        if maybe_nonzero(entries):
+            launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
+            scratch["mask_summary"] = 4 * entries
+        if maybe_nonzero(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
+            launches.append(Launch("combine_splits", rows, 128, 0, buffers, scalars))
+            scratch["partial_sums"] = 8 * rows * values["splits"]
+            scratch["partial_o"] = 4 * rows * values["splits"] * self.value_width
+        return Schedule(tuple(launches), scratch)
 
 
-def splits_used(variant: Planned, problem: Problem) -> int:
+def splits_used(variant: Variant, problem: Problem) -> int:
     """Returns the number of KV splits: at most the knob, the tiles of keys, and what the GPU has room for."""
     if variant.splits == 1:
         return 1
@@ -70,39 +75,18 @@ def splits_used(variant: Planned, problem: Problem) -> int:
     return splits_for(variant, tiles, ceil_div(keys, variant.block_n))
 
 
-def splits_for(variant: Planned, blocks: int, steps: int) -> int:
+def splits_for(variant: Variant, blocks: int, steps: int) -> int:
     """Returns the number of splits for this many blocks of this many main-loop steps each."""
     room = SPLIT_WAVES * variant.blocks_per_sm * variant.gpu.sms // maximum(named("unsplit_blocks", blocks), 1)
     return maximum(1, minimum(minimum(variant.splits, steps), named("room", room)))
 
 
-def fits_l2(variant: Planned, nbytes: int) -> int:
+def fits_l2(variant: Variant, nbytes: int) -> int:
     """Returns how many heads of this size fit in L2 together."""
     return named("heads_in_l2", maximum(truncated(variant.gpu.l2_bytes * L2_SHARE) // named("head_bytes", nbytes), 1))
 
 
-def schedule(variant: Planned, problem: Problem, call: Call) -> Schedule:
-    values = _values(variant, problem, call)
-    tiles = named("all_tiles", values["batch_heads"] * values["tiles"])
-    refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
-    buffers, scalars = variant.params.buffers, variant.params.scalars(values)
-    blocks, maps = variant.blocks(tiles, call.sm_margin), variant.tensor_maps(problem, call)
-    counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
-    names = (*("q", "k", "v", "out")[: len(maps)], *buffers)
-    launches = [Launch(ENTRY, blocks, variant.threads, variant.shared_bytes, names, scalars, maps, counter)]
-    scratch = {"tile_counter": counter} if maybe_nonzero(counter) else {}
-
-    if problem.mask and maybe_nonzero(entries := select(values["mask_stride"].row == 0, values["summary_entries"], 0)):
-        launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
-        scratch["mask_summary"] = 4 * entries
-    if maybe_nonzero(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
-        launches.append(Launch("combine_splits", rows, 128, 0, buffers, scalars))
-        scratch["partial_sums"] = 8 * rows * values["splits"]
-        scratch["partial_o"] = 4 * rows * values["splits"] * variant.value_width
-    return Schedule(tuple(launches), scratch)
-
-
-def _values(variant: Planned, problem: Problem, call: Call) -> dict[str, Any]:
+def _values(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the value of every field that a parameter struct of this class can have, by name."""
     splits, height = splits_used(variant, problem), variant.cluster * variant.block_m
     batch_heads = problem.heads // variant.packed_heads
@@ -167,7 +151,7 @@ def common_values(spec: AttentionSpec, problem: Problem, call: Call) -> dict[str
     return values
 
 
-def _scale(variant: Planned, scale: float) -> dict[str, float]:
+def _scale(variant: Variant, scale: float) -> dict[str, float]:
     """Returns the scale as it is or, where it goes straight into base-2 exponentials, as a factor and a sign."""
     if variant.scales_before_softmax:
         return {"scale": scale}
@@ -176,7 +160,7 @@ def _scale(variant: Planned, scale: float) -> dict[str, float]:
     return {"scale": select(zero, 1.0, size), "scale_sign": select(zero, 0, select(scale > 0, 1, -1))}
 
 
-def _heads_per_l2_group(variant: Planned, problem: Problem) -> int:
+def _heads_per_l2_group(variant: Variant, problem: Problem) -> int:
     """Returns how many heads run together. Causal tiles differ in length, so those of many heads are sorted as one."""
     kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.itemsize)
     return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.packed_heads)

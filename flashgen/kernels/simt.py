@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from flashgen.arithmetic import ceil_div, round_up
 from flashgen.kernels.estimator import Work
+from flashgen.kernels.planning import ForwardVariant
 from flashgen.kernels.variant import Space, StridedVariant
 
 
@@ -30,7 +31,7 @@ class SimtVariant(StridedVariant):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simt(SimtVariant):
+class Simt(ForwardVariant, SimtVariant):
     space: ClassVar[Space] = {
         "block_m": (8, 16, 32, 64, 128),
         "block_n": (8, 16, 32, 64, 128),

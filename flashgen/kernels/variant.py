@@ -10,11 +10,10 @@ from typing import ClassVar, Literal, NamedTuple
 from flashgen.arithmetic import round_up
 from flashgen.compiler import render
 from flashgen.gpus import KIB, MAX_REGISTERS, REGISTERS_PER_SM, Gpu
-from flashgen.kernels import planning
 from flashgen.kernels.call import Call, Strides
-from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate, forward_grid
+from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate
 from flashgen.kernels.launch_info import with_launch_info
-from flashgen.kernels.params import Params, params_for
+from flashgen.kernels.params import Params
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
 from flashgen.spec.dtypes import DTYPES, Dtypes
@@ -69,6 +68,7 @@ class Variant(ABC):
     spec: AttentionSpec
     block_m: int
     block_n: int
+    stages: int = 1  # how many tiles it takes to fill the pipeline of the main loop
     cluster: int = 1
     splits: int = 1  # the most blocks that share one tile's keys
 
@@ -83,9 +83,9 @@ class Variant(ABC):
         return {**cls.space, "splits": KV_SPLITS} if cls.split_kv and spec.kvcache else cls.space
 
     @property
-    @abstractmethod
     def alignment(self) -> int:
         """Returns the bytes that must divide the address and each stride of Q, K, V and O."""
+        return 16
 
     @property
     @abstractmethod
@@ -217,11 +217,6 @@ class Variant(ABC):
         return self.block_m * self.block_n // self.threads
 
     @property
-    def tiles_in_flight(self) -> int:
-        """Returns how many key tiles it takes to fill the kernel's pipeline."""
-        return 1
-
-    @property
     def register_limit(self) -> int:
         return min(MAX_REGISTERS, REGISTERS_PER_SM // self.threads)
 
@@ -245,9 +240,8 @@ class Variant(ABC):
         footprint = self._footprint(registers) if registers else footprint
         return estimate(problem, self.gpu, footprint, work, self._grid(problem))
 
-    def _grid(self, problem: Problem) -> Grid:
-        splits = planning.splits_used(self, problem)
-        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
+    @abstractmethod
+    def _grid(self, problem: Problem) -> Grid: ...
 
     @functools.cached_property
     def _model(self) -> tuple[Footprint, Work]:
@@ -284,16 +278,9 @@ class Variant(ABC):
 
     # Launching
 
-    @functools.cached_property
-    def params(self) -> Params:
-        return params_for(
-            self.spec,
-            kv_loader=self.kv_loader,
-            stores_by_tma=self.stores_by_tma,
-            splits_kv=self.splits_kv,
-            logits=self.scales_before_softmax,
-            tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
-        )
+    @property
+    @abstractmethod
+    def params(self) -> Params: ...
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
         """Returns whether an aligned tensor with these strides can be used in place."""
@@ -306,9 +293,9 @@ class Variant(ABC):
         """Returns the tensor maps that the kernel takes, in the order Q, K, V and O."""
         return ()
 
+    @abstractmethod
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         """Returns the launches for a problem that is not empty."""
-        return planning.schedule(self, problem, call)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,8 @@ from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.variant import SmemLayout, Space, Variant
+from flashgen.kernels.planning import ForwardVariant
+from flashgen.kernels.variant import SmemLayout, Space
 from flashgen.launch import TensorMap
 from flashgen.problem import AttentionSpec, Problem
 
@@ -48,7 +49,7 @@ _PUBLISHED_TILES = {64: (192, 128), 96: None, 128: (128, 176), 192: (128, 112), 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wgmma(Variant):
+class Wgmma(ForwardVariant):
     family: ClassVar[str] = "wgmma"
     space: ClassVar[Space] = {
         "block_m": (64, 128, 192),
@@ -67,7 +68,6 @@ class Wgmma(Variant):
     async_mma = True
     has_stmatrix = True
 
-    stages: int
     ping_pong: bool
     overlap: bool
     late_wait: bool
@@ -92,10 +92,6 @@ class Wgmma(Variant):
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         return {**cls.space, **fp8_space(cls.space), "cluster": (1,)} if spec.dtype == "fp8" else cls.space
-
-    @property
-    def alignment(self) -> int:
-        return 16
 
     @property
     def consumers(self) -> int:
@@ -148,10 +144,6 @@ class Wgmma(Variant):
     @property
     def shared_bytes(self) -> int:
         return self.offsets["tile_info"] + BARRIER_BYTES
-
-    @property
-    def tiles_in_flight(self) -> int:
-        return self.stages
 
     @property
     def registers(self) -> int:

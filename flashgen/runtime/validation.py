@@ -5,6 +5,7 @@ from typing import Any
 
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
+from flashgen.kernels.call import FEWEST_SMS
 from flashgen.kernels.copy import CONVERSIONS
 from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.overlap import overlaps_itself
@@ -16,11 +17,9 @@ from flashgen.spec.features import FEATURE_ARGS
 
 Forms = Mapping[str, TensorDesc]
 
-_FEWEST_SMS = 2  # one cluster
-
 
 def check_sm_margin(sm_margin: int, gpu: Gpu) -> None:
-    most = max(gpu.sms - _FEWEST_SMS, 0)
+    most = max(gpu.sms - FEWEST_SMS, 0)
     if not 0 <= sm_margin <= most:
         raise ArgumentError(f"sm_margin is {shown(sm_margin)}, and {gpu.name} has {gpu.sms} SMs: pass 0 to {most}")
 

@@ -58,11 +58,6 @@ class AttentionSpec(_Fields):
         return (*[FEATURES[tag] for tag in self.tags], *[DESCALE] * (self.dtypes.kv == "fp8"))
 
     @cached_property
-    def has_score_mod(self) -> bool:
-        """Whether a logit is more than the scaled product of Q and K."""
-        return any(feature.score_mod for feature in self.features)
-
-    @cached_property
     def mask(self) -> str | None:
         """The kind of mask, "bool" or "bias", if there is one."""
         return next((feature.tag for feature in self.features if feature.field == "mask"), None)

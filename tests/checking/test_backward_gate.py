@@ -185,12 +185,12 @@ def test_bank_conflicts_are_counted_in_the_main_kernel():
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_the_cases_sit_at_the_edges_of_any_variant_and_ignore_its_splits(target, varlen):
     feasible = variants(large(causal=True, varlen=varlen, backward=True), GPUS[target.gpu], {"family": target.family})
-    for variant in {(v.block_m, v.block_n, v.tiles_in_flight): v for v in feasible}.values():
+    for variant in {(v.block_m, v.block_n, v.stages): v for v in feasible}.values():
         m, n, every = variant.block_m, variant.block_n, cases(variant, "full")
         problems = [case.problem for case in every]
         assert {1, m - 1, m, m + 1} <= {problem.seqlen_q for problem in problems}
         assert {1, n - 1, n, n + 1} <= {problem.seqlen_k for problem in problems}
-        assert any(problem.seqlen_q + problem.diagonal - n > (variant.tiles_in_flight + 1) * m for problem in problems)
+        assert any(problem.seqlen_q + problem.diagonal - n > (variant.stages + 1) * m for problem in problems)
         assert any(problem.diagonal <= -m for problem in problems), "no tile of queries is left without a key"
         assert {1, 2, 3} <= {problem.spec.group for problem in problems}
         shared = [case.backward for case in cases(variant, "short") if case.problem.seqlen_k > n]

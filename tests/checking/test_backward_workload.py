@@ -10,8 +10,8 @@ import flashgen
 from flashgen.checking import verdicts
 from flashgen.checking import workload as workloads
 from flashgen.checking.backward import samples
-from flashgen.checking.cases import problem_of
 from flashgen.checking.compact import BenchmarkInputs
+from flashgen.checking.forward_cases import problem_of
 from flashgen.checking.inputs import Inputs
 from flashgen.checking.reference import rounded
 from flashgen.checking.workload import DeviceArrays, check_at_size, oversubscribed_problem

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from flashgen.checking.cases import problem_of
 from flashgen.checking.correctness import check_cases
+from flashgen.checking.forward_cases import problem_of
 from flashgen.checking.statistics import loop_bank_conflicts
 from flashgen.checking.workload import check_at_size
 from flashgen.compiler import compile_source

@@ -196,11 +196,11 @@ def test_each_dropped_wait_for_a_copy_is_reported_with_a_source_line(variant, sp
 @every_target
 def test_the_cases_sit_at_the_edges_of_any_variant(target):
     feasible = variants(large(causal=True), GPUS[target.gpu], {"family": target.family})
-    for variant in {(v.block_m, v.block_n, v.tiles_in_flight): v for v in feasible}.values():
+    for variant in {(v.block_m, v.block_n, v.stages): v for v in feasible}.values():
         m, n = variant.block_m, variant.block_n
         problems = [case.problem for case in cases(variant, "full")]
         assert {1, m - 1, m, m + 1} <= {problem.seqlen_q for problem in problems}
         assert {1, n - 1, n, n + 1} <= {problem.seqlen_k for problem in problems}
-        assert any(problem.diagonal > (variant.tiles_in_flight + 1) * n for problem in problems)
+        assert any(problem.diagonal > (variant.stages + 1) * n for problem in problems)
         assert any(problem.diagonal <= -m for problem in problems), "no block is left without a key"
         assert any(problem.batch > 1 and problem.heads > problem.kv_heads > 1 for problem in problems)

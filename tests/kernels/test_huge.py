@@ -38,7 +38,7 @@ def test_a_huge_stride_gives_the_bits_of_a_compact_copy(target, axis, stride):
 @every_target
 def test_steps_from_tile_to_tile_may_pass_32_bits(target):
     variant = target.variant()
-    q, k, v = normal(variant.block_m + 1, (variant.tiles_in_flight + 1) * variant.block_n + 1)
+    q, k, v = normal(variant.block_m + 1, (variant.stages + 1) * variant.block_n + 1)
     sparse = SparseLaunch(variant, problem_of(q, k), Strides(64, 2**28, 64))
     sparse.fill(q, k, v)
     sparse.run()

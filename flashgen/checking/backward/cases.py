@@ -20,7 +20,7 @@ class BackwardCaseGenerator(CaseGenerator):
         super().__init__(replace(variant, splits=1))
         self._count = 0
         # With this many queries, the tiles that need no mask wrap around the pipeline.
-        self.wrapped = (variant.tiles_in_flight + 1) * self.m + (self.n if self.spec.causal else 0)
+        self.wrapped = (variant.stages + 1) * self.m + (self.n if self.spec.causal else 0)
 
     def case(
         self, recipe: Recipe, seqlen_q: int, seqlen_k: int, *, backward: dict[str, Any] | None = None, **options: Any

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flashgen.arithmetic import ceil_div
-from flashgen.kernels.backward import planning
 from flashgen.kernels.backward.params import simt_params
-from flashgen.kernels.backward.variant import BackwardVariant
+from flashgen.kernels.backward.planning import ENTRY, BackwardVariant, tile_counts
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.params import Params
 from flashgen.kernels.simt import SimtVariant
 from flashgen.kernels.variant import Space
-from flashgen.launch import Schedule
+from flashgen.launch import Launch, Schedule
 from flashgen.problem import Problem
 
 
@@ -76,4 +75,14 @@ class SimtBackward(BackwardVariant, SimtVariant):
         return simt_params(self.spec)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
-        return planning.simt_schedule(self, problem, call)
+        sequences, query_tiles, key_tiles = tile_counts(problem, call, self.block_n, self.block_n)
+        rows, batch_heads = call.total_q if problem.varlen else problem.seqlen_q, sequences * problem.heads
+        values = self._values(problem, call, batch_heads, rows) | {"query_tiles": query_tiles, "key_tiles": key_tiles}
+        buffers, scalars = self.params.buffers, self.params.scalars(values)
+        grids = {"query_gradients": batch_heads * query_tiles, ENTRY: sequences * problem.kv_heads * key_tiles}
+        launches = [Launch(name, n, self.threads, self.shared_bytes, buffers, scalars) for name, n in grids.items()]
+        scratch: dict[str, int] = {name: 4 * batch_heads * rows for name in ("delta", "renorm") if name in buffers}
+        for arg in self.spec.summed_gradients:
+            launches.append(Launch(arg.grad_kernel, problem.heads, 32, 0, buffers, scalars))
+            scratch[f"d{arg.name}_sums"] = 4 * batch_heads * rows
+        return Schedule(tuple(launches), scratch)

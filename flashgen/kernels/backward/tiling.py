@@ -10,14 +10,14 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from flashgen.arithmetic import ceil_div, round_up
-from flashgen.kernels.backward import planning
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, round_up, select
 from flashgen.kernels.backward.params import tensor_core_params
-from flashgen.kernels.backward.variant import BackwardVariant
+from flashgen.kernels.backward.planning import ENTRY, BackwardVariant, splits_used, tile_counts
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
+from flashgen.kernels.planning import fits_l2
 from flashgen.kernels.variant import SmemLayout, Space
-from flashgen.launch import Schedule
+from flashgen.launch import Launch, Schedule
 from flashgen.problem import AttentionSpec, Problem
 
 SPLITS = (32, 16, 8, 4, 3, 2, 1)  # a tie goes to the first, which leaves the bucket's other sizes the most choice
@@ -40,8 +40,6 @@ class TensorCoreBackward(BackwardVariant):
     loops_over_keys = False
     row_threads: ClassVar[int] = 256  # in a block of the small kernels around the main one
     work_info_bytes: ClassVar[int] = 96  # room for the templates' WorkInfo
-
-    stages: int
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
@@ -68,14 +66,6 @@ class TensorCoreBackward(BackwardVariant):
     @property
     @abstractmethod
     def dq_subtile(self) -> DqSubtile: ...
-
-    @property
-    def alignment(self) -> int:
-        return 16
-
-    @property
-    def tiles_in_flight(self) -> int:
-        return self.stages
 
     @property
     def depth(self) -> int:
@@ -152,4 +142,42 @@ class TensorCoreBackward(BackwardVariant):
         return tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.scales_before_softmax)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
-        return planning.tensor_core_schedule(self, problem, call)
+        sequences, query_tiles, tiles = tile_counts(problem, call, self.block_m, self.block_n)
+        splits, warps = splits_used(self, problem), self.row_threads // 32
+        batch_heads = named("batch_heads", sequences * problem.kv_heads * splits)
+        blocks, slots = batch_heads * tiles, named("slots", sequences * problem.heads * query_tiles)
+        values = {
+            **self._values(problem, call, sequences * problem.heads, query_tiles * warps),
+            "batch_heads": batch_heads,
+            "tiles": tiles,
+            "heads_per_l2_group": minimum(self._heads_per_l2_group(problem) * splits, batch_heads),
+            "query_tiles": query_tiles,
+            "splits": splits,
+        }
+        buffers, scalars = self.params.buffers, self.params.scalars(values)
+
+        def small(entry: str, count: int, threads: int = self.row_threads) -> Launch:
+            return Launch(entry, count, threads, 0, buffers, scalars)
+
+        maps = self.tensor_maps(problem, call)
+        names = (*("q", "k", "v", "dout")[: len(maps)], *buffers)
+        main = Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps)
+        launches = [small("prepare_rows", slots), main, small("finish_queries", slots)]
+        scratch = {"stats": slots * self.stats_bytes, "dq_sums": 4 * slots * self.dq_floats}
+        if maybe_nonzero(sharing := named("sharing_blocks", select(splits > 1, blocks, 0))):
+            launches.append(small("finish_keys", sharing // splits * (self.block_n // warps)))
+            scratch["key_sums"] = 4 * sharing * self.block_n * (self.width + self.value_width)
+        for arg in self.spec.summed_gradients:
+            launches.append(small(arg.grad_kernel, problem.heads, 32))
+            scratch[f"d{arg.name}_sums"] = 4 * slots * warps
+        if maybe_nonzero(ordered := call.deterministic):
+            scratch["tile_counter"] = select(ordered, 4, 0)
+            scratch["dq_semaphore"] = select(ordered, 4 * slots * self.dq_writers, 0)
+        return Schedule(tuple(launches), scratch)
+
+    def _heads_per_l2_group(self, problem: Problem) -> int:
+        """Returns how many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""
+        if not problem.causal:
+            return 1
+        row_bytes = (self.width + self.value_width) * self.itemsize + 4 * self.width
+        return fits_l2(self, maximum(problem.seqlen_q, 1) * (problem.heads // problem.kv_heads) * row_bytes)

@@ -1,4 +1,4 @@
-"""What the correctness check cannot show of the backward kernels: exact values, huge offsets, falling offsets and scratch."""
+"""What the correctness check cannot show of backward kernels: exact values, huge or falling offsets, and scratch."""
 
 import dataclasses
 import itertools

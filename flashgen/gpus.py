@@ -74,6 +74,11 @@ class Gpu:
         return self.sm.peak_flops * (2 if dtype == "fp8" and self.capability >= 89 else 1)
 
     @property
+    def half_dtype(self) -> str:
+        """Returns bf16 if the tensor cores take it, and otherwise fp16."""
+        return "bf16" if self.capability >= 80 else "fp16"
+
+    @property
     def target(self) -> str:
         """Returns the architecture that NVRTC compiles for, unless a family names another."""
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"

@@ -15,10 +15,7 @@ Status = Literal["ok", "absent", "refused", "wrong", "crashed", "skipped"]
 
 @dataclass(frozen=True)
 class Entry:
-    """Holds one candidate's result on one problem.
-
-    `error_ratio` is the worst sampled error over flashgen's tolerance.
-    """
+    """Holds one candidate's result. `error_ratio` is the worst sampled error over flashgen's tolerance."""
 
     status: Status
     reason: str = ""
@@ -79,7 +76,7 @@ class Cell:
         return theirs / ours if ours and theirs else None
 
     def to_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(self) | {"problem": self.problem.to_json()}
         for name, entry in fields["entries"].items():
             entry |= {"tflops": self.tflops(name), "gb_per_s": self.gb_per_s(name)}
         return {**fields, "best_peer": self.best_peer, "ratio": self.ratio}
@@ -176,7 +173,7 @@ class Report:
             "method": self.method,
             "deterministic": self.deterministic,
             "cells": [cell.to_json() | {figure.__name__: figure(cell) for figure in figures} for cell in self.cells],
-            "left_out": [{"problem": dataclasses.asdict(one), "reason": why} for one, why in self.left_out.items()],
+            "left_out": [{"problem": one.to_json(), "reason": why} for one, why in self.left_out.items()],
             "targets": [target._asdict() for target in self.targets()],
             "ratios": {category: summary._asdict() for category, summary in self.summaries().items()},
         }

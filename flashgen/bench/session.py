@@ -103,9 +103,8 @@ class Session:
         """Adds times to the entries. If timing them together crashes, each runs alone to find the cause."""
 
         def run(names: list[str]) -> tuple[dict[str, Entry], timer.Comparison]:
-            return self._worker.run(
-                self._seconds(benchmark, len(set(names) - {FLASHGEN})), jobs.time_together, benchmark, names
-            )
+            seconds = self._seconds(benchmark, len(set(names) - {FLASHGEN}))
+            return self._worker.run(seconds, jobs.time_together, benchmark, names)
 
         while names := [name for name, entry in entries.items() if entry.status == "ok"]:
             try:

@@ -39,13 +39,9 @@ class Suite(NamedTuple):
     left_out: dict[Problem, str]  # the reason why this GPU cannot run each problem
 
 
-def _half(gpu: Gpu) -> str:
-    return "bf16" if gpu.capability >= 80 else "fp16"
-
-
 def standard_problem(gpu: Gpu, head_dim: int, causal: bool, length: int = MIDDLE_LENGTH) -> Problem:
     batch, heads = TOKENS // length, HIDDEN_SIZE // head_dim
-    return Problem(batch=batch, heads=heads, seqlen_q=length, head_dim=head_dim, dtype=_half(gpu), causal=causal)
+    return Problem(batch=batch, heads=heads, seqlen_q=length, head_dim=head_dim, dtype=gpu.half_dtype, causal=causal)
 
 
 def _standard(gpu: Gpu) -> dict[Problem, str]:
@@ -61,7 +57,7 @@ def _standard(gpu: Gpu) -> dict[Problem, str]:
 
 def _layer(gpu: Gpu, model: str, **fields: Any) -> tuple[Problem, str]:
     heads, kv_heads, head_dim, features = _LAYERS[model]
-    usual: dict[str, Any] = {"heads": heads, "dtype": _half(gpu), "causal": True}
+    usual: dict[str, Any] = {"heads": heads, "dtype": gpu.half_dtype, "causal": True}
     return Problem(kv_heads=kv_heads, head_dim=head_dim, **usual | features | fields), model
 
 
@@ -119,7 +115,7 @@ def _models(gpu: Gpu) -> dict[Problem, str]:
 def _video(gpu: Gpu) -> dict[Problem, str]:
     """Returns a diffusion transformer's self-attention and cross-attention problems, cheapest first."""
     problems = (
-        Problem(heads=heads, seqlen_q=length, seqlen_k=keys, head_dim=dim, dtype=_half(gpu), backward=backward)
+        Problem(heads=heads, seqlen_q=length, seqlen_k=keys, head_dim=dim, dtype=gpu.half_dtype, backward=backward)
         for length in VIDEO_LENGTHS
         for dim, heads in VIDEO_HEADS.items()
         for keys in (length, PROMPT_TOKENS)

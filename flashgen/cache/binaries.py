@@ -58,17 +58,6 @@ def load(root: Path, name: str) -> Binary | None:
     return Binary(meta["key"], parts["cu"].decode(), parts["ptx"].decode(), parts["cubin"], meta["log"])
 
 
-def list_for_target(root: Path, target: str) -> Iterator[tuple[str, dict[str, object] | None, str]]:
-    """Yields the name, the config and the source's checksum of each binary for a target."""
-    for name, meta in metas(root):
-        if meta["target"] == target:
-            yield name, meta["config"], meta["sha256"].get("cu", "")
-
-
-def targets(root: Path) -> set[str]:
-    return {meta["target"] for _, meta in metas(root)}
-
-
 def metas(root: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in files.listing(root / "kernels", "*.meta"):
         if meta := _parse(files.read(path) or b""):

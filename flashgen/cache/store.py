@@ -98,17 +98,20 @@ class Cache:
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
         """Yields the configs of all attention kernels on disk for a target."""
         for root in self._roots:
-            yield from (config for _, config, _ in binaries.list_for_target(root, target) if config)
+            for _, meta in binaries.metas(root):
+                if meta["target"] == target and meta["config"]:
+                    yield meta["config"]
 
     def built_targets(self) -> set[str]:
         """Returns the targets for which this folder has a binary."""
-        return binaries.targets(self.path)
+        return {meta["target"] for _, meta in binaries.metas(self.path)}
 
     def _built_by_any_compiler(self, source: str, target: str) -> Binary | None:
         wanted, current = binaries.checksum(source.encode()), binary_key(source, target)
         for root in self._roots:
-            for stem, _, checksum in binaries.list_for_target(root, target):
-                if checksum == wanted and not stem.endswith(current) and (binary := binaries.load(root, stem)):
+            for stem, meta in binaries.metas(root):
+                same = (meta["target"], meta["sha256"].get("cu")) == (target, wanted)
+                if same and not stem.endswith(current) and (binary := binaries.load(root, stem)):
                     return binary
         return None
 
@@ -138,13 +141,10 @@ class Cache:
 
     def winners(self, pattern: str) -> list[tuple[Path, Winner]]:
         """Returns the path and record of each match for a "gpu model/file name" glob, the user's before the shipped."""
-        found = [
-            (path, winner)
-            for path, winner in Cache._unsaved.items()
-            if self.owns(path) and path.match(f"{pattern}.json")
-        ]
+        unsaved, name = Cache._unsaved.items(), f"{pattern}.json"
+        found = [(path, winner) for path, winner in unsaved if self.owns(path) and path.match(name)]
         for root in self._roots:
-            paths = files.listing(root / "winners", f"{pattern}.json")
+            paths = files.listing(root / "winners", name)
             found += [(path, winner) for path in paths if (winner := winners.load(path))]
         return found
 

@@ -27,8 +27,6 @@ from flashgen.scalars import shown
 if TYPE_CHECKING:  # the package is imported late, so that no other command pays for it
     from flashgen.bench import Cell, Report
 
-_MASKS = {False: "none", True: "causal"}
-
 
 class SuiteName(enum.StrEnum):
     STANDARD = "standard"
@@ -64,16 +62,13 @@ def bench(
 
     name, store, chosen, kind = machine_device(device), Cache(cache), _peers(peers), plot and plot_format(plot)
     gpu = gpu_of(name)
-    problems, left_out = (
-        suite_for(suite, gpu, options.admits, bool(options.backward))
-        if suite
-        else (dict.fromkeys(options.problems(gpu), ""), {})
-    )
+    if suite:
+        problems, left_out = suite_for(suite, gpu, options.admits, bool(options.backward))
+    else:
+        problems, left_out = dict.fromkeys(options.problems(gpu), ""), {}
+    if left_out and not problems:
+        raise ArgumentError(f"{gpu.name} can run none of those problems: {'; '.join(dict.fromkeys(left_out.values()))}")
     if not problems:
-        if left_out:
-            raise ArgumentError(
-                f"{gpu.name} can run none of those problems: {'; '.join(dict.fromkeys(left_out.values()))}"
-            )
         raise ArgumentError(f"no problem of the {suite} suite has those options: leave some out, or leave out --suite")
     passes = {problem.backward for problem in problems}
     if deterministic and True not in passes:
@@ -189,16 +184,13 @@ def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
         return
     print(about)
     for counts in tables:
-        print(
-            "\nBackward, each at its own tile. After a + is what the producer warps add"
-            if counts[0].backward
-            else "\nForward"
-        )
+        backward_heading = "Backward, each at its own tile. After a + is what the producer warps add"
+        print(f"\n{backward_heading if counts[0].backward else 'Forward'}")
         rows = (
             [
                 count.target,
                 count.head_dim,
-                _MASKS[count.causal],
+                "causal" if count.causal else "none",
                 "{block_m} x {block_n}".format(**count.config),
                 count.config["family"],
                 f"{count.spill_bytes} bytes" if count.spill_bytes else "none",

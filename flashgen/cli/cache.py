@@ -10,15 +10,7 @@ import typer
 
 from flashgen.cache import Cache, Winner, bundles, pruning
 from flashgen.cli.listing import winners_on_hand
-from flashgen.cli.options import (
-    CacheOption,
-    DeviceOption,
-    JsonOption,
-    ProblemOptions,
-    gpu_of,
-    machine_device,
-    with_problem_options,
-)
+from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, ProblemOptions, gpu_of, with_problem_options
 from flashgen.cli.output import note, print_json, print_table
 from flashgen.devices import match_compiler
 from flashgen.errors import CacheError
@@ -139,7 +131,7 @@ def prune(
     """Remove damaged and half-written files, and whatever else you ask for. A measured winner always stays."""
     store, gpu = Cache(cache), _only(device)
     asked = {"debris": True, "kernels": kernels, "trials": trials, "estimates": estimates}
-    chosen = []
+    chosen, verb = [], "Would remove" if dry_run else "Removed"
     try:
         with store.locked():
             files = _removable(store, gpu, estimates)
@@ -150,13 +142,12 @@ def prune(
                     chosen.append(file)
     finally:  # outside the lock, so that a pager never blocks a search
         for file in () if json else chosen:
-            print(f"{'Would remove' if dry_run else 'Removed'} {file.path.relative_to(store.path)}")
+            print(f"{verb} {file.path.relative_to(store.path)}")
     if json:
         print_json([{"path": str(path), "bytes": nbytes, "reason": reason} for path, nbytes, reason in chosen])
     for reason, words in _REASONS.items():
         if sizes := [file.nbytes for file in files if file.reason == reason]:
             amount = f"{len(sizes)} file{'s' * (len(sizes) > 1)}, {_size(sum(sizes))}: {words}"
-            verb = "Would remove" if dry_run else "Removed"
             note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
     if not chosen:
         note(f"Nothing to remove in {store.path}")
@@ -178,7 +169,7 @@ def _removable(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[p
 
 
 def _only(device: str | None) -> Gpu | None:
-    return None if device is None else gpu_of(machine_device(device))
+    return None if device is None else gpu_of(device)
 
 
 def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str], Variant]:

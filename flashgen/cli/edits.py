@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flashgen.cli.options import ProblemOptions, chosen_device, gpu_of, machine_device
+from flashgen.cli.options import ProblemOptions, chosen_device, gpu_of
 from flashgen.cli.output import note
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
@@ -29,7 +29,7 @@ def emulator_for(edit: EditedSource, gpu: Gpu | None = None) -> str | None:
 
 def device_for(edit: EditedSource, named: str | None) -> str:
     """Returns the device that the user named, else the usual one if it runs the file, else an emulated one."""
-    if named or edit.runs_on(gpu_of(machine_device(None))):
+    if named or edit.runs_on(gpu_of(None)):
         return chosen_device(named)
     if (emulator := emulator_for(edit)) is None:
         raise ArgumentError(f"{edit.path} is for {edit.target}, which is not emulated: name such a GPU with --device")
@@ -58,10 +58,9 @@ def problems_for(edit: EditedSource, options: ProblemOptions, gpu: Gpu) -> list[
     as_text = {name: value if value is True else str(value) for name, value in implied.items()}
     missing: dict[str, Any] = {name: value for name, value in as_text.items() if getattr(options, name) is None}
     filled, given = dataclasses.replace(options, **missing), options.values()
-    if edit.spec.group == 1 or {"heads", "kv_heads"} <= given.keys():
+    group = edit.spec.group
+    if group == 1 or {"heads", "kv_heads"} <= given.keys():
         return filled.problems(gpu)
-    counts = given.get("heads") or [count * edit.spec.group for count in given.get("kv_heads", [_KV_HEADS])]
-    each = (
-        dataclasses.replace(filled, heads=str(count), kv_heads=str(count // edit.spec.group or 1)) for count in counts
-    )
+    counts = given.get("heads") or [count * group for count in given.get("kv_heads", [_KV_HEADS])]
+    each = (dataclasses.replace(filled, heads=str(count), kv_heads=str(count // group or 1)) for count in counts)
     return [problem for one in each for problem in one.problems(gpu)]

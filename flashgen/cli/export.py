@@ -68,7 +68,7 @@ def export(
     about = {
         "name": name,
         "flashgen": __version__,
-        "problem": dataclasses.asdict(problem),
+        "problem": problem.to_json(),
         "gpu": opened.gpu.name,
         "target": variant.target,
         "config": variant.config,
@@ -78,9 +78,8 @@ def export(
     paths = folder.write(files, about)
 
     if (variant.width, variant.value_width) != (problem.head_dim, problem.value_dim):
-        note(
-            f"warning: this kernel needs rows padded with zeros, to {variant.width} and {variant.value_width} elements"
-        )
+        widths = f"{variant.width} and {variant.value_width}"
+        note(f"warning: this kernel needs rows padded with zeros, to {widths} elements")
     if json:
         print_json({**about, "files": list(map(str, paths))})
     else:

@@ -3,15 +3,7 @@
 from pathlib import Path
 
 from flashgen.cache import Cache, Winner
-from flashgen.cli.options import (
-    CacheOption,
-    DeviceOption,
-    JsonOption,
-    ProblemOptions,
-    gpu_of,
-    machine_device,
-    with_problem_options,
-)
+from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, ProblemOptions, gpu_of, with_problem_options
 from flashgen.cli.output import note, print_json, print_table
 from flashgen.kernels import describe
 from flashgen.problem import Bucket
@@ -19,7 +11,7 @@ from flashgen.problem import Bucket
 
 def winners_on_hand(cache: Cache, options: ProblemOptions, device: str | None) -> list[tuple[Path, Winner]]:
     """Returns the records that match the options, for one device's GPU model or for all."""
-    model = "*" if device is None else gpu_of(machine_device(device)).model
+    model = "*" if device is None else gpu_of(device).model
     return [(path, winner) for path, winner in cache.winners(f"{model}/*") if options.admits(winner.problem)]
 
 
@@ -28,11 +20,10 @@ def list_winners(
     options: ProblemOptions, device: DeviceOption = None, cache: CacheOption = None, json: JsonOption = False
 ) -> None:
     """List the winners on hand: all of your own, and those that ship for this machine's GPU. Options narrow it."""
-    store, model = Cache(cache), gpu_of(machine_device(device)).model
+    store, model = Cache(cache), gpu_of(device).model
     standing: dict[tuple[str, str, str, Bucket], tuple[str, Winner]] = {}
-    for path, winner in sorted(
-        winners_on_hand(store, options, device), key=lambda found: found[1].origin != "measured"
-    ):
+    records = winners_on_hand(store, options, device)
+    for path, winner in sorted(records, key=lambda record: record[1].origin != "measured"):
         place = "cache" if store.owns(path) else "shipped"
         if place == "cache" or winner.gpu.model == model:
             key = place, winner.gpu.model, str(winner.problem.spec), winner.problem.bucket

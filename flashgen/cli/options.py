@@ -56,14 +56,10 @@ def chosen_device(name: str | None) -> str:
     return chosen
 
 
-def gpu_of(name: str) -> Gpu:
-    """Returns a device's GPU model, without opening an emulated one."""
+def gpu_of(device: str | None) -> Gpu:
+    """Returns the GPU model of `machine_device(device)`, without opening an emulated one."""
+    name = machine_device(device)
     return GPUS[name.removeprefix("emu:")] if name.startswith("emu:") else open_device(name).gpu
-
-
-def has_bf16(gpu: Gpu) -> bool:
-    """Returns whether the GPU's tensor cores take bf16."""
-    return gpu.capability >= 80
 
 
 def _problem_option(help_text: str, metavar: str = "N") -> Any:
@@ -133,7 +129,7 @@ class ProblemOptions:
         lengths = {"seqlen_q": 1, "seqlen_k": 4096} if self.kvcache else {"seqlen_q": 4096}
         defaults: dict[str, Any] = {"heads": 32, "head_dim": 128, **lengths}
         if self.values().keys() <= {"backward"}:
-            defaults |= {"kv_heads": 8, "dtype": "bf16" if has_bf16(gpu) else "fp16", "causal": True}
+            defaults |= {"kv_heads": 8, "dtype": gpu.half_dtype, "causal": True}
         return list(dict.fromkeys(Problem(**defaults | chosen) for chosen in self.combinations()))
 
     def admits(self, problem: Problem) -> bool:

@@ -39,10 +39,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file for writing in place, so a link, a pipe or a device works too.
-
-    An unfinished regular file is removed.
-    """
+    """Opens a file in place, so a link, a pipe or a device works too. An unfinished regular file is removed."""
     try:
         file = path.open("wb")
     except OSError as error:

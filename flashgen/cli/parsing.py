@@ -83,7 +83,6 @@ def pins(settings: list[str] | None) -> dict[str, object]:
         knob, equals, value = (part.strip().lower() for part in setting.partition("="))
         if not (knob and equals and value):
             raise ArgumentError(f"--set is {shown(setting)}: write knob=value, such as block_m=64")
-        knobs[knob.replace("-", "_")] = (
-            int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else SWITCH_WORDS.get(value, value)
-        )
+        is_number = re.fullmatch(r"-?[0-9]{1,18}", value)
+        knobs[knob.replace("-", "_")] = int(value) if is_number else SWITCH_WORDS.get(value, value)
     return knobs

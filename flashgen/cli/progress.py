@@ -1,5 +1,6 @@
 """Shows the searches' progress on stderr, as live bars on a terminal or as occasional lines in a log."""
 
+import collections
 import contextlib
 import math
 import time
@@ -16,17 +17,14 @@ LOG_SECONDS = 5.0
 
 
 class Display:
-    """Shows a line for each running search.
-
-    The bar and the time left cover all the searches, which share one budget.
-    """
+    """Shows a line for each running search. The bar and the time left cover all of them, as they share one budget."""
 
     def __init__(self, budget: float | None) -> None:
         self._budget, self._name_devices = budget, False
         self._start, self._logged = time.monotonic(), -math.inf
         self._searches = self._done = 0
         self._earlier = 0  # trials that this run made in searches that have ended
-        self._earlier_seconds: dict[str, float] = {}  # the budget that those searches spent on each GPU
+        self._earlier_seconds = collections.defaultdict[str, float](float)  # the budget that they spent on each GPU
         self._places: dict[Job, int] = {}
         self._running: dict[Job, Progress] = {}
         self._lines: dict[Job, rich.progress.TaskID] = {}
@@ -71,9 +69,7 @@ class Display:
         self._places.setdefault(job, len(self._places) + 1)
         if last := self._running.pop(job, None):
             self._earlier += last.finished - last.resumed
-            self._earlier_seconds[job.gpu_info.name] = (
-                self._earlier_seconds.get(job.gpu_info.name, 0) + last.spent_seconds
-            )
+            self._earlier_seconds[job.gpu_info.name] += last.spent_seconds
         showing = self._bar.live.is_started
         if showing:
             self._bar.stop()
@@ -94,9 +90,7 @@ class Display:
         running, spent = self._running.values(), time.monotonic() - self._start
         made = self._earlier + sum(each.finished - each.resumed for each in running)
         to_make = progress.planned * (self._searches - self._done) - sum(each.finished for each in running)
-        budget_left = (
-            (self._budget or math.inf) - self._earlier_seconds.get(job.gpu_info.name, 0) - progress.spent_seconds
-        )
+        budget_left = (self._budget or math.inf) - self._earlier_seconds[job.gpu_info.name] - progress.spent_seconds
         left = min(spent / made * to_make if made else math.inf, budget_left)
         if 0 < left < math.inf:
             parts.append(f"about {left:.0f} s left" if left < 120 else f"about {left / 60:.0f} min left")

@@ -11,15 +11,7 @@ import typer
 from flashgen.cache import Cache
 from flashgen.cli.backups import back_up
 from flashgen.cli.listing import winners_on_hand
-from flashgen.cli.options import (
-    CacheOption,
-    DeviceOption,
-    JsonOption,
-    ProblemOptions,
-    gpu_of,
-    machine_device,
-    with_problem_options,
-)
+from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, ProblemOptions, gpu_of, with_problem_options
 from flashgen.cli.output import note, print_json, write_file
 from flashgen.errors import ArgumentError, CacheError, FlashgenWarning
 
@@ -63,12 +55,10 @@ def _wanted_logs(store: Cache, options: ProblemOptions, device: str | None) -> C
     """Returns a filter for the logs that have no record. It accepts the file names that `tune` would write."""
     if device is None and not options.values():
         return lambda path: True
-    gpu, names = gpu_of(machine_device(device)), set()
+    gpu, names = gpu_of(device), set()
     with contextlib.suppress(ArgumentError):  # a filter need not make a whole problem
-        logs = (
-            store.trial_log(p, gpu, executor) for p in options.problems(gpu) for executor in ("hardware", "emulator")
-        )
-        names = {log.path.name for log in logs}
+        problems, executors = options.problems(gpu), ("hardware", "emulator")
+        names = {store.trial_log(problem, gpu, executor).path.name for problem in problems for executor in executors}
     return lambda path: (
         (device is None or path.parent.name == gpu.model) and (path.name in names or not options.values())
     )

@@ -52,11 +52,10 @@ def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
         otherwise = f"a search stored this {variant.family} kernel as its winner ({choice.origin})"
     else:
         otherwise = "FLASHGEN_STRICT is set, and the cache has no built kernel of it"
-    faster = itertools.takewhile(
-        lambda item: item[0] != variant.family, unsupported_reasons(variant.spec, variant.gpu).items()
-    )
+    reasons = unsupported_reasons(variant.spec, variant.gpu)
+    faster = itertools.takewhile(lambda family: family != variant.family, reasons)
     # The advice that follows a reason's semicolon is left out.
-    return {family: refusal.partition("; ")[0] if refusal else otherwise for family, refusal in faster}
+    return {family: reason.partition("; ")[0] if (reason := reasons[family]) else otherwise for family in faster}
 
 
 def describe(problem: Problem, figures: dict[str, Any]) -> str:

@@ -11,14 +11,7 @@ import typer
 
 from flashgen.cache import Cache
 from flashgen.cli import parsing
-from flashgen.cli.options import (
-    CacheOption,
-    JsonOption,
-    ProblemOptions,
-    chosen_device,
-    has_bf16,
-    with_problem_options,
-)
+from flashgen.cli.options import CacheOption, JsonOption, ProblemOptions, chosen_device, with_problem_options
 from flashgen.cli.output import note, print_json, print_table
 from flashgen.devices import device_names, names_several, open_device
 from flashgen.errors import ArgumentError
@@ -123,8 +116,8 @@ def _runners(
 
 def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> ModelWorkload:
     if model is not None:
-        choices = options.combinations()
-        return workload(read_model(model), choices, has_bf16=has_bf16(gpu), tensor_parallel=tensor_parallel or 1)
+        choices, has_bf16 = options.combinations(), gpu.half_dtype == "bf16"
+        return workload(read_model(model), choices, has_bf16=has_bf16, tensor_parallel=tensor_parallel or 1)
     if tensor_parallel is not None:
         raise ArgumentError("--tensor-parallel divides a model's heads: add --model, or give one GPU's with --heads")
     return ModelWorkload({problem: [] for problem in options.problems(gpu)}, [])

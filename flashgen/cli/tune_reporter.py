@@ -48,9 +48,7 @@ class TuneReporter:
                 if assumption not in self._assumed:
                     self._say(f"Assumed: {assumption}")
             self._assumed.update(work.notes)
-            self.plans[gpu.model] = {
-                problem: uses for problem, uses in work.problems.items() if self._fits(problem, gpu)
-            }
+            self.plans[gpu.model] = {p: uses for p, uses in work.problems.items() if self._fits(p, gpu)}
         return self.plans[gpu.model]
 
     def _fits(self, problem: Problem, gpu: Gpu) -> bool:
@@ -128,11 +126,9 @@ def _print_winner(winner: Winner) -> None:
     problem, default_ms = winner.problem, winner.default.get("time_ms")
     default_speed = speed(problem, default_ms, winner.origin) if default_ms else "rejected"
     print(f"{problem} on {winner.gpu.name}")
-    print_table(
-        None,
-        [
-            ("  winner", speed(problem, winner.time_ms, winner.origin), describe(winner.config)),
-            ("  default", default_speed, describe(winner.default["config"])),
-        ],
-    )
+    rows = [
+        ("  winner", speed(problem, winner.time_ms, winner.origin), describe(winner.config)),
+        ("  default", default_speed, describe(winner.default["config"])),
+    ]
+    print_table(None, rows)
     print(f"  {winner.trials} trials. The winner passed the full check on the {winner.check['on']}.", flush=True)

@@ -89,11 +89,10 @@ def verify(
     store, knobs = Cache(cache, strict=False if source else None), parsing.pins(pins)
     if source:
         checks = _check_edit(EditedSource.read(source), store, options, device, knobs)
+    elif everything:
+        checks = _check_stored_winners(store, options, device)
     else:
-        jobs = (
-            _stored_winners(store, options, device) if everything else _requested_kernels(store, options, device, knobs)
-        )
-        checks = (_check(store, name, problem, variant, store.build_kernel(variant)) for name, problem, variant in jobs)
+        checks = _check_requested_kernels(store, options, device, knobs)
     results = []
     for check in checks:
         results.append(check)
@@ -166,24 +165,22 @@ def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -
     return _EditTiming(ranking.times_ms[0], ranking.times_ms[1], ranking.noise)
 
 
-def _requested_kernels(
+def _check_requested_kernels(
     cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
-) -> Iterator[tuple[str, Problem, Variant]]:
+) -> Iterator[_CheckResult]:
     name = chosen_device(device)
     gpu = gpu_of(name)
     for problem in options.problems(gpu):
-        yield name, problem, look_up(problem, gpu, cache, pins).variant
+        variant = look_up(problem, gpu, cache, pins).variant
+        yield _check(cache, name, problem, variant, cache.build_kernel(variant))
 
 
-def _stored_winners(
-    cache: Cache, options: ProblemOptions, device: str | None
-) -> Iterator[tuple[str, Problem, Variant]]:
-    """Yields each winner with a device of its GPU model: a real one if this machine has it, or else an emulated one."""
-    names = (
-        [chosen_device(device)]
-        if device
-        else [*(f"cuda:{i}" for i in range(gpu_count())), *(f"emu:{gpu}" for gpu in GPUS)]
-    )
+def _check_stored_winners(cache: Cache, options: ProblemOptions, device: str | None) -> Iterator[_CheckResult]:
+    """Checks each winner on a device of its GPU model: a real one if this machine has it, or else an emulated one."""
+    if device:
+        names = [chosen_device(device)]
+    else:
+        names = [*(f"cuda:{index}" for index in range(gpu_count())), *(f"emu:{gpu}" for gpu in GPUS)]
     by_model = {gpu_of(name).model: name for name in reversed(names)}
     for path, winner in winners_on_hand(cache, options, device):
         if not cache.owns(path):
@@ -193,4 +190,4 @@ def _stored_winners(
         elif (variant := stored_variant(winner.problem, gpu_of(name), winner.config)) is None:
             note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
         else:
-            yield name, winner.problem, variant
+            yield _check(cache, name, winner.problem, variant, cache.build_kernel(variant))

@@ -87,8 +87,7 @@ class Device(ABC):
         """Waits for the stream's work. Raises KernelError if a kernel failed."""
 
     @abstractmethod
-    def record(self, stream: int) -> Event:
-        """Records an event on the stream."""
+    def record(self, stream: int) -> Event: ...
 
     @abstractmethod
     def is_capturing(self, stream: int) -> bool:

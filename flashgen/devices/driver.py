@@ -115,10 +115,7 @@ def call(function: str, *arguments: object) -> Any:
 
 @functools.cache
 def entry_point(function: str, *types: Any) -> Any:
-    """Returns the CUDA 12.0 version of a driver function, through ctypes.
-
-    The bindings always use the newest version.
-    """
+    """Returns a driver function's CUDA 12.0 version through ctypes, because the bindings always use the newest."""
     address, _ = call("cuGetProcAddress", function.encode(), _OLDEST_CUDA, 0)
     if not address:
         raise DeviceError(f"the NVIDIA driver lacks {function}: install driver 580 or later")

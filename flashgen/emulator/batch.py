@@ -1,7 +1,4 @@
-"""Holds the state of several thread blocks that run side by side.
-
-Each register is one vector over all their threads.
-"""
+"""Holds the state of thread blocks that run side by side. Each register is one vector over all their threads."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

@@ -157,10 +157,7 @@ def _exits(last: Statement, following: int, labels: dict[str, int]) -> tuple[int
 
 
 def _carried_registers(pieces: Iterable[Sequence[_Use]]) -> set[str]:
-    """Returns the registers that some basic block reads before writing, or branches on.
-
-    The rest are local to one block.
-    """
+    """Returns the registers that some basic block reads before writing, or branches on. The rest are local to one."""
     carried: set[str] = set()
     for piece in pieces:
         written: set[str] = set()

@@ -18,10 +18,7 @@ class Hazard(KernelError):
         return f"{self.kind}: {self.detail}"
 
     def at(self, opcode: str, lines: Sequence[int], source: Sequence[str]) -> "Hazard":
-        """Returns this hazard with its location.
-
-        `lines` runs from the kernel's body down through the inlined functions.
-        """
+        """Adds the location. `lines` runs from the kernel's body down through the inlined functions."""
         quotes = [f"line {line}" + (f" `{source[line - 1].strip()}`" if line <= len(source) else "") for line in lines]
         place = " at " + ", through ".join(quotes) if quotes else ""
         return Hazard(self.kind, f"{self.detail} ({opcode}{place})", lines[0] if lines else None)

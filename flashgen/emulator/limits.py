@@ -19,10 +19,7 @@ _REGISTER_UNIT = 8
 
 
 def check_target(target: str, gpu: Gpu) -> None:
-    """Checks the target.
-
-    Plain PTX runs on later GPUs, an `f` target within its family, and an `a` target on one GPU.
-    """
+    """Plain PTX runs on later GPUs, an `f` target within its family, and an `a` target on one GPU."""
     capability = int(target.removeprefix("sm_").rstrip("af"))
     runs = capability <= gpu.capability
     if target.endswith("f"):

@@ -158,9 +158,8 @@ class Memory:
             if address + size <= allocation.end:
                 return allocation
             if address < allocation.end + _GAP // 2:
-                where = (
-                    f"at offset {address - allocation.start} of an allocation of {allocation.end - allocation.start}"
-                )
+                length = allocation.end - allocation.start
+                where = f"at offset {address - allocation.start} of an allocation of {length}"
         raise Hazard("out-of-bounds", f"{size} bytes at global address {address:#x} lie {where}")
 
 

@@ -26,10 +26,7 @@ def integer(token: str) -> int:
 
 
 class RegisterFile:
-    """Assigns the slots.
-
-    Constants and special registers get slots too, so an instruction reads all its sources alike.
-    """
+    """Gives slots to constants and special registers too, so that an instruction reads all its sources alike."""
 
     def __init__(self, types: Mapping[str, Type], symbols: Mapping[str, int], shared: Container[str]) -> None:
         self.types = types
@@ -53,10 +50,7 @@ class RegisterFile:
         self._unset[slot] = self.types[name]
 
     def allocate(self, name: str) -> None:
-        """Gives a register a slot until `release`.
-
-        Reusing slots frees dead vectors, and keeps live ones in the CPU cache.
-        """
+        """Gives a register a slot until `release`. Reuse frees dead vectors, and keeps live ones in the CPU cache."""
         self.slots[name] = self._free_slots.pop() if self._free_slots else self._new_slot()
 
     def release(self, name: str) -> None:
@@ -155,10 +149,7 @@ class Operands:
         return self.file.source(token.removeprefix("!"), PRED), token.startswith("!")
 
     def holder(self, token: str, dtype: Type) -> Type:
-        """Returns the type to access a register as.
-
-        Loads, stores and conversions allow one wider than their own type.
-        """
+        """Returns the type to access a register as. A load, store or conversion allows one wider than its own."""
         size = self.file.types.get(token, dtype).itemsize
         return UNSIGNED[size] if size > dtype.itemsize else dtype
 

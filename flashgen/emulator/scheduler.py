@@ -116,9 +116,8 @@ def _deadlock(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int
         if (poll := blocks[number].poll) and (spinning := bits & batch.interleaving.asleep & ~batch.blocked):
             lane = (spinning & -spinning).bit_length() - 1
             detail = f"thread {batch.thread[lane]} of block {batch.block[lane]} spins on global memory"
-            return Hazard("deadlock", f"{detail} that no running thread will change").at(
-                poll.opcode, poll.lines, source
-            )
+            hazard = Hazard("deadlock", f"{detail} that no running thread will change")
+            return hazard.at(poll.opcode, poll.lines, source)
     if batch.launch.coordinated:
         return _stalled(blocks, batch, waiting, source)
     barriers = [block.statements[-1] for block in blocks if block.blocking and block.following in waiting]
@@ -147,7 +146,5 @@ def _stalled(blocks: Sequence[BasicBlock], batch: Batch, waiting: dict[int, int]
         where = f" at line {statement.line}" if statement.lines else ""
         reports.append(f"{who} of block {batch.block[run.span.start]}{where} for {blocker.describe()}")
     statement, blocker, _ = groups[0]
-    hazard = Hazard(
-        "setmaxnreg" if isinstance(blocker, RegisterRequest) else "deadlock", "waiting: " + "; ".join(reports)
-    )
-    return hazard.at(statement.opcode, statement.lines, source)
+    kind = "setmaxnreg" if isinstance(blocker, RegisterRequest) else "deadlock"
+    return Hazard(kind, "waiting: " + "; ".join(reports)).at(statement.opcode, statement.lines, source)

@@ -77,13 +77,10 @@ def _members(path: Path) -> dict[str, bytes]:
                 and (file := tar.extractfile(member))
             }
     except _UNREADABLE as error:
-        raise _ArchiveRejected(
-            f"is no whole .tar.gz file ({error}): name the {FOLDER}.tar.gz that .ci/gpu left"
-        ) from None
+        fault = f"is no whole .tar.gz file ({error})"
     except OSError as error:
-        raise _ArchiveRejected(
-            f"cannot be read ({error.strerror}): name the {FOLDER}.tar.gz that .ci/gpu left"
-        ) from None
+        fault = f"cannot be read ({error.strerror})"
+    raise _ArchiveRejected(f"{fault}: name the {FOLDER}.tar.gz that .ci/gpu left")
 
 
 def _parse(members: dict[str, bytes]) -> Archive:

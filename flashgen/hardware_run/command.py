@@ -96,10 +96,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def interrupt_once(number: int, frame: object) -> None:
-    """Raises KeyboardInterrupt only once.
-
-    `timeout` sends its signal twice, and the second must not stop the archiving.
-    """
+    """Interrupts only once, because `timeout` sends its signal twice and the second must not stop the archiving."""
     for each in signal.SIGINT, signal.SIGTERM:
         signal.signal(each, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -22,10 +22,7 @@ README_HEADING = "## What has run where"
 
 
 def publish(paths: Sequence[Path], root: Path) -> list[Path]:
-    """Writes the results into the checkout at `root`, and returns the paths.
-
-    No file is replaced until all are ready.
-    """
+    """Writes the results into the checkout at `root`, and returns the paths. It replaces none until all are ready."""
     archives = sorted(map(read_archive, paths), key=lambda archive: archive.time)
     contents: dict[Path, bytes] = {}
     # The last to write a path wins: the longer search, the fuller table, and otherwise the later run.
@@ -52,10 +49,7 @@ def publish(paths: Sequence[Path], root: Path) -> list[Path]:
 
 
 def merged_speeds(archives: Sequence[Archive]) -> list[pages.Speeds]:
-    """Merges the archives' cells.
-
-    For one problem a tuned kernel's cell wins, and otherwise the later, never the faster.
-    """
+    """Merges the cells. For one problem a tuned kernel's cell wins, and otherwise the later, never the faster."""
     found: dict[str, pages.Speeds] = {}
     for archive in archives:
         for gpu, report in archive.reports:

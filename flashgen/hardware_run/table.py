@@ -57,7 +57,7 @@ def write_table(
     knobs = list(chosen[0].config)
     about = {
         "gpu": gpu.name,
-        "problem": dataclasses.asdict(problem),
+        "problem": problem.to_json(),
         "configs": len(chosen),
         "pinned": pins,
         "varied": {knob: sorted({variant.config[knob] for variant in chosen}) for knob in knobs if knob not in pins},

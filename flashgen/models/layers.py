@@ -43,9 +43,8 @@ def stack_layers(section: ConfigSection, causal: bool) -> list[Layer]:
     section.require_few("per_layer_config", listed)
     per_layer = {key.lstrip("0") or "0": values for key, values in listed.items()}
     kinds = layer_kinds(section).items()
-    return list(
-        dict.fromkeys(_layer(_of_layer(section, per_layer, index, kind), kind, causal) for index, kind in kinds)
-    )
+    layers = (_layer(_of_layer(section, per_layer, index, kind), kind, causal) for index, kind in kinds)
+    return list(dict.fromkeys(layers))
 
 
 def _of_layer(section: ConfigSection, per_layer: Mapping[str, object], index: int, kind: LayerKind) -> ConfigSection:

@@ -88,14 +88,10 @@ def _layers(section: ConfigSection, role: Role) -> list[Layer]:
         raise ArgumentError(f"it describes no attention that flashgen serves: {section.family.unsupported_reason}")
     context = section.size("max_position_embeddings", low=-1)  # -1 is how some files say that there is no limit
     context = None if context == -1 else context
-    if role == "encoder":
-        return [
-            replace(layer, tokens=_tokens(section), context=context) for layer in stack_layers(section, causal=False)
-        ]
     if role != "encoder-decoder":
-        return [
-            replace(layer, decodes=role == "decoder", context=context) for layer in stack_layers(section, causal=True)
-        ]
+        layers = stack_layers(section, causal=role != "encoder")
+        tokens = _tokens(section) if layers and role == "encoder" else None
+        return [replace(layer, tokens=tokens, decodes=role == "decoder", context=context) for layer in layers]
 
     encoder = _layers(_side(section, "encoder"), "encoder")
     decoder = _layers(_side(section, "decoder"), "decoder")

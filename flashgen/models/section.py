@@ -30,10 +30,7 @@ _NULL_IS_OFF = {"sliding_window", "attn_logit_softcapping", "attention_chunk_siz
 
 @dataclass(frozen=True)
 class ConfigSection:
-    """Holds one section.
-
-    `name` is its key in the file, or empty for the top level. `notes` collects the assumptions.
-    """
+    """`name` is the section's key in the file, or empty for the top level. `notes` collects the assumptions."""
 
     name: str
     values: Mapping[str, Any]

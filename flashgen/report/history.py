@@ -56,9 +56,8 @@ def histories(cache: Cache, records: Sequence[tuple[Path, Winner]], wanted: Call
         if trials and len(trials) != winner.trials:
             notes.append(f"The record was made after {winner.trials} trials, and the log now holds {len(trials)}.")
         paths = [path, log.path] if logged else [path]
-        found.append(
-            History(str(winner.problem), winner.gpu.name, winner.origin, paths, winner, not own, trials, notes)
-        )
+        title = str(winner.problem)
+        found.append(History(title, winner.gpu.name, winner.origin, paths, winner, not own, trials, notes))
         claimed.update(paths)
     for path in logs:
         if path not in claimed and wanted(path):

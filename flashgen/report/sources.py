@@ -12,6 +12,7 @@ from flashgen import resources
 from flashgen.cache import Cache, Winner, binaries
 from flashgen.kernels import stored_variant
 
+_LEXER = CudaLexer()
 _STYLES = {
     Token.Comment.Preproc: "p",
     Token.Comment: "c",
@@ -58,15 +59,10 @@ def highlight(line: str) -> Markup:
     """Highlights one line. Kernels share most lines, so this caches well, and no template has a multi-line comment."""
     styled = (
         (next((style for kind, style in _STYLES.items() if token in kind), ""), text)
-        for _, token, text in _lexer().get_tokens_unprocessed(line + "\n")
+        for _, token, text in _LEXER.get_tokens_unprocessed(line + "\n")
     )
     runs = itertools.groupby(styled, key=lambda piece: piece[0])
     pieces = ((style, "".join(text for _, text in run).rstrip("\n")) for style, run in runs)
     return Markup().join(
         Markup('<i class="{}">{}</i>').format(style, text) if style else text for style, text in pieces
     )
-
-
-@functools.cache
-def _lexer() -> CudaLexer:
-    return CudaLexer()

@@ -121,9 +121,7 @@ class Cluster:
         if self._discovery.done():
             with contextlib.suppress(Exception):  # the searches will report that the scheduler is gone
                 present = self._discovery.result()
-                self._gpu_infos = {
-                    worker: gpu_info for worker, gpu_info in self._gpu_infos.items() if worker in present
-                }
+                self._gpu_infos = {worker: info for worker, info in self._gpu_infos.items() if worker in present}
                 self._handshakes |= {w: self._pool.submit(self._handshake, w) for w in present if w not in self._seen}
                 self._seen.update(present)
             self._discovery = self._pool.submit(self._workers, DISCOVERY_SECONDS)
@@ -134,9 +132,8 @@ class Cluster:
             except FlashgenError as error:
                 _warn(f"the worker {worker} is left out: {error}")
                 continue
-            if duplicate := next(
-                (other for other in self._gpu_infos.values() if gpu_info.serial == other.serial != ""), None
-            ):
+            same_gpu = (other for other in self._gpu_infos.values() if gpu_info.serial == other.serial != "")
+            if duplicate := next(same_gpu, None):
                 _warn(
                     f"{gpu_info.name} and {duplicate.name} are one GPU, so only one of them works at a time: "
                     "give each worker its own with CUDA_VISIBLE_DEVICES"

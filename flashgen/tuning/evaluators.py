@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from flashgen.cache.winners import Origin
 from flashgen.checking import CHECK_VERSION, Hang, Worker, deadline, run_check, sampling_seconds
 from flashgen.compiler import Binary
 from flashgen.devices import Device
@@ -26,7 +27,7 @@ class Ranking(NamedTuple):
 
 
 class Evaluator(ABC):
-    origin: ClassVar[Literal["measured", "estimated"]]
+    origin: ClassVar[Origin]
     finalists: ClassVar[int]  # how many of the best trials are ranked again at the end
 
     def __init__(self, problem: Problem, device: Device, worker: Worker) -> None:
@@ -96,9 +97,8 @@ class TimingEvaluator(Evaluator):
 
     def final(self, candidates: Sequence[Built]) -> Ranking:
         round_ms = 2 * sum(variant.estimate(self.problem).ms for variant, _ in candidates)
-        comparison = self.worker.run_retrying(
-            deadline(self.device, 10 * round_ms), timer.time_finalists, candidates, self.problem
-        )
+        seconds = deadline(self.device, 10 * round_ms)
+        comparison = self.worker.run_retrying(seconds, timer.time_finalists, candidates, self.problem)
         details = {"rounds": comparison.rounds, "noise": round(comparison.noise, 4), "clock_mhz": comparison.clock_mhz}
         return Ranking(comparison.times_ms, comparison.noise, {**timer.METHOD, **details})
 

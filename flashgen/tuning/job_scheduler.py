@@ -113,13 +113,9 @@ class JobScheduler:
         )
         for prefers in preferences:
             for runner in self._runners:
-                gpu_info = runner.gpu_info
-                taken = runner in self._busy or (
-                    gpu_info.serial and any(gpu_info.serial == s.gpu_info.serial for s in self._busy)
-                )
-                if not taken and (
-                    job := next((job for job in self._waiting[_model(gpu_info)] if prefers(job, gpu_info)), None)
-                ):
+                taken = _gpu(runner) in map(_gpu, self._busy)
+                preferred = (job for job in self._waiting[_model(runner.gpu_info)] if prefers(job, runner.gpu_info))
+                if not taken and (job := next(preferred, None)):
                     self._start(runner, job)
         return bool(self._busy)
 
@@ -181,23 +177,17 @@ class JobScheduler:
 
     def _tuned(self, job: Job) -> Winner | None:
         """Returns the stored winner, if it came from at least as many trials and its cubin is current and on disk."""
-        problem, gpu_info, built = job.problem, job.gpu_info, Cache(self._cache.path, strict=True)
-        trials = self._plan.trials
-        for path, winner in self._cache.winners(
-            f"{gpu_info.gpu.model}/{problem.spec}_{problem.bucket}.{gpu_info.origin}"
-        ):
-            current = (winner.problem, winner.versions, winner.check.get("gate")) == (
-                problem,
-                versions(),
-                CHECK_VERSION,
-            )
-            if not (trials and self._cache.owns(path) and current):
+        problem, gpu, built = job.problem, job.gpu_info.gpu, Cache(self._cache.path, strict=True)
+        trials, pattern = self._plan.trials, f"{gpu.model}/{problem.spec}_{problem.bucket}.{job.gpu_info.origin}"
+        for path, winner in self._cache.winners(pattern):
+            current = winner.versions == versions() and winner.check.get("gate") == CHECK_VERSION
+            if not (trials and self._cache.owns(path) and winner.problem == problem and current):
                 continue
-            enough = winner.trials >= trials or winner.trials >= sum(map(len, feasible_variants(problem, gpu_info.gpu)))
-            if enough and (variant := stored_variant(problem, gpu_info.gpu, winner.config)):
+            enough = winner.trials >= trials or winner.trials >= sum(map(len, feasible_variants(problem, gpu)))
+            if enough and (variant := stored_variant(problem, gpu, winner.config)):
                 with contextlib.suppress(CacheError):
                     binary = built.build_kernel(variant)
-                    verdict = built.check(binary, gpu_info.gpu, gpu_info.executor) or {}
+                    verdict = built.check(binary, gpu, job.gpu_info.executor) or {}
                     if binary.checksum == winner.cubin_sha256 and verdict.get("passed", True):
                         return winner
         return None

@@ -62,10 +62,7 @@ def _worker() -> Worker:
 
 @functools.cache
 def installation() -> dict[str, str]:
-    """Returns the versions that every machine must share.
-
-    Two checkouts can differ under one, so the files are hashed.
-    """
+    """Returns the versions that every machine must share. Two checkouts can differ under one, so files are hashed."""
     match_compiler()
     digest = hashlib.sha256()
     for folder, pattern in ((Path(resources.__file__).parent, "*.py"), (resources.TEMPLATES, "*.jinja")):
@@ -127,11 +124,8 @@ class _RemoteSearch:
             while not _gpu.acquire(timeout=POLL_SECONDS):
                 if self._cancelled.is_set():
                     raise Stopped
-                report(
-                    Progress(
-                        0, request.plan.trials or 0, 0, float("inf"), "waiting for another command's search to end"
-                    )
-                )
+                stage = "waiting for another command's search to end"
+                report(Progress(0, request.plan.trials or 0, 0, float("inf"), stage))
             try:
                 self._runner = LocalRunner(open_device(default_device_name()), _worker())
                 plan = replace(request.plan, publish=functools.partial(self._post, "study"))

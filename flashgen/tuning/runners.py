@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from flashgen.cache import Cache, Winner
+from flashgen.cache.winners import Origin
 from flashgen.checking import Worker
 from flashgen.devices import Device, device_serial
 from flashgen.gpus import Gpu
@@ -22,7 +23,7 @@ class GpuInfo(NamedTuple):
     name: str
     gpu: Gpu
     executor: str
-    origin: Literal["measured", "estimated"]
+    origin: Origin
     serial: str
 
 
@@ -49,7 +50,7 @@ class LocalRunner(SearchRunner):
     """
 
     def __init__(self, device: Device, worker: Worker | None = None) -> None:
-        origin: Literal["measured", "estimated"] = "measured" if device.has_clock else "estimated"
+        origin: Origin = "measured" if device.has_clock else "estimated"
         self.gpu_info = GpuInfo(device.name, device.gpu, device.executor, origin, device_serial(device))
         self.worker = worker or Worker(device.name)
         self._device = device

@@ -154,9 +154,8 @@ class _FamilyModel:
         # Most failures are spills, and then the same tile is unlikely to fit in fewer spare registers.
         for number in (number for number, time_ms in times_ms.items() if time_ms == math.inf):
             spill_risks += (self._tiles == self._tiles[number]).all(axis=1) & (self._spare <= self._spare[number])
-        lower_confidence_bound = self._surrogate.lower_confidence_bound(
-            times_ms, [number for number in tried if number not in times_ms]
-        )
+        pending = [number for number in tried if number not in times_ms]
+        lower_confidence_bound = self._surrogate.lower_confidence_bound(times_ms, pending)
         costs: Floats = lower_confidence_bound + math.log(min(self._estimates_ms)) + FAILURE_PENALTY * spill_risks
         return costs
 

@@ -43,10 +43,7 @@ class Progress:
 
 
 class Search:
-    """Searches for one problem's winner.
-
-    An exception from `report` ends the search, and finished trials stay logged.
-    """
+    """Searches for one problem's winner. An exception from `report` ends it, and finished trials stay logged."""
 
     def __init__(
         self,
@@ -62,7 +59,7 @@ class Search:
 
         require_tunable(problem, device.gpu)
         self._problem, self._device, self._cache, self._worker = problem, device, cache, worker
-        self._plan, self._report = plan, report
+        self._gpu, self._plan, self._report = device.gpu, plan, report
         self._space = SearchSpace(feasible_variants(problem, device.gpu))
         log = cache.trial_log(problem, device.gpu, device.executor)
         self._runner = TrialRunner(problem, device, cache, worker, log)
@@ -80,32 +77,24 @@ class Search:
             default = self._try_defaults()[0]
             self._explore()
             winner, binary = self._choose_winner(default)
-        self._cache.build(copy_source(), self._device.gpu.target, COPY_NAME)  # a strict process cannot compile it
+        self._cache.build(copy_source(), self._gpu.target, COPY_NAME)  # a strict process cannot compile it
         self._cache.store_with_kernel(winner, binary)
         return winner
 
     def _study_name(self) -> str:
-        """Returns the study's name.
-
-        Its hash changes when the logged trials lapse, so a study's times are comparable.
-        """
+        """Returns a name whose hash changes when the logged trials lapse, so that a study's times are comparable."""
         keys = [self._runner.key(family.variants[0]) for family in self._space.families.values()]
         digits = hashlib.sha256(repr((self._problem, self._runner.serial, keys)).encode()).hexdigest()[:8]
-        return f"{self._problem} on {self._device.gpu.name}, {self._evaluator.origin} ms ({digits})"
+        return f"{self._problem} on {self._gpu.name}, {self._evaluator.origin} ms ({digits})"
 
     def _try_defaults(self) -> list[Variant]:
-        """Tries each family's default.
-
-        With a limit of one trial, the slower family is tried only if the faster fails.
-        """
+        """Tries each family's default. With a limit of one trial, the slower is tried only if the faster fails."""
         defaults: list[Variant] = []
         for family in self._space.families:
             if len(defaults) >= self._planned and self._runner.leaders:
                 break
             self._progress(f"the {family} default")
-            variant, binary = default_variant(
-                self._problem, self._device.gpu, self._cache.build_kernel, {"family": family}
-            )
+            variant, binary = default_variant(self._problem, self._gpu, self._cache.build_kernel, {"family": family})
             if binary.ptxas_warning:
                 self._runner.allow_flaws(family)
             if variant not in self._trials:
@@ -148,18 +137,15 @@ class Search:
             self._progress(f"checking {best}")
             verdict = self._verdict(best, finalists[best])
             if verdict.passed:
-                default_ms = times.get(default, self._trials[default].time_ms)
+                default_ms = float(f"{times.get(default, self._trials[default].time_ms):.6g}")
                 return Winner(
                     problem=self._problem,
-                    gpu=self._device.gpu,
+                    gpu=self._gpu,
                     config=best.config,
                     time_ms=float(f"{times[best]:.6g}"),
                     origin=self._evaluator.origin,
                     trials=len(self._trials),
-                    default={
-                        "config": default.config,
-                        "time_ms": float(f"{default_ms:.6g}") if default_ms < math.inf else None,
-                    },
+                    default={"config": default.config, "time_ms": default_ms if default_ms < math.inf else None},
                     cubin_sha256=finalists[best].checksum,
                     check={name: getattr(verdict, name) for name in ("on", "level", "error_ratio", "gate")},
                     timing=ranking.method,
@@ -169,18 +155,15 @@ class Search:
             self._study.tell(best, self._runner.reject(best, finalists[best], verdict.reason))
         reasons = [trial.reason for trial in self._trials.values() if trial.reason]
         raise KernelError(
-            f"no candidate passed on {self._device.gpu.name}, so no winner was stored (the last: {reasons[-1]}). "
+            f"no candidate passed on {self._gpu.name}, so no winner was stored (the last: {reasons[-1]}). "
             "Please report this, with the file from `flashgen doctor --report FILE`"
         )
 
     def _incumbents(self, default: Variant) -> list[Variant]:
-        """Returns the stored winner and the default, which win ties.
-
-        Estimates have no noise, so they have no incumbents.
-        """
+        """Returns the stored winner and the default, which win ties. Estimates have no noise, so they get none."""
         if self._evaluator.origin != "measured":
             return []
-        problem, gpu = self._problem, self._device.gpu
+        problem, gpu = self._problem, self._gpu
         current = [stored_variant(problem, gpu, winner.config) for winner in self._cache.winners_for(problem, gpu)[:1]]
         return [variant for variant in [*current, default] if variant and variant.family in self._space.families]
 

@@ -61,7 +61,6 @@ class Surrogate:
 
     def _covariance(self, distances: Floats, estimate: Floats | float) -> Floats:
         """Returns the prior covariance. The 1 is for the error that all configs share."""
-        alike = KNOB_STD**2 * (len(self._coordinates) - distances) + INTERACTION_STD**2 * np.exp(
-            -distances / LENGTH_SCALE
-        )
-        return 1 + alike + SLOPE_STD**2 * self._estimates * estimate
+        knobs = KNOB_STD**2 * (len(self._coordinates) - distances)
+        interactions = INTERACTION_STD**2 * np.exp(-distances / LENGTH_SCALE)
+        return 1 + (knobs + interactions) + SLOPE_STD**2 * self._estimates * estimate

@@ -91,9 +91,8 @@ class TrialRunner:
             return self.blame(variant, binary, error)
         trial = self._record(variant, "ok", time_ms)
         built = self._leading | {variant: binary}
-        self._leading = {
-            leader: built[leader] for leader in self.leaders[: self.evaluator.finalists] if leader in built
-        }
+        finalists = self.leaders[: self.evaluator.finalists]
+        self._leading = {leader: built[leader] for leader in finalists if leader in built}
         return trial
 
     def blame(self, variant: Variant, binary: Binary, error: KernelError) -> Trial:
@@ -118,9 +117,8 @@ class TrialRunner:
         gpu, found = self._device.gpu, {}
         families = searched_families(self._problem.spec, gpu)
         for trial in self._log.read():
-            variant = (
-                stored_variant(self._problem, gpu, trial.config) if trial.config.get("family") in families else None
-            )
+            searched = trial.config.get("family") in families
+            variant = stored_variant(self._problem, gpu, trial.config) if searched else None
             # Two GPUs of one model can differ by more than good configs do, so another GPU's times are measured again.
             same_gpu = trial.serial in ("", self.serial)
             if variant and same_gpu and (trial.config, trial.key) == (variant.config, self.key(variant)):

@@ -42,10 +42,7 @@ class Peer(ABC):
 
 
 def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Callable[[], Sequence[Any]]:
-    """Returns a function that computes O or, given `dout`, one that computes dQ, dK and dV.
-
-    With `dout`, the forward pass runs once, now.
-    """
+    """Returns a function that computes O. Given `dout`, O is computed now, and the function computes dQ, dK and dV."""
     import torch
 
     if dout is None:

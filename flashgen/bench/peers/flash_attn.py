@@ -1,5 +1,6 @@
 """Adapters for flash-attn 2, 3 and 4. Only Q, K and V have the same positions in all, so the rest go by keyword."""
 
+import contextlib
 import importlib
 from abc import abstractmethod
 from collections.abc import Callable
@@ -31,10 +32,8 @@ class FlashAttn(Peer):
     def _module(self) -> Any:
         *others, last = self._modules
         for module in others:
-            try:
+            with contextlib.suppress(ModuleNotFoundError):
                 return importlib.import_module(module)
-            except ModuleNotFoundError:
-                continue
         return importlib.import_module(last)
 
     def load(self) -> str:

@@ -108,10 +108,7 @@ def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
 
 
 def _varlen_keywords() -> Collection[str]:
-    """Returns the keywords of `varlen_attn`.
-
-    PyTorch 2.11 has none for lengths or pages, and does GQA without one.
-    """
+    """Returns `varlen_attn`'s keywords. PyTorch 2.11 has none for lengths or pages, and does GQA without one."""
     from torch.nn.attention.varlen import varlen_attn
 
     return inspect.signature(varlen_attn).parameters.keys()

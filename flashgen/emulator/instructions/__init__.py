@@ -1,6 +1,6 @@
 """Implements the instructions, with one module for each group. Importing a module registers its instructions."""
 
-from flashgen.emulator.instructions import (
+from flashgen.emulator.instructions import (  # noqa: F401
     access,
     async_copy,
     atomic,
@@ -20,23 +20,4 @@ from flashgen.emulator.instructions import (
 )
 from flashgen.emulator.instructions.table import InstructionForm, lookup
 
-__all__ = [
-    "InstructionForm",
-    "access",
-    "async_copy",
-    "atomic",
-    "barrier",
-    "bits",
-    "cluster",
-    "compare",
-    "convert",
-    "floating",
-    "integer",
-    "lookup",
-    "matrix",
-    "mbarrier",
-    "move",
-    "tensor_copy",
-    "warp",
-    "warpgroup",
-]
+__all__ = ["InstructionForm", "lookup"]

@@ -11,13 +11,7 @@ from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply,
 from flashgen.emulator.registers import Operands
 
 Test = Callable[[Vector, Vector], Vector]
-_ORDER: dict[str, Test] = {
-    "eq": np.equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
+_ORDER: dict[str, Test] = {"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _INTEGER_TESTS: dict[str, Test] = {
     **_ORDER,
     "ne": np.not_equal,

@@ -21,10 +21,7 @@ WHOLE_WARP = (1 << WARP) - 1
 
 
 class CommitGroups:
-    """Tracks asynchronous operations, which are committed in groups and complete oldest first.
-
-    A group is an event set.
-    """
+    """Tracks asynchronous operations in commit groups, which complete oldest first. A group is a set of events."""
 
     def __init__(self) -> None:
         self.open = 0
@@ -42,10 +39,7 @@ class CommitGroups:
 
 
 class BulkStores(CommitGroups):
-    """Tracks one thread's bulk stores.
-
-    An event marks the end of a store's read, and its global write is deferred here.
-    """
+    """Tracks one thread's bulk stores. An event marks the end of a store's read, and its global write waits here."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,10 +86,8 @@ class Cta:
         self.live = set(self.warps((1 << lanes) - 1))
         self.pool = RegisterPool(cluster.waits, registers)
         self.mbarriers: dict[int, MBarrier] = {}
-        self.wgmma_groups: defaultdict[int, CommitGroups] = defaultdict(
-            CommitGroups
-        )  # keyed by the warpgroup's first warp
-        self.stores: defaultdict[int, BulkStores] = defaultdict(BulkStores)  # keyed by thread
+        self.wgmma_groups = defaultdict[int, CommitGroups](CommitGroups)  # keyed by the warpgroup's first warp
+        self.stores = defaultdict[int, BulkStores](BulkStores)  # keyed by thread
         self.tracked_copies = 0  # the completion events of copies that an mbarrier tracks
         self._all_warps = tuple(self.live)
         self._lanes = lanes
@@ -114,9 +106,8 @@ class Cta:
         """Returns the block that a shared address points into, and the offset there."""
         rank, offset = address >> RANK_SHIFT, address % (1 << RANK_SHIFT) - SHARED_START
         if rank >= len(self.cluster.ctas) or (rank != self.rank and not remote):
-            raise Hazard(
-                "out-of-bounds", f"shared address {address:#x} is outside the {'cluster' if remote else 'block'}"
-            )
+            scope = "cluster" if remote else "block"
+            raise Hazard("out-of-bounds", f"shared address {address:#x} is outside the {scope}")
         self.check_bounds(offset, nbytes)
         if address % alignment:
             raise Hazard("misaligned", f"shared address {address:#x} must be a multiple of {alignment}")
@@ -174,9 +165,8 @@ class Cta:
             detail = f"a block exits while the {record.kind.name} of line {record.line} may be using its shared memory"
             raise Hazard("in-flight", f"{detail}: no {record.kind.waited_by} covers it")
         if self.tracked_copies & ~known:
-            raise Hazard(
-                "in-flight", "a block exits while a cp.async may be in flight: no wait on its mbarrier covers it"
-            )
+            detail = "a block exits while a cp.async may be in flight"
+            raise Hazard("in-flight", f"{detail}: no wait on its mbarrier covers it")
         for line, events in self._remote_signals.items():
             if events & ~known:
                 raise self._early_exit(line)

@@ -41,10 +41,7 @@ class EventHistory:
         return events
 
     def release(self, warps: Iterable[int], *, relaxed: bool = False) -> int:
-        """Returns the events that these warps publish.
-
-        A relaxed signal publishes their progress, but not their writes.
-        """
+        """Returns the events that these warps publish. A relaxed signal publishes their progress, not their writes."""
         events = 0
         for warp in warps:
             events |= self.past[warp] | self.own[warp]
@@ -73,10 +70,7 @@ class EventHistory:
             self.own[warp] = 0
 
     def fence_proxy(self, warps: Iterable[int]) -> None:
-        """Applies a proxy fence.
-
-        It may be anywhere between a write and its async reader, and Triton uses both sides.
-        """
+        """A proxy fence may be anywhere between a write and its async reader, and Triton uses both sides."""
         for warp in warps:
             self.past[warp] |= (self.past[warp] & self._writes) << 1
             self.own[warp] |= (self.own[warp] & self._writes) << 1

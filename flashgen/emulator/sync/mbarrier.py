@@ -70,10 +70,7 @@ class MBarrier:
         return True
 
     def miss(self, instruction: Hashable, bits: int) -> None:
-        """Records a failed wait.
-
-        Lanes that fail it twice in one phase are spinning, so they sleep until the phase ends.
-        """
+        """Records a failed wait. Lanes that fail it twice in one phase are spinning, so they sleep until it ends."""
         earlier = self._misses.get(instruction, 0)
         self._misses[instruction] = earlier | bits
         if earlier & bits:

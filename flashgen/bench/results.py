@@ -55,7 +55,7 @@ class Cell:
 
     @property
     def unit(self) -> str:
-        """Is GB/s for decoding, which is memory-bound, and TFLOP/s otherwise."""
+        """The unit is GB/s for decoding, which is memory-bound, and TFLOP/s otherwise."""
         return "GB/s" if self.problem.kvcache else "TFLOP/s"
 
     def rate(self, name: str) -> float | None:

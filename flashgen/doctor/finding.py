@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 @dataclass(frozen=True)
 class Finding:
-    """Is one line of the doctor's report. With its seed and source, a probe can be repeated elsewhere."""
+    """Holds one line of the doctor's report. With its seed and source, a probe can be repeated elsewhere."""
 
     name: str
     status: Literal["ok", "failed", "warning", "skipped"]

@@ -58,7 +58,7 @@ class _Allocation:
 
 
 class Memory:
-    """Is the global memory of one emulated GPU. Fresh memory reads as NaN, and an address is never reused."""
+    """Holds the global memory of one emulated GPU. Fresh memory reads as NaN, and an address is never reused."""
 
     def __init__(self, capacity: int, base: int = 1 << 40) -> None:
         self.capacity = capacity

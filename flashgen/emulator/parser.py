@@ -27,7 +27,7 @@ class Variable(NamedTuple):
 
 
 class SourceLine(int):
-    """Is a line number in the kernel's body. It prints with its inlined lines, since one call may hold a whole loop."""
+    """Holds a line number of the kernel, and prints its inlined lines too, since one call may hold a whole loop."""
 
     chain: tuple[int, ...] = ()
 
@@ -122,7 +122,7 @@ def _read_directives(entry: PtxEntry, directives: str) -> None:
 
 
 class _BraceScope(NamedTuple):
-    """Is a pair of braces. The names that it declares get `suffix`, because inline assembly reuses names."""
+    """Represents a pair of braces. The names that it declares get `suffix`, because inline assembly reuses names."""
 
     first_statement: int
     suffix: str

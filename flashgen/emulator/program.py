@@ -22,7 +22,7 @@ _BATCH_SHARED_BYTES = 4 * MIB  # the race detector may need 40 times as much
 
 
 class Program:
-    """Is a loaded PTX module, which threads may share. `source` is its CUDA text, for hazards to quote."""
+    """Holds a loaded PTX module, which threads may share. `source` is its CUDA text, for hazards to quote."""
 
     def __init__(self, ptx: str, source: str | None = None) -> None:
         self._source = source.split("\n") if source else []

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Outcome(enum.IntEnum):
-    """Is a stage's exit status. The values run from the best to the worst."""
+    """Lists the exit statuses of a stage, from the best to the worst."""
 
     PASSED = 0
     UNFINISHED = 10

@@ -81,6 +81,6 @@ def write_table(
             for variant, trial in trials.items():
                 times = trial.time_ms if trial.time_ms < math.inf else "", variant.estimate(problem).ms
                 writer.writerow([*variant.config.values(), trial.outcome, *times, trial.reason])
-    if any(trial.outcome == "failed" for trial in trials.values()):
+    if any(trial.outcome in ("failed", "not compiled") for trial in trials.values()):
         return Outcome.FAILED
     return Outcome.PASSED if len(trials) == len(chosen) else Outcome.UNFINISHED

@@ -147,6 +147,10 @@ class EditedSource:
         except (ArithmeticError, LookupError, ValueError):
             raise launch_changed(self.path, "its first comment is not as flashgen wrote it") from None
         self._check_constants(code, {"threads": info.threads})
+        size = re.search(r"\bSMEM_BYTES\s*=\s*(\d{1,9})\s*[,;]", code)
+        if stated and size and int(size[1]) != info.smem_bytes:  # the static asserts rest on it
+            place = self._place_of(code, size.start())
+            raise launch_changed(place, f"SMEM_BYTES is {size[1]} where the launch has {info.smem_bytes}")
         self._check_structs(code, structs, stated["params"] if stated else None)
 
         members = [

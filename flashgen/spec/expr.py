@@ -108,8 +108,8 @@ OPS = {
     "neg": Op("-{}", "negative", 0, lambda y, x: (constant(-1),)),
     "abs": Op("fabsf({})", "abs", 0, lambda y, x: (_apply("copysign", 1, x),)),
     "copysign": Op("copysignf({}, {})", "copysign", 0, lambda y, one, x: (ZERO, ZERO)),  # only ever of a constant
-    "tanh": Op("tanhf({})", "tanh", 2, lambda y, x: (1 - y * y,)),
-    "exp": Op("expf({})", "exp", 2, lambda y, x: (y,)),
+    "tanh": Op("tanhf({})", "tanh", 2.5, lambda y, x: (1 - y * y,)),
+    "exp": Op("expf({})", "exp", 2.5, lambda y, x: (y,)),  # CUDA's 2 ulps are from the rounded result
     # These two take indices, and `_apply` chooses them. A kernel converts an index in two steps.
     "index_sub": Op("{} - {}", "subtract", 0, lambda y, a, b: (ZERO, ZERO)),
     "to_float": Op("to_float({})", "positive", 1, lambda y, x: (ZERO,)),

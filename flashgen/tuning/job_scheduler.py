@@ -28,7 +28,7 @@ IDLE_SECONDS = 0.5  # the interval between polls for new runners
 
 @dataclass(eq=False)
 class Job:
-    """Is one problem to tune, for the GPU model in `gpu_info`."""
+    """Holds one problem to tune, for the GPU model in `gpu_info`."""
 
     problem: Problem
     gpu_info: GpuInfo

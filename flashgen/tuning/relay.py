@@ -169,7 +169,7 @@ class _RelayedLog:
 
 
 class _RelayedStore:
-    """Is a SearchStore that reads what came with the request, and posts what is written to the coordinator."""
+    """This SearchStore reads what came with the request, and posts what is written to the coordinator."""
 
     def __init__(self, request: SearchRequest, post: Callable[..., None]) -> None:
         self._request, self._post = request, post

@@ -24,7 +24,7 @@ _logging = threading.Lock()
 
 
 class Study:
-    """Is an in-memory study with an ask-and-tell interface over variants. `publish` receives each finished trial."""
+    """Wraps an in-memory study, to ask for variants and tell their trials. `publish` receives each finished trial."""
 
     def __init__(
         self,

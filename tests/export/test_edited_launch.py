@@ -163,6 +163,7 @@ def test_a_pass_does_not_speak_for_the_same_cubin_under_another_class(flashgen):
         ("smem_bytes=", "smem_bytes=1", "its first comment is not as"),
         ("-causal;", "-full;", "its first comment is not as"),
         ("checksums ", "", "its first comment is not as"),
+        ("SMEM_BYTES = ", "SMEM_BYTES = 1", "where the launch has"),
         ("launch v2", "launch v3", "written by a newer flashgen"),
     ],
 )

@@ -13,6 +13,7 @@ from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.options import OPTIONS
 from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, host_values
 from flashgen.runtime.torch_internals import has_python_dispatch, in_forward_ad, is_traced
+from flashgen.spec.features import DIFFERENTIABLE
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
@@ -48,7 +49,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     appends = name == "attention_with_kvcache" and ("k" in arguments or "v" in arguments)
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
     if backward:
-        return Gradients(*run_op(name, plain)[: 4 if "sinks" in arguments else 3])
+        return Gradients(*run_op(name, plain)[: sum(key in arguments for key in DIFFERENTIABLE)])
     result, lse = (
         run_op("append_and_attend" if appends else name, plain) if traced else differentiable_call(name, plain)
     )

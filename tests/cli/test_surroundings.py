@@ -52,7 +52,11 @@ def importing(bundle, tmp_path):
     def start(pauses, *prefix):
         command = [*prefix, sys.executable, "-c", PAUSING, pauses, "cache", "import", "b.zip", "--cache", "new"]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        child = subprocess.Popen(command, text=True, env={**os.environ, "TMPDIR": str(tmp_path / "tmp")}, **pipes)
+        variables = {**os.environ, "TMPDIR": str(tmp_path / "tmp")}
+        # Under nohup, the child would inherit a SIGHUP that is ignored.
+        child = subprocess.Popen(
+            command, text=True, env=variables, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL), **pipes
+        )
         assert child.stdout.readline() and list(Path("tmp").iterdir())
         return child
 

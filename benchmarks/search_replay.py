@@ -79,7 +79,9 @@ def table_defaults(table):
     """Each family's default. A table that was cut short may lack it, and then its best estimate stands in."""
 
     def build(variant):
-        return SimpleNamespace(flaw="spills" if table.times_ms.get(variant) == math.inf else None, spill_bytes=0)
+        return SimpleNamespace(
+            ptxas_warning="spills" if table.times_ms.get(variant) == math.inf else None, spill_bytes=0
+        )
 
     def default(family, ranked):
         usual = default_variant(table.problem, ranked[0].gpu, build, {"family": family})[0]

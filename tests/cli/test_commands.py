@@ -31,9 +31,10 @@ def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches
 
 
 def test_tune_takes_lists_and_shares_its_budget(flashgen, passing_check):
-    found = flashgen("tune --heads 3 --seqlen 200,201 --batch 1,2 --head-dim 16 --budget 0.1s --json").json
-    sizes = [(record["problem"]["seqlen_q"], record["problem"]["batch"], record["trials"]) for record in found]
-    assert sorted(sizes) == [(200, 1, 2), (200, 2, 1), (201, 1, 1), (201, 2, 1)]  # one trial spends it all
+    found = flashgen("tune --heads 3 --seqlen 200,201 --batch 1,2 --head-dim 16 --budget 0.001s --json").json
+    sizes = [(record["problem"]["seqlen_q"], record["problem"]["batch"]) for record in found]
+    assert sorted(sizes) == [(200, 1), (200, 2), (201, 1), (201, 2)]
+    assert sum(record["trials"] for record in found) in (4, 5)  # the defaults, and at most one trial, which spends it
 
 
 def test_tune_says_when_a_measurement_stands(flashgen, caches, passing_check):

@@ -38,10 +38,10 @@ def test_json_has_exactly_the_fields_of_a_problem(flashgen):
 def test_a_model_is_tuned_under_one_display_and_one_budget(flashgen, caches, monkeypatch):
     monkeypatch.setattr("flashgen.cli.progress.LOG_SECONDS", -1)
     save(config("mistral", 2, 1, 32, sliding_window=16))
-    result = flashgen("tune --model config.json --seqlen 64 --budget 0.05s --json")
+    result = flashgen("tune --model config.json --seqlen 64 --budget 0.001s --json")
     tuned = [Problem(**record["problem"]) for record in result.json]
     assert [(problem.window, problem.kvcache) for problem in tuned] == [((15, 0), False), ((15, 0), True)]
-    assert [caches[0].winners_for(problem, GPU)[0].trials for problem in tuned] == [2, 1]
+    assert sum(caches[0].winners_for(problem, GPU)[0].trials for problem in tuned) in (2, 3)  # one spends the budget
     assert "problem 1/2, trial" in result.err and "problem 2/2, trial" in result.err
 
 

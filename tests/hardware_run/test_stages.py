@@ -121,7 +121,7 @@ def test_a_family_that_is_left_out_by_hand_takes_no_other_with_it(tmp_path):
     os.environ["FLASHGEN_SKIP_FAMILIES"] = " WGMMA,"
     run = StageContext(tmp_path, 0, tiny=True)
     assert run.prepare_timing(backward=False).path.name == "cache-without-wgmma"
-    assert families(TINY.kind, run.device.gpu) == ["mma", "simt"]
+    assert families(TINY.spec, run.device.gpu) == ["mma", "simt"]
 
 
 @pytest.mark.parametrize("handler", ["default_int_handler", "SIG_IGN"])

@@ -41,9 +41,10 @@ def connect(address: str, say: Callable[[str], None]) -> Iterator["Cluster"]:
         import distributed
     except ImportError:
         raise FlashgenError('--scheduler needs Dask: pip install "flashgen[dask]"') from None
-    log = logging.getLogger("distributed")  # it prints tracebacks for the losses that are reported here in one line
-    level = log.level
-    log.setLevel(logging.CRITICAL)
+    # Dask logs tracebacks for the losses that are reported here in one line. Its client has a level of its own.
+    levels = {log: log.level for log in map(logging.getLogger, ("distributed", "distributed.client"))}
+    for log in levels:
+        log.setLevel(logging.CRITICAL)
     try:
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -61,7 +62,8 @@ def connect(address: str, say: Callable[[str], None]) -> Iterator["Cluster"]:
             with contextlib.suppress(Exception):  # the scheduler may be gone
                 client.close(CONNECT_SECONDS)
     finally:
-        log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
 class _Deadline:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import flashgen
-from flashgen.checking import verdicts
 from flashgen.checking import workload as workloads
 from flashgen.checking.backward import samples
 from flashgen.checking.compact import BenchmarkInputs
@@ -145,6 +144,6 @@ def test_a_backward_trial_is_checked_and_timed_on_a_gpu():
 @pytest.mark.slow
 @on_standin(gpu="t4", l2_bytes=4096)
 def test_the_search_measures_a_backward_winner_on_a_gpu(tmp_path):
-    timer.time_trial, timer.time_finalists, verdicts.run_check = jobs.time_trial, jobs.time_finalists, jobs.run_check
+    jobs.install()
     found = flashgen.tune(TUNED, device="cuda:0", trials=2, cache=tmp_path).to_json()
     assert (found["origin"], found["check"]["on"], found["check"]["level"]) == ("measured", "hardware", "full")

@@ -61,8 +61,7 @@ class DaskCluster(contextlib.ExitStack):
 def dask_setup(worker):
     """HOLD is a length at whose full check the worker waits for ever. BREAK is one whose search raises. PRETEND changes
     what the worker says of its installation. LEASE is in seconds."""
-    from flashgen.checking import verdicts
-    from flashgen.tuning import relay, search, timer
+    from flashgen.tuning import relay, search
     from tests.tuning import jobs
 
     real_verify, installed = search.verify, relay.installation
@@ -77,12 +76,8 @@ def dask_setup(worker):
             given[0].run(600, hang)
         return real_verify(*given)
 
-    search.verify, verdicts.run_check, timer.time_trial, timer.time_finalists = (
-        verify,
-        jobs.run_check,
-        jobs.time_trial,
-        jobs.time_finalists,
-    )
+    search.verify = verify
+    jobs.install()
     relay.installation = lambda: installed() | json.loads(os.environ.get("PRETEND", "{}"))
     relay.LEASE_SECONDS = float(os.environ.get("LEASE", relay.LEASE_SECONDS))
 

@@ -18,7 +18,7 @@ from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from flashgen.tuning import compiling, evaluators, timer, trials
+from flashgen.tuning import compiling, evaluators, trials
 from tests.cache.records import only
 from tests.standin import environment, on_standin
 from tests.tuning import jobs
@@ -69,8 +69,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_costs_one_trial(tmp_path):
         return compile_with_fault(planted[-1], source, target) if planted[-1] else compile_source(source, target)
 
     trials.compile_threads, compiling.compile_source, evaluators.HANG_SECONDS = lambda: 1, compile_next, 3
-    timer.time_trial, timer.time_finalists, verdicts.run_check = jobs.time_trial, jobs.time_finalists, jobs.run_check
-    evaluators.run_check = jobs.run_check
+    jobs.install()
     with pytest.warns(FlashgenWarning, match="REJECTED") as caught:
         found = flashgen.tune(PROBLEM, device="cuda:0", trials=5, cache=tmp_path)
     first, *failed, last = Cache(tmp_path).trial_log(PROBLEM, GPUS["t4"], "hardware").read()

@@ -31,7 +31,7 @@ NEW_MAX = "const Correction correction = softmax.update_row_max(s"
 EACH_SCORE = "for (int r = 0; r < ROWS; ++r) for (int i = 0; i < s.COUNT; ++i)"
 QUAD_MAX = "fmaxf(row_max[r], Fragment::row_max(new_max[r]))"
 SCALED = "score_mod(p, tile, s[i][j], row, n)"
-STORE_CORNER = "o, c * OUT_CHUNK, {tile.row + 64 * i,"
+STORE_CORNER = "out, c * OUT_CHUNK, {tile.row + 64 * i,"
 WRITE_ROW = "first_row + row < p.seqlen_q"
 SKIP_LSE = "lane % ROW_LANES || row >= p.seqlen_q"
 ALL_KEYS = "return p.seqlen_k;"
@@ -102,7 +102,7 @@ MISPLACED_WRITES = {
         SKIP_LSE.replace(">=", ">"),
         "wrote outside its output",
     ),
-    "O through the map of Q": ("wgmma", "store_tiles(shared, o)", "store_tiles(shared, q)", "changed its inputs"),
+    "O through the map of Q": ("wgmma", "store_tiles(shared, out)", "store_tiles(shared, q)", "changed its inputs"),
     "a row past O": ("mma", WRITE_ROW, WRITE_ROW.replace("<", "<="), "wrote outside its output"),
     "a row past the LSE": (
         "mma",

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
 from flashgen.scalars import plain, shown, whole
+from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
-from flashgen.spec.attention import layouts
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
-from flashgen.spec.dtypes import Dtypes
+from flashgen.spec.dtypes import Dtypes, parse_dtypes
 from flashgen.spec.dtypes import parse_dtype as parse_dtype
 from flashgen.spec.features import FEATURES, OPTIONS
 
@@ -65,8 +65,8 @@ def _flag(name: str, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)  # so that a class works out its arguments once
-def _spec(dtype: str, *fields: Any) -> AttentionSpec:
-    return AttentionSpec(Dtypes.of(dtype), *fields)
+def _spec(dtypes: tuple[str, str | None, str | None], *fields: Any) -> AttentionSpec:
+    return AttentionSpec(Dtypes.of(*dtypes), *fields)
 
 
 class Bucket(NamedTuple):
@@ -89,6 +89,10 @@ class Problem:
     `kv_heads` defaults to `heads`, `seqlen_k` to `seqlen_q`, and `value_dim` to `head_dim`. With `varlen` or `kvcache`,
     `batch` counts the sequences and the lengths are the most that the host knows one can have. With `backward`, the
     problem is that call's gradients.
+
+    `kv_dtype="fp8"` puts an FP8 K and V under a 16-bit Q, and `out_dtype="fp32"` leaves the output unrounded. Both are
+    None where they follow from `dtype`. With `shared_kv`, V is the first columns of K, as in latent attention. With
+    `batch_invariant`, a sequence's result has the same bits whatever else is in the batch.
     """
 
     batch: int
@@ -109,6 +113,10 @@ class Problem:
     kvcache: bool
     page_size: int | None
     backward: bool
+    kv_dtype: str | None
+    out_dtype: str | None
+    shared_kv: bool
+    batch_invariant: bool
 
     def __init__(
         self,
@@ -131,10 +139,14 @@ class Problem:
         kvcache: bool = False,
         page_size: int | None = None,
         backward: bool = False,
+        kv_dtype: object = None,
+        out_dtype: object = None,
+        shared_kv: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         if mask is not None and (not isinstance(mask, str) or mask not in ("bool", "bias")):
             raise ArgumentError(f"mask is {shown(mask)}: in a Problem it is None, 'bool' or 'bias'")
-        causal = parse_causal(causal)
+        causal, dtypes = parse_causal(causal), parse_dtypes(dtype, kv_dtype, out_dtype)
         vars(self).update(
             batch=_size("batch", batch, 0, MAX_SIZE),
             heads=_size("heads", heads, 1, MAX_SIZE),
@@ -145,7 +157,7 @@ class Problem:
             value_dim=_size(
                 "value_dim (by default the head dim)", head_dim if value_dim is None else value_dim, 1, MAX_VALUE_DIM
             ),
-            dtype=parse_dtype(dtype),
+            dtype=dtypes.q,
             causal=causal,
             window=parse_window(window, causal),
             softcap=OPTIONS["softcap"].parse(softcap),
@@ -156,6 +168,9 @@ class Problem:
             kvcache=_flag("kvcache", kvcache),
             page_size=None if page_size is None else _size("page_size", page_size, 1, MAX_SIZE),
             backward=_flag("backward", backward),
+            **dtypes.overrides,
+            shared_kv=_flag("shared_kv", shared_kv),
+            batch_invariant=_flag("batch_invariant", batch_invariant),
         )
         self._check_together()
 
@@ -175,6 +190,8 @@ class Problem:
             raise ArgumentError(
                 "a mask does not combine with varlen or kvcache, whose lengths already hide the padding"
             )
+        if self.shared_kv and self.value_dim > self.head_dim:
+            raise ArgumentError(f"with shared_kv, V is part of K: {self.value_dim} columns do not fit {self.head_dim}")
         if self.backward:
             self._check_backward()
         self.check_size()
@@ -190,8 +207,11 @@ class Problem:
     def _check_backward(self) -> None:
         if self.kvcache or self.page_size:
             raise ArgumentError("a KV cache has no backward pass: train with attention, or with unpaged varlen")
-        if self.dtype == "fp8":
+        if "fp8" in (self.dtype, self.kv_dtype):
             raise ArgumentError("fp8 has no backward pass: train in bf16, fp16 or fp32")
+        for name in "out_dtype", "shared_kv", "batch_invariant":
+            if getattr(self, name):
+                raise ArgumentError(f"{name} describes a forward pass: leave it out of a backward problem")
         if (dim := max(self.head_dim, self.value_dim)) > MAX_BACKWARD_DIM:
             raise ArgumentError(f"a head dim of {dim} has no backward pass: the most is {MAX_BACKWARD_DIM}")
 
@@ -201,7 +221,8 @@ class Problem:
         tags = [tag for tag, f in FEATURES.items() if (on := values[f.field]) and (f.field != "mask" or on == tag)]
         sizes = self.head_dim, self.value_dim, self.heads // self.kv_heads
         layout = *layouts(self.varlen, self.kvcache, self.page_size), self.page_size
-        return _spec(self.dtype, *sizes, *layout, bool(self.causal), self.window is not None, (*tags,), self.backward)
+        dtypes, masks = (self.dtype, self.kv_dtype, self.out_dtype), (bool(self.causal), self.window is not None)
+        return _spec(dtypes, *sizes, *layout, *masks, (*tags,), self.backward, self.shared_kv, self.batch_invariant)
 
     @property
     def bucket(self) -> Bucket:
@@ -261,9 +282,10 @@ class Problem:
 
     def _bytes_with(self, seqlen_k: int) -> int:
         queries, keys = self.batch * self.heads * self.seqlen_q, self.batch * self.kv_heads * seqlen_k
-        inputs = (queries + keys) * self.head_dim + keys * self.value_dim
-        outputs = queries * self.value_dim * max(ITEMSIZE[self.dtype], 2)
-        return (inputs * ITEMSIZE[self.dtype] + outputs) * (2 if self.backward else 1)
+        dtypes = self.spec.dtypes
+        query_bytes = self.head_dim * ITEMSIZE[dtypes.q] + self.value_dim * ITEMSIZE[dtypes.out]
+        key_bytes = (self.head_dim + (0 if self.shared_kv else self.value_dim)) * ITEMSIZE[dtypes.kv]
+        return (queries * query_bytes + keys * key_bytes) * (2 if self.backward else 1)
 
     @property
     def flops(self) -> int:
@@ -294,11 +316,13 @@ class Problem:
             f"length {both(self.seqlen_q, self.seqlen_k, ' x ')}",
             f"head dim {both(self.head_dim, self.value_dim, '/')}",
             self.dtype,
+            self.kv_dtype and f"{self.kv_dtype} K and V",
+            self.out_dtype and f"{self.out_dtype} output",
             self.causal and ("causal top left" if self.causal == "top_left" else "causal"),
             self.window and f"window {self.window[0]}:{self.window[1]}",
             *(f"{name} {value:g}" for name in OPTIONS if (value := getattr(self, name))),
             self.mask and f"{self.mask} mask",
-            *(name for name in (*FEATURES, "varlen", "kvcache", "backward") if getattr(self, name, None) is True),
+            *(name for name in (*FEATURES, "varlen", "kvcache", *SWITCHES) if getattr(self, name, None) is True),
             self.page_size and f"pages of {self.page_size}",
         )
         return ", ".join(str(part) for part in parts if part)

@@ -49,6 +49,8 @@ class BenchmarkInputs:
             for name, arg in spec.args.items()
             if name in ("q", "k", "v", "out", "lse", "dout", *self.outputs)
         }
+        if problem.shared_kv:  # V has K's address and strides, and only its first columns count
+            self.arrays["v"] = self.arrays["k"]
         self.arrays |= {name: Array(values.shape, values.dtype) for name, values in self.small.items()}
         strides = {
             name: [
@@ -61,7 +63,11 @@ class BenchmarkInputs:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays.values())
+        return sum(array.nbytes for name, array in self.arrays.items() if not self.is_view(name))
+
+    def is_view(self, name: str) -> bool:
+        """Returns whether the array is a V that lies in K's memory."""
+        return name == "v" and self.problem.shared_kv
 
     def query_rows(self, batch: Index, head: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Returns where these queries lie among all the rows of Q or O."""

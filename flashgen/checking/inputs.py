@@ -117,19 +117,22 @@ class Case:
 
     def inputs(self) -> Inputs:
         problem, random = self.problem, np.random.default_rng(self.seed)
-        dense = [rounded(x, problem.dtype) for x in self._tensors(random)]
+        dtypes = problem.spec.dtypes
+        dense = list(map(rounded, self._tensors(random), (dtypes.q, dtypes.kv, dtypes.kv)))
+        if problem.shared_kv:
+            dense[2] = dense[1][..., : problem.value_dim]
         q = [rows[:queries] for rows, (queries, _) in zip(dense[0], self.lengths, strict=True)]
         k, v = ([rows[: max(keys, 0)] for rows, (_, keys) in zip(x, self.lengths, strict=True)] for x in dense[1:])
         if problem.varlen and self.features.spare_rows:
             q.append(np.zeros((self.features.spare_rows, *q[0].shape[1:]), q[0].dtype))
             k.append(k[0][:0])
             v.append(v[0][:0])
-        value_scale = 0.75 if problem.dtype == "fp8" and self.features.strength else 1.0
+        value_scale = 0.75 if dtypes.kv == "fp8" and self.features.strength else 1.0
         return Inputs(problem, self.scale, q, k, v, _feature_arrays(problem, self.features, random), value_scale)
 
     def _tensors(self, random: np.random.Generator) -> list[NDArray[Any]]:
         """Returns Q, K and V as (batch, seq, heads, dim)."""
-        problem = self.problem
+        problem, kv_dtype = self.problem, self.problem.spec.dtypes.kv
         q = random.standard_normal((problem.batch, problem.seqlen_q, problem.heads, problem.head_dim))
         keys = problem.batch, problem.seqlen_k, problem.kv_heads
         k, v = (random.standard_normal((*keys, dim)) for dim in (problem.head_dim, problem.value_dim))
@@ -137,7 +140,7 @@ class Case:
 
         def add_to_scores(amount: NDArray[Any] | float) -> None:
             """Uses the last channel to add `amount` to the raw scores."""
-            q[..., -1] = factor = 256 if problem.dtype == "fp8" else 64
+            q[..., -1] = factor = 256 if kv_dtype == "fp8" else 64
             k[..., -1] = amount / factor
 
         match self.recipe:
@@ -153,7 +156,7 @@ class Case:
             case "far":
                 add_to_scores(FAR_SHIFT)
             case "huge":
-                q, k = (min(4096, largest(NUMPY_TYPES[problem.dtype]) / 8) * (1 + np.abs(x)) for x in (q, k))
+                q, k = (min(4096, largest(NUMPY_TYPES[kv_dtype]) / 8) * (1 + np.abs(x)) for x in (q, k))
             case "needle":  # row i looks for key -i, so the last key and every tile edge near it decide some row
                 chosen = -np.arange(problem.seqlen_q)[::-1] - 1
                 chosen[::5] = random.integers(problem.seqlen_k, size=len(chosen[::5]))
@@ -199,7 +202,7 @@ def _feature_arrays(problem: Problem, features: FeatureInputs, random: np.random
         arrays["alibi_slopes"] = strength / problem.seqlen_k * distinct(0.5, 4, batch, problem.heads)
     if problem.sinks:  # at strength 1 they weigh about as much as the keys
         arrays["sinks"] = strength * distinct(2, 5, 1, problem.heads) + np.float32(0 if strength else FAINT_SINK)
-    if problem.dtype == "fp8" and strength:
+    if problem.spec.dtypes.kv == "fp8" and strength:
         for name in DESCALES:
             arrays[name] = distinct(0.6, 1.4, batch, problem.kv_heads)
         arrays[DESCALES[features.each_batch]][-1, -1] *= -1

@@ -110,8 +110,8 @@ class CaseBuffers:
         arg = problem.spec.args[name]
         heads = getattr(problem, arg.dims[-2])
         width = variant.width if arg.dims[-1] == "head_dim" else variant.value_width
-        dtype = NUMPY_TYPES[case.features.fp8_out if (name, problem.dtype) == ("out", "fp8") else arg.dtype]
-        pitch = width + variant.alignment // variant.itemsize * (1 + i)
+        dtype = NUMPY_TYPES[case.features.fp8_out if name == "out" and variant.call_picks_out_dtype else arg.dtype]
+        pitch = width + variant.alignment // variant.kv_itemsize * (1 + i)
         rows = length + (1 if problem.page_size and name in ("k", "v") else max(variant.block_m, variant.block_n))
         inner = (pitch, rows * pitch) if case.heads_first == ((i + i // 4) % 2 == 0) else (heads * pitch, pitch)
         step = rows * heads * pitch

@@ -79,11 +79,12 @@ class Arithmetic(NamedTuple):
         """Returns this variant's precisions. Without a variant, they are the coarsest that any kernel may use."""
         if variant and variant.spec.backward and variant.family == "simt":
             return cls("fp32", "fp32" if dtype == "tf32" else dtype, 0)
+        out_dtype = "fp32" if variant and variant.spec.dtypes.overrides["out_dtype"] else None
         if dtype != "fp8":
-            return cls(dtype, dtype, 0)
+            return cls(dtype, out_dtype or dtype, 0)
         if variant is None:
             return cls(dtype, fp8_out, 256)
-        return cls("fp32" if variant.family == "simt" else dtype, fp8_out, variant.block_n)
+        return cls("fp32" if variant.family == "simt" else dtype, out_dtype or fp8_out, variant.block_n)
 
 
 class Head(NamedTuple):

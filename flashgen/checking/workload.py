@@ -39,13 +39,15 @@ class DeviceArrays:
     def __init__(self, device: Device, compact: BenchmarkInputs, copies: int = 1) -> None:
         self._device, self.compact = device, compact
         problem, random = compact.problem, np.random.default_rng(0)
-        self._pools = {}
+        self._pools: dict[str, NDArray[Any]] = {}
         self._dims = {"q": problem.head_dim, "k": problem.head_dim, "v": problem.value_dim}
         self._dims |= {"dout": problem.value_dim} if problem.backward else {}
         for name, dim in self._dims.items():
             pool = np.zeros((POOL_ROWS, compact.arrays[name].shape[-1]))
             pool[:, :dim] = random.standard_normal((POOL_ROWS, dim))
-            self._pools[name] = rounded(pool, problem.dtype)
+            self._pools[name] = (
+                self._pools["k"] if compact.is_view(name) else rounded(pool, problem.spec.args[name].dtype)
+            )
         self._samples: dict[tuple[Arithmetic, bool], GradientSamples] = {}
         self._allocations: list[int] = []
         self._scratch = (0, 0)  # its address and size
@@ -53,7 +55,7 @@ class DeviceArrays:
         try:
             for name, array in compact.arrays.items():
                 step = self._copy_stride(name)
-                at = self._allocate(step * copies)
+                at = self.address("k") if compact.is_view(name) else self._allocate(step * copies)
                 for i, call in enumerate(self.calls):
                     call.append(at + i * step)
                 if (values := (self._pools | compact.small).get(name)) is not None:

@@ -69,7 +69,7 @@ def _problem_option(help_text: str, metavar: str = "N") -> Any:
 # How to read one item of each option that takes a list. The other options are switches.
 _PARSERS: dict[str, Callable[[str, str], object]] = {
     **dict.fromkeys(("batch", "heads", "kv_heads", "seqlen", "seqlen_k", "head_dim", "value_dim"), parsing.size),
-    "dtype": lambda _, text: parse_dtype(text),
+    **dict.fromkeys(("dtype", "kv_dtype", "out_dtype"), lambda _, text: parse_dtype(text)),
     "window": parsing.window,
     **dict.fromkeys(OPTIONS, parsing.feature_option),
     "mask": parsing.mask,
@@ -89,6 +89,8 @@ class ProblemOptions:
     head_dim: Annotated[str | None, _problem_option(f"1 to {MAX_HEAD_DIM}. Default: 128.")] = None
     value_dim: Annotated[str | None, _problem_option(f"1 to {MAX_VALUE_DIM}. Default: --head-dim.")] = None
     dtype: Annotated[str | None, _problem_option("fp16, bf16, tf32, fp32 or fp8. Default: fp16.", "TYPE")] = None
+    kv_dtype: Annotated[str | None, _problem_option("fp8, under a 16-bit Q. Default: --dtype.", "TYPE")] = None
+    out_dtype: Annotated[str | None, _problem_option("fp32, for an output that is not rounded.", "TYPE")] = None
     causal: Annotated[bool | None, _problem_option("Mask the future, aligned bottom right.", "")] = None
     top_left: Annotated[bool, _problem_option("The same, aligned top left as PyTorch does.", "")] = False
     window: Annotated[str | None, _problem_option("The last W keys, or LEFT:RIGHT with -1 for no limit.", "W")] = None
@@ -99,6 +101,8 @@ class ProblemOptions:
     varlen: Annotated[bool | None, _problem_option("Packed sequences: the lengths are the longest.", "")] = None
     kvcache: Annotated[bool | None, _problem_option("Decoding over a KV cache.", "")] = None
     page_size: Annotated[str | None, _problem_option("Keys in a page, with --kvcache or --varlen.")] = None
+    shared_kv: Annotated[bool | None, _problem_option("V is the first columns of K (latent attention).", "")] = None
+    batch_invariant: Annotated[bool | None, _problem_option("The same bits, whatever else is batched.", "")] = None
     backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.", "")] = None
 
     def values(self) -> dict[str, list[Any]]:
@@ -137,7 +141,9 @@ class ProblemOptions:
         given = self.values()
         if "window" in given:  # a Problem drops the side that its causal mask hides
             given["window"] = [parse_window(window, problem.causal) for window in given["window"]]
-        return all(getattr(problem, field) in values for field, values in given.items())
+        dtypes = problem.spec.dtypes
+        fields = vars(problem) | {"kv_dtype": dtypes.kv, "out_dtype": dtypes.out}
+        return all(fields[field] in values for field, values in given.items())
 
 
 def with_problem_options(command: Callable[..., None]) -> Callable[..., None]:

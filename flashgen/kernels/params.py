@@ -76,8 +76,9 @@ def params_for(
     """Returns a forward kernel's struct, given the traits that `Variant` has under these names."""
     inputs, outputs = ["q", "k", "v"] if kv_loader == "pointers" else [], [] if stores_by_tma else ["out"]
     lines = [
-        Line("const elem*", " ".join(inputs)),
-        Line("out_elem*" if spec.dtype == "fp8" else "elem*", " ".join(outputs)),
+        Line("const elem*", " ".join(inputs[:1])),
+        Line("const kv_elem*", " ".join(inputs[1:])),
+        Line("out_elem*", " ".join(outputs)),
     ]
     lines += Line("float*", "lse", f"{lse_shape(spec)}, or null"), *feature_buffers(spec)
     if splits_kv:

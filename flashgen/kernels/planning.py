@@ -162,5 +162,5 @@ def _scale(variant: Variant, scale: float) -> dict[str, float]:
 
 def _heads_per_l2_group(variant: Variant, problem: Problem) -> int:
     """Returns how many heads run together. Causal tiles differ in length, so those of many heads are sorted as one."""
-    kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.itemsize)
+    kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.kv_itemsize)
     return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.packed_heads)

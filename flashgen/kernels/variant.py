@@ -16,7 +16,7 @@ from flashgen.kernels.launch_info import with_launch_info
 from flashgen.kernels.params import Params
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
-from flashgen.spec.dtypes import DTYPES, Dtypes
+from flashgen.spec.dtypes import Dtypes
 from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
@@ -119,6 +119,10 @@ class Variant(ABC):
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtypes.q]
 
+    @functools.cached_property
+    def kv_itemsize(self) -> int:
+        return ITEMSIZE[self.dtypes.kv]
+
     @property
     def out_itemsize(self) -> int:
         return ITEMSIZE[self.dtypes.out]
@@ -126,7 +130,7 @@ class Variant(ABC):
     @property
     def out_dtypes(self) -> tuple[str, ...]:
         """Returns the precisions in which one binary can write O."""
-        return DTYPES[self.dtypes.q].outputs
+        return self.dtypes.outputs
 
     @property
     def call_picks_out_dtype(self) -> bool:
@@ -154,12 +158,12 @@ class Variant(ABC):
     @functools.cached_property
     def width(self) -> int:
         """Returns the elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
-        return round_up(self.spec.head_dim, self.alignment // self.itemsize)
+        return round_up(self.spec.head_dim, self.alignment // self.kv_itemsize)
 
     @functools.cached_property
     def value_width(self) -> int:
         """Returns the elements that the kernel reads in a row of V, and writes in a row of O."""
-        return round_up(self.spec.value_dim, self.alignment // self.itemsize)
+        return round_up(self.spec.value_dim, self.alignment // self.kv_itemsize)
 
     @property
     def score_mod(self) -> ComposedScoreMod:

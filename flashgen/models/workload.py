@@ -33,6 +33,7 @@ def workload(
         if chosen.get("backward") and (chosen.get("kvcache") or chosen.get("page_size")):
             raise ArgumentError("a KV cache has no backward pass: leave out --backward, or --kvcache and --page-size")
         common = {"batch": chosen.get("batch", 1), "dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
+        common |= {field: chosen[field] for field in ("out_dtype", "batch_invariant") if field in chosen}
         if "batch" not in chosen:
             notes.append("the batch is 1: list the sizes that you serve, as in --batch 1,8,64")
         for layer in _overridden(model.layers, chosen):
@@ -105,6 +106,7 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
         "mask": "bias" if layer.bias else chosen.get("mask"),
         "varlen": varlen,
         "page_size": chosen.get("page_size") if varlen and layer.decodes else None,
+        "kv_dtype": chosen.get("kv_dtype") if layer.decodes else None,
     }
     if chosen.get("backward"):
         yield from _backward(layer, prefill, lengths, notes)
@@ -115,6 +117,7 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
     if not layer.decodes or chosen.get("kvcache") is False:
         return
     decode = shape | ({"mask": "bias"} if layer.bias else {"kvcache": True, "page_size": chosen.get("page_size")})
+    decode |= {"kv_dtype": chosen.get("kv_dtype"), "shared_kv": chosen.get("shared_kv", bool(layer.latent))}
     if layer.latent:
         decode |= {"kv_heads": 1, "head_dim": layer.latent[0], "value_dim": layer.latent[1]}
         notes.append("latent attention decodes in its absorbed form: one KV head, dims {}/{}".format(*layer.latent))

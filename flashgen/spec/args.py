@@ -96,7 +96,7 @@ class ScalarArg:
         return number
 
 
-OUT_IS_FP16 = ScalarArg("out_is_fp16", "bool", False, "otherwise the output is bf16", only_for=("fp8",))
+OUT_IS_FP16 = ScalarArg("out_is_fp16", "bool", False, "otherwise the output is bf16")
 
 # The axes before the heads, in each layout.
 Q_ROWS: dict[QLayout, tuple[str, ...]] = {"dense": ("batch", "seqlen_q"), "varlen": ("total_q",)}

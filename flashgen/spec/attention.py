@@ -12,9 +12,11 @@ from flashgen.spec.dtypes import DTYPES, Dtypes
 from flashgen.spec.features import DESCALE, FEATURES, Feature
 
 TYPICAL_WINDOW = 1023, 0
+SWITCHES = "backward", "shared_kv", "batch_invariant"  # the last fields of a class, which a Problem has too
 _NAME = re.compile(
     rf"({'|'.join(DTYPES)})-d(\d{{1,9}})(?:v(\d{{1,9}}))?-(causal|full)(?:-g(\d{{1,9}}))?(-window)?"
-    rf"((?:-(?:{'|'.join(FEATURES)}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?(-backward)?"
+    rf"((?:-(?:{'|'.join(FEATURES)}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?"
+    r"(?:-kv(fp8))?(?:-out(fp32))?(-sharedkv)?(-invariant)?(-backward)?"
 )
 
 
@@ -30,6 +32,8 @@ class _Fields(NamedTuple):
     window: bool
     tags: tuple[str, ...]  # of its features, in the order of FEATURES
     backward: bool
+    shared_kv: bool = False  # whether V is the first columns of K, so that a kernel may read K alone
+    batch_invariant: bool = False
 
 
 def layouts(varlen: bool, kvcache: bool, page_size: int | None) -> tuple[QLayout, KvLayout]:
@@ -120,7 +124,8 @@ class AttentionSpec(_Fields):
     @cached_property
     def scalars(self) -> tuple[ScalarArg, ...]:
         """The features' numbers, and the switch of the output's dtype."""
-        every = *(arg for feature in self.features for arg in (feature.option, *feature.scalars)), args.OUT_IS_FP16
+        every = [arg for feature in self.features for arg in (feature.option, *feature.scalars)]
+        every += [args.OUT_IS_FP16] * (len(self.dtypes.outputs) > 1)
         return tuple(arg for arg in every if arg and self.dtype in (arg.only_for or DTYPES))
 
     def _operands(self) -> Iterator[TensorArg]:
@@ -157,6 +162,9 @@ class AttentionSpec(_Fields):
             "varlen" * self.varlen,
             "kvcache" * self.kvcache,
             f"page{self.page_size}" if self.page_size else "",
+            *(name.removesuffix("_dtype") + dtype for name, dtype in self.dtypes.overrides.items() if dtype),
+            "sharedkv" * self.shared_kv,
+            "invariant" * self.batch_invariant,
             "backward" * self.backward,
         )
         return "-".join(filter(None, words))
@@ -166,23 +174,24 @@ class AttentionSpec(_Fields):
         """Returns the class of this name, or raises ValueError. A name may leave out a group of 1."""
         if not (match := _NAME.fullmatch(name)):
             raise ValueError(f"{name} names no class of problems")
-        dtype, head_dim, value_dim, causal, group, window, tags, varlen, kvcache, page, backward = match.groups()
+        dtype, head_dim, value_dim, causal, group, window, tags, varlen, kvcache, page, *rest = match.groups()
+        kv_dtype, out_dtype, shared_kv, batch_invariant, backward = rest
         page_size = int(page) if page else None
         sizes = int(head_dim), int(value_dim or head_dim), int(group or 1)
         features = tuple(tag for tag in FEATURES if tag in tags.split("-"))
         layout = layouts(bool(varlen), bool(kvcache), page_size)
-        return cls(
-            Dtypes.of(dtype), *sizes, *layout, page_size, causal == "causal", bool(window), features, bool(backward)
-        )
+        dtypes, masks = Dtypes.of(dtype, kv_dtype, out_dtype), (causal == "causal", bool(window))
+        switches = bool(backward), bool(shared_kv), bool(batch_invariant)
+        return cls(dtypes, *sizes, *layout, page_size, *masks, features, *switches)
 
     def problem_fields(self) -> dict[str, Any]:
         """Returns the fields of a Problem of this class, without the batch, the head counts and the lengths. The
         window and the features' options have typical values."""
-        names = "dtype", "head_dim", "value_dim", "causal", "varlen", "kvcache", "page_size", "backward"
+        names = "dtype", "head_dim", "value_dim", "causal", "varlen", "kvcache", "page_size", *SWITCHES
         fields = {name: getattr(self, name) for name in (*names, *(feature.field for feature in FEATURES.values()))}
         fields |= {
             feature.field: feature.option.default * (feature in self.features)
             for feature in FEATURES.values()
             if feature.option
         }
-        return fields | {"window": TYPICAL_WINDOW if self.window else None}
+        return fields | self.dtypes.overrides | {"window": TYPICAL_WINDOW if self.window else None}

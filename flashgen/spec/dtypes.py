@@ -10,7 +10,7 @@ class Dtype(NamedTuple):
     itemsize: int
     storage: str  # the dtype of its arrays, as NumPy and PyTorch name it
     spellings: tuple[str, ...]  # the other names that a user may give it
-    outputs: tuple[str, ...]  # the precisions that the output can have for such inputs; the first is the default
+    outputs: tuple[str, ...]  # the precisions that a call chooses between for its output; the first is the default
 
 
 DTYPES = {
@@ -34,9 +34,22 @@ class Dtypes(NamedTuple):
     out: str
 
     @classmethod
-    def of(cls, dtype: str) -> "Dtypes":
-        """Returns the precisions of a call whose Q, K and V are all of this one."""
-        return cls(dtype, dtype, dtype, DTYPES[dtype].outputs[0])
+    def of(cls, q: str, kv: str | None = None, out: str | None = None) -> "Dtypes":
+        """Returns the precisions of a call. Those that are left out follow from Q's."""
+        return cls(q, kv or q, q, out or DTYPES[q].outputs[0])
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The precisions in which one binary can write the output."""
+        return DTYPES[self.q].outputs if self.out in DTYPES[self.q].outputs else (self.out,)
+
+    @property
+    def overrides(self) -> dict[str, str | None]:
+        """The fields `kv_dtype` and `out_dtype` of a Problem, which are None where they follow from Q's precision."""
+        return {
+            "kv_dtype": None if self.kv == self.q else self.kv,
+            "out_dtype": None if self.out in DTYPES[self.q].outputs else self.out,
+        }
 
 
 def parse_dtype(dtype: object) -> str:
@@ -45,6 +58,17 @@ def parse_dtype(dtype: object) -> str:
     if name not in _SPELLINGS:
         raise ArgumentError(f"dtype {shown(name)} is not supported: use fp16, bf16, tf32, fp32 or fp8 (e4m3)")
     return _SPELLINGS[name]
+
+
+def parse_dtypes(dtype: object, kv_dtype: object = None, out_dtype: object = None) -> Dtypes:
+    """Returns the precisions of a call, or raises ArgumentError if no kernel combines them."""
+    q = parse_dtype(dtype)
+    dtypes = Dtypes.of(q, *(None if other is None else parse_dtype(other) for other in (kv_dtype, out_dtype)))
+    if dtypes.kv != q and (dtypes.kv != "fp8" or ITEMSIZE[q] != 2):
+        raise ArgumentError(f"kv_dtype is {dtypes.kv} and dtype is {q}: they differ only as fp8 under fp16 or bf16")
+    if dtypes.out not in (outputs := dict.fromkeys((*DTYPES[q].outputs, "fp32"))):
+        raise ArgumentError(f"out_dtype is {dtypes.out} and dtype is {q}: use {' or '.join(outputs)}")
+    return dtypes
 
 
 def storage_of(dtype: str) -> str:

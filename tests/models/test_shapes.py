@@ -59,7 +59,7 @@ def test_deepseek_v3_decodes_in_the_absorbed_form(read):
     common = {"heads": 128, "seqlen_k": 1024, "dtype": "bf16", "causal": True}
     assert problems(read(DEEPSEEK), seqlen_q=1024) == [
         Problem(**common, seqlen_q=1024, head_dim=192, value_dim=128),
-        Problem(**common, seqlen_q=1, kv_heads=1, head_dim=576, value_dim=512, kvcache=True),
+        Problem(**common, seqlen_q=1, kv_heads=1, head_dim=576, value_dim=512, kvcache=True, shared_kv=True),
     ]
 
 

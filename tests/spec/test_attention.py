@@ -1,6 +1,5 @@
 """The declarations of a call's arguments, and a class's name."""
 
-import dataclasses
 import itertools
 import pickle
 
@@ -61,17 +60,3 @@ def test_a_class_is_pickled_without_what_it_has_worked_out():
     assert spec.sinks and not spec.alibi and "sinks" in spec.args
     copy = pickle.loads(pickle.dumps(spec))
     assert copy == spec and not vars(copy) and copy.features == spec.features
-
-
-def test_a_field_that_the_release_lacks_is_stored_only_when_it_is_used():
-    @dataclasses.dataclass(frozen=True, init=False)
-    class Later(Problem):
-        dropout: float
-
-        def __init__(self, *, dropout=0.0, **fields):
-            super().__init__(**fields)
-            vars(self)["dropout"] = dropout
-
-    released = dataclasses.asdict(Problem(head_dim=64, **SIZES))
-    assert Later(head_dim=64, **SIZES).to_json() == released
-    assert Later(head_dim=64, dropout=0.5, **SIZES).to_json() == released | {"dropout": 0.5}

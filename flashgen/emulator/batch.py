@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from flashgen.arithmetic import round_up
+from flashgen.emulator.dependent_launch import Footprint, GridDependency, Prerequisite
 from flashgen.emulator.dtypes import U32, Vector, poison
 from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard
@@ -31,6 +32,7 @@ class Stats:
     bank_conflicts: Counter[int] = field(default_factory=Counter)
     global_bytes_read: int = 0
     global_bytes_written: int = 0
+    footprint: Footprint = field(default_factory=Footprint, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class LaunchContext:
     """Holds what all the batches of one launch share.
 
     `shared_bytes` counts static and dynamic shared memory. `registers` is each thread's count at entry, if known. A
-    `coordinated` kernel needs a `Coordinator`. `random` varies the order in which threads run.
+    `coordinated` kernel needs a `Coordinator`. `random` varies the order in which threads run. A dependent launch has a
+    `prerequisite`.
     """
 
     capability: int
@@ -53,6 +56,7 @@ class LaunchContext:
     memory: Memory
     stats: Stats
     random: np.random.Generator | None
+    prerequisite: Prerequisite | None
     flags: dict[int, Flag] = field(default_factory=dict)
 
     @property
@@ -88,6 +92,8 @@ class Batch:
         self._at_barriers = 0
         self.interleaving = Interleaving(launch.random)
         self.flags = Flags(launch.flags, self.block)
+        coordinator = self.coordinator if launch.coordinated else None
+        self.dependency = GridDependency(self.stats.footprint, launch.prerequisite, coordinator)
         self.sums: dict[int, Vector] = {}  # accumulators passed between chained wgmmas, keyed by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}
@@ -145,6 +151,7 @@ class Batch:
                 self._arrivals[barrier] &= ~released
                 self._at_barriers &= ~released
                 self._races.sync_blocks(self.lanes(released))
+                self.dependency.sync_blocks(self.lanes(released))
 
     def special(self, name: str) -> Vector:
         return np.broadcast_to(SPECIAL_REGISTERS[name](self), self.total).astype(U32)

@@ -8,6 +8,7 @@ import numpy as np
 from flashgen.arithmetic import ceil_div
 from flashgen.emulator.batch import Batch, Dim3, LaunchContext, Stats
 from flashgen.emulator.decoder import DecodedKernel, decode
+from flashgen.emulator.dependent_launch import Prerequisite
 from flashgen.emulator.dtypes import U8, poison
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.limits import check_launch, check_target, cluster_shape, registers_at_entry
@@ -46,12 +47,14 @@ class Program:
         cluster: Dim3 | None = None,
         registers: int | None = None,
         seed: int | None = None,
+        overlaps: Stats | None = None,
     ) -> Stats:
         """Launches a kernel, and returns its statistics.
 
         `blocks` selects part of the grid by linear index, x fastest, along with the rest of their clusters. `cluster`
         is for a kernel that does not fix its own. `registers` is ptxas's count, for `setmaxnreg`. Each `seed` starts
-        the blocks in another order, and interleaves their warps in another way.
+        the blocks in another order, and interleaves their warps in another way. For a programmatic dependent launch,
+        `overlaps` is what the launch before it returned.
         """
         kernel = self._kernel(entry)
         check_target(self._target, gpu)
@@ -80,6 +83,7 @@ class Program:
             memory,
             Stats(),
             None if seed is None else np.random.default_rng(seed),
+            Prerequisite(overlaps.footprint) if overlaps else None,
         )
         size = launch.per_cluster
         if size > 1:
@@ -94,6 +98,8 @@ class Program:
             for number in range(batches):
                 part = chosen[clusters * number // batches * size : clusters * (number + 1) // batches * size]
                 run_batch(kernel, Batch(launch, part), self._source)
+        if overlaps:
+            launch.stats.footprint.inherit(overlaps.footprint)
         return launch.stats
 
     def _kernel(self, entry: str) -> DecodedKernel:

@@ -35,6 +35,20 @@ def test_conversion_saturates_and_keeps_nan():
     assert pairs.tolist() == [0x7EFE, 0x7EFE, 0x7F7F, 0x0038]
 
 
+def test_every_code_widens_exactly_to_f16_and_rounds_back():
+    codes = np.arange(127, dtype=np.uint16)
+    pairs = (codes | 0x80) << 8 | codes[::-1]
+    wide = evaluate("cvt.rn.f16x2.e4m3x2 d, a", np.uint32, pairs)
+    np.testing.assert_array_equal(wide.view(np.float16).reshape(-1, 2).T, [MAGNITUDES[::-1], -MAGNITUDES])
+    np.testing.assert_array_equal(evaluate("cvt.rn.satfinite.e4m3x2.f16x2 d, a", np.uint16, wide), pairs)
+    assert np.isnan(evaluate("cvt.rn.f16x2.e4m3x2 d, a", np.uint32, np.uint16([0x7FFF])).view(np.float16)).all()
+
+
+def test_conversion_from_f16_saturates_and_rounds_to_even():
+    wide = np.float16([500, -math.inf, 17, 19, math.nan, 0]).view(np.uint32)
+    assert evaluate("cvt.rn.satfinite.e4m3x2.f16x2 d, a", np.uint16, wide).tolist() == [0xFE7E, 0x5A58, 0x007F]
+
+
 def exact_coarse_sum(row, column, addend):
     def exponent(x):
         return math.frexp(x)[1] - 1

@@ -272,6 +272,18 @@ CASES = {
         "no barrier between",
         f"if (t == 128) {{ s[8] = 1; {COPY} {TRACK} }} if (first) {{ wait(a, 0); *out = s[FLAW * 8]; }}",
     ),
+    "a cp.async that the async proxy reads": (
+        "fence",
+        "no fence.proxy.async",
+        f"if (t == 128) {{ {COPY} {TRACK} }}"
+        "if (first) { wait(a, 0); if (!FLAW) proxy(); load(tile, in, b); expect(b, 1024); wait(b, 0); }",
+    ),
+    "an arrival without noinc, which does not count": (
+        "deadlock",
+        "lacks 1 of 1 arrivals",
+        f"if (t == 128) {{ {COPY} {TRACK.replace('.noinc', '')} if (!FLAW) arrive(a); }}"
+        "if (first) { wait(a, 0); *out = s[0]; } __syncthreads();",
+    ),
     "a tracked cp.async that nobody waits for": (
         "in-flight",
         "no wait on its mbarrier",

@@ -6,6 +6,7 @@ from flashgen.emulator.instructions import (  # noqa: F401
     atomic,
     barrier,
     bits,
+    cache_hints,
     cluster,
     compare,
     convert,

@@ -1,5 +1,6 @@
 """Implements loads and stores, in each state space and through generic addresses."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ _SCOPES = ("cta", "cluster", "gpu", "sys", "gl")
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 _CACHE_HINTS = {
     *PREFETCH_HINTS,
-    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak", "L1::no_allocate"),
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "L1::no_allocate"),
     *(f"L1::evict_{priority}" for priority in ("normal", "unchanged", "first", "last")),
 }
 
@@ -46,14 +47,18 @@ class LaneAccess(NamedTuple):
         return addresses
 
 
-def _load_global(batch: Batch, place: LaneAccess) -> Vector:
+def _load_global(batch: Batch, place: LaneAccess, *, non_coherent: bool = False) -> Vector:
+    addresses = place.addresses()
     batch.stats.global_bytes_read += place.lanes.count * place.width
-    return batch.launch.memory.gather(place.addresses(), place.width)
+    batch.dependency.read(place.lanes, addresses, place.width, non_coherent=non_coherent)
+    return batch.launch.memory.gather(addresses, place.width)
 
 
 def _store_global(batch: Batch, place: LaneAccess, values: Vector) -> None:
+    addresses = place.addresses()
     batch.stats.global_bytes_written += values.nbytes
-    batch.launch.memory.scatter(place.addresses(), values)
+    batch.dependency.write(place.lanes, addresses, place.width)
+    batch.launch.memory.scatter(addresses, values)
 
 
 def _load_shared(batch: Batch, place: LaneAccess) -> Vector:
@@ -173,9 +178,12 @@ def _shape(opcode: Opcode) -> tuple[str, Type, int]:
 def _load(opcode: Opcode) -> InstructionForm:
     space, dtype, count = _shape(opcode)
     load, width, ordering = _LOADS[space], dtype.itemsize * count, _strength(opcode, space, "acquire")
+    hinted = opcode.flag("L2::cache_hint")
+    if space == "global" and opcode.flag("nc"):
+        load = functools.partial(_load_global, non_coherent=True)
 
     def bind(operands: Operands) -> Step:
-        operands.expect(2)
+        operands.expect(2 + hinted)
         holders = [(token, operands.holder(token, dtype)) for token in operands.vector(0, count)]
         targets = [(operands.file.register(token, holder), holder) for token, holder in holders]
         (base, offset), line = operands.address(1), operands.line
@@ -202,11 +210,11 @@ def _store(opcode: Opcode) -> InstructionForm:
     space, dtype, count = _shape(opcode)
     if space not in _STORES:
         raise unsupported("function calls")
-    ordering = _strength(opcode, space, "release")
+    ordering, hinted = _strength(opcode, space, "release"), opcode.flag("L2::cache_hint")
     store, width, bits = _STORES[space], dtype.itemsize * count, UNSIGNED[dtype.itemsize]
 
     def bind(operands: Operands) -> Step:
-        operands.expect(2)
+        operands.expect(2 + hinted)
         sources = [operands.file.source(token, operands.holder(token, dtype)) for token in operands.vector(1, count)]
         (base, offset), line = operands.address(0), operands.line
 

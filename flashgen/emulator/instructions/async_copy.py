@@ -37,16 +37,18 @@ def _copy(opcode: Opcode) -> InstructionForm:
     opcode.one_of(("shared", "shared::cta"))
     opcode.choice(PREFETCH_HINTS)
     widths = (4, 8, 16) if opcode.one_of(("ca", "cg")) == "ca" else (16,)
+    hinted = opcode.flag("L2::cache_hint")
 
     def bind(operands: Operands) -> Step:
-        operands.expect(3, 4)
+        operands.expect(3 + hinted, 4 + hinted)
         (target, target_offset), (source, source_offset) = operands.address(0), operands.address(1)
         width, line = integer(operands.tokens[2]), operands.line
         if width not in widths:
             raise unsupported(f"a copy of {width} bytes")
-        # The last operand is the bytes to read, or a predicate that says to read none.
-        ignorable = operands.file.types.get(operands.tokens[-1].removeprefix("!")) is PRED
-        limit, negated = operands.condition(-1) if ignorable else (operands.source(-1, U32), False)
+        # The last operand before any cache policy is the bytes to read, or a predicate that says to read none.
+        last = -1 - hinted
+        ignorable = operands.file.types.get(operands.tokens[last].removeprefix("!")) is PRED
+        limit, negated = operands.condition(last) if ignorable else (operands.source(last, U32), False)
 
         def step(batch: Batch) -> None:
             registers, lanes = batch.registers, batch.active
@@ -65,11 +67,14 @@ def _fetch(batch: Batch, addresses: Vector, sizes: Vector, width: int) -> Vector
     memory = batch.launch.memory
     whole = sizes == width
     if whole.all():
+        batch.dependency.read(batch.active, addresses, width)
         batch.stats.global_bytes_read += addresses.size * width
         return memory.gather(addresses, width)
     if sizes.max() > width:
         raise Hazard("out-of-bounds", f"a copy of {width} bytes is told to read {sizes.max()}")
     batch.stats.global_bytes_read += int(sizes.sum())
+    if sizes.any():
+        batch.dependency.read(batch.active, addresses[sizes != 0], width)
     values = np.zeros(addresses.size, UNITS[width])
     if whole.any():
         values[whole] = memory.gather(addresses[whole], width)

@@ -36,18 +36,19 @@ def _atomic(opcode: Opcode) -> InstructionForm:
     opcode.flag("global")  # a generic address in any other space is out of bounds
     (name, dtype, count), returns = _arithmetic(opcode), opcode.name == "atom"
     operation, arity = add_floats if dtype is F32 else _OPERATIONS[name], 2 if name == "cas" else 1
-    polls = returns and dtype is not F32
+    polls, hinted = returns and dtype is not F32, opcode.flag("L2::cache_hint")
 
     def bind(operands: Operands) -> Step:
-        operands.expect(returns + 1 + arity)
+        operands.expect(returns + 1 + arity + hinted)
         targets = operands.targets(0, dtype, count) if returns else []
         (base, offset), line = operands.address(returns), operands.line
-        sources = [operands.sources(position, dtype, count) for position in range(-arity, 0)]
+        sources = [operands.sources(position - hinted, dtype, count) for position in range(-arity, 0)]
 
         def step(batch: Batch) -> None:
             registers, lanes = batch.registers, batch.active
             addresses = lanes.pick(registers[base]).view(S64) + offset
             rows = [np.stack([lanes.pick(registers[slot]).view(dtype) for slot in slots], 1) for slots in sources]
+            batch.dependency.write(lanes, addresses, dtype.itemsize * count)
             order, found = batch.interleaving.order(lanes.count), np.empty_like(rows[0])
             found[order] = update(batch.launch.memory, addresses[order], operation, *(row[order] for row in rows))
             batch.stats.global_bytes_read += found.nbytes

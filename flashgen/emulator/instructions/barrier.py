@@ -3,7 +3,7 @@
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import U32
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.instructions.warp import check_members
 from flashgen.emulator.parser import Statement
 from flashgen.emulator.registers import Operands
@@ -21,6 +21,7 @@ def _warp_barrier(opcode: Opcode) -> InstructionForm:
             if not check_members(batch, batch.registers[members]):
                 raise unsupported("a barrier over part of a warp")
             batch.shared.races.sync_warps(batch.active)
+            batch.dependency.sync_warps(batch.active)
 
         return step
 
@@ -98,8 +99,13 @@ def _arrive_named(batch: Batch, sources: list[int], waits: bool) -> None:
 
 @instruction("griddepcontrol")
 def _grid_dependency(opcode: Opcode) -> InstructionForm:
-    opcode.one_of(("wait", "launch_dependents"))
-    return no_effect(0)  # each launch ends before the next starts
+    waits = opcode.one_of(("wait", "launch_dependents")) == "wait"
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(0)
+        return lambda batch: (batch.dependency.wait if waits else batch.dependency.launch_dependents)(batch.active)
+
+    return InstructionForm(bind, has_result=False)
 
 
 @instruction("trap")

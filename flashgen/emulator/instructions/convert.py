@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flashgen.emulator.batch import Step
-from flashgen.emulator.dtypes import E4M3, F32, F64, FLOATS, INTEGERS, PAIRS, U8, U16, U32, UNSIGNED, Type, Vector
+from flashgen.emulator.dtypes import E4M3, F16, F32, F64, FLOATS, INTEGERS, PAIRS, U8, U16, U32, UNSIGNED, Type, Vector
 from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.instructions.rounding import MODES, flush, round_to, saturate, sticky_sum
 from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply, elementwise, instruction
@@ -15,6 +15,7 @@ Stage = Callable[[Vector], Vector]
 TF32_BITS = 0xFFFFE000
 _E4M3_LARGEST = 448
 _E4M3_NAN = 0x7F
+_E4M3_AS_F16 = np.arange(256, dtype=U8).view(E4M3).astype(F32).astype(F16)
 _SCALARS = INTEGERS | FLOATS
 _TO_INTEGRAL: dict[str, Stage] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
@@ -43,18 +44,23 @@ def _to_tf32(opcode: Opcode) -> InstructionForm:
 
 
 @instruction("cvt", when=("e4m3x2",))
-def _to_e4m3_pair(opcode: Opcode) -> InstructionForm:
-    if opcode.modifiers[-2:] != ["e4m3x2", "f32"]:
-        raise unsupported("this form of cvt")
-    opcode.require("rn", "satfinite", "e4m3x2", "f32")
+def _e4m3_pair(opcode: Opcode) -> InstructionForm:
+    types = opcode.modifiers[-2:]
+    opcode.require("rn", *types)
+    if types == ["f16x2", "e4m3x2"]:
+        return elementwise(lambda pair: _E4M3_AS_F16.take(pair.view(U8)).view(U32), U32, U16)
+    opcode.require("satfinite")
+    if types == ["e4m3x2", "f16x2"]:
+        return elementwise(lambda pair: _e4m3_pairs(pair.view(F16).astype(F32)), U16, U32)
+    if types == ["e4m3x2", "f32"]:
+        return elementwise(lambda upper, lower: _e4m3_pairs(np.stack([lower, upper], axis=1).ravel()), U16, F32, F32)
+    raise unsupported("this form of cvt")
 
-    def convert(upper: Vector, lower: Vector) -> Vector:
-        pair = np.stack([lower, upper], axis=1).reshape(-1)
-        codes = pair.clip(-_E4M3_LARGEST, _E4M3_LARGEST).astype(E4M3).view(U8)
-        codes[np.isnan(pair)] = _E4M3_NAN
-        return codes.view(U16)
 
-    return elementwise(convert, U16, F32, F32)
+def _e4m3_pairs(values: Vector) -> Vector:
+    codes = values.clip(-_E4M3_LARGEST, _E4M3_LARGEST).astype(E4M3).view(U8)
+    codes[np.isnan(values)] = _E4M3_NAN
+    return codes.view(U16)
 
 
 @instruction("cvt", when=("f16x2", "bf16x2"))

@@ -97,8 +97,8 @@ def _arrive(opcode: Opcode) -> InstructionForm:
 @instruction("cp", when=("mbarrier",))
 def _arrive_after_copies(opcode: Opcode) -> InstructionForm:
     """Implements `cp.async.mbarrier.arrive`, which publishes the thread's copies but none of its ordinary writes."""
-    opcode.require("async", "mbarrier", "arrive", "noinc")
-    addressing = _addressing(opcode)
+    opcode.require("async", "mbarrier", "arrive")
+    counts, addressing = opcode.flag("noinc"), _addressing(opcode)
 
     def bind(operands: Operands) -> Step:
         operands.expect(1)
@@ -109,7 +109,10 @@ def _arrive_after_copies(opcode: Opcode) -> InstructionForm:
             for run, cta, offset, _ in targets(batch):
                 copies = batch.coordinator.copy_events(run)
                 cta.tracked_copies |= copies
-                cta.mbarrier(offset).arrive(run.warps, run.bits.bit_count(), relaxed=True, copies=copies)
+                barrier, threads = cta.mbarrier(offset), run.bits.bit_count()
+                if not counts:
+                    barrier.add_pending(threads)
+                barrier.arrive(run.warps, threads, relaxed=True, copies=copies)
 
         return step
 

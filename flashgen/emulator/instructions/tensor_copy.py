@@ -15,11 +15,10 @@ from flashgen.emulator import layouts
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, S32, U16, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.access import PARAMETER_WINDOW
 from flashgen.emulator.instructions.boxes import Box, plain_box, tensor_box, tensor_map_at
 from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.instructions.updates import add_floats, update
-from flashgen.emulator.lanes import WARP
+from flashgen.emulator.lanes import WARP, Lanes
 from flashgen.emulator.layouts import CHUNK
 from flashgen.emulator.memory import Memory
 from flashgen.emulator.registers import Operands, integer
@@ -44,6 +43,9 @@ class _Issue(NamedTuple):
     def warps(self) -> Warps:
         return (self.cta.first_warp + self.thread // WARP,)
 
+    def lanes(self, batch: Batch) -> Lanes:
+        return batch.lanes(1 << self.cta.first_lane + self.thread)
+
     def record(self, kind: AccessKind, offset: int, event: int, line: int) -> AccessRecord:
         threads = np.array([self.cta.first_warp * WARP + self.thread])
         return AccessRecord(kind, offset, contiguous_shape(self.box.nbytes), self.warps, threads, (event,), line)
@@ -52,13 +54,15 @@ class _Issue(NamedTuple):
 class _Operands:
     """Decodes the global-memory operand, and holds the others as a slot and a constant offset.
 
-    The global one is `[map, {coordinates}]`, or at rank 0 `[address]` with a size as the third operand.
+    The global one is `[map, {coordinates}]`, or at rank 0 `[address]` with a size as the operand `size_at`.
     """
 
-    def __init__(self, operands: Operands, position: int, rank: int, others: list[tuple[int, int]]) -> None:
+    def __init__(
+        self, operands: Operands, position: int, rank: int, others: list[tuple[int, int]], size_at: int = 2
+    ) -> None:
         self._rank, token = rank, operands.tokens[position]
         if not rank:
-            self._extent = [operands.source(2, U32)]
+            self._extent = [operands.source(size_at, U32)]
         elif (match := _TENSOR.fullmatch(token)) and match[2].count(",") == rank - 1:
             self._extent, token = [operands.file.source(part, S32) for part in match[2].split(",")], f"[{match[1]}]"
         else:
@@ -114,6 +118,7 @@ def _load(opcode: Opcode) -> InstructionForm:
                     raise Hazard("cluster", "a TMA load and its mbarrier lie in different blocks")
                 values = np.zeros(box.inside.size, UNITS[box.width])
                 if box.addresses.size:
+                    batch.dependency.read(issue.lanes(batch), box.addresses, box.width)
                     values[box.inside] = batch.launch.memory.gather(box.addresses, box.width)
                 batch.stats.global_bytes_read += box.addresses.size * box.width
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
@@ -164,6 +169,7 @@ def _store(opcode: Opcode) -> InstructionForm:
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
                 values = batch.shared.chunks[cta.index, offset // CHUNK :].take(order).view(UNITS[box.width])
                 if box.addresses.size:
+                    batch.dependency.write(issue.lanes(batch), box.addresses, box.width)
                     batch.launch.memory.check(box.addresses, box.width)
                 write = functools.partial(_write, batch.launch.memory, box.addresses, values[box.inside], adds=adds)
                 cta.stores[issue.thread].start(event, write)
@@ -179,6 +185,26 @@ def _write(memory: Memory, addresses: Vector, values: Vector, *, adds: bool) -> 
         update(memory, addresses, add_floats, values.view(F32).reshape(values.size, -1))
     elif addresses.size:
         memory.scatter(addresses, values)
+
+
+@instruction("cp", when=("prefetch",))
+def _prefetch(opcode: Opcode) -> InstructionForm:
+    """Implements a bulk prefetch to L2. It changes no value, but its operands are checked as a load's are."""
+    opcode.require("prefetch", "L2")
+    rank, extra = _common(opcode)
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(1 + extra)
+        copies = _Operands(operands, 0, rank, [], size_at=1)
+
+        def step(batch: Batch) -> None:
+            for issue in copies.issues(batch):
+                if issue.box.addresses.size:
+                    batch.launch.memory.check(issue.box.addresses, issue.box.width)
+
+        return step
+
+    return InstructionForm(bind, has_result=False, coordinated=True)
 
 
 @instruction("cp", when=("bulk",))
@@ -206,21 +232,3 @@ def _group(opcode: Opcode) -> InstructionForm:
         return step
 
     return InstructionForm(bind, has_result=False, coordinated=True)
-
-
-@instruction("prefetch")
-def _prefetch(opcode: Opcode) -> InstructionForm:
-    opcode.require("tensormap")
-    in_parameters = opcode.flag("param")
-
-    def bind(operands: Operands) -> Step:
-        operands.expect(1)
-        base, offset = operands.address(0)
-
-        def step(batch: Batch) -> None:
-            for address in set(batch.active.pick(batch.registers[base]).tolist()):
-                tensor_map_at(batch, address + offset + (PARAMETER_WINDOW if in_parameters else 0))
-
-        return step
-
-    return InstructionForm(bind, has_result=False)

@@ -41,6 +41,10 @@ class MBarrier:
         if self._bytes > _LIMIT:
             raise Hazard("mbarrier", f"{self._name} expects {self._bytes} bytes, and can count {_LIMIT}")
 
+    def add_pending(self, count: int) -> None:
+        """Makes this phase wait for more arrivals, as `cp.async.mbarrier.arrive` does without `.noinc`."""
+        self._pending += count
+
     def arrive(self, warps: Warps, count: int, *, relaxed: bool, copies: int = 0) -> None:
         """Counts arrivals. `copies` has the completion events of the cp.async operations that they follow."""
         self._enter_phase(warps, "a thread arrives on")

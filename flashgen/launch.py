@@ -3,10 +3,10 @@
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from flashgen.arithmetic import refuse, round_up
+from flashgen.arithmetic import maybe_nonzero, refuse, round_up
 from flashgen.errors import ArgumentError
 
 MAX_BLOCKS = 2**31 - 1
@@ -37,6 +37,12 @@ class Launch:
 
     The first of the `buffers` reach the kernel as `maps`, one 128-byte argument each. Then comes one struct: a pointer
     for each other buffer, and the `scalars`. A kernel states its own cluster size.
+
+    A `dependent` launch may start before the one ahead of it on the stream has ended (programmatic dependent launch,
+    from sm_90). Its kernel runs `griddepcontrol.wait` before it touches global memory.
+
+    `counters` are buffers that are zero when the launch starts, and that its kernel leaves zero, so no memset is
+    needed. The device supplies them, unless it is given their addresses. One of 0 bytes is null.
     """
 
     entry: str
@@ -47,6 +53,8 @@ class Launch:
     scalars: tuple[Scalar, ...]
     maps: tuple[TensorMap, ...] = ()
     zeroed_bytes: int = 0  # if any, the last buffer is this much scratch, which the device clears before each launch
+    dependent: bool = False
+    counters: Mapping[str, int] = field(default_factory=dict, hash=False)  # bytes, by buffer name
 
     def __post_init__(self) -> None:
         message = "the call needs {} blocks and a grid holds {}: split the batch"
@@ -82,6 +90,12 @@ class Schedule:
     @property
     def scratch_bytes(self) -> int:
         return self.offsets()[-1]
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """The bytes of every launch's counters, by name. Those of one name have one size."""
+        sizes = (item for launch in self.launches for item in launch.counters.items())
+        return {name: nbytes for name, nbytes in sizes if maybe_nonzero(nbytes)}
 
     def bind(self, bind_launch: Callable[[Launch], Callable[..., None]], names: Sequence[str]) -> Callable[..., None]:
         """Returns a function that queues the launches, given a stream, the aligned address of `scratch_bytes` of

@@ -51,14 +51,19 @@ def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[
 
 def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: CaseBuffers) -> None:
     schedule = variant.schedule(case.problem, layout.call)
-    run = schedule.bind(lambda launch: device.bind(binary, launch), list(layout.buffers))
+    # With counters of its own, a kernel that fails cannot spoil the device's.
+    counters = {name: Guarded.holding(np.zeros(nbytes, np.uint8)) for name, nbytes in schedule.counters.items()}
+    run = schedule.bind(lambda launch: device.bind(binary, launch), [*counters, *layout.buffers])
     scratch = Guarded.blank(schedule.scratch_bytes, np.uint8)
     before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in layout.outputs}
-    with _on_device(device, {"scratch": scratch, **layout.buffers}) as addresses:
+    with _on_device(device, {"scratch": scratch, **counters, **layout.buffers}) as addresses:
         run(0, *addresses)
+        for (name, nbytes), address in zip(schedule.counters.items(), addresses[1:], strict=False):
+            device.require_zero(name, address, nbytes)
     if not all(np.array_equal(old, layout.buffers[name].bytes) for name, old in before.items()):
         raise KernelError("the kernel changed its inputs")
-    scratch.take_values("scratch")
+    for name, buffer in {"scratch": scratch, **counters}.items():
+        buffer.take_values(name)
 
 
 def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:

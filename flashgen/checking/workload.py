@@ -51,6 +51,7 @@ class DeviceArrays:
         self._samples: dict[tuple[Arithmetic, bool], GradientSamples] = {}
         self._allocations: list[int] = []
         self._scratch = (0, 0)  # its address and size
+        self._counters: list[tuple[str, int, int]] = []  # the last launcher's: each name, address and size
         self.calls: list[list[int]] = [[] for _ in range(copies)]
         try:
             for name, array in compact.arrays.items():
@@ -76,11 +77,17 @@ class DeviceArrays:
         """Returns a launcher that takes a stream and the addresses in one of `calls`."""
         problem = replace(self.compact.problem, backward=variant.spec.backward)
         schedule = variant.schedule(problem, replace(self.compact.call, deterministic=deterministic))
-        run = schedule.bind(lambda launch: self._device.bind(binary, launch), list(self.compact.arrays))
+        run = schedule.bind(
+            lambda launch: self._device.bind(binary, launch), [*schedule.counters, *self.compact.arrays]
+        )
+        # With counters of its own, a candidate that fails cannot spoil the device's, or another candidate's.
+        self._counters = [(name, self._allocate(nbytes), nbytes) for name, nbytes in schedule.counters.items()]
+        for _, at, nbytes in self._counters:
+            self._device.fill(at, np.uint8(0), nbytes)
         if schedule.scratch_bytes > self._scratch[1]:  # candidates run one at a time, so they share it
             self._scratch = self._allocate(2 * schedule.scratch_bytes), 2 * schedule.scratch_bytes
-        scratch = self._scratch[0]
-        return lambda stream, *addresses: run(stream, scratch, *addresses)
+        own = self._scratch[0], *(at for _, at, _ in self._counters)
+        return lambda stream, *addresses: run(stream, *own, *addresses)
 
     def run_fresh(self, launcher: Launcher) -> None:
         """Launches once on poisoned outputs and scratch, so that earlier results cannot hide a missing write."""
@@ -89,6 +96,8 @@ class DeviceArrays:
                 self._device.fill(at, np.uint8(POISON), size)
         launcher(0, *self.calls[0])
         self._device.synchronize()
+        for counters in self._counters:
+            self._device.require_zero(*counters)
 
     def pooled(self, name: str, places: NDArray[Any]) -> NDArray[Any]:
         """Returns some rows of Q, K, V or dO."""

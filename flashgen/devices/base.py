@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.compiler import Binary
+from flashgen.errors import KernelError
 from flashgen.gpus import Gpu
 from flashgen.launch import Launch
 
 # A launcher queues one launch. It takes a stream handle, then one address for each of the launch's buffers.
+# An address of 0 for the launch's counters stands for the device's own.
 Launcher = Callable[..., None]
 # A capture function passes a stream to its argument, and records the work queued on it in a CUDA graph. It returns a
 # function that replays the graph on the default stream.
@@ -92,6 +94,13 @@ class Device(ABC):
     @abstractmethod
     def is_capturing(self, stream: int) -> bool:
         """Returns whether the stream is capturing a graph, in which case it must not be synchronized."""
+
+    def require_zero(self, name: str, address: int, nbytes: int) -> None:
+        """Raises KernelError if the launches on the default stream have left these counters other than zero."""
+        values = np.empty(nbytes, np.uint8)
+        self.download(address, values)
+        if values.any():
+            raise KernelError(f"the kernel did not reset its {name} to zero, so its next launch would be wrong")
 
     @abstractmethod
     def stopwatch(

@@ -12,7 +12,7 @@ from typing import Any
 from flashgen.arithmetic import ceil_div
 from flashgen.devices import driver
 from flashgen.devices.base import Launcher
-from flashgen.devices.driver import api, call, failure
+from flashgen.devices.driver import api, call, entry_point, failure
 from flashgen.devices.tensor_maps import MAP_BYTES, MapEncoder, aligned_memory, encoded
 from flashgen.errors import DeviceError, FlashgenError
 from flashgen.launch import Launch
@@ -20,6 +20,10 @@ from flashgen.launch import Launch
 _MAX_PARAMETER_BYTES = 4096
 _MAX_PARAMETERS = _MAX_PARAMETER_BYTES // MAP_BYTES
 _CACHED_ENCODERS = 64
+# A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
+_CONFIG = struct.Struct("7IPPI0P")
+# A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class _ParameterBuffer(threading.local):
@@ -80,7 +84,7 @@ class Context:
         with contextlib.suppress(FlashgenError):  # after a crash or a fork, the resource is already gone
             self.call(function, handle)
 
-    def launcher(self, function: Any, launch: Launch) -> Launcher:
+    def launcher(self, function: Any, launch: Launch, dependent: bool) -> Launcher:
         """Returns the launcher. It is on the hot path, so it calls the bindings directly and packs only addresses."""
         push, pop, launch_kernel = api().cuCtxPushCurrent, api().cuCtxPopCurrent, api().cuLaunchKernel
         context, blocks, threads, shared_bytes = self._retained(), launch.blocks, launch.threads, launch.shared_bytes
@@ -88,6 +92,11 @@ class Context:
         encoders, maps = [self._encoder(tensor_map) for tensor_map in launch.maps], len(launch.maps)
         scalars = launch.pack_scalars()
         layout = f"{f'{MAP_BYTES}s' * maps}{len(launch.buffers) - maps}Q{len(scalars)}s"
+
+        def launch_dependent(stream: int) -> Any:
+            config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_DEPENDENT), 1)
+            launch_ex = entry_point("cuLaunchKernelEx", *[ctypes.c_void_p] * 4)
+            return api().CUresult(launch_ex(config, int(function), _parameters.address, 0))
 
         def launcher(stream: int, *addresses: int) -> None:
             if driver.forked:
@@ -102,9 +111,12 @@ class Context:
                     (status,) = clear(addresses[-1], 0, zeroed_words, stream)
                     if status:
                         raise failure("cuMemsetD32Async", status)
-                (status,) = launch_kernel(
-                    function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _parameters.address, 0
-                )
+                if dependent:
+                    status = launch_dependent(stream)
+                else:
+                    (status,) = launch_kernel(
+                        function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _parameters.address, 0
+                    )
             finally:
                 popped, _ = pop()
             if status or popped:

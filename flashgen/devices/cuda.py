@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.arithmetic import round_up
 from flashgen.compiler import Binary, require_driver
 from flashgen.devices.base import Capture, Device, Event, Launcher, Timing
 from flashgen.devices.context import Context
-from flashgen.devices.driver import api, call, driver_version, failure
+from flashgen.devices.counters import CounterPool
+from flashgen.devices.driver import LEGACY_STREAMS, api, call, driver_version, failure
 from flashgen.devices.nvml import Monitor
 from flashgen.devices.stopwatch import Stopwatch
 from flashgen.errors import DeviceError, DeviceMemoryError
 from flashgen.gpus import GPUS, MIB, Gpu
-from flashgen.launch import Launch
-
-_LEGACY_STREAMS = (0, 1)  # both handles name the default stream
+from flashgen.launch import SCRATCH_ALIGNMENT, Launch
 
 
 def _attribute(device: Any, name: str) -> int:
@@ -82,6 +82,7 @@ class CudaDevice(Device):
         self._modules: dict[bytes, Any] = {}
         self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}  # each with its dynamic shared memory limit
         self._loading = threading.Lock()
+        self._counters: CounterPool | None = None
 
     def allocate(self, nbytes: int, stream: int = 0) -> int:
         try:
@@ -135,7 +136,36 @@ class CudaDevice(Device):
                 attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 self._context.call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
             self._functions[key] = function, max(allowed, launch.shared_bytes)
-        return self._context.launcher(function, launch)
+            if any(launch.counters.values()) and not self._counters:
+                self._counters = CounterPool(self._context)
+        launcher = self._context.launcher(function, launch, launch.dependent and self.gpu.capability >= 90)
+        return self._with_counters(launcher, launch) if any(launch.counters.values()) else launcher
+
+    def _with_counters(self, launcher: Launcher, launch: Launch) -> Launcher:
+        pool, offsets, nbytes = self._counters, {}, 0
+        assert pool
+        for name, size in launch.counters.items():
+            if size:
+                offsets[launch.buffers.index(name)] = nbytes
+                nbytes += round_up(size, SCRATCH_ALIGNMENT)
+
+        def with_counters(stream: int, *given: int) -> None:
+            if all(given[index] for index in offsets):
+                return launcher(stream, *given)
+            with self._context.entered():
+                pooled = pool.address(stream, nbytes)
+            start, addresses = pooled or self.allocate(nbytes, stream), list(given)
+            for index, offset in offsets.items():
+                addresses[index] = start + offset
+            try:
+                if not pooled:
+                    self.fill(start, np.uint8(0), nbytes, stream)
+                launcher(stream, *addresses)
+            finally:
+                if not pooled:
+                    self.free(start, stream)
+
+        return with_counters
 
     def _load(self, cubin: bytes, entry: str) -> Any:
         if cubin not in self._modules:
@@ -150,7 +180,7 @@ class CudaDevice(Device):
 
     def is_capturing(self, stream: int) -> bool:
         # The default stream never captures, and asking about it is an error while a blocking stream does.
-        return stream not in _LEGACY_STREAMS and bool(self._context.call("cuStreamIsCapturing", stream))
+        return stream not in LEGACY_STREAMS and bool(self._context.call("cuStreamIsCapturing", stream))
 
     def stopwatch(
         self, launcher: Launcher, calls: Sequence[Sequence[int]], capture: Capture | None = None

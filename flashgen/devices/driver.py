@@ -10,6 +10,8 @@ from flashgen.compiler import nvrtc_version
 from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError, KernelRefusedError
 from flashgen.forks import fork_guard
 
+LEGACY_STREAMS = (0, 1)  # both handles name the default stream
+PER_THREAD_STREAM = 2
 _OLDEST_CUDA = 12000
 _WITHOUT_A_GPU = 'to work without a GPU, use device="emu:a100"'
 _NO_DRIVER = f"no NVIDIA driver was found: install driver 580 or later; {_WITHOUT_A_GPU}"
@@ -73,7 +75,7 @@ def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
     if cause == "OUT_OF_MEMORY":
         return DeviceMemoryError(f"the GPU is out of memory ({function}): free some, or use a smaller problem")
     message = f"{function}{detail} failed with {name}"
-    reason = _KERNEL_REFUSALS.get((function, cause))
+    reason = _KERNEL_REFUSALS.get((function.removesuffix("Ex"), cause))
     # A driver also calls a cubin invalid when its format is newer than the driver.
     if reason and not (cause == "INVALID_IMAGE" and driver_version() < nvrtc_version()):
         return KernelRefusedError(f"{message}: {reason}")

@@ -1,5 +1,6 @@
 """A device that runs each kernel's PTX on the CPU."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 
@@ -73,7 +74,7 @@ class EmulatedDevice(Device):
         self.load(binary)
         program = self._programs[binary.ptx]
 
-        def launcher(stream: int, *addresses: int) -> None:
+        def run(addresses: Sequence[int]) -> None:
             if launch.zeroed_bytes:
                 self.fill(addresses[-1], np.uint8(0), launch.zeroed_bytes)
             maps = [
@@ -92,6 +93,19 @@ class EmulatedDevice(Device):
                     registers=binary.registers,
                     seed=self.seed,
                 )
+
+        def launcher(stream: int, *given: int) -> None:
+            addresses = list(given)
+            counters = [(name, launch.buffers.index(name), size) for name, size in launch.counters.items() if size]
+            with contextlib.ExitStack() as allocations:
+                for _, index, nbytes in counters:
+                    if not addresses[index]:
+                        addresses[index] = self.allocate(nbytes)
+                        allocations.callback(self.free, addresses[index])
+                        self.fill(addresses[index], np.uint8(0), nbytes)
+                run(addresses)
+                for name, index, nbytes in counters:
+                    self.require_zero(name, addresses[index], nbytes)
 
         return launcher
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import traceback
 from ctypes import c_char_p, c_float, c_int, c_uint, c_uint64
 
@@ -61,7 +62,9 @@ _STATUSES = {
 _STATUS_NAMES = {status: f"CUDA_ERROR_{name}".encode() for name, status in _STATUSES.items()}
 # The CUDA version that brought the form that is served here, as cudaTypedefs.h has it, for forms from CUDA 10 on.
 _SINCE = {
-    **dict.fromkeys(("cuGetProcAddress", "cuTensorMapEncodeTiled"), 12000),
+    **dict.fromkeys(("cuGetProcAddress", "cuTensorMapEncodeTiled", "cuStreamGetId"), 12000),
+    "cuLaunchKernelEx": 11060,
+    "cuStreamGetCaptureInfo": 11030,
     **dict.fromkeys(("cuDeviceGetUuid", "cuGraphInstantiateWithFlags"), 11040),
     **dict.fromkeys(("cuMemAllocAsync", "cuMemFreeAsync"), 11020),
     "cuEventRecordWithFlags": 11010,
@@ -72,7 +75,7 @@ _SINCE = {
 }
 _SYMBOL_NOT_FOUND, _VERSION_NOT_SUFFICIENT = 1, 2
 _IDLE = (
-    *("cuLaunchKernel", "cuMemsetD32Async", "cuTensorMapEncodeTiled"),
+    *("cuLaunchKernel", "cuLaunchKernelEx", "cuMemsetD32Async", "cuTensorMapEncodeTiled"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"),
 )
 _WORD = c_uint64  # a handle, an address or a size
@@ -345,6 +348,20 @@ def cuLaunchKernel(function, *arguments):
     queue.enqueue(KernelRun(current(), Function.find(function), (*sizes[:3],), (*sizes[3:],), shared_bytes, parameters))
 
 
+@entry(_WORD, _WORD, _WORD, _WORD)
+def cuLaunchKernelEx(config, function, parameters, extra):
+    *sizes, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+    dependent = False
+    for index in range(count):  # the one attribute that is served is programmatic stream serialization
+        name, value = struct.unpack("i4xi", ctypes.string_at(attributes + 72 * index, 12))
+        require(name == 6 and value in (0, 1))
+        require(current().gpu.capability >= 90, "NOT_SUPPORTED")
+        dependent = bool(value)
+    cuLaunchKernel(function, *sizes, stream, parameters, extra)
+    if dependent:
+        current().dependents.append(current().launched[-1])
+
+
 @entry(_WORD_OUT, c_uint)
 def cuStreamCreate(handle, flags):
     handle[0] = Stream(current(), blocking=not flags & 1).handle
@@ -376,6 +393,22 @@ def cuStreamIsCapturing(handle, status):
     if stream is current().default_stream:
         require(not any(other.blocking and other.capture for other in current().streams), "STREAM_CAPTURE_IMPLICIT")
     status[0] = 1 + stream.capture.invalidated if stream.capture else 0
+
+
+@entry(_WORD, _INT_OUT, _WORD_OUT, _WORD, _WORD, _WORD)
+def cuStreamGetCaptureInfo(handle, status, number, *unserved):
+    require(not any(unserved))
+    cuStreamIsCapturing(handle, status)
+    if status[0] == 1:
+        number[0] = current().stream(handle).capture.id
+
+
+@entry(_WORD, _WORD_OUT)
+def cuStreamGetId(handle, number):
+    stream = current().stream(handle)
+    if stream.capture:
+        stream.capture.invalidate("STREAM_CAPTURE_UNSUPPORTED")
+    number[0] = stream.id
 
 
 @entry(_WORD_OUT, c_uint)

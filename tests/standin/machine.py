@@ -40,6 +40,7 @@ def require(condition, status="INVALID_VALUE"):
 class Resource:
     def __init__(self):
         self.handle = next(_next_handle)
+        self.id = self.handle >> 8  # it stays, if a test gives the handle to another resource
         HANDLES[self.handle] = self
 
     @classmethod
@@ -245,6 +246,7 @@ class Context(Resource):
         self.fault = None
         self.clock_ms = 0.0
         self.launched = []  # the entry name of every launch
+        self.dependents = []  # and of each that was a programmatic dependent
         self.last_grid = None
         self.encoded = 0  # tensor maps
 

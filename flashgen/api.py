@@ -48,6 +48,7 @@ def attention(
     k_descale: Any = None,
     v_descale: Any = None,
     out_dtype: Any = None,
+    batch_invariant: bool = False,
     sm_margin: int | None = None,
     out: Any = None,
     workspace: Any = None,
@@ -59,7 +60,7 @@ def attention(
     Args:
         q, k, v: NumPy, PyTorch, CuPy, JAX or DLPack arrays of float16, bfloat16, float32 or float8_e4m3fn. On a GPU
             they are used in place; on the host they are copied there and back. K and V may have fewer heads than Q,
-            and V another head dim.
+            and V another head dim. They may be float8_e4m3fn under a 16-bit Q.
         layout: "bshd" for (batch, seqlen, heads, head_dim), or "bhsd".
         mask: broadcasts to (batch, heads, seqlen_q, seqlen_k). A bool keeps a key where it is True. A float32, or
             the inputs' own dtype, is added to the logit.
@@ -74,7 +75,8 @@ def attention(
         precision: "tf32" lets float32 arrays use the tensor cores.
         q_descale, k_descale, v_descale: what FP8 arrays are multiplied by. Each is a number, or an array that
             broadcasts to (batch, kv_heads).
-        out_dtype: of the output for FP8 arrays: "bf16" (the default) or "fp16".
+        out_dtype: "fp32" leaves the output unrounded. With an FP8 Q it may also be "bf16" (the default) or "fp16".
+        batch_invariant: gives a sequence's result the same bits whatever else is in the batch.
         sm_margin: how many SMs a persistent kernel leaves free, say for communication. Other kernels ignore it.
         out: an array to write to. It may not overlap an input.
         workspace: uint8 scratch on the GPU, of `Kernel.workspace_bytes`. Otherwise the call allocates what it needs.
@@ -89,7 +91,7 @@ def attention(
     if deterministic is not False:
         args["deterministic"] = deterministic
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
-    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
     return _call("attention", args)
 
 
@@ -117,6 +119,7 @@ def attention_varlen(
     k_descale: Any = None,
     v_descale: Any = None,
     out_dtype: Any = None,
+    batch_invariant: bool = False,
     sm_margin: int | None = None,
     out: Any = None,
     workspace: Any = None,
@@ -140,7 +143,7 @@ def attention_varlen(
     if deterministic is not False:
         args["deterministic"] = deterministic
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
-    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
     return _call("attention_varlen", args)
 
 
@@ -165,6 +168,7 @@ def attention_with_kvcache(
     k_descale: Any = None,
     v_descale: Any = None,
     out_dtype: Any = None,
+    batch_invariant: bool = False,
     sm_margin: int | None = None,
     out: Any = None,
     workspace: Any = None,
@@ -187,7 +191,7 @@ def attention_with_kvcache(
     if k is not None or v is not None:
         args["k"], args["v"] = k, v
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
-    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, sm_margin, out)
+    _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
     return _call("attention_with_kvcache", args)
 
 
@@ -329,6 +333,7 @@ def _add_forward_options(
     k_descale: Any,
     v_descale: Any,
     out_dtype: Any,
+    batch_invariant: Any,
     sm_margin: Any,
     out: Any,
 ) -> None:
@@ -342,6 +347,8 @@ def _add_forward_options(
         args["v_descale"] = v_descale
     if out_dtype is not None:
         args["out_dtype"] = out_dtype
+    if batch_invariant is not False:
+        args["batch_invariant"] = batch_invariant
     if sm_margin is not None:
         args["sm_margin"] = sm_margin
     if out is not None:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from flashgen.errors import ArgumentError
-from flashgen.problem import MAX_SIZE, Problem
+from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
 from flashgen.runtime import validation
 from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.options import AXES, OPTIONS, parse_factor
+from flashgen.runtime.overlap import is_first_columns
 from flashgen.scalars import shown
 from flashgen.spec import features
 
@@ -62,9 +63,11 @@ def bind_call(
     given: Mapping[str, TensorDesc],
     options: Mapping[str, Any],
     host_arrays: Collection[str] = (),
-    fp32_as: str = "fp32",
+    kv_at_one_address: bool = False,
+    served: AttentionSpec | None = None,
 ) -> BoundCall:
-    """Validates a call. `fp32_as` is the precision of float32 arrays when the call names none."""
+    """Validates a call. `served` is the class of a kernel that is already chosen. It settles what the arrays leave
+    open: whether float32 is tf32, and whether a V that is part of K is read as such."""
     options = {name: OPTIONS[name][1](value) for name, value in options.items()}
     forms, layout = dict(given), options.get("layout", "bshd")
     varlen = function is VARLEN or (function is BACKWARD and _is_packed(forms, options))
@@ -85,6 +88,15 @@ def bind_call(
     for name in features.OPTIONS:
         fields[name] = options.get(name)
     fields["mask"] = None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias"
+    out_shape = (*q.shape[:-1], v.shape[-1])
+    if function is not BACKWARD:
+        outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
+        fields["out_dtype"] = "fp32" if outputs["out"].dtype == "float32" else None
+        fields["batch_invariant"] = options.get("batch_invariant", False)
+        # Unless V is narrower, as in latent attention, sharing it is not worth a class of its own.
+        worthwhile = served.shared_kv if served else v.shape[-1] < k.shape[-1]
+        fields["shared_kv"] = worthwhile and kv_at_one_address and is_first_columns(v, k)
+    fp32_as = "tf32" if served and served.dtype == "tf32" else "fp32"
     problem = Problem(
         batch=sizes["batch"],
         heads=heads,
@@ -94,6 +106,7 @@ def bind_call(
         head_dim=q.shape[-1],
         value_dim=v.shape[-1],
         dtype=validation.precision(q.dtype, options.get("precision"), fp32_as),
+        kv_dtype=None if k.dtype == q.dtype else k.dtype,
         causal=options.get("causal", False),
         window=options.get("window"),
         varlen=varlen,
@@ -106,12 +119,9 @@ def bind_call(
     validation.check_features(spec, sizes, forms, options)
     scale = options.get("scale", problem.head_dim**-0.5) * options.get("q_descale", 1) * options.get("k_descale", 1)
     options["scale"] = parse_factor("scale times the descales", scale)
-    out_shape = (*q.shape[:-1], v.shape[-1])
     if problem.backward:
         validation.check_saved(forms, out_shape, spec.args["lse"].shape(sizes))
         outputs = validation.gradients(spec, forms)
-    else:
-        outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
     allocated = tuple([name for name in outputs if name not in forms])
     forms |= {name: outputs[name] for name in allocated}
     bound = BoundCall(
@@ -145,7 +155,7 @@ def _tensors(
                 f"{name} has shape {tuple(forms[name].shape)}: "
                 f"it needs {'four' if len(axes) == 4 else 'three'} axes, ({', '.join(axes)})"
             )
-        validation.check_dtype(name, forms)
+    validation.check_qkv_dtypes(forms, k_name, v_name)
     q, k, v = (forms[name] for name in names)
     batched = kv_axes[0] == "batch"
     if q.shape[-1] != k.shape[-1] or (batched and q.shape[0] != k.shape[0]):
@@ -213,7 +223,7 @@ def _cached(forms: dict[str, TensorDesc], host_arrays: Collection[str]) -> Sizes
             raise ArgumentError(f"{name} is None: to append rows, pass all of k, v and cache_seqlens")
     appended = forms["k"].shape[1] if len(forms["k"].shape) == 4 else 1
     for name in "kv":
-        validation.check_dtype(name, forms)
+        validation.check_dtype(name, forms, "k_cache" if forms["k_cache"].dtype == validation.FP8 else "q")
         shape = (batch, appended, *forms[f"{name}_cache"].shape[2:])
         validation.check_shape(name, forms, f"(batch, new rows, kv_heads, dim) for {name}_cache", shape)
     if appended > sizes["capacity"]:

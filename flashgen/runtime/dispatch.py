@@ -13,7 +13,7 @@ from flashgen.cache import Cache
 from flashgen.devices import Device, default_device_name, device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
-from flashgen.problem import Problem
+from flashgen.problem import AttentionSpec, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
@@ -54,7 +54,7 @@ class _PlanCacheEntry:
 class Dispatcher(ABC):
     """Keeps the plans of one function's recent calls. Threads need no lock: at worst two make the same plan."""
 
-    fp32_as = "fp32"
+    served: AttentionSpec | None = None  # the class of its kernel, if it has only one
 
     def __init__(self, function: PublicFunction) -> None:
         self.function = function
@@ -112,7 +112,8 @@ class Dispatcher(ABC):
 
     @fork_guard()
     def _add_entry(self, key: Hashable, request: Request) -> _PlanCacheEntry:
-        bound = bind_call(self.function, request.forms, request.options, request.host_arrays, self.fp32_as)
+        given = request.forms, request.options, request.host_arrays, request.kv_at_one_address
+        bound = bind_call(self.function, *given, self.served)
         if "workspace" in request.arrays:
             check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
         if request.gpu is None:
@@ -150,7 +151,8 @@ class BestKernel(Dispatcher):
         return open_device(name), default_cache()
 
     def choose(self, problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
-        return selection.choose(problem, device, cache, capturing=capturing)
+        choose = selection.choose_for_shared_kv if problem.shared_kv else selection.choose
+        return choose(problem, device, cache, capturing=capturing)
 
 
 DISPATCHERS = {function.name: BestKernel(function) for function in (DENSE, VARLEN, KVCACHE, BACKWARD)}

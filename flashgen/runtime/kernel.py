@@ -25,16 +25,15 @@ class _FixedKernel(Dispatcher):
 
     def __init__(self, problem: Problem, choice: Choice, device: Device, cache: Cache) -> None:
         super().__init__(function_for(problem))
-        self._spec, self._choice, self._device, self._cache = problem.spec, choice, device, cache
-        self.fp32_as = "tf32" if problem.dtype == "tf32" else "fp32"
+        self.served, self._choice, self._device, self._cache = problem.spec, choice, device, cache
 
     def state(self, gpu: int | None) -> Hashable:
         return None
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
-        if problem.spec != self._spec:
+        if problem.spec != self.served:
             raise ArgumentError(
-                f"this kernel serves {self._spec} and the call is {problem.spec} (precision, head dim, causal or not, "
+                f"this kernel serves {self.served} and the call is {problem.spec} (precision, head dim, causal or not, "
                 f"query heads for each KV head, features): load a kernel for that, or use flashgen.{self.function.name}"
             )
         if gpu is not None and self._device.name != f"cuda:{gpu}":
@@ -68,7 +67,7 @@ class Kernel:
         self._dispatcher = _FixedKernel(problem, choice, device, cache)
         self._defaults = {
             "causal": problem.causal,
-            **{name: getattr(problem, name) or None for name in ("window", *OPTIONS)},
+            **{name: getattr(problem, name) or None for name in ("window", "out_dtype", "batch_invariant", *OPTIONS)},
         }
         self._names = set(parameters) - {"device"}
 

@@ -47,10 +47,10 @@ def _parse_layout(layout: Any) -> str:
     return str(layout)
 
 
-def _parse_deterministic(deterministic: Any) -> bool:
-    flag = plain("deterministic", deterministic)
+def _parse_flag(name: str, value: Any) -> bool:
+    flag = plain(name, value)
     if not isinstance(flag, int) or flag not in (False, True):
-        raise ArgumentError(f"deterministic is {shown(deterministic)}: pass True or False")
+        raise ArgumentError(f"{name} is {shown(value)}: pass True or False")
     return bool(flag)
 
 
@@ -71,7 +71,7 @@ OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "causal": (bool, parse_causal),
     "window": (None, parse_window),
     **{name: (float, arg.parse) for name, arg in features.OPTIONS.items()},
-    "deterministic": (bool, _parse_deterministic),
+    **{name: (bool, partial(_parse_flag, name)) for name in ("deterministic", "batch_invariant")},
     "layout": (str, _parse_layout),
     "precision": (str, _parse_precision),
     "out_dtype": (str, _parse_precision),

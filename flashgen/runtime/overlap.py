@@ -54,6 +54,12 @@ def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, TensorRef]) -> None:
             raise ArgumentError(f"{name} overlaps {other} in memory: {name} is written, so give it memory of its own")
 
 
+def is_first_columns(part: TensorDesc, whole: TensorDesc) -> bool:
+    """Returns whether `part` is `whole[..., :n]`, if both start at one address and differ only in their last size."""
+    axes = len(part.shape) - (part.shape[-1] == 1)
+    return part.shape[-1] <= whole.shape[-1] and part.byte_strides[:axes] == whole.byte_strides[:axes]
+
+
 def _same_rows(arrays: Mapping[str, TensorRef], first: str, second: str) -> bool:
     a, b = arrays[first], arrays[second]
     return (a.address, a.form.byte_strides) == (b.address, b.form.byte_strides)

@@ -34,7 +34,8 @@ class Request:
     """
 
     __slots__ = (
-        "_like", "arrays", "gpu", "host_arrays", "key", "library", "options", "own_stream", "stream", "stream_given",
+        "_like", "arrays", "gpu", "host_arrays", "key", "kv_at_one_address", "library", "options", "own_stream",
+        "stream", "stream_given",
     )  # fmt: skip
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
@@ -74,7 +75,10 @@ class Request:
         if "dout" in self.arrays and library.wants_determinism() and not self.options.get("deterministic"):
             self.options["deterministic"] = True
             key.append("deterministic")
-        self.key = tuple(key)
+        get = self.arrays.get
+        k, v = get("k_cache") or get("k"), get("v_cache") or get("v")
+        self.kv_at_one_address = k is not None and v is not None and k.address == v.address
+        self.key = (*key, self.kv_at_one_address)
 
     def _take_from_host(self, name: str, value: Any) -> object:
         """Stores a small array that is on the host, and returns its part of the key."""

@@ -76,6 +76,19 @@ def choose(
     return choices[key]
 
 
+def choose_for_shared_kv(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
+    """A kernel for a separate V is right for a shared one too. It serves if only its class was warmed up or built."""
+    separate = replace(problem, shared_kv=False)
+    warm = [(Cache.generation, _place(device, cache), one.spec) in REGISTRY.preloaded for one in (problem, separate)]
+    first, second = (separate, problem) if warm == [False, True] else (problem, separate)
+    try:
+        return choose(first, device, cache, capturing=capturing)
+    except CacheError:
+        with contextlib.suppress(CacheError):
+            return choose(second, device, cache, capturing=capturing)
+        raise
+
+
 def parse_pins(config: object) -> Pins:
     if not isinstance(config, Mapping):
         raise ArgumentError(f"config is {shown(config)}: it must be a dict of knobs, such as {{'block_m': 64}}")

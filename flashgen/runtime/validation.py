@@ -16,6 +16,7 @@ from flashgen.spec.dtypes import DTYPES, PRECISIONS, storage_of
 from flashgen.spec.features import FEATURE_ARGS
 
 Forms = Mapping[str, TensorDesc]
+FP8 = DTYPES["fp8"].storage
 
 
 def check_sm_margin(sm_margin: int, gpu: Gpu) -> None:
@@ -24,12 +25,20 @@ def check_sm_margin(sm_margin: int, gpu: Gpu) -> None:
         raise ArgumentError(f"sm_margin is {shown(sm_margin)}, and {gpu.name} has {gpu.sms} SMs: pass 0 to {most}")
 
 
-def check_dtype(name: str, forms: Forms) -> None:
+def check_dtype(name: str, forms: Forms, like: str = "q") -> None:
     dtype = forms[name].dtype
     if dtype not in PRECISIONS:
         raise ArgumentError(f"{name} has dtype {dtype}: convert it to one of {', '.join(PRECISIONS)}")
-    if dtype != forms["q"].dtype:
-        raise ArgumentError(f"q is {forms['q'].dtype} and {name} is {dtype}: convert them to one dtype")
+    if dtype != forms[like].dtype:
+        raise ArgumentError(f"{like} is {forms[like].dtype} and {name} is {dtype}: convert them to one dtype")
+
+
+def check_qkv_dtypes(forms: Forms, k: str, v: str) -> None:
+    """Checks that Q, K and V have one dtype, except that K and V may be FP8 under a 16-bit Q."""
+    check_dtype("q", forms)
+    if not (forms[k].dtype == FP8 and forms["q"].itemsize == 2):
+        check_dtype(k, forms)
+    check_dtype(v, forms, k if forms[k].dtype == FP8 else "q")
 
 
 def check_shape(name: str, forms: Forms, meaning: str, *shapes: tuple[int, ...]) -> None:
@@ -69,7 +78,8 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
     for name, arg in FEATURE_ARGS.items():
         if name not in forms and name not in options:
             continue
-        if name not in spec.args:  # any other feature is turned on by its array
+        # Any other feature is turned on by its array.
+        if name not in spec.args or (name == "q_descale" and spec.dtype != "fp8"):
             raise ArgumentError(f"{name} is for float8_e4m3fn arrays, and q is {forms['q'].dtype}: leave it out")
         shape = arg.shape(sizes)
         if arg.broadcasts:
@@ -85,9 +95,11 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> TensorDes
     """Returns the description of `out`, whether the caller gave it or the call allocates it."""
     q, out = forms["q"], forms.get("out")
     dtypes = {name: DTYPES[name].storage for name in DTYPES[PRECISIONS[q.dtype]].outputs}
+    allowed, dtypes = [*dtypes.values()], dtypes | {"fp32": "float32"}
     if asked is not None and asked not in dtypes:
         raise ArgumentError(f"out_dtype is {shown(asked)} and the arrays are {q.dtype}: use {' or '.join(dtypes)}")
-    allowed = list(dtypes.values()) if asked is None else [dtypes[asked]]
+    if asked is not None:
+        allowed = [dtypes[asked]]
     if out and (tuple(out.shape) != shape or out.dtype not in allowed):
         raise ArgumentError(
             f"out has shape {tuple(out.shape)} and dtype {out.dtype}: it must be {shape} and {' or '.join(allowed)}"

@@ -24,7 +24,7 @@ def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
     for name in ("k_cache", "block_table"):
         if arguments.get(name) is not None:
             raise _no_backward_pass(wanting[0], f"a call with {name}")
-    if arguments["q"].dtype == torch.float8_e4m3fn:
+    if arguments["k"].dtype == torch.float8_e4m3fn:
         raise _no_backward_pass(wanting[0], "FP8")
     for name in "qv":
         if arguments[name].ndim and arguments[name].shape[-1] > MAX_BACKWARD_DIM:
@@ -55,6 +55,8 @@ def _gradients(ctx: Any, dout: Any, dlse: Any, inputs: Sequence[str]) -> tuple[A
     """Returns a gradient, or None, for each of the inputs."""
     arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
     arguments |= {"dout": torch.zeros_like(arguments["out"]) if dout is None else dout, "dlse": dlse}
+    if arguments.get("out_dtype") == "fp32":  # the backward kernels read both in the inputs' dtype
+        arguments |= {name: arguments[name].to(arguments["q"].dtype) for name in ("out", "dout")}
     gradients = dict(zip(DIFFERENTIABLE, _backward(arguments), strict=True))
     for name in gradients.keys() & FEATURE_ARGS.keys():
         if (given := arguments.get(name)) is not None:  # it may be of another dtype, and on the host

@@ -42,7 +42,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     if wanting and not backward:
         check_differentiable(arguments, wanting)
     return_lse = arguments.pop("return_lse", False)
-    if out is not None and arguments["q"].dtype == torch.float8_e4m3fn:
+    if out is not None and arguments["q"].dtype == torch.float8_e4m3fn and out.dtype in _HALVES:
         arguments.setdefault("out_dtype", out.dtype)
     if arguments["q"].is_cpu:  # the backward pass goes where this call does, whatever the environment says by then
         arguments.setdefault("device", default_device_name())
@@ -82,9 +82,9 @@ def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
     place = arguments["q"].device.type
     if "out" in arguments or place not in ("cuda", "cpu") or not torch.is_autocast_enabled(place):
         return {}
-    # A cache is never copied, so the rest takes its dtype.
+    # A cache is never copied, so the rest takes its dtype, unless that is FP8.
     cache = arguments.get("k" if "block_table" in arguments and "k_cache" not in arguments else "k_cache")
-    dtype = torch.get_autocast_dtype(place) if cache is None else cache.dtype
+    dtype = torch.get_autocast_dtype(place) if cache is None or cache.dtype == torch.float8_e4m3fn else cache.dtype
     # A float32 bias is read as it is: casting would lose digits, and turn its lowest values into -inf.
     castable = {"q": _CASTABLE, "k": _CASTABLE, "v": _CASTABLE, "mask": _HALVES} if dtype in _CASTABLE else {}
     changed = {

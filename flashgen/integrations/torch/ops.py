@@ -21,7 +21,7 @@ _TYPES = {
 }
 # The released schemas have these arguments in this order. Those of later features follow, so that none of these moves.
 _SCORES = "causal scale window softcap alibi_slopes sinks"
-_OUTPUT = "precision q_descale k_descale v_descale out_dtype sm_margin device"
+_OUTPUT = "precision q_descale k_descale v_descale out_dtype sm_margin device batch_invariant"
 _RELEASED = f"mask {_SCORES} {_OUTPUT}".split()
 _LATER = [name for name in (*features.OPTIONS, *features.FEATURE_ARGS) if name not in _RELEASED]
 
@@ -57,7 +57,9 @@ def _empty_results(arguments: Arguments) -> tuple[Any, Any]:
     """Returns the fake output and LSE. It accepts any shapes, since the runtime refuses wrong ones when the op runs."""
     q, v = arguments["q"], arguments.get("v_cache", arguments.get("v"))
     dtype = q.dtype
-    if dtype == torch.float8_e4m3fn:
+    if arguments.get("out_dtype") == "fp32":
+        dtype = torch.float32
+    elif dtype == torch.float8_e4m3fn:
         dtype = torch.float16 if arguments.get("out_dtype") == "fp16" else torch.bfloat16
     rows = q.shape[:-1] if arguments.get("layout") == "bhsd" else (*q.shape[:-3], *q.shape[-2:-4:-1])
     return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype), q.new_empty(rows, dtype=torch.float32)

@@ -17,6 +17,7 @@ from flashgen.launch import TensorMap
 from flashgen.problem import AttentionSpec, Problem
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
+NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P from the registers
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
 
@@ -83,10 +84,8 @@ class Wgmma(ForwardVariant):
             return "it has fp16, bf16 and fp8; use the mma family for tf32, and the simt family for fp32"
         if spec.kvcache or spec.page_size:
             return "TMA neither follows pages nor packs heads; use the mma family"
-        if spec.value_dim > (MAX_WARP_COLUMNS // 2 if spec.dtype == "fp8" else MAX_WARP_COLUMNS):
+        if spec.value_dim > MAX_WARP_COLUMNS:
             return "a row of O this long does not fit a thread's registers; use the mma family"
-        if spec.dtype == "fp8" and (spec.varlen or spec.mask):
-            return "it cannot clear the padding of a transposed V; use the mma family"
         return None
 
     @classmethod
@@ -145,12 +144,25 @@ class Wgmma(ForwardVariant):
     def shared_bytes(self) -> int:
         return self.offsets["tile_info"] + BARRIER_BYTES
 
+    @functools.cached_property
+    def slices(self) -> int:
+        """Returns how many slices of columns FP8 sums P V in: as few as the registers allow."""
+        most = max(self.warp_columns // NARROWEST_SLICE, 1) if self.dtypes.mma == "fp8" else 1
+        counts = [count for count in range(1, most + 1) if self.warp_columns % (8 * count) == 0]
+        limit = _REGISTER_SPLITS[self.consumers][0].consumer
+        return next((count for count in counts if self._registers_with(count) <= limit), counts[-1])
+
     @property
     def registers(self) -> int:
-        """Returns the registers that a consumer's thread needs. Without overlap, S and P are never both whole."""
+        """Returns the registers that a consumer's thread needs."""
+        return self._registers_with(self.slices)
+
+    def _registers_with(self, slices: int) -> int:
+        """Without overlap, S and P are never both whole."""
         weights = self.block_n * self.itemsize // 8 if self.overlap else 0
-        tiles = self.block_n // 2 + weights + self.warp_columns // 2 * (2 if self.dtypes.mma == "fp8" else 1)
-        return tiles + (32 if self.consumers == 3 else 40) + self.feature_registers
+        tiles = self.block_n // 2 + weights + (self.warp_columns // slices // 2 if self.dtypes.mma == "fp8" else 0)
+        others = 32 if self.consumers == 3 or slices > 1 else 40
+        return tiles + self.warp_columns // 2 + others + self.feature_registers
 
     @property
     def blocks_per_sm(self) -> int:
@@ -219,7 +231,7 @@ class Wgmma(ForwardVariant):
             + 5 * self.block_m,
             shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded,
             loaded_bytes=loaded // self.cluster,
-            barriers=2,
+            barriers=1 + self.slices,
             lookahead=self.stages - 1,
             streams=self.consumers * (1.4 if self.overlap else 1),
             exposed_start=0.3 if self.q_stages == 2 else 0.8 if self.persistent else 1.2,

@@ -206,3 +206,8 @@ def test_the_maths_library(gpu, monkeypatch):
     launch(cuda("const float* x, float* y", body, gpu=gpu), x, y, threads=256, gpu=gpu)
     wide = x.astype(float)
     np.testing.assert_allclose(y, [np.exp(wide), np.log(np.abs(wide)), np.tanh(wide), 3 / wide], rtol=2 * 2.0**-23)
+
+
+def test_set_compares_each_half_of_a_pair():
+    a, b = (np.float16(x).view(np.uint32) for x in ([1, 2, np.nan, 0, 3, 3], [1, 3, np.nan, -0.0, 3, 3]))
+    assert evaluate("set.eq.u32.f16x2 d, a, b", np.uint32, a, b).tolist() == [0xFFFF, 0xFFFF0000, 0xFFFFFFFF]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flashgen.emulator.batch import Batch, Step
-from flashgen.emulator.dtypes import FLOATS, INTEGERS, PRED, TYPES, Vector
+from flashgen.emulator.dtypes import FLOATS, INTEGERS, PAIRS, PRED, TYPES, U16, U32, Vector
 from flashgen.emulator.instructions.rounding import flush
 from flashgen.emulator.instructions.table import InstructionForm, Opcode, apply, elementwise, instruction
 from flashgen.emulator.registers import Operands
@@ -64,6 +64,18 @@ def _set_predicate(opcode: Opcode) -> InstructionForm:
         return step
 
     return InstructionForm(bind)
+
+
+@instruction("set")
+def _set_pair(opcode: Opcode) -> InstructionForm:
+    """Compares two packed pairs. Each half of the result is all ones where the test holds."""
+    opcode.one_of(("u32", "s32"))
+    test, half = _FLOAT_TESTS[opcode.one_of(_FLOAT_TESTS)], PAIRS[opcode.one_of(("f16x2", "bf16x2"))]
+
+    def compare(a: Vector, b: Vector) -> Vector:
+        return (test(a.view(half), b.view(half)) * U16.type(0xFFFF)).view(U32)
+
+    return elementwise(compare, U32, U32, U32)
 
 
 @instruction("selp")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashgen.bench.peers import KvSource, Peer, Unsupported, timed_pass, unpaged
+from flashgen.bench.peers import KvSource, Peer, Unsupported, timed_pass, unpaged, with_narrow_v
 from flashgen.bench.samples import LATENT_O
 from flashgen.cache import Cache
 from flashgen.checking.compact import Array, BenchmarkInputs
@@ -65,6 +65,8 @@ def prepare_flashgen(
     for keyword, arg in inputs.items():
         shape, dtype = compact.arrays[arg.name]
         forms[keyword] = _form(Array(shape[-len(arg.dims) :], dtype))
+        if compact.is_view(arg.name):
+            forms[keyword] = forms[keyword]._replace(shape=(*forms[keyword].shape[:-1], problem.value_dim))
     bound = bind_call(function, forms, {"deterministic": True} if deterministic else {})
     plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
     scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
@@ -128,7 +130,7 @@ def prepare_peer(
             if (keys := peer.keys(problem)) is KvSource.UNPAGED:
                 for tensors in inputs.values():
                     tensors[1:] = [_unpaged(compact, small, pages) for pages in tensors[1:]]
-            passes = {q: timed_pass(attend, *tensors) for q, tensors in inputs.items()}
+            passes = {q: timed_pass(attend, *with_narrow_v(problem, tensors)) for q, tensors in inputs.items()}
             for _ in range(WARM_UP_CALLS):
                 passes[first]()
         except Exception as error:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashgen.bench import candidates
+from flashgen.bench.mixed import Mix, MixedInputs
 from flashgen.bench.peers import PEERS, Unsupported
 from flashgen.bench.results import FLASHGEN, Entry
 from flashgen.bench.samples import Samples
@@ -29,19 +30,21 @@ class BenchmarkRun(NamedTuple):
     cache: Cache
     estimated_ms: float
     deterministic: bool
+    mix: Mix
 
 
 class _BenchmarkState:
     def __init__(self, device: Device, benchmark: BenchmarkRun) -> None:
         self.benchmark, self._device, self._held = benchmark, device, contextlib.ExitStack()
         self.timed: dict[str, candidates.TimedCandidate] = {}
-        self._compact = BenchmarkInputs(benchmark.problem)
+        problem, mix = benchmark.problem, benchmark.mix
+        self._compact = MixedInputs(problem, mix) if mix else BenchmarkInputs(problem)
         workload = self._held.enter_context(timer.rotating_workload(device, self._compact))
         self._calls = timer.span_calls(workload, benchmark.estimated_ms)
-        self._samples = Samples(workload)
+        self._samples = Samples(workload, mix)
 
     def run_once(self, name: str) -> Entry:
-        _, choice, cache, _, deterministic = self.benchmark
+        _, choice, cache, _, deterministic, _ = self.benchmark
         if name not in self.timed:
             shared = self._device, self._compact, self._calls
             if name == FLASHGEN and choice:
@@ -79,7 +82,7 @@ _states: list[_BenchmarkState] = []  # holds at most one item
 
 
 def _state_for(device: Device, benchmark: BenchmarkRun) -> _BenchmarkState:
-    if _states and _states[0].benchmark.problem != benchmark.problem:
+    if _states and (_states[0].benchmark.problem, _states[0].benchmark.mix) != (benchmark.problem, benchmark.mix):
         _states.pop().close()
     if not _states:
         _states.append(_BenchmarkState(device, benchmark))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from flashgen.bench.mixed import describe
 from flashgen.bench.peers import PEERS
 from flashgen.bench.results import FLASHGEN, Cell, Report
 from flashgen.errors import ArgumentError
@@ -67,7 +68,7 @@ def _panels(cells: list[Cell]) -> list[list[Cell]]:
 
 
 def _traits(cell: Cell) -> list[str]:
-    return list(filter(None, [cell.model, *str(cell.problem).split(", ")]))
+    return [trait.replace(" + ", "\n+ ") for trait in (cell.model, *describe(cell.problem, cell.mix)) if trait]
 
 
 def _draw_panel(axes: Any, cells: list[Cell], names: list[str]) -> None:

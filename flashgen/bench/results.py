@@ -5,11 +5,13 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from flashgen.bench.mixed import Mix, Sequences, parts
 from flashgen.kernels import Config
 from flashgen.problem import Problem
 
 FLASHGEN = "flashgen"
 LONG_CONTEXT = 32768
+COMPUTE_BOUND_ROWS = 128  # the query rows for each KV head from which tensor cores, not memory, set the time
 Status = Literal["ok", "absent", "refused", "wrong", "crashed", "skipped"]
 
 
@@ -35,18 +37,19 @@ class Cell:
     config: Config | None
     entries: dict[str, Entry]
     model: str = ""
+    mix: Mix = ()
     noise: float | None = None
     rounds: int = 0
     clock_mhz: int | None = None
 
     def tflops(self, name: str) -> float | None:
         time_ms = self.entries[name].time_ms
-        return time_ms and self.problem.flops / time_ms / 1e9
+        return time_ms and sum(part.flops for part in parts(self.problem, self.mix)) / time_ms / 1e9
 
     def gb_per_s(self, name: str) -> float | None:
         """Returns the bandwidth, counting only the bytes that any kernel must move."""
         time_ms = self.entries[name].time_ms
-        return time_ms and self.problem.traffic / time_ms / 1e6
+        return time_ms and sum(part.traffic for part in parts(self.problem, self.mix)) / time_ms / 1e6
 
     @property
     def category(self) -> str:
@@ -54,12 +57,18 @@ class Cell:
         return self.problem.dtype + " backward" * self.problem.backward
 
     @property
+    def memory_bound(self) -> bool:
+        """Whether a few query rows read a long K and V, as in most decoding."""
+        problem = self.problem
+        few_rows = problem.seqlen_q * problem.spec.group < COMPUTE_BOUND_ROWS
+        return few_rows and not problem.backward and (problem.kvcache or problem.seqlen_q < problem.seqlen_k)
+
+    @property
     def unit(self) -> str:
-        """The unit is GB/s for decoding, which is memory-bound, and TFLOP/s otherwise."""
-        return "GB/s" if self.problem.kvcache else "TFLOP/s"
+        return "GB/s" if self.memory_bound else "TFLOP/s"
 
     def rate(self, name: str) -> float | None:
-        return self.gb_per_s(name) if self.problem.kvcache else self.tflops(name)
+        return self.gb_per_s(name) if self.memory_bound else self.tflops(name)
 
     @property
     def best_peer(self) -> str | None:
@@ -99,6 +108,12 @@ class Target(NamedTuple):
     met: int
     problems: int
 
+    def __str__(self) -> str:
+        return (
+            f"{self.figure}: measured {self.geometric_mean:.3f} (the geometric mean) and at worst {self.lowest:.3f}. "
+            f"The target for an H100 is {self.at_least:.2f}: {self.met} of {self.problems} problems reach it."
+        )
+
 
 @dataclass
 class Report:
@@ -133,27 +148,35 @@ class Report:
         return self._over_baseline(cell, mask=None) if cell.problem.mask else None
 
     def over_bf16(self, cell: Cell) -> float | None:
-        return self._over_baseline(cell, dtype="bf16") if cell.problem.dtype == "fp8" else None
+        return self._over_baseline(cell, dtype="bf16", kv_dtype=None) if cell.problem.spec.dtypes.kv == "fp8" else None
+
+    def over_unpaged(self, cell: Cell) -> float | None:
+        return self._over_baseline(cell, page_size=None) if cell.problem.page_size else None
 
     def _over_baseline(self, cell: Cell, **changes: Any) -> float | None:
         """Returns flashgen's speed divided by its speed on the problem with these changes, if both were timed."""
-        times = {other.problem: other.entries[FLASHGEN].time_ms for other in self.cells}
+        times = {other.problem: other.entries[FLASHGEN].time_ms for other in self.cells if other.mix == cell.mix}
         own, baseline = cell.entries[FLASHGEN].time_ms, times.get(dataclasses.replace(cell.problem, **changes))
         return baseline / own if own and baseline else None
 
     def targets(self) -> list[Target]:
         """Returns the targets for which at least one cell has a result."""
-        decoding = [cell for cell in self.cells if cell.problem.kvcache and not cell.problem.window]
+        decoding = [cell for cell in self.cells if cell.memory_bound and not cell.problem.window]
         long = [cell for cell in decoding if cell.problem.seqlen_k >= LONG_CONTEXT]
-        prefill = [cell for cell in self.cells if not (cell.problem.kvcache or cell.problem.backward)]
+        compute_bound = [cell for cell in self.cells if not (cell.memory_bound or cell.problem.backward)]
+        latent = [cell for cell in compute_bound if cell.problem.shared_kv]
+        prefill = [cell for cell in compute_bound if not cell.problem.shared_kv]
+        fp8 = [cell for cell in prefill if cell.problem.dtype == "fp8"]
         windowed = [cell for cell in prefill if cell.problem.window]
         padded = [cell for cell in prefill if cell.problem.mask == "bool"]
         backward = [cell for cell in self.cells if cell.problem.backward and not self.deterministic]
         goals = (
-            ("long decoding: share of memory bandwidth", 0.85, [self.bandwidth_share(cell) for cell in long]),
+            ("long decoding: share of memory bandwidth", 0.88, [self.bandwidth_share(cell) for cell in long]),
+            ("compute-bound latent decoding: TFLOP/s", 550, [cell.tflops(FLASHGEN) for cell in latent]),
+            ("paged prefill: speed over unpaged", 1 / 1.05, [self.over_unpaged(cell) for cell in prefill]),
             ("windows: speed over the best peer's", 1.2, [cell.ratio for cell in windowed]),
             ("key-padding mask: speed over no mask's", 1 / 1.1, [self.over_unmasked(cell) for cell in padded]),
-            ("FP8: speed over bf16's", 1.4, [self.over_bf16(cell) for cell in self.cells]),
+            ("FP8: speed over bf16's", 1.25, [self.over_bf16(cell) for cell in fp8]),
             ("backward: speed over the best peer's", 0.9, [cell.ratio for cell in backward]),
         )
         found = []
@@ -164,7 +187,7 @@ class Report:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        figures = self.bandwidth_share, self.over_unmasked, self.over_bf16
+        figures = self.bandwidth_share, self.over_unmasked, self.over_bf16, self.over_unpaged
         return {
             "measured": True,
             "gpu": self.gpu,
@@ -188,7 +211,8 @@ def report_from_json(fields: dict[str, Any]) -> Report:
 
 def cell_from_json(fields: dict[str, Any]) -> Cell:
     entries = {name: _known(Entry, entry) for name, entry in fields["entries"].items()}
-    cell: Cell = _known(Cell, {**fields, "problem": Problem(**fields["problem"]), "entries": entries})
+    mix = tuple(Sequences(*sequences) for sequences in fields.get("mix", ()))
+    cell: Cell = _known(Cell, {**fields, "problem": Problem(**fields["problem"]), "entries": entries, "mix": mix})
     return cell
 
 

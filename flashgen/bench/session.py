@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from flashgen.bench import jobs
+from flashgen.bench.mixed import Mix, parts
 from flashgen.bench.results import FLASHGEN, Cell, Entry, Report
 from flashgen.cache import Cache
 from flashgen.checking import Worker, deadline, sampling_seconds
@@ -46,7 +47,7 @@ class Session:
     def close(self) -> None:
         self._worker.close()
 
-    def measure(self, problem: Problem, model: str = "") -> Cell:
+    def measure(self, problem: Problem, model: str = "", mix: Mix = ()) -> Cell:
         entries, choice = {}, None
         try:
             choice = first_to_pass(problem, self._device, self._cache, self._worker)
@@ -54,7 +55,8 @@ class Session:
             entries[FLASHGEN] = Entry("wrong", str(error))
         variant = choice.variant if choice else variants(problem, self._device.gpu)[0]
         deterministic = self.report.deterministic and problem.backward
-        benchmark = jobs.BenchmarkRun(problem, choice, self._cache, variant.estimate(problem).ms, deterministic)
+        estimated_ms = sum(variant.estimate(part).ms for part in parts(problem, mix))
+        benchmark = jobs.BenchmarkRun(problem, choice, self._cache, estimated_ms, deterministic, mix)
         names = [FLASHGEN, *self._peers]
         try:
             self._worker.run_retrying(self._seconds(benchmark), jobs.set_up, benchmark)
@@ -64,7 +66,7 @@ class Session:
         comparison = self._time_together(benchmark, entries)
         timing = (round(comparison.noise, 4), comparison.rounds, comparison.clock_mhz) if comparison else ()
         origin, config = (choice.origin, variant.config) if choice else (None, None)
-        cell = Cell(problem, origin, config, entries, model, *timing)
+        cell = Cell(problem, origin, config, entries, model, mix, *timing)
         self.report.cells.append(cell)
         return cell
 

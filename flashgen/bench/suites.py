@@ -1,10 +1,11 @@
 """The benchmark suites. Each maps its problems to the model that they come from, or to "" for none."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from flashgen.bench.mixed import Mix, Sequences, bounds, parts
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GIB, Gpu
 from flashgen.problem import Problem
@@ -25,18 +26,25 @@ _LAYERS: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "Qwen2.5 7B": (28, 4, 128, {}),
     "Mistral 7B": (32, 8, 128, {"window": (4095, 0)}),
     "Gemma 2 9B": (16, 8, 256, {"softcap": 50.0}),
+    "Gemma 3 12B": (16, 8, 256, {}),
     "Gemma 3 27B": (32, 16, 128, {}),
     "Phi-3 mini": (32, 32, 96, {"window": (2047, 0)}),
     "gpt-oss 20B": (64, 8, 64, {"sinks": True}),
     "DeepSeek V3": (128, 128, 192, {"value_dim": 128}),
-    "DeepSeek V3 latent": (128, 1, 576, {"value_dim": 512}),
+    "DeepSeek V3 latent": (128, 1, 576, {"value_dim": 512, "shared_kv": True}),
     "ModernBERT": (12, 12, 64, {"causal": False}),
 }
+# Each is one step of a server: a chunk of a long prompt, beside long and short decodes. No two have the same bounds.
+MIXES: tuple[Mix, ...] = (
+    (Sequences(1, 2048, 8192), Sequences(4, 1, 32768), Sequences(59, 1, 1024)),
+    (Sequences(24, 1, 512), Sequences(1, 1, 131072), Sequences(1, 256, 4096), Sequences(6, 4, 8192)),
+)
 
 
 class Suite(NamedTuple):
     problems: dict[Problem, str]
     left_out: dict[Problem, str]  # the reason why this GPU cannot run each problem
+    mixes: Mapping[Problem, Mix] = {}  # the lengths of each mixed batch
 
 
 def standard_problem(gpu: Gpu, head_dim: int, causal: bool, length: int = MIDDLE_LENGTH) -> Problem:
@@ -86,6 +94,34 @@ def _decode(gpu: Gpu) -> dict[Problem, str]:
     return dict(steps)
 
 
+def _serving(gpu: Gpu) -> dict[Problem, str]:
+    """Returns the calls that an engine makes, with those that have a target first. Each twin follows its baseline."""
+
+    def packed(batch: int, queries: int, keys: int, **fields: Any) -> tuple[Problem, str]:
+        fields = {"varlen": True, "page_size": 16} | fields
+        return _layer(gpu, "Llama 3 8B", batch=batch, seqlen_q=queries, seqlen_k=keys, **fields)
+
+    def mixed(mix: Mix, **fields: Any) -> tuple[Problem, str]:
+        return packed(*bounds(mix).values(), **fields)
+
+    calls = [
+        *(packed(2, 8192, 8192, page_size=page_size) for page_size in (None, 16, 256, 1)),
+        packed(2, 8192, 8192, dtype="fp8"),
+        _layer(gpu, "DeepSeek V3 latent", batch=128, seqlen_q=2, seqlen_k=4096, kvcache=True, page_size=64),
+        packed(8, 1, 32768),
+        packed(8, 1, 32768, kv_dtype="fp8"),
+        packed(8, 1, 32768, dtype="fp8"),
+        mixed(MIXES[0]),
+        mixed(MIXES[0], kv_dtype="fp8"),
+        mixed(MIXES[1], page_size=256),
+        *(_layer(gpu, "Gemma 3 12B", batch=2, seqlen_q=8192, dtype=dtype) for dtype in (gpu.half_dtype, "fp8")),
+        packed(1, 1, 32768),
+        packed(2, 8192, 8192, kv_dtype="fp8"),
+        _layer(gpu, "Llama 3 8B", batch=8, seqlen_q=4, seqlen_k=8192),
+    ]
+    return dict(calls)
+
+
 def _models(gpu: Gpu) -> dict[Problem, str]:
     """Returns the models' prefill problems. A masked or FP8 one follows its baseline, so both see a similar clock."""
 
@@ -124,14 +160,16 @@ def _video(gpu: Gpu) -> dict[Problem, str]:
     return dict.fromkeys(problems, "")
 
 
-_SUITES = {"standard": _standard, "decode": _decode, "models": _models, "video": _video}
+_SUITES = {"standard": _standard, "decode": _decode, "serving": _serving, "models": _models, "video": _video}
 
 
-def skip_reason(problem: Problem, gpu: Gpu) -> str | None:
+def skip_reason(problem: Problem, gpu: Gpu, mix: Mix = ()) -> str | None:
     if problem.dtype == "fp8" and gpu.capability < 89:
         return f"{gpu.target} has no FP8 tensor cores"
-    if problem.nbytes > MEMORY_SHARE * gpu.memory_bytes:
-        return f"its {problem.nbytes / GIB:.1f} GiB leave too little of the GPU's {gpu.memory_bytes / GIB:.0f}"
+    if problem.kv_dtype and gpu.capability < 80:
+        return f"an FP8 cache needs sm_80, and this is {gpu.target}"
+    if (nbytes := sum(part.nbytes for part in parts(problem, mix))) > MEMORY_SHARE * gpu.memory_bytes:
+        return f"its {nbytes / GIB:.1f} GiB leave too little of the GPU's {gpu.memory_bytes / GIB:.0f}"
     return None
 
 
@@ -149,5 +187,6 @@ def suite_for(
 ) -> Suite:
     every = _backward(_SUITES[name](gpu)) if backward else _SUITES[name](gpu)
     problems = {problem: model for problem, model in every.items() if admits(problem)}
-    left_out = {problem: why for problem in problems if (why := skip_reason(problem, gpu))}
-    return Suite({problem: model for problem, model in problems.items() if problem not in left_out}, left_out)
+    mixes = {problem: mix for problem in problems for mix in MIXES if bounds(mix).items() <= vars(problem).items()}
+    left_out = {problem: why for problem in problems if (why := skip_reason(problem, gpu, mixes.get(problem, ())))}
+    return Suite({problem: model for problem, model in problems.items() if problem not in left_out}, left_out, mixes)

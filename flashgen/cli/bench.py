@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # the package is imported late, so that no other command pays
 class SuiteName(enum.StrEnum):
     STANDARD = "standard"
     DECODE = "decode"
+    SERVING = "serving"
     MODELS = "models"
     VIDEO = "video"
 
@@ -63,9 +64,9 @@ def bench(
     name, store, chosen, kind = machine_device(device), Cache(cache), _peers(peers), plot and plot_format(plot)
     gpu = gpu_of(name)
     if suite:
-        problems, left_out = suite_for(suite, gpu, options.admits, bool(options.backward))
+        problems, left_out, mixes = suite_for(suite, gpu, options.admits, bool(options.backward))
     else:
-        problems, left_out = dict.fromkeys(options.problems(gpu), ""), {}
+        problems, left_out, mixes = dict.fromkeys(options.problems(gpu), ""), {}, {}
     if left_out and not problems:
         raise ArgumentError(f"{gpu.name} can run none of those problems: {'; '.join(dict.fromkeys(left_out.values()))}")
     if not problems:
@@ -85,7 +86,7 @@ def bench(
         try:
             for number, (problem, model) in enumerate(problems.items(), 1):
                 note(f"Timing {problem} on {name} ({number} of {len(problems)})")
-                session.measure(problem, model)
+                session.measure(problem, model, mixes.get(problem, ()))
         finally:  # whatever ends the run, the finished cells are shown
             if report.cells:
                 print_json(report.to_json()) if json else print_report(report)
@@ -123,11 +124,7 @@ def print_report(report: "Report") -> None:
     if not report.summaries():
         print("There is no ratio: no problem has a time from both flashgen and a peer.")
     for target in report.targets():
-        print(
-            f"{target.figure}: measured {target.geometric_mean:.3f} (the geometric mean) and at worst "
-            f"{target.lowest:.3f}. The target for an H100 is {target.at_least:.2f}: "
-            f"{target.met} of {target.problems} problems reach it."
-        )
+        print(target)
     if any(cell.origin in ("default", "estimated") for cell in report.cells):
         print("A default or estimated kernel was not chosen by timing on this GPU: `flashgen tune` may find a faster.")
     entries = (item for cell in report.cells for item in cell.entries.items())
@@ -140,23 +137,24 @@ def print_report(report: "Report") -> None:
 
 def _row(report: "Report", cell: "Cell") -> dict[str, object]:
     """Returns one cell's row of the table. A column that is empty in every row is not shown."""
+    from flashgen.bench.mixed import describe
 
     def result(name: str) -> str:
         entry = cell.entries[name]
         if not entry.time_ms:
             return entry.status
-        share = f" {report.bandwidth_share(cell, name):.0%}" if cell.problem.kvcache else ""
+        share = f" {report.bandwidth_share(cell, name):.0%}" if cell.memory_bound else ""
         return f"{entry.time_ms:<7.4g} {cell.rate(name):.4g}{share}{' *' if entry.reason else ''}"
 
     def times(ratio: float | None) -> str:
         return f"{ratio:.2f}" if ratio else ""
 
-    batch, heads, length, dim, dtype, *features = str(cell.problem).split(", ")
+    batch, heads, length, dim, dtype, *features = describe(cell.problem, cell.mix)
     return {
         "model": cell.model,
         "batch": batch.removeprefix("batch "),
         "heads": heads.removeprefix("heads "),
-        "length": length.removeprefix("length ").replace(" ", ""),
+        "length": length.removeprefix("length ").replace(" x ", "x"),
         "dim": dim.removeprefix("head dim "),
         "dtype": dtype,
         "features": ", ".join(features),
@@ -166,6 +164,7 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
         "best peer": cell.best_peer,
         "over no mask": times(report.over_unmasked(cell)),
         "over bf16": times(report.over_bf16(cell)),
+        "over unpaged": times(report.over_unpaged(cell)),
         "noise": "" if cell.noise is None else f"{cell.noise:.1%}",
         "MHz": cell.clock_mhz,
     }

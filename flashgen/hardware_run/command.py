@@ -14,25 +14,27 @@ import sys
 import tarfile
 import time
 from pathlib import Path
+from typing import Any
 
-from flashgen.hardware_run.layout import FOLDER, ROOT, SUMMARY
+from flashgen.hardware_run.layout import FOLDER, REPORTS, ROOT, SUMMARY
 from flashgen.hardware_run.limits import Outcome, run_limited, worst
 
 PROBE = "probe"  # every command starts with this stage
 LIMITS = {  # in seconds
     PROBE: 60,
-    "smoke": 50,
+    "smoke": 60,
     "headline": 180,
     "tests": 200,
     "integrations": 180,
-    "sanitizer": 110,
-    "tune": 110,
-    "bench": 140,
-    "backward": 130,
+    "sanitizer": 100,
+    "tune": 90,
+    "bench": 120,
+    "backward": 100,
     "decode": 90,
+    "serving": 90,
     "models": 90,
-    "video": 70,
-    "table": 60,
+    "video": 60,
+    "table": 50,
 }
 GRACE_SECONDS = 5  # the last part of a stage's limit, between SIGINT and SIGKILL
 SHOWN_LINES = 6  # how much of a failed stage's log is printed
@@ -62,6 +64,23 @@ def show(stage: str, work: Path, outcome: Outcome) -> None:
             print(f"    {line[:300]}")
     if stage == "headline" and (table := work / "headline.txt").exists():
         print(table.read_text())
+
+
+def targets(stage: str, work: Path) -> list[dict[str, Any]]:
+    """Returns the figures that a stage has measured beside their targets for an H100."""
+    report = work / f"{stage}.json"
+    return list(json.loads(report.read_bytes())["targets"]) if stage in REPORTS and report.exists() else []
+
+
+def show_targets(work: Path) -> None:
+    rows = [(stage, target) for stage in REPORTS for target in targets(stage, work)]
+    if rows:
+        print(
+            f"{'stage':14}{'figure, beside its target for an H100':45}{'target':>8}{'mean':>8}{'lowest':>8}  reach it"
+        )
+    for stage, target in rows:
+        figures = "".join(f"{target[name]:8.3g}" for name in ("at_least", "geometric_mean", "lowest"))
+        print(f"{stage:14}{target['figure']:45}{figures}  {target['met']} of {target['problems']}")
 
 
 def archive(work: Path) -> Path:
@@ -117,12 +136,13 @@ def main() -> int:
             spent = round(time.monotonic() - start)
             line = {"stage": stage, "outcome": outcome.words, "seconds": spent, "tiny": arguments.tiny}
             with (work / SUMMARY).open("a") as file:
-                print(json.dumps(line), file=file)
+                print(json.dumps(line | {"targets": targets(stage, work)}), file=file)
             archive(work)
             print(f"{outcome.words:14}{spent} of {seconds} s")
             show(stage, work, outcome)
     except KeyboardInterrupt:
         print("interrupted")
         outcomes.append(Outcome.FAILED)
+    show_targets(work)
     print(f"Logs, winners and tables: {archive(work)}")
     return int(worst(outcomes) >= Outcome.TIMED_OUT)

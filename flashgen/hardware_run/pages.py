@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from flashgen.bench import FLASHGEN, Cell, Report, plot, suite_for
+from flashgen.bench.mixed import describe
 from flashgen.bench.suites import ODD_HEAD_DIMS
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
@@ -138,6 +139,18 @@ def page(speeds: Iterable[Speeds], plotted: set[str]) -> str:
             _table(("shapes", "over cuDNN", "compared", "goal", "result"), figures),
             "Each figure but the lowest cell is a geometric mean.",
         ]
+        if targets := Report(one.gpu.name, one.gpu.dram_gb_per_s, {}, {}, list(one.cells.values())).targets():
+            rows = [
+                (
+                    t.figure,
+                    _ratio(t.geometric_mean, 3),
+                    _ratio(t.lowest, 3),
+                    _ratio(t.at_least),
+                    f"{t.met} of {t.problems}",
+                )
+                for t in targets
+            ]
+            parts.append(_table(("figure", "geometric mean", "lowest", "target for an H100", "reach it"), rows))
         if one.plot_name in plotted:
             parts.append(f"![The standard suite's forward pass beside cuDNN]({one.plot_name})")
         cells = one.cells_of(dict.fromkeys([*one.standard(), *one.standard(backward=True), *one.cells]))
@@ -161,7 +174,7 @@ def _row(cell: Cell) -> list[str]:
     others = dataclasses.replace(cell, entries={name: entry for name, entry in cell.entries.items() if name != CUDNN})
     rate = cell.rate(FLASHGEN)
     return [
-        ": ".join(filter(None, [cell.model, str(cell.problem)])),
+        ": ".join(filter(None, [cell.model, ", ".join(describe(cell.problem, cell.mix))])),
         f"{cell.config['family']} ({cell.origin})" if cell.config else "-",
         milliseconds(FLASHGEN),
         f"{rate:.4g} {cell.unit}" if rate else "-",

@@ -4,15 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from flashgen.bench import Suite, suite_for, suites
+from flashgen.bench.mixed import Sequences, bounds
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
 
 TINY = Problem(heads=1, seqlen_q=8, head_dim=16, causal=True)
 TINY_BACKWARD = replace(TINY, backward=True)
+TINY_MIX = Sequences(1, 6, 8), Sequences(2, 1, 5)
+TINY_MIXED = replace(TINY, varlen=True, page_size=4, **bounds(TINY_MIX))
 TINY_SUITES = {
     "standard": [TINY],
     "backward": [TINY_BACKWARD],
     "decode": [replace(TINY, heads=2, seqlen_q=1, kvcache=True, page_size=4)],
+    "serving": [TINY_MIXED],
     "models": [TINY, replace(TINY, mask="bool")],
     "video": [TINY, TINY_BACKWARD],
 }
@@ -49,7 +53,7 @@ class Problems:
     def suite(self, name: str) -> Suite:
         """Returns a suite by name, where "backward" is the standard suite's backward pass."""
         if self._tiny:
-            return Suite(dict.fromkeys(TINY_SUITES[name], ""), {})
+            return Suite(dict.fromkeys(TINY_SUITES[name], ""), {}, {TINY_MIXED: TINY_MIX})
         return suite_for("standard", self._gpu, backward=True) if name == "backward" else suite_for(name, self._gpu)
 
     def headline(self) -> Suite:
@@ -71,8 +75,9 @@ class Problems:
     def to_tune(self) -> list[Problem]:
         """Returns the problems to tune. Those with speed goals come first, because a usual run reaches only a few."""
         first = [] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in FIRST_TO_TUNE]
-        names = "decode", "models", "video", "standard", "backward"
-        later = (problem for name in names for problem in self.suite(name).problems)
+        later_suites = map(self.suite, ("decode", "serving", "models", "video", "standard", "backward"))
+        # A search would time a mixed batch with every sequence at its bound, which is another workload.
+        later = (problem for suite in later_suites for problem in suite.problems if problem not in suite.mixes)
         return list(dict.fromkeys([*first, *(replace(problem, backward=True) for problem in first), *later]))
 
     def to_tabulate(self) -> list[Problem]:

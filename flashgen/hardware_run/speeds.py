@@ -131,7 +131,8 @@ class Results:
         try:
             if not self._still_holds(problem, cache):
                 print(f"Timing {problem}")
-                self._cells[problem] = session.measure(problem, self._suite.problems[problem])
+                mix = self._suite.mixes.get(problem, ())
+                self._cells[problem] = session.measure(problem, self._suite.problems[problem], mix)
                 self._save(session.report)
         except Exception:  # the other problems may still give their results
             print(f"{problem}: the benchmark failed.\n{traceback.format_exc()}")
@@ -162,5 +163,6 @@ STAGES: dict[str, Callable[[StageContext], Outcome]] = {
     "tune": tune,
     "bench": functools.partial(run_suite, "bench", "standard", QUICK_PEERS, shuffled=True),
     "backward": functools.partial(run_suite, "backward", "backward", QUICK_PEERS, shuffled=True),
+    "serving": functools.partial(run_suite, "serving", "serving", QUICK_PEERS),
     **{name: functools.partial(run_suite, name, name, list(bench.PEERS)) for name in ("decode", "models", "video")},
 }

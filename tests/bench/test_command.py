@@ -87,6 +87,8 @@ def test_paged_decoding_is_checked_and_given_in_bytes():
         "--dtype fp8",
         "--varlen --page-size none,2",
         "--kvcache --seqlen-k 9 --sinks",
+        "--kvcache --seqlen-k 9 --page-size 2 --value-dim 8 --shared-kv --out-dtype fp32",
+        "--varlen --page-size 2 --kv-dtype fp8 --batch-invariant",
         "--backward --window 3 --softcap 2 --alibi --sinks --mask bias --value-dim 11",
         "--backward --varlen",
     ],

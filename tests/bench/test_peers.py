@@ -16,7 +16,8 @@ import torch
 import torch.nn.attention.varlen
 
 from flashgen.bench import PEERS, candidates, suite_for
-from flashgen.bench.peers import KvSource, Sdpa, Unsupported, timed_pass, unpaged
+from flashgen.bench.mixed import MixedInputs, Sequences, bounds
+from flashgen.bench.peers import KvSource, Sdpa, Unsupported, timed_pass, unpaged, with_narrow_v
 from flashgen.bench.samples import LATENT_O, Samples
 from flashgen.checking.compact import Array, BenchmarkInputs
 from flashgen.checking.workload import DeviceArrays
@@ -32,6 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 USUAL = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 5, "seqlen_k": 9, "head_dim": 16, "dtype": "fp32"}
 # Each with the peers that serve it. "sdpa" stands for the backends that take a mask.
 ALL = "sdpa torch-flash flex fa2 fa3 fa4"
+MIX = Sequences(2, 1, 9), Sequences(1, 5, 7), Sequences(1, 2, 3)
+MIXED = {"varlen": True, "causal": True, "mix": MIX, **bounds(MIX)}
 CASES = [
     ({"kv_heads": 4}, ALL),
     ({"causal": True, "seqlen_q": 9}, ALL),
@@ -53,7 +56,7 @@ CASES = [
     ({"dtype": "fp8", "causal": True, "seqlen_q": 9}, "fa3 fa4"),
     ({"varlen": True, "causal": True, "window": (2, 0)}, "torch-flash flex fa2 fa3 fa4"),
     ({"varlen": True, "causal": "top_left", "alibi": True}, "flex"),
-    ({"varlen": True, "causal": True, "page_size": 4}, "fa2 fa3 fa4"),
+    ({"varlen": True, "causal": True, "page_size": 4}, "torch-flash fa2 fa3 fa4"),
     ({"varlen": True, "causal": True, "page_size": 256}, "torch-flash fa2 fa3 fa4"),
     ({"kvcache": True, "causal": True}, ALL),
     ({"kvcache": True, "causal": True, "seqlen_q": 1, "window": (3, 0)}, ALL),
@@ -64,6 +67,11 @@ CASES = [
     ({"kvcache": True, "causal": True, "page_size": 2, "window": (3, 0)}, "sdpa torch-flash fa2 fa3 fa4"),
     ({"kvcache": True, "seqlen_q": 1, "page_size": 2, "sinks": True}, "flex fa4"),
     ({"kvcache": True, "seqlen_q": 1, "page_size": 2, "dtype": "fp8"}, "fa3 fa4"),
+    ({"kvcache": True, "dtype": "bf16", "kv_dtype": "fp8"}, ""),
+    ({"dtype": "bf16", "out_dtype": "fp32"}, ""),
+    ({"kvcache": True, "page_size": 2, "value_dim": 8, "shared_kv": True}, "sdpa fa3 fa4"),
+    ({**MIXED, "page_size": 2}, "torch-flash fa2 fa3 fa4"),
+    ({**MIXED, "page_size": 256}, "torch-flash fa2 fa3 fa4"),
 ]
 # FlexAttention has no gradients on a CPU.
 BACKWARD_CASES = [
@@ -77,26 +85,26 @@ MODULES = {"fa2": "flash_attn.flash_attn_interface", "fa3": "flash_attn_interfac
 
 
 @functools.cache
-def staged(problem):
+def staged(problem, mix=()):
     device = open_device("emu:a100")
-    workload, tensors = DeviceArrays(device, BenchmarkInputs(problem)), {}
+    workload, tensors = DeviceArrays(device, MixedInputs(problem, mix) if mix else BenchmarkInputs(problem)), {}
     for name, (shape, dtype) in workload.compact.arrays.items():
         raw = np.empty(shape, dtype).view(np.uint8)
         device.download(workload.address(name), raw)
         tensors[name] = torch.from_numpy(raw).view(getattr(torch, dtype.name))
-    return device, Samples(workload), tensors, workload.compact
+    return device, Samples(workload, mix), tensors, workload.compact
 
 
-def error_ratio(peer, **fields):
+def error_ratio(peer, mix=(), **fields):
     problem = Problem(**USUAL | fields)
-    device, samples, tensors, compact = staged(problem)
+    device, samples, tensors, compact = staged(problem, mix)
     small, keys = {name: tensors[name] for name in compact.small}, peer.keys(problem)
     with torch.no_grad():
         given = [tensors[name] for name in (*"qkv", "dout") if name in tensors]
         attend = peer.prepare(problem, small, "cpu")
         if keys is KvSource.UNPAGED:
             given[1:] = [candidates._unpaged(compact, small, pages) for pages in given[1:]]
-        timed = timed_pass(attend, *given)
+        timed = timed_pass(attend, *with_narrow_v(problem, given))
         timed()
         results = dict(zip(("dq", "dk", "dv") if problem.backward else ["out"], timed(), strict=True))
     assert all((x.shape, x.dtype) == (tensors[name].shape, tensors[name].dtype) for name, x in results.items())
@@ -133,8 +141,7 @@ def test_a_peer_computes_the_gradients_or_refuses(name, fields, serving, monkeyp
 
 
 @pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
-def test_pytorch_2_11_lacks_only_packed_queries_over_pages(fields, serving, monkeypatch):
-    serving = "" if {"varlen", "page_size"} <= fields.keys() else serving
+def test_pytorch_2_11_serves_the_same_problems(fields, serving, monkeypatch):
     assert_right_or_refused("torch-flash", fields, serving, monkeypatch, libraries.older_varlen_attn)
 
 
@@ -169,7 +176,9 @@ def test_every_decoding_problem_has_a_peer_that_needs_no_mask(varlen_attn, monke
     assert set(masks) == {type(None)}
 
 
-@pytest.mark.parametrize("fields", [{}, {"varlen": True}, {"kvcache": True, "page_size": 4}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"varlen": True, "shared_kv": True}, {"kvcache": True, "page_size": 4}], ids=str
+)
 def test_flash_attn_3_gets_latent_attention_as_qv(fields, monkeypatch):
     latent = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "causal": True}
     assert_right_or_refused("fa3", fields | latent, "fa3", monkeypatch)

@@ -77,7 +77,7 @@ def test_each_target_stands_beside_its_measured_figure(capsys):
     assert report_from_json(json.loads(json.dumps(report.to_json()))) == report
     print_report(report)
     table = capsys.readouterr().out
-    expected = "900 90%", "over no mask", "over bf16", "The target for an H100 is 1.40", "because it is too large"
+    expected = "900 90%", "over no mask", "over bf16", "The target for an H100 is 1.25", "because it is too large"
     assert all(text in table for text in expected)
     assert "GB/s" in draw(Report("a GPU", 1000, {}, {}, cells[:2]), "svg").decode()
 

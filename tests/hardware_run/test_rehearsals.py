@@ -112,6 +112,8 @@ def test_on_a_stock_image_every_stage_passes_and_a_second_run_repeats_no_work(st
     assert all({"wgmma", "mma"} == set(families) for name, families in searches.items() if "kvcache" not in name)
     assert archived(tmp_path, "headline.txt").count("(measured)") == 2
     assert "GB/s" in archived(tmp_path, "decode.txt") and "key-padding mask" in archived(tmp_path, "models.txt")
+    assert "1 of 6x8 + 2 of 1x5" in archived(tmp_path, "serving.txt")
+    assert [len(line["targets"]) for line in summary(tmp_path) if line["stage"] == "models"] == [1]
     rows = list(csv.DictReader(archived(tmp_path, "table-2.csv").splitlines()))
     assert len(rows) == json.loads(archived(tmp_path, "table-2.json"))["configs"]
     assert all(float(row["measured_ms"]) > 0 for row in rows)

@@ -22,7 +22,7 @@ from flashgen.kernels import families, variants
 from tests.standin import on_standin
 
 # As the manual divides them, for a machine that allows 10 minutes for each command.
-COMMANDS = "smoke headline tune bench", "tests integrations sanitizer", "backward decode models video table"
+COMMANDS = "smoke headline tune bench", "tests integrations sanitizer", "backward decode serving models video table"
 
 
 def test_the_limits_of_the_stages():
@@ -45,6 +45,8 @@ def test_the_headline_has_a_shape_for_each_goal_and_a_budget_that_fits(gpu):
     assert len(shapes) * (speeds.HEADLINE_PLAN.seconds + speeds.OVERHEAD_SECONDS) <= LIMITS["headline"] - 12
     for name in "standard", "backward", "decode", "models", "video":
         assert problems.suite(name).problems.keys() <= set(problems.to_tune())
+    serving = problems.suite("serving")
+    assert serving.problems.keys() - set(problems.to_tune()) == serving.problems.keys() & serving.mixes.keys() != set()
     assert all((checks.TESTS / name).exists() for name in (*checks.FIRST_TESTS, *checks.INTEGRATION_TESTS))
 
 

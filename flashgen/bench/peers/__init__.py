@@ -1,6 +1,6 @@
 """Adapters that call each peer library on PyTorch tensors, with its own layout and argument names."""
 
-from flashgen.bench.peers.base import KvSource, Peer, Unsupported, timed_pass, unpaged
+from flashgen.bench.peers.base import KvSource, Peer, Unsupported, timed_pass, unpaged, with_narrow_v
 from flashgen.bench.peers.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
 from flashgen.bench.peers.pytorch import Flex, Sdpa, TorchFlash
 
@@ -16,4 +16,4 @@ PEERS: dict[str, Peer] = {
 }
 
 
-__all__ = ["PEERS", "KvSource", "Peer", "Sdpa", "Unsupported", "timed_pass", "unpaged"]
+__all__ = ["PEERS", "KvSource", "Peer", "Sdpa", "Unsupported", "timed_pass", "unpaged", "with_narrow_v"]

@@ -54,8 +54,19 @@ def timed_pass(attend: Attend, q: Any, k: Any, v: Any, dout: Any = None) -> Call
 
 
 def unpaged(problem: Problem, small: Small, pages: Any) -> Any:
-    """Returns a contiguous copy of a paged K or V, shaped (batch, seqlen_k, kv_heads, dim)."""
-    return pages[small["block_table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
+    """Returns a contiguous copy of a paged K or V: (batch, seqlen_k, kv_heads, dim), or packed if the queries are."""
+    import torch
+
+    if not problem.varlen:
+        return pages[small["block_table"]].flatten(1, 2)[:, : problem.seqlen_k].contiguous()
+    sequences = zip(small["block_table"], small["seqused_k"].tolist(), strict=True)
+    return torch.cat([pages[row].flatten(0, 1)[:length] for row, length in sequences])
+
+
+def with_narrow_v(problem: Problem, tensors: Sequence[Any]) -> list[Any]:
+    """Returns Q, K, V and any others. A V that lies in K's memory has K's width until it is sliced here."""
+    q, k, v, *others = tensors
+    return [q, k, v[..., : problem.value_dim] if problem.shared_kv else v, *others]
 
 
 def dense(problem: Problem) -> Problem:
@@ -71,15 +82,23 @@ def version(distribution: str) -> str:
 
 
 def reject_features(problem: Problem, *features: str, why: str = "it does not take") -> None:
-    """Raises Unsupported if the problem has any of these features, which are fields of Problem or "fp8"."""
+    """Raises Unsupported if the problem has any of these features, which are fields of Problem or "fp8".
+
+    No peer takes K and V in another type than Q, or writes an output that is wider than its inputs.
+    """
     present = {**vars(problem), "fp8": problem.dtype == "fp8", "value_dim": problem.value_dim != problem.head_dim}
     names = {
         "fp8": "FP8 descales",
+        "kv_dtype": "an FP8 cache under a 16-bit Q",
+        "out_dtype": "an fp32 output",
         "page_size": "pages",
         "alibi": "ALiBi",
         "mask": "a mask",
         "value_dim": "a value dim of its own",
     }
+    for feature in "kv_dtype", "out_dtype":
+        if present[feature]:
+            raise Unsupported(f"it does not take {names[feature]}")
     if found := [names.get(feature, feature) for feature in features if present[feature]]:
         raise Unsupported(f"{why} {' or '.join(found)}")
 
@@ -105,8 +124,12 @@ def require_bottom_right(problem: Problem) -> None:
         raise Unsupported("it aligns queries with keys only bottom right")
 
 
-def even_offsets(problem: Problem, length: int, device: Any) -> Any:
-    """Returns `cu_seqlens` for sequences that all have this length, for a function that has no dense form."""
+def offsets(problem: Problem, small: Small, device: Any) -> tuple[Any, Any]:
+    """Returns `cu_seqlens_q` and `cu_seqlens_k`, for a function that needs both even where the problem has neither."""
     import torch
 
-    return torch.arange(problem.batch + 1, dtype=torch.int32, device=device) * length
+    steps = torch.arange(problem.batch + 1, dtype=torch.int32, device=device)
+    keys = steps * problem.seqlen_k
+    if "seqused_k" in small:
+        keys[1:] = small["seqused_k"].cumsum(0)
+    return small.get("cu_seqlens_q", steps * problem.seqlen_q), keys

@@ -11,8 +11,8 @@ from flashgen.bench.peers.base import (
     KvSource,
     Peer,
     Small,
-    even_offsets,
     is_causal,
+    offsets,
     reject_features,
     renamed,
     require_bottom_right,
@@ -54,7 +54,7 @@ class FlashAttn(Peer):
         if torch.are_deterministic_algorithms_enabled():  # PyTorch's own kernels read this switch themselves
             options["deterministic"] = True
         options |= own
-        latent, split = self.keys(problem) is KvSource.LATENT, problem.value_dim
+        latent, split = self._takes_qv(problem), problem.value_dim
 
         def attend(q: Any, k: Any, v: Any) -> Any:
             if latent:  # a score is q.k + qv.v, and the default scale counts both widths
@@ -65,6 +65,13 @@ class FlashAttn(Peer):
             return result[0] if isinstance(result, tuple) else result
 
         return attend
+
+    def _takes_qv(self, problem: Problem) -> bool:
+        """Returns whether the problem is latent attention in the form that this version serves."""
+        return False
+
+    def keys(self, problem: Problem) -> KvSource:
+        return KvSource.LATENT if self._takes_qv(problem) and not problem.shared_kv else KvSource.SHARED
 
     @abstractmethod
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
@@ -86,15 +93,14 @@ class FlashAttn2(FlashAttn):
             return module.flash_attn_with_kvcache, options | {"cache_seqlens": small["seqused_k"]}
         if problem.varlen:
             if problem.page_size:  # it takes the lengths of paged sequences as offsets too
-                options["cu_seqlens_k"] = even_offsets(problem, problem.seqlen_k, device)
+                _, options["cu_seqlens_k"] = offsets(problem, small, device)
             return module.flash_attn_varlen_func, options | _packing(problem, small)
         return module.flash_attn_func, options
 
 
 class FlashAttn3(FlashAttn):
-    def keys(self, problem: Problem) -> KvSource:
-        latent = problem.value_dim in _LATENT_DIMS and problem.head_dim == problem.value_dim + _ROTARY_DIM
-        return KvSource.LATENT if latent else KvSource.SHARED
+    def _takes_qv(self, problem: Problem) -> bool:
+        return problem.value_dim in _LATENT_DIMS and problem.head_dim == problem.value_dim + _ROTARY_DIM
 
     def _call(self, module: Any, problem: Problem, small: Small, device: Any) -> Call:
         reject_features(problem, "alibi", "sinks", "mask")

@@ -13,8 +13,8 @@ from flashgen.bench.peers.base import (
     Small,
     dense,
     effective_window,
-    even_offsets,
     is_causal,
+    offsets,
     reject_features,
     renamed,
     require_bottom_right,
@@ -118,7 +118,7 @@ class TorchFlash(Sdpa):
     """Calls PyTorch's flash backend. It takes no mask, so windows, varlen and pages go through `varlen_attn`."""
 
     def keys(self, problem: Problem) -> KvSource:
-        return KvSource.SHARED if self._takes_pages(problem) else super().keys(problem)
+        return KvSource.UNPAGED if problem.page_size and not self._takes_pages(problem) else KvSource.SHARED
 
     def _takes_pages(self, problem: Problem) -> bool:
         size = problem.page_size
@@ -129,13 +129,10 @@ class TorchFlash(Sdpa):
         paged = self._takes_pages(problem)
         if not (paged or problem.varlen or _window_as_slice(problem)[0].window):
             return super().prepare(problem, small, device)
-        if problem.varlen and not paged:
-            reject_features(problem, "page_size", why="in this version or at this size it does not take")
         from torch.nn.attention.varlen import varlen_attn
 
         require_bottom_right(problem)
-        bounds = problem.seqlen_q, problem.seqlen_k
-        offsets = [even_offsets(problem, bound, device) for bound in bounds]
+        (q_offsets, k_offsets), bounds = offsets(problem, small, device), (problem.seqlen_q, problem.seqlen_k)
         options: dict[str, Any] = {"window_size": effective_window(problem)}
         if "enable_gqa" in _varlen_keywords():
             options |= _grouping(problem)
@@ -144,7 +141,7 @@ class TorchFlash(Sdpa):
 
         def attend(q: Any, k: Any, v: Any) -> Any:
             keys = (k, v) if paged else (k.flatten(0, -3), v.flatten(0, -3))
-            out: Any = varlen_attn(q.flatten(0, -3), *keys, offsets[0], offsets[1], *bounds, **options)
+            out: Any = varlen_attn(q.flatten(0, -3), *keys, q_offsets, k_offsets, *bounds, **options)
             return out.view(*q.shape[:-1], -1)
 
         return attend

@@ -7,7 +7,7 @@ from flashgen.arithmetic import ceil_div, minimum, named, select
 from flashgen.export.program import CProgram
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
-from flashgen.problem import MAX_SIZE, Problem
+from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
 from flashgen.spec.args import MAX_FACTOR
 from flashgen.spec.features import OPTIONS
 
@@ -140,7 +140,7 @@ class Arguments:
             ignored = self.variant.kv_loader != "tma"
             comment = "ignored: this kernel holds no SM for longer than a tile" if ignored else "SMs to leave free"
             self.numbers["sm_margin"] = self._count("sm_margin", 0, comment, low=0)
-            self.fields[-1] = self.fields[-1]._replace(last=ignored)
+            self.fields[-1] = self.fields[-1]._replace(last=ignored or not _had_sm_margin(self.spec))
 
     def check_together(self) -> None:
         """Adds the checks that involve several fields."""
@@ -156,3 +156,9 @@ class Arguments:
             rows, capacity = numbers["appended"], numbers["capacity"]
             refuse(rows > capacity, "appended is {}, and a sequence's cache holds {} rows", rows, capacity)
         problem.check_size()
+
+
+def _had_sm_margin(spec: AttentionSpec) -> bool:
+    """Returns whether version 0.1 had a kernel of this class that acts on `sm_margin`, and so had the field."""
+    served_fp8 = not (spec.varlen or spec.mask) and spec.value_dim <= 128
+    return not (spec.kvcache or spec.page_size) and spec.value_dim <= 256 and (spec.dtype != "fp8" or served_fp8)

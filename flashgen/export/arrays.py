@@ -31,6 +31,7 @@ class CArray(NamedTuple):
     written: Any
     required: Any
     itemsize: Any
+    view_of: str | None = None  # the array whose address and strides it must have
 
     @property
     def stride_field(self) -> str:
@@ -94,6 +95,10 @@ class Arrays(dict[str, CArray]):
             change("k", written=appends)
             change("v", written=appends)
             change("seqused_k", required=appends, comment="the rows before the append; may be NULL without one")
+        if spec.shared_kv:
+            for name, whole in ("v", "k"), ("new_v", "new_k"):
+                if name in self:
+                    change(name, view_of=whole, comment=f"the first columns of {whole}, with its address and strides")
         if spec.varlen:
             any_rows = arguments.sizes["batch"] > 0
             change("cu_seqlens_q", required=any_rows)

@@ -57,6 +57,8 @@ def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies
         "clear": clear,
         "addressable": addressable(variant),
         "entries": {step.launch.entry: step for step in steps},
+        "has_maps": any(step.maps for step in steps),
+        "has_dependents": any(step.dependent is not False for step in steps),
         "struct_types": {step.params.type: step.params for step in steps},
         "stride_types": {x.stride_type: x.stride_axes for x in arrays.values() if x.stride_type},
         "cubins": {"attention_cubin": _words(binary.cubin), "copy_cubin": _words(copies.cubin)},

@@ -49,6 +49,7 @@ class CLaunch(NamedTuple):
     params: CStruct
     maps: list[Any]  # for each: its pointer, the map, and the driver's enums
     fill: Fill | None
+    dependent: Any  # whether it may overlap the launch before it
 
 
 def addressable(variant: Variant) -> Any:
@@ -68,11 +69,16 @@ class CFunction:
         self.steps: list[CLaunch] = []
         self.fills: list[Fill] = []
         self._made: dict[object, CStruct] = {}
+        self._any_launched: Any = False
 
         self._check_sm_margin()
         copies = [*self._append()]
         schedule = self._attend() if filled else Schedule((), {})
         copies += () if filled else self._clear_gradients() if example.backward else self._clear()
+        # A caller's workspace may hold anything, so counters lie there and are cleared before the first launch.
+        counters = schedule.counters
+        self.fills += [Fill(name, 0, ceil_div(nbytes, 4)) for name, nbytes in counters.items()]
+        schedule = Schedule(schedule.launches, {**schedule.scratch, **counters})
         sizes = [named(f"{name}_bytes", size) for name, size in schedule.scratch.items()]
         *offsets, total = schedule.offsets()
         self.scratch = {
@@ -94,7 +100,7 @@ class CFunction:
     def _attend(self) -> Schedule:
         variant, call = self._arguments.variant, self._arrays.call()
         for name, array in self._arrays.items():
-            if array.tensor and addressable(variant) is not True:
+            if array.tensor and name not in ("new_k", "new_v") and addressable(variant) is not True:
                 form = f"!addressable(a->{array.stride_field}, {{}}, {{}}, {{}})"
                 unfit = self.program.make(form, self._arrays.view(name).shape[:3], Level.ATOM, "bool", (False, True))
                 self.program.refuse(
@@ -149,7 +155,10 @@ class CFunction:
             self.structs.append(self._made[key])
         named(f"{label}_blocks", launch.blocks)
         fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if maybe_nonzero(launch.zeroed_bytes) else None
-        return CLaunch(launch, own, self._made[key], maps, fill)
+        # An empty launch is skipped, and a call's first launch must not overlap the caller's own work.
+        dependent = self._arguments.variant.gpu.capability >= 90 and launch.dependent & self._any_launched
+        self._any_launched |= launch.blocks > 0
+        return CLaunch(launch, own, self._made[key], maps, fill, dependent)
 
     def _members(self, launch: Launch) -> Iterator[CMember]:
         for name, group in itertools.groupby(launch.scalars, lambda scalar: scalar.name.partition(".")[0]):

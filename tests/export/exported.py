@@ -142,6 +142,8 @@ def by_keyword(problem, arrays):
 def python_call(kernel, args, values):
     """The arrays that flashgen's own call writes, under the names that C gives them."""
     problem, values = kernel.problem, {name: array.copy() for name, array in values.items()}
+    if problem.shared_kv:
+        values |= {name: values[name[:-1] + "k"][..., : problem.value_dim] for name in values.keys() & {"v", "new_v"}}
     options = by_keyword(problem, values)
     if problem.varlen:  # C cannot see the offsets, so it plans for the longest that a sequence could be
         options |= {"max_seqlen_q": 2**30, "max_seqlen_k": 2**30}
@@ -150,7 +152,8 @@ def python_call(kernel, args, values):
         gradients = kernel(*tensors, deterministic=args.deterministic, **options)._asdict()
         return {name: array for name, array in gradients.items() if array is not None}
     out, lse = kernel(values["q"], values["k"], values["v"], return_lse=True, **options)
-    return {"o": out, "lse": lse, **({name: values[name] for name in "kv"} if problem.kvcache else {})}
+    caches = "" if not problem.kvcache else "k" if problem.shared_kv else "kv"
+    return {"o": out, "lse": lse, **{name: values[name] for name in caches}}
 
 
 def assert_example_gives_pythons_bits(kernel, folder, stem, environment):

@@ -64,6 +64,7 @@ class Recorder:
             *pointers, last = (ctypes.c_void_p * (maps + 1)).from_address(parameters)
             encoded = [ctypes.string_at(pointer, MAP_BYTES) for pointer in pointers]
             seen = Seen(function.entry, grid[0], block[0], shared_bytes, encoded, ctypes.string_at(last, size))
+            context.launched.append(function.entry)
             return lambda: self.seen.append(seen)
 
         entries.Module, entries.Function, entries.KernelRun = Module, Function, launch

@@ -27,6 +27,7 @@ CASES = {
     "mma backward": ("a100", f"--backward --seqlen 40 --causal --sinks {MMA},splits=2"),
     "wgmma backward": ("h100", f"--backward --seqlen 20 --seqlen-k 70 {WGMMA}"),
     "decoding": ("a100", f"--kvcache --seqlen 2 --seqlen-k 96 --page-size 8 --causal {MMA},splits=3"),
+    "latent": slow("a100", f"--kvcache --seqlen-k 96 --page-size 8 --value-dim 8 --shared-kv {MMA}"),
     "every feature": slow("h100", f"--seqlen 70 --top-left --mask bias {FEATURES} {WGMMA}"),
     "every feature backward": slow("a100", f"--backward --seqlen 40 --mask bias {FEATURES} {MMA}"),
     "fp8": slow("h100", f"--seqlen 70 --dtype fp8 --causal {WGMMA}"),

@@ -135,11 +135,12 @@ def python_schedule(library, variant, example, args):
         schedule = dataclasses.replace(schedule, launches=(append, *schedule.launches))
     for launch in schedule.launches:
         launch.pack_scalars()
-    return schedule
+    return dataclasses.replace(schedule, scratch={**schedule.scratch, **schedule.counters})
 
 
 def python_launches(schedule, spec, args, recorder):
-    expected = []
+    offsets = dict(zip(schedule.scratch, schedule.offsets(), strict=False))
+    expected = [(args.workspace + offsets[name], bytes(nbytes)) for name, nbytes in schedule.counters.items()]
 
     def bind(launch):
         def queue(stream, *addresses):
@@ -180,9 +181,11 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
                 continue
             expected = python_launches(schedule, example.spec, args, recorder)
             assert library.workspace_bytes(args) == schedule.scratch_bytes, library.error
+            recorder.context.dependents.clear()
             args.workspace_bytes = schedule.scratch_bytes
             assert library.run(args) == "OK", library.error
             assert recorder.take() == expected, (variant, fields)
+            assert recorder.context.dependents == [launch.entry for launch in schedule.launches if launch.dependent]
             entries |= {launch.entry for launch in schedule.launches}
         text = (tmp_path / str(index) / "attn.c").read_text()
         assert refused < CALLS // 3 and all(

@@ -73,7 +73,7 @@ def _set_pair(opcode: Opcode) -> InstructionForm:
     test, half = _FLOAT_TESTS[opcode.one_of(_FLOAT_TESTS)], PAIRS[opcode.one_of(("f16x2", "bf16x2"))]
 
     def compare(a: Vector, b: Vector) -> Vector:
-        return (test(a.view(half), b.view(half)) * U16.type(0xFFFF)).view(U32)
+        return np.where(test(a.view(half), b.view(half)), 0xFFFF, 0).astype(U16).view(U32)
 
     return elementwise(compare, U32, U32, U32)
 

@@ -39,9 +39,10 @@ class LaunchInfo(NamedTuple):
     @classmethod
     def of(cls, variant: Any) -> Self:
         """Returns the figures of a `Variant`. That class imports this module, so it cannot be named here."""
-        mapped = "QKVO" if variant.stores_by_tma or variant.spec.backward else "QKV"  # the backward pass's O is dO
-        tiles = [variant.layouts[name] for name in mapped] if variant.kv_loader == "tma" else []
-        sharing = 1, variant.cluster, variant.cluster, 1  # each block of a cluster loads its part of K and V
+        if variant.spec.backward:  # its O is dO
+            boxes = [variant.layouts[name] for name in "QKVO"] if variant.kv_loader == "tma" else []
+        else:
+            boxes = variant.boxes
         accumulates_dq = variant.spec.backward and variant.tensor_cores
         scratch = (variant.dq_floats, variant.stats_bytes, variant.dq_writers) if accumulates_dq else ()
         return cls(
@@ -51,8 +52,8 @@ class LaunchInfo(NamedTuple):
             variant.spec.ragged and variant.pack_gqa,
             "splits" in variant.knobs,
             not variant.scales_before_softmax,
-            tuple(tile.rows // blocks for tile, blocks in zip(tiles, sharing, strict=False)),
-            tuple(tile.panel for tile in tiles),
+            tuple(box.rows for box in boxes),
+            tuple(box.panel for box in boxes),
             *scratch,
         )
 

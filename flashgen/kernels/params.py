@@ -71,13 +71,13 @@ class Params:
 
 @functools.cache
 def params_for(
-    spec: AttentionSpec, *, kv_loader: str, stores_by_tma: bool, splits_kv: bool, logits: bool, tile_counter: bool
+    spec: AttentionSpec, *, mapped: tuple[str, ...], splits_kv: bool, logits: bool, tile_counter: bool
 ) -> Params:
     """Returns a forward kernel's struct, given the traits that `Variant` has under these names."""
-    inputs, outputs = ["q", "k", "v"] if kv_loader == "pointers" else [], [] if stores_by_tma else ["out"]
+    inputs, outputs = ([name for name in names if name not in mapped] for names in (("q", "k", "v"), ("out",)))
     lines = [
-        Line("const elem*", " ".join(inputs[:1])),
-        Line("const kv_elem*", " ".join(inputs[1:])),
+        Line("const elem*", "q" * ("q" in inputs)),
+        Line("const kv_elem*", "k v" * ("k" in inputs)),
         Line("out_elem*", " ".join(outputs)),
     ]
     lines += Line("float*", "lse", f"{lse_shape(spec)}, or null"), *feature_buffers(spec)

@@ -12,7 +12,7 @@ from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
-from flashgen.kernels.variant import Variant
+from flashgen.kernels.variant import SmemLayout, Variant
 from flashgen.launch import MAX_BLOCKS, Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides
@@ -29,6 +29,16 @@ SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also 
 class ForwardVariant(Variant):
     """In every forward kernel a block keeps `block_m` queries, and steps through the keys `block_n` at a time."""
 
+    @property
+    def mapped(self) -> tuple[str, ...]:
+        """Returns which of q, k, v and out the kernel takes as tensor maps. It has pointers to the others."""
+        return ()
+
+    @property
+    def boxes(self) -> tuple[SmemLayout, ...]:
+        """Returns the layout of what one TMA instruction moves of each of them."""
+        return ()
+
     def _grid(self, problem: Problem) -> Grid:
         splits = splits_used(self, problem)
         return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
@@ -37,8 +47,7 @@ class ForwardVariant(Variant):
     def params(self) -> Params:
         return params_for(
             self.spec,
-            kv_loader=self.kv_loader,
-            stores_by_tma=self.stores_by_tma,
+            mapped=self.mapped,
             splits_kv=self.splits_kv,
             logits=self.scales_before_softmax,
             tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
@@ -51,7 +60,7 @@ class ForwardVariant(Variant):
         buffers, scalars = self.params.buffers, self.params.scalars(values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
         counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
-        names = (*("q", "k", "v", "out")[: len(maps)], *buffers)
+        names = (*self.mapped, *buffers)
         launches = [Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, counter)]
         scratch = {"tile_counter": counter} if maybe_nonzero(counter) else {}
 

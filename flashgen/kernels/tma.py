@@ -19,10 +19,12 @@ def can_map(strides: Strides, rows: int, heads: int, batch: int) -> bool:
 
 
 def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
-    """Returns the extents of the queries and of the keys. A packed tensor is one long sequence."""
-    if problem.varlen:
-        return (call.total_q, problem.heads, 1), (call.capacity, problem.kv_heads, 1)
-    return (problem.seqlen_q, problem.heads, problem.batch), (problem.seqlen_k, problem.kv_heads, problem.batch)
+    """Returns the extents of the queries and of the keys. A packed tensor is one long sequence, and a page is one."""
+    rows, batch = (call.total_q, 1) if problem.varlen else (problem.seqlen_q, problem.batch)
+    queries = rows, problem.heads, batch
+    if problem.page_size:
+        return queries, (problem.page_size, problem.kv_heads, call.pages)
+    return queries, (call.capacity if problem.spec.ragged else problem.seqlen_k, problem.kv_heads, batch)
 
 
 def tensor_map(layout: SmemLayout, itemsize: int, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:

@@ -70,6 +70,7 @@ class Variant(ABC):
     block_n: int
     stages: int = 1  # how many tiles it takes to fill the pipeline of the main loop
     cluster: int = 1
+    l2_hints: bool = False  # whether TMA tells L2 which of its loads to keep
     splits: int = 1  # the most blocks that share one tile's keys
 
     @classmethod

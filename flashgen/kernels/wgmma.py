@@ -1,23 +1,21 @@
-"""The `wgmma` family uses Hopper's asynchronous tensor cores. A producer warpgroup loads their tiles by TMA."""
+"""The `wgmma` family uses Hopper's asynchronous tensor cores. A producer warpgroup loads their tiles."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from flashgen.arithmetic import maximum, minimum, round_up, select
+from flashgen.arithmetic import round_up
 from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
-from flashgen.kernels import tma
-from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
+from flashgen.kernels.hopper import HopperVariant
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.planning import ForwardVariant
 from flashgen.kernels.variant import SmemLayout, Space
-from flashgen.launch import TensorMap
-from flashgen.problem import AttentionSpec, Problem
+from flashgen.problem import AttentionSpec
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P from the registers
+SHORTEST_BOX = 16  # rows; with fewer, one warp is assumed to issue TMA too slowly
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
 
@@ -50,7 +48,7 @@ _PUBLISHED_TILES = {64: (192, 128), 96: None, 128: (128, 176), 192: (128, 112), 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wgmma(ForwardVariant):
+class Wgmma(HopperVariant):
     family: ClassVar[str] = "wgmma"
     space: ClassVar[Space] = {
         "block_m": (64, 128, 192),
@@ -63,17 +61,19 @@ class Wgmma(ForwardVariant):
         "persistent": (True, False),
         "cluster": (1, 2),
         "polynomial_eighths": (0, 1, 2),
+        "l2_hints": (False, True),
     }
-    default_knobs: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True, "polynomial_eighths": 0}
-    kv_loader = "tma"
-    async_mma = True
-    has_stmatrix = True
+    default_knobs: ClassVar[Mapping[str, int]] = {
+        "stages": 2,
+        "lazy_rescale": True,
+        "polynomial_eighths": 0,
+        "l2_hints": False,
+    }
 
     ping_pong: bool
     overlap: bool
     late_wait: bool
     lazy_rescale: bool
-    persistent: bool
     polynomial_eighths: int
 
     @classmethod
@@ -90,7 +90,8 @@ class Wgmma(ForwardVariant):
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
-        return {**cls.space, **fp8_space(cls.space), "cluster": (1,)} if spec.dtype == "fp8" else cls.space
+        space = super().space_for(spec)
+        return {**space, **fp8_space(space), "cluster": (1,)} if spec.dtype == "fp8" else space
 
     @property
     def consumers(self) -> int:
@@ -126,19 +127,28 @@ class Wgmma(ForwardVariant):
     @functools.cached_property
     def q_stages(self) -> int:
         """With room for a second, the next tile's Q loads while this tile runs and its O is stored."""
-        fits = self._offsets_with(2)["tile_info"] + BARRIER_BYTES <= self.gpu.sm.shared_per_block
+        fits = self._offsets_with(2, "QO")["tile_info"] + BARRIER_BYTES <= self.gpu.sm.shared_per_block
         return 2 if self.persistent and fits else 1
+
+    @functools.cached_property
+    def stages_o_in_v(self) -> bool:
+        """Returns whether O leaves through V's stages. That frees a single stage of Q sooner, or keeps it smaller."""
+        q, o = self.layouts["Q"].nbytes, self.layouts["O"].nbytes
+        return self.q_stages == 1 and (self.persistent or o > q) and self.consumers * o <= self._v_bytes
+
+    @property
+    def _v_bytes(self) -> int:
+        return self.stages * self.layouts["V"].nbytes * (2 if self.transposes_v else 1)
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
         """Returns where K, V and the tiles' descriptions start in shared memory. Q is first."""
-        return self._offsets_with(self.q_stages)
+        return self._offsets_with(self.q_stages, "Q" if self.stages_o_in_v else "QO")
 
-    def _offsets_with(self, q_stages: int) -> dict[str, int]:
-        k = q_stages * self.consumers * max(self.layouts["Q"].nbytes, self.layouts["O"].nbytes)
+    def _offsets_with(self, q_stages: int, in_a_stage: str) -> dict[str, int]:
+        k = q_stages * self.consumers * max(self.layouts[name].nbytes for name in in_a_stage)
         v = round_up(k + self.stages * self.layouts["K"].nbytes, 1024)  # the swizzle's period
-        v_bytes = self.stages * self.layouts["V"].nbytes * (2 if self.transposes_v else 1)
-        return {"k": k, "v": v, "tile_info": v + v_bytes}
+        return {"k": k, "v": v, "tile_info": v + self._v_bytes}
 
     @property
     def shared_bytes(self) -> int:
@@ -175,7 +185,7 @@ class Wgmma(ForwardVariant):
             return None
         if self.consumers != 2:
             return _REGISTER_SPLITS[self.consumers][0]
-        busy_producer = self.transposes_v or self.spec.varlen or self.spec.mask
+        busy_producer = self.transposes_v or self.spec.ragged or self.spec.mask or self.gathers_q
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property
@@ -189,6 +199,8 @@ class Wgmma(ForwardVariant):
             return "ping_pong needs two consumer warpgroups, and so a block_m of 128 or more"
         if self.cluster > 1 and self.variable_tile_cost:
             return "a cluster shares its keys, so with a mask, a window or ragged lengths, cluster must be 1"
+        if self.cluster > 1 and not self.stores_by_tma:
+            return "a cluster stores O by TMA, so with packed heads or split keys, cluster must be 1"
         if (limit := super().infeasible_reason()) or not self.register_split or self._fits(self.register_split):
             return limit
         return f"one wgmma's registers must fit the {self.register_split.entry} that a thread starts with"
@@ -217,8 +229,16 @@ class Wgmma(ForwardVariant):
             not self.overlap,
             not self.late_wait,
             self.cluster > 1 and self.depth < 128,
+            self.l2_hints,
+            self.paged_tma and self.box_rows < SHORTEST_BOX,
         )
         return sum(differences) + self.polynomial_eighths
+
+    @property
+    def _exposed_start(self) -> float:
+        if not self.persistent:
+            return 1.2
+        return 0.3 if self.q_stages == 2 else 0.6 if self.stages_o_in_v else 0.8
 
     def work(self) -> Work:
         scores, loaded = self.block_m * self.block_n, self.layouts["K"].nbytes + self.layouts["V"].nbytes
@@ -228,36 +248,13 @@ class Wgmma(ForwardVariant):
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
             instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32
             + rescale
+            + self.paging_instructions
             + 5 * self.block_m,
             shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded,
             loaded_bytes=loaded // self.cluster,
             barriers=1 + self.slices,
             lookahead=self.stages - 1,
             streams=self.consumers * (1.4 if self.overlap else 1),
-            exposed_start=0.3 if self.q_stages == 2 else 0.8 if self.persistent else 1.2,
+            exposed_start=self._exposed_start,
             handicap=POWER_LIMIT * UNPROVEN**self._departures,
         )
-
-    def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
-        return tma.can_map(strides, rows, heads, batch)
-
-    def blocks(self, tiles: int, sm_margin: int) -> int:
-        """The kernel loops over tiles whenever it has fewer clusters than there are tiles."""
-        usual = self.gpu.sms * self.blocks_per_sm if self.persistent else tiles * self.cluster
-        # The hardware spreads blocks over all SMs before it gives any a second.
-        most = select(sm_margin != 0, self.gpu.sms - sm_margin, usual)
-        return minimum(tiles, maximum(most, self.cluster) // self.cluster) * self.cluster
-
-    def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """Returns the maps of Q, K and V, and of O if TMA stores it."""
-        queries, keys = tma.extents(problem, call)
-        q, k, v, o = (self.layouts[name] for name in "QKVO")
-        k, v = (tile._replace(rows=tile.rows // self.cluster) for tile in (k, v))
-        maps = (
-            tma.tensor_map(q, self.itemsize, (self.width, *queries), call.strides["q"]),
-            tma.tensor_map(k, self.itemsize, (self.width, *keys), call.strides["k"]),
-            tma.tensor_map(v, self.itemsize, (self.value_width, *keys), call.strides["v"]),
-        )
-        if not self.stores_by_tma:
-            return maps
-        return *maps, tma.tensor_map(o, self.out_itemsize, (self.value_width, *queries), call.strides["out"])

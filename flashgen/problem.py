@@ -23,6 +23,7 @@ MAX_VALUE_DIM = 512
 MAX_BACKWARD_DIM = 256
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
+TYPICAL_BATCH, TYPICAL_QUERIES, TYPICAL_KEYS = 8, 512, 8192
 RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
 
 
@@ -226,8 +227,12 @@ class Problem:
 
     @property
     def bucket(self) -> Bucket:
-        span = min(sum(self.reach) + 1, self.seqlen_k) if self.window else 1
-        sizes = self.batch * self.heads, self.seqlen_q, self.seqlen_k, span
+        batch, seqlen_q, seqlen_k = self.batch, self.seqlen_q, self.seqlen_k
+        if self.batch_invariant:  # typical sizes stand in for those that depend on the other sequences
+            batch, seqlen_q = TYPICAL_BATCH, TYPICAL_QUERIES if self.varlen else seqlen_q
+            seqlen_k = TYPICAL_KEYS if self.varlen or self.kvcache else seqlen_k
+        span = min(sum(self.reach) + 1, seqlen_k) if self.window else 1
+        sizes = batch * self.heads, seqlen_q, seqlen_k, span
         return Bucket(*(1 << max(size - 1, 0).bit_length() for size in sizes))
 
     def to_json(self) -> dict[str, Any]:
@@ -239,8 +244,8 @@ class Problem:
     def rounded_up(self) -> "Problem":
         """Returns the problem that stands for this one's class and bucket."""
         batch_heads, seqlen_q, seqlen_k, span = self.bucket
-        group = self.heads // self.kv_heads
-        kv_heads = max(1, batch_heads // group)
+        batch, group = TYPICAL_BATCH if self.batch_invariant else 1, self.heads // self.kv_heads
+        kv_heads = max(1, batch_heads // batch // group)
         sizes: dict[str, Any] = {
             "heads": kv_heads * group,
             "kv_heads": kv_heads,
@@ -250,7 +255,7 @@ class Problem:
         if self.window:
             sizes["window"] = (min(span, MAX_SIZE // 2) - 1, 0) if self.causal else (span // 2, (span - 1) // 2)
         try:
-            return replace(self, batch=1, causal=bool(self.causal), **sizes)
+            return replace(self, batch=batch, causal=bool(self.causal), **sizes)
         except ArgumentError:  # rounding took it past the limits
             return self
 

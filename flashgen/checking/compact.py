@@ -59,7 +59,8 @@ class BenchmarkInputs:
             for name, (shape, _) in self.arrays.items()
         }
         counts = {name: sizes[name] for name in ("total_q", "capacity", "pages") if spec.ragged}
-        self.call = Call(kernel_strides(spec, strides), **counts)
+        scalars = {scalar.name: scalar.default for scalar in spec.scalars}
+        self.call = Call(kernel_strides(spec, strides), scalars=scalars, **counts)
 
     @property
     def nbytes(self) -> int:

@@ -6,24 +6,22 @@ from typing import Any
 
 from flashgen.checking.inputs import Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
+from flashgen.kernels.splitting import balancing
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
 
 HUGE_SCALE = 1000.0  # takes scores to where one ulp of the scaled maximum overflows an exponential
 WIDE_WINDOW = (2**24, -1)
 LOOSE_CAP, TIGHT_CAP = 2.0**20, 2.5
 HAYSTACK_TILES = 12
+MANY_SPLITS = 35  # more than the combining kernel loads at once
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
-
-
-def _may_pack(spec: AttentionSpec) -> bool:
-    return spec.ragged and not spec.backward
 
 
 def problem_of(spec: AttentionSpec, **fields: Any) -> Problem:
     """Returns a problem of the class. By default it has one KV head, and a window and a cap with almost no effect."""
     defaults = {
         **spec.problem_fields(),
-        "heads": spec.group if _may_pack(spec) else 1,  # any other kernel serves every group size
+        "heads": spec.group if spec.ragged and not spec.backward else 1,  # a kernel that packs heads needs its group
         "kv_heads": 1,
         "window": WIDE_WINDOW if spec.window else None,
         "softcap": LOOSE_CAP if spec.softcap else 0,
@@ -47,7 +45,7 @@ class CaseGenerator:
         self.default_scale = 1 / math.sqrt(spec.head_dim)
         # With this many keys, the tiles that need no mask wrap around the pipeline.
         self.wrapped = (variant.stages + 2) * self.n + (self.m if spec.causal else 0)
-        self.has_features = bool(spec.window or spec.features or spec.ragged)
+        self.has_features = bool(spec.window or spec.features or spec.ragged or variant.splits_kv)
 
     def case(
         self,
@@ -61,10 +59,12 @@ class CaseGenerator:
         heads_first: bool = False,
         window: Window = WIDE_WINDOW,
         sequences: Sequence[tuple[int, int]] = (),
+        sms: int = 2,
         **forms: Any,
     ) -> Case:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
-        class uses `sequences`, which lists the queries and keys of each."""
+        class uses `sequences`, which lists the queries and keys of each. With few `sms` left to it, a persistent
+        kernel has more tiles than blocks, and a balanced batch has long splits."""
         spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
         features = FeatureInputs(tile=self.n, **forms)
         lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in sequences if spec.ragged)
@@ -75,7 +75,7 @@ class CaseGenerator:
         problem = problem_of(
             spec,
             batch=len(lengths) or batch,
-            heads=kv_heads * spec.group if _may_pack(spec) and self.variant.pack_gqa else heads,
+            heads=kv_heads * spec.group if self.variant.packs_heads else heads,
             kv_heads=kv_heads,
             seqlen_q=seqlen_q,
             seqlen_k=seqlen_k,
@@ -83,8 +83,7 @@ class CaseGenerator:
             window=window if spec.window else None,
             softcap=spec.softcap * (TIGHT_CAP if features.strength else LOOSE_CAP),
         )
-        # With only two SMs left to it, a persistent kernel has more tiles than blocks. Splits need the whole GPU.
-        sm_margin = 0 if self.variant.splits > 1 else max(self.variant.gpu.sms - 2, 0)
+        sm_margin = max(self.variant.gpu.sms - sms, 0)
         return Case(
             recipe, problem, self.default_scale if scale is None else scale, heads_first, sm_margin, features, lengths
         )
@@ -132,6 +131,8 @@ class CaseGenerator:
             yield self._at_window_edges(0, -2, m - 1, 1, mask_axes="kq", heads_first=True)
         if spec.mask:
             yield self.varied(3, 5 * n + 3, sizes=(2, 1, 1), mask_axes="bk")
+        if spec.mask and self.variant.packed_heads > 1:  # the heads of one tile differ in their padding
+            yield self.varied(2, 3 * n, sizes=(1, 1, 2), mask_axes="hk")
         if spec.ragged:
             # A sequence with no queries has keys that are all NaN, on both sides of one that has.
             sequences = [(0, 3), (m + 1, n + 1), (0, 2), (1, -1), (2, 2), (1, 2 * n)]
@@ -139,6 +140,10 @@ class CaseGenerator:
             yield self.varied(queries, 2 * n, sequences=sequences, lengths_array=True, appended=2, spare_rows=2)
         if spec.page_size or self.variant.splits > 1:
             yield self._long(max(2 * min(self.variant.splits, 4) - 1, 3))
+        if self.variant.balances:
+            yield self._mixed()
+        elif self.variant.splits > 1:
+            yield self.varied(2, n - 1)  # it is too short to split
         if spec.dtype == "fp8":
             yield self.case("haystack", 2, HAYSTACK_TILES * n)
 
@@ -154,7 +159,7 @@ class CaseGenerator:
             sequences = [(2, 0), (0, 1), (few, 2 * n + 1), (0, 4), (1, n), (0, 0)]
             yield self.varied(few, 2 * n + 1, sequences=sequences, window=(n, 1), align="top_left", spare_rows=m + 4)
         if self.variant.splits > 4:
-            yield self._long(self.variant.splits)
+            yield self._long(min(self.variant.splits, MANY_SPLITS) if self.variant.balances else self.variant.splits)
         if spec.window:
             # Unless it is causal, the first has only a right side. In the second, late rows are past the last key.
             window = (1, 0) if spec.causal else (-1, n + 1)
@@ -180,8 +185,22 @@ class CaseGenerator:
         return self.varied(m + 2, diagonal + m + 2, window=(left, right), **options)
 
     def _long(self, tiles: int) -> Case:
-        """Returns a case with that many visible tiles, or enough to cross a page, and a sequence with empty splits."""
+        """Returns a case with that many visible tiles, or enough to cross a page, and a sequence with empty splits.
+        In a balanced batch, the count is one of the shortest splits."""
         n = self.n
+        if self.variant.balances:
+            tiles = (min(tiles, 2) if self.spec.batch_invariant else tiles - 1) * balancing(self.spec).fewest_steps + 1
         keys = max((tiles + self.spec.window) * n, min(self.spec.page_size or 0, MAX_PAGE_TILES * n) + n) - 3
         queries = min(self.m, 2)
-        return self.varied(queries, keys, sequences=[(queries, keys), (1, 2)], window=(keys - n - 5, 1))
+        sms = self.variant.gpu.sms if self.variant.balances else 2
+        return self.varied(queries, keys, sequences=[(queries, keys), (1, 2)], window=(keys - n - 5, 1), sms=sms)
+
+    def _mixed(self) -> Case:
+        """Returns a batch in which two decodes have different numbers of splits, around a prefill of two tiles."""
+        split, queries = balancing(self.spec).fewest_steps * self.n, self.m + 1 if self.spec.varlen else 1
+        sequences = [
+            (1, split + 1),
+            (queries, self.n + 2 if self.spec.batch_invariant else split + 2),
+            (1, 2 * split + 1),
+        ]
+        return self.varied(queries, 2 * split + 1, sizes=(1, 2, 2), sequences=sequences, sms=self.variant.gpu.sms)

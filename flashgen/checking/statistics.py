@@ -42,7 +42,8 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
             inputs = (case := Case("normal", problem, 1.0)).inputs()
             run_backward_case(device, variant, binary, case, inputs, given_for(case, inputs))
         else:
-            case = Case("normal", problem_of(spec, seqlen_q=tile_tokens(variant), seqlen_k=m + tiles * n), 1.0)
+            sizes = {"heads": variant.packed_heads, "seqlen_q": tile_tokens(variant), "seqlen_k": m + tiles * n}
+            case = Case("normal", problem_of(spec, **sizes), 1.0)
             run_case(device, variant, binary, case, case.inputs())
         counts.append(device.conflicts)
     return counts[1] - counts[0]

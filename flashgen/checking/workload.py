@@ -226,7 +226,8 @@ def oversubscribed_problem(variant: Variant) -> Problem:
     if variant.spec.backward:  # several blocks add to each tile of dQ
         batch, keys = ceil_div(blocks, KEY_TILES_PER_HEAD), KEY_TILES_PER_HEAD * n
         return problem_of(variant.spec, batch=batch, seqlen_q=steps * m + keys, seqlen_k=keys)
-    return problem_of(variant.spec, batch=blocks, seqlen_q=tile_tokens(variant), seqlen_k=steps * n + m)
+    heads, tokens = variant.packed_heads, tile_tokens(variant)
+    return problem_of(variant.spec, batch=blocks, heads=heads, seqlen_q=tokens, seqlen_k=steps * n + m)
 
 
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:

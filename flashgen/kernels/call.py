@@ -24,7 +24,7 @@ class Call:
     scale: float | None = None  # times any descales of Q and K that are plain numbers
     sm_margin: int = 0  # the SMs that a persistent kernel leaves free
     deterministic: bool = False  # whether the blocks of a backward pass add to dQ in a fixed order
-    scalars: Mapping[str, Any] = field(default_factory=dict)  # by ScalarArg; those left out have their defaults
+    scalars: Mapping[str, Any] = field(default_factory=dict)  # every ScalarArg of the class that is no option
 
     total_q: int = 0  # the rows of a packed Q
     capacity: int = 0  # the rows of a packed K, or of one sequence's cache, or that a row of the block table can name

@@ -102,7 +102,7 @@ class EditedSource:
         splits = self._splits(variant, pins or {})
         try:
             candidates, bucket = (dataclasses.replace(variant, splits=count) for count in splits), problem.rounded_up()
-            return min(candidates, key=lambda candidate: candidate.estimate(bucket).ms)
+            return min(candidates, key=lambda candidate: (not candidate.suits(bucket), candidate.estimate(bucket).ms))
         except (ArithmeticError, LookupError, ValueError):
             raise launch_changed(self.path, "the knobs in its first comment do not fit together") from None
 
@@ -129,7 +129,7 @@ class EditedSource:
                 raise ArgumentError(f"{self.path} has no knob {shown(knob)}: its knobs are {', '.join(compiled)}")
             if knob != "splits" and compiled[knob] != value:
                 raise ArgumentError(f"{knob} is compiled into {self.path}, as {compiled[knob]}: do not pin it")
-        allowed, pinned = variant.knobs.get("splits", (1,)), pins.get("splits")
+        allowed, pinned = variant.split_counts, pins.get("splits")
         if "splits" in pins and (pinned not in allowed or isinstance(pinned, bool)):
             counts = ", ".join(map(str, allowed))
             raise ArgumentError(f"splits={shown(pinned)} is not a value for {self.path}: use one of {counts}")

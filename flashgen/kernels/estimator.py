@@ -117,8 +117,8 @@ def forward_grid(problem: Problem, block_m: int, block_n: int, cluster: int, pac
     if splits == 1:
         return Grid(blocks, mean, most)
     most, partials = ceil_div(most, splits), 8 * splits * problem.batch * problem.heads * problem.seqlen_q
-    # A second kernel reads a row's splits eight at a time, twice.
-    return Grid(blocks, most, most, partials * problem.value_dim, 1, splits / 4 * LOAD_LATENCY)
+    # A second kernel reads a row's splits 32 at a time.
+    return Grid(blocks, most, most, partials * problem.value_dim, 1, (1 + splits / 32) * LOAD_LATENCY)
 
 
 def backward_grid(problem: Problem, block_m: int, block_n: int, splits: int) -> Grid:

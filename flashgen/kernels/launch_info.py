@@ -35,6 +35,7 @@ class LaunchInfo(NamedTuple):
     dq_accum_floats: int = 0  # this and the next two size the backward pass's scratch, for one tile of queries
     row_stats_bytes: int = 0
     dq_semaphores: int = 0
+    chains_launches: bool = False  # whether its kernels wait for the one before, and so may be dependent launches
 
     @classmethod
     def of(cls, variant: Any) -> Self:
@@ -49,13 +50,13 @@ class LaunchInfo(NamedTuple):
             variant.threads,
             variant.shared_bytes,
             variant.alignment,
-            variant.spec.ragged and variant.pack_gqa,
-            "splits" in variant.knobs,
+            variant.packs_heads,
+            "splits" in variant.knobs if variant.spec.backward else variant.splits_kv,
             not variant.scales_before_softmax,
             tuple(box.rows for box in boxes),
             tuple(box.panel for box in boxes),
             *scratch,
-        )
+        )._replace(chains_launches=variant.chains_launches)
 
     @classmethod
     def parse(cls, text: str) -> Self:

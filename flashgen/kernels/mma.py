@@ -37,7 +37,6 @@ class Mma(ForwardVariant, StridedVariant):
         "lazy_rescale": (True, False),
     }
     default_knobs: ClassVar[Mapping[str, int]] = {"lazy_rescale": True}
-    pack_gqa = True
     split_kv = True
     polynomial_eighths: ClassVar[int] = 0  # the softmax reads it, and only wgmma searches it
 

@@ -71,7 +71,7 @@ class Params:
 
 @functools.cache
 def params_for(
-    spec: AttentionSpec, *, mapped: tuple[str, ...], splits_kv: bool, logits: bool, tile_counter: bool
+    spec: AttentionSpec, *, mapped: tuple[str, ...], splits_kv: bool, balances: bool, logits: bool, tile_counter: bool
 ) -> Params:
     """Returns a forward kernel's struct, given the traits that `Variant` has under these names."""
     inputs, outputs = ([name for name in names if name not in mapped] for names in (("q", "k", "v"), ("out",)))
@@ -86,10 +86,21 @@ def params_for(
             Line("float*", "partial_o", "for each row and split"),
             Line("float2*", "partial_sums", "see combine_splits"),
         )
+    if balances:
+        lines += (
+            Line("void*", "tile_list", "a Tile for each split, from schedule_tiles"),
+            Line(
+                "int2*", "split_rows", "for each row that has splits: the place of its first in that list, and the row"
+            ),
+            Line("int2*", "list_lengths", "of those two"),
+        )
     if tile_counter:
         lines.append(Line("u32*", "tile_counter", "counts the tiles handed out after the first wave, or is null"))
     lines += Line("Strides", " ".join(f"{name}_stride" for name in inputs + outputs)), *feature_strides(spec)
-    return Params((*(line for line in lines if line.names), ORDER, *sizes(spec), *factors(spec, logits)))
+    lines += ORDER, *sizes(spec), Line("int", "splits" * splits_kv), Line("int", "batch" * (balances and spec.kvcache))
+    if balances:
+        lines.append(Line("int", "slots list_capacity partials", "partials: a KV head's rows in partial_o"))
+    return Params((*(line for line in lines if line.names), *factors(spec, logits)))
 
 
 def lse_shape(spec: AttentionSpec) -> str:
@@ -120,7 +131,7 @@ def sizes(spec: AttentionSpec) -> Iterator[Line]:
     if spec.varlen:
         yield Line("int", "batch total_q capacity top_left", "capacity: the most keys that the buffers can give")
     elif spec.kvcache:
-        yield Line("int", "seqlen_q seqlen_k capacity appended top_left splits", "capacity: a sequence's most keys")
+        yield Line("int", "seqlen_q seqlen_k capacity appended top_left", "capacity: a sequence's most keys")
     else:
         yield Line("int", "seqlen_q seqlen_k diagonal")
     if spec.page_size:

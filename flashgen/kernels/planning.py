@@ -5,14 +5,16 @@ The C export is written by running this code, so it branches on sizes only throu
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
+from flashgen.gpus import Gpu
+from flashgen.kernels import splitting
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
-from flashgen.kernels.variant import SmemLayout, Variant
+from flashgen.kernels.variant import KV_SPLITS, SmemLayout, Space, Variant
 from flashgen.launch import MAX_BLOCKS, Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides
@@ -23,6 +25,7 @@ ENTRY = "attention_forward"
 SMALLEST_FLOAT = 2.0**-149
 L2_SHARE = 0.6  # the part of L2 that may hold the K and V of the heads that run together
 SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also bounds the scratch
+COMBINES_PER_SM = 8  # the blocks that loop over a balanced batch's split rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +42,36 @@ class ForwardVariant(Variant):
         """Returns the layout of what one TMA instruction moves of each of them."""
         return ()
 
+    @classmethod
+    def space_for(cls, spec: AttentionSpec) -> Space:
+        space = dict(cls.space)
+        if len(packing := cls.packing(spec)) > 1:
+            space["pack_gqa"] = packing if spec.group > 1 else (False,)
+        if cls.split_kv:
+            space["splits"] = KV_SPLITS
+        if spec.batch_invariant and spec.varlen and cls.async_mma:
+            space["lazy_rescale"] = (False,)  # its vote would count a tile's spare rows, which hold the next sequence
+        return space
+
+    @classmethod
+    def suited_knobs(cls, problem: Problem, gpu: Gpu) -> Space:
+        if problem.kvcache and not (cls.async_mma or problem.batch_invariant):
+            return {}  # these spaces are small enough to try every number of splits
+        return splitting.suited_knobs(problem, gpu)
+
+    @property
+    def balancing(self) -> splitting.Balancing:
+        return splitting.balancing(self.spec)
+
+    def infeasible_reason(self) -> str | None:
+        if self.cluster > 1 and self.splits_kv:
+            return "a cluster shares its keys, so with splits, cluster must be 1"
+        return super().infeasible_reason()
+
     def _grid(self, problem: Problem) -> Grid:
         splits = splits_used(self, problem)
-        return forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
+        grid = forward_grid(problem, self.block_m, self.block_n, self.cluster, self.packed_heads, splits)
+        return grid._replace(later_launches=2) if self.balances else grid
 
     @functools.cached_property
     def params(self) -> Params:
@@ -49,13 +79,14 @@ class ForwardVariant(Variant):
             self.spec,
             mapped=self.mapped,
             splits_kv=self.splits_kv,
+            balances=self.balances,
             logits=self.scales_before_softmax,
             tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
         )
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         values = _values(self, problem, call)
-        tiles = named("all_tiles", values["batch_heads"] * values["tiles"])
+        tiles = named("all_tiles", values["batch_heads"] * values["list_capacity" if self.balances else "tiles"])
         refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
         buffers, scalars = self.params.buffers, self.params.scalars(values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
@@ -68,20 +99,40 @@ class ForwardVariant(Variant):
         if maybe_nonzero(entries):
             launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
             scratch["mask_summary"] = 4 * entries
-        if maybe_nonzero(rows := select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)):
-            launches.append(Launch("combine_splits", rows, 128, 0, buffers, scalars))
-            scratch["partial_sums"] = 8 * rows * values["splits"]
-            scratch["partial_o"] = 4 * rows * values["splits"] * self.value_width
+        if self.balances:
+            launches.insert(0, Launch("schedule_tiles", 1, self.balancing.threads, 0, buffers, scalars))
+            most_rows = minimum(values["rows"], values["partials"] // 2)
+            scratch["tile_list"] = splitting.TILE_BYTES * values["list_capacity"]
+            scratch |= {"split_rows": 8 * most_rows, "list_lengths": 8}
+            partials = values["partials"] * values["batch_heads"]
+            combines = minimum(most_rows * values["batch_heads"], COMBINES_PER_SM * self.gpu.sms)
+        else:
+            combines = select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)
+            partials = combines * values["splits"]
+        if maybe_nonzero(combines):
+            launches.append(Launch("combine_splits", combines, 128, 0, buffers, scalars))
+            scratch |= {"partial_sums": 8 * partials, "partial_o": 4 * partials * self.value_width}
+        if self.chains_launches:
+            first = 0 if maybe_nonzero(call.appended) else 1  # an append comes just before these launches
+            launches[first:] = [replace(launch, dependent=True) for launch in launches[first:]]
         return Schedule(tuple(launches), scratch)
 
 
 def splits_used(variant: Variant, problem: Problem) -> int:
-    """Returns the number of KV splits: at most the knob, the tiles of keys, and what the GPU has room for."""
+    """Returns the number of KV splits: at most the knob, the tiles of keys, and what the GPU has room for.
+
+    A kernel that balances chooses on the device. For it, this is about what sequences of the greatest lengths get.
+    """
     if variant.splits == 1:
         return 1
-    keys = named("keys", minimum(problem.seqlen_k, sum(problem.reach) + problem.seqlen_q))
-    tiles = problem.batch * problem.kv_heads * ceil_div(problem.seqlen_q * variant.packed_heads, variant.block_m)
-    return splits_for(variant, tiles, ceil_div(keys, variant.block_n))
+    steps, pack = splitting.visited_steps(variant, problem), variant.packed_heads
+    if problem.batch_invariant:
+        most = variant.splits // maximum(problem.seqlen_q, 1)
+        return maximum(minimum(most, steps // splitting.INVARIANT_STEPS), 1)
+    tiles = problem.batch * (problem.heads // pack) * ceil_div(problem.seqlen_q * pack, variant.block_m)
+    if variant.balances:
+        return splits_for(variant, SPLIT_WAVES * tiles, steps // splitting.balancing(variant.spec).fewest_steps)
+    return splits_for(variant, tiles, steps)
 
 
 def splits_for(variant: Variant, blocks: int, steps: int) -> int:
@@ -97,32 +148,38 @@ def fits_l2(variant: Variant, nbytes: int) -> int:
 
 def _values(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the value of every field that a parameter struct of this class can have, by name."""
-    splits, height = splits_used(variant, problem), variant.cluster * variant.block_m
-    batch_heads = problem.heads // variant.packed_heads
-    if problem.varlen:
-        rows = call.total_q * variant.packed_heads
-        refuse(rows > MAX_SIZE, "{} packed queries are more than a kernel counts: split the batch", call.total_q)
-        tiles = ceil_div(rows, height) + problem.batch
-    else:
-        batch_heads, tiles = (
-            batch_heads * problem.batch,
-            splits * ceil_div(problem.seqlen_q * variant.packed_heads, height),
-        )
     values = {
         **common_values(variant.spec, problem, call),
-        "batch_heads": batch_heads,
-        "tiles": tiles,
-        "heads_per_l2_group": minimum(_heads_per_l2_group(variant, problem), batch_heads),
-        "splits": splits,
+        **_tiling(variant, problem, call),
         **_scale(variant, scale_of(problem, call)),
     }
+    values["heads_per_l2_group"] = minimum(_heads_per_l2_group(variant, problem), values["batch_heads"])
     if problem.mask:
         by_batch, by_head = values["mask_stride"].batch != 0, values["mask_stride"].head != 0
         key_tiles = named("key_tiles", ceil_div(problem.seqlen_k, variant.block_n))
-        each = named("batch_entries", select(by_head, problem.heads, 1) * key_tiles)
+        each = named("batch_entries", select(by_head, problem.heads // variant.packed_heads, 1) * key_tiles)
         values["mask_summary_stride"] = HeadStrides(select(by_batch, each, 0), select(by_head, key_tiles, 0))
         values["summary_entries"] = select(by_batch, problem.batch, 1) * each
     return values
+
+
+def _tiling(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
+    """Returns the values that count tiles. Each of the `batch_heads` has `tiles` of them."""
+    queries, heads = call.total_q if problem.varlen else problem.seqlen_q, problem.heads // variant.packed_heads
+    rows = queries * variant.packed_heads
+    refuse(rows > MAX_SIZE, "{} packed queries are more than a kernel counts: split the batch", queries)
+    tiles = ceil_div(rows, variant.cluster * variant.block_m) + (problem.batch if problem.varlen else 0)
+    if variant.balances:
+        if not problem.varlen:
+            rows, tiles = rows * problem.batch, tiles * problem.batch
+        room = splitting.tile_list(variant, problem, call, tiles, rows)
+        return {"batch_heads": heads, "tiles": tiles, "rows": rows, **room._asdict()}
+    splits = splits_used(variant, problem)
+    return {
+        "batch_heads": heads if problem.varlen else heads * problem.batch,
+        "tiles": splits * tiles,
+        "splits": splits,
+    }
 
 
 def scale_of(problem: Problem, call: Call) -> float:
@@ -143,7 +200,9 @@ def common_values(spec: AttentionSpec, problem: Problem, call: Call) -> dict[str
             values[f"{name}_stride"] = call.strides.get(name) or arg.strides()
     for scalar in spec.scalars:
         name = scalar.name
-        values[name] = getattr(problem, name) if name in OPTIONS else call.scalars.get(name, scalar.default)
+        if name not in OPTIONS and name not in call.scalars:
+            raise KeyError(f"Call.scalars lacks {name}, which {spec} needs: derive it wherever a Call is made")
+        values[name] = getattr(problem, name) if name in OPTIONS else call.scalars[name]
         if scalar.inverse:
             values[f"inverse_{name}"] = 1 / values[name]
     if spec.window:

@@ -37,7 +37,6 @@ class Simt(ForwardVariant, SimtVariant):
         "block_n": (8, 16, 32, 64, 128),
         "warps": (2, 4, 8),
     }
-    pack_gqa = True
     split_kv = True
 
     @property

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
@@ -23,6 +24,7 @@ FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma
 BACKWARD_FAMILIES: dict[str, type[Variant]] = {
     family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
 }
+_PLAIN: dict[str, tuple[object, ...]] = {"pack_gqa": (False,), "splits": (1,)}
 SPILL_ATTEMPTS = 12
 SKIP_VARIABLE = "FLASHGEN_SKIP_FAMILIES"
 
@@ -47,12 +49,20 @@ def searched_families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
 
 
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
-    """Returns one family's feasible variants with the pinned knobs, by estimated time. There is at least one."""
+    """Returns one family's feasible variants with the pinned knobs, by estimated time. There is at least one.
+
+    Unless they are pinned, `pack_gqa` and `splits` take only the values that suit the problem.
+    """
     pins = dict(pins or {})
+    if problem.batch_invariant:  # the order must not depend on the sizes that its bucket leaves out
+        problem = problem.rounded_up()
     family = _family(problem.spec, gpu, pins.pop("family", None))
     for knob, value in pins.items():
         _check_pin(family, problem.spec, knob, value)
-    feasible = _feasible(family, problem.spec, gpu, **pins)
+    suited = {knob: tuple(values) for knob, values in family.suited_knobs(problem, gpu).items()}
+    pinned = {knob: (value,) for knob, value in pins.items()}
+    feasible = _feasible(family, problem.spec, gpu, **suited | pinned)
+    feasible = feasible or _feasible(family, problem.spec, gpu, **_PLAIN | pinned)
     if not feasible:
         raise ArgumentError(_why_infeasible(family, problem.spec, gpu, pins))
     return sorted(feasible, key=lambda variant: variant.estimate(problem).ms)
@@ -126,7 +136,7 @@ def _unsupported_reason(family: type[Variant], spec: AttentionSpec, gpu: Gpu) ->
 def _own_reason(family: type[Variant], spec: AttentionSpec, gpu: Gpu) -> str | None:
     if reason := family.unsupported_reason(spec, gpu):
         return reason
-    if all(variant.infeasible_reason() for variant in _every(family, spec, gpu, {})):
+    if all(variant.infeasible_reason() for variant in _every(family, spec, gpu, _PLAIN)):
         return f"its smallest tile is too large for {gpu.name}; use the simt family"
     return None
 
@@ -142,21 +152,24 @@ def _check_pin(family: type[Variant], spec: AttentionSpec, knob: str, value: obj
         raise ArgumentError(f"{knob}={shown(value)} is not a value of the {family.family} family: use one of {allowed}")
 
 
-def _every(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> Iterator[Variant]:
+def _every(
+    family: type[Variant], spec: AttentionSpec, gpu: Gpu, only: Mapping[str, Collection[object]]
+) -> Iterator[Variant]:
     space = family.space_for(spec)
-    choices = ([value for value in values if value == pins.get(knob, value)] for knob, values in space.items())
+    choices = ([value for value in values if value in only.get(knob, values)] for knob, values in space.items())
     for values in itertools.product(*choices):
-        yield family(gpu=gpu, spec=spec, **dict(zip(space, values, strict=True)))
+        knobs: dict[str, Any] = dict(zip(space, values, strict=True))
+        yield family(gpu=gpu, spec=spec, **knobs)
 
 
 @functools.lru_cache(maxsize=32)
-def _feasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, **pins: object) -> list[Variant]:
-    return [variant for variant in _every(family, spec, gpu, pins) if variant.infeasible_reason() is None]
+def _feasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, **only: tuple[object, ...]) -> list[Variant]:
+    return [variant for variant in _every(family, spec, gpu, only) if variant.infeasible_reason() is None]
 
 
 def _why_infeasible(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> str:
     """Explains what is wrong with the pins, by way of the smallest variant that would be feasible without them."""
-    pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, spec, gpu))  # type: ignore[arg-type]
+    pinned = (dataclasses.replace(variant, **pins) for variant in _feasible(family, spec, gpu, **_PLAIN))  # type: ignore[arg-type]
     # A rule between two knobs can often be met by moving the other, so a limit of the GPU is the better reason.
     smallest = min(
         pinned, key=lambda v: (v.infeasible_reason() != Variant.infeasible_reason(v), v.shared_bytes, v.registers)

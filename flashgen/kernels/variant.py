@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 from flashgen.arithmetic import round_up
@@ -57,8 +57,7 @@ class Variant(ABC):
 
     # Shared templates and the planner read these traits, and never a family's name.
     kv_loader: ClassVar[Literal["pointers", "tma"]]  # how Q, K and V get to shared memory
-    pack_gqa: ClassVar[bool] = False  # whether the query heads of a GQA group can share a tile's rows
-    split_kv: ClassVar[bool] = False  # whether several blocks can share the keys of a KV cache
+    split_kv: ClassVar[bool] = False  # whether several blocks can share one tile's keys
     tensor_cores: ClassVar[bool] = True  # whether it runs on them, and so holds its scores in a Fragment
     async_mma: ClassVar[bool] = False  # whether a GEMM reads shared memory itself, and runs on after its instruction
     has_stmatrix: ClassVar[bool] = False  # whether it writes fragments to shared memory with that instruction
@@ -71,6 +70,7 @@ class Variant(ABC):
     stages: int = 1  # how many tiles it takes to fill the pipeline of the main loop
     cluster: int = 1
     l2_hints: bool = False  # whether TMA tells L2 which of its loads to keep
+    pack_gqa: bool = False  # the knob of a family that can both pack heads and leave them apart
     splits: int = 1  # the most blocks that share one tile's keys
 
     @classmethod
@@ -81,7 +81,17 @@ class Variant(ABC):
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         """Returns the knobs for one class, with their values."""
-        return {**cls.space, "splits": KV_SPLITS} if cls.split_kv and spec.kvcache else cls.space
+        return cls.space
+
+    @classmethod
+    def suited_knobs(cls, problem: Problem, gpu: Gpu) -> Space:
+        """Returns the values that are worth trying for a problem, of the knobs that its sizes narrow down."""
+        return {}
+
+    @classmethod
+    def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
+        """Returns whether the query heads of a GQA group share a tile's rows. Two values make it a knob."""
+        return (False,)
 
     @property
     def alignment(self) -> int:
@@ -193,17 +203,43 @@ class Variant(ABC):
     @property
     def stores_by_tma(self) -> bool:
         """Returns whether TMA stores O. In a packed batch it would write over the next sequence."""
-        return self.kv_loader == "tma" and not self.spec.varlen
+        return self.kv_loader == "tma" and not (self.spec.varlen or self.splits_kv or self.packed_heads > 1)
 
     @property
     def splits_kv(self) -> bool:
         """Returns whether the kernel has the code for split-KV, which a call may or may not use."""
-        return self.split_kv and self.spec.kvcache
+        return self.split_kv and (self.spec.kvcache or self.splits > 1)
 
     @property
+    def split_counts(self) -> Sequence[int]:
+        """Returns the values of `splits` that this variant's binary serves."""
+        counts = self.knobs.get("splits", (1,))
+        return [count for count in counts if replace(self, splits=count).splits_kv == self.splits_kv]
+
+    @property
+    def balances(self) -> bool:
+        """Returns whether a first kernel chooses each tile's splits from the lengths, and lists them."""
+        return self.splits_kv and (self.spec.varlen or (self.spec.kvcache and self.spec.batch_invariant))
+
+    @property
+    def has_idle_tiles(self) -> bool:
+        """Returns whether a place in the launch may have no rows."""
+        return self.spec.varlen or self.balances
+
+    @property
+    def chains_launches(self) -> bool:
+        """Returns whether the kernels of a forward pass are programmatic dependent launches."""
+        several = self.splits_kv or self.spec.mask is not None
+        return several and self.gpu.capability >= 90 and not self.spec.backward
+
+    @property
+    def packs_heads(self) -> bool:
+        return self.pack_gqa or self.packing(self.spec) == (True,)
+
+    @functools.cached_property
     def packed_heads(self) -> int:
         """Returns how many query heads share a tile's rows, and so each load of K and V."""
-        return self.spec.group if self.pack_gqa and self.spec.ragged else 1
+        return self.spec.group if self.packs_heads else 1
 
     @property
     def feature_registers(self) -> int:
@@ -239,6 +275,11 @@ class Variant(ABC):
             return f"it needs about {self.registers} registers a thread, and the limit is {self.register_limit}"
         return None
 
+    def suits(self, problem: Problem) -> bool:
+        """Returns whether a default for the problem could have this variant's knobs."""
+        suited = self.suited_knobs(problem, self.gpu)
+        return all(getattr(self, knob) in values for knob, values in suited.items() if knob in self.knobs)
+
     def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
         """Returns the modelled time, with ptxas's register count where it is known."""
         footprint, work = self._model
@@ -273,7 +314,9 @@ class Variant(ABC):
     def summary(self) -> str:
         """Returns what is compiled in. Classes and configs that differ only in the rest share a binary."""
         spec = self.spec._replace(head_dim=self.width, value_dim=self.value_width, group=self.packed_heads)
-        compiled = {knob: value for knob, value in self.config.items() if knob != "splits"}
+        compiled = {knob: value for knob, value in self.config.items() if knob not in ("pack_gqa", "splits")}
+        compiled |= {"pack_gqa": True} if self.pack_gqa else {}
+        compiled |= {"split_kv": True} if self.splits_kv and not self.spec.kvcache else {}
         return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.target}"
 
     @functools.cached_property
@@ -311,6 +354,11 @@ class StridedVariant(Variant):
 
     warps: int
 
+    @classmethod
+    def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
+        """Packing costs such a family nothing but a binary for each group size."""
+        return (False,) if spec.backward else (True,) if spec.ragged else (False, True)
+
     @property
     def threads(self) -> int:
         return 32 * self.warps
@@ -318,7 +366,7 @@ class StridedVariant(Variant):
     def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
         """Decoding should read the cache once for each 64 packed rows. The model takes a second read to hit L2."""
         estimate = super().estimate(problem, registers)
-        rereads = self.spec.kvcache and self.block_m < min(problem.seqlen_q * self.packed_heads, 64)
+        rereads = (self.splits_kv or self.pack_gqa) and self.block_m < min(problem.seqlen_q * self.packed_heads, 64)
         return estimate._replace(ms=estimate.ms * REREAD_HANDICAP) if rereads else estimate
 
 

@@ -196,8 +196,8 @@ def verification_error(choice: Choice, device: Device, cache: Cache, worker: Wor
 
 
 def with_keys_split(variant: Variant) -> Variant:
-    """Returns the variant to check. A binary's verdict holds for every split count, so the check must use split-KV."""
-    return replace(variant, splits=max(variant.splits, 2)) if "splits" in variant.knobs else variant
+    """Returns the variant to check. A binary's verdict holds for all its split counts, so the check must split."""
+    return replace(variant, splits=max(variant.splits, 2)) if 2 in variant.split_counts else variant
 
 
 def _already_verified(winner: Winner | None, binary: Binary, device: Device) -> bool:

@@ -42,7 +42,7 @@ class PreloadedKernels:
         self._defaults = [
             Choice(dataclasses.replace(choice.variant, splits=splits), choice.binary, "default")
             for choice in binaries.values()
-            for splits in choice.variant.knobs.get("splits", (1,))
+            for splits in choice.variant.split_counts
         ]
 
     def _covers(self, bucket: Sequence[float]) -> bool:
@@ -58,7 +58,8 @@ class PreloadedKernels:
             winners, typical = rank_winners(self._records, problem, self._gpu), problem.rounded_up()
             tuned = (choice for winner in winners for choice in self._choices if choice.winner is winner)
             self._picked[bucket] = next(tuned, None) or min(
-                self._defaults, key=lambda choice: choice.variant.estimate(typical).ms
+                self._defaults,
+                key=lambda choice: (not choice.variant.suits(typical), choice.variant.estimate(typical).ms),
             )
         return self._picked.get(bucket)
 

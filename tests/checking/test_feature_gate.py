@@ -22,7 +22,14 @@ CLASSES = {
     "bias": {"mask": "bias", "dtype": "bf16"},
     "varlen": {**WINDOW, "varlen": True, "causal": True, "page_size": 5},
     "kvcache": {"kvcache": True, "sinks": True},
+    "balanced": {"varlen": True, "causal": True, "sinks": True},
+    "few queries": {"mask": "bool"},
     "fp8": {**WINDOW, "dtype": "fp8", "head_dim": 32},
+}
+KNOBS = {
+    "kvcache": {"splits": 4},
+    "balanced": {"splits": 128},
+    "few queries": {"splits": 4, "pack_gqa": True},
 }
 
 SINK = "__ldg(p.sinks + tile.head)"
@@ -56,12 +63,26 @@ FAULTS = {
     "a 16-bit bias read in whole words": ("bias", "(const elem*)p.mask + index", "(const elem*)p.mask + (index & ~1)"),
     "an fp32 bias rounded to 16 bits": ("bias", BIAS, f"upcast(__float_as_uint({BIAS}) + 0x8000 >> 16)"),
     "a low finite bias that hides": ("bias", "bias == -infinity() ? bias", "bias < -1e38f ? -infinity()"),
-    "padding read from V": ("bias", "(p.mask_summary && mask_value", "(false && mask_value"),
+    "padding read from V": ("bias", "return !p.mask_summary ||", "return true ||"),
     "the next page": ("varlen", "+ key / PAGE", "+ (key + 1) / PAGE"),
     "the first sequence's pages": ("varlen", "tile.batch * p.block_table_stride", "0"),
     "pages read left of the window": ("varlen", "key >= key_begin(p, tile, 0)", "true"),
     "splits that overlap": ("kvcache", "first + per_split - 1", "first + per_split"),
     "splits that leave the last tile": ("kvcache", "first + p.splits) / p.splits", "first + 1) / p.splits"),
+    "a split that the merge leaves out": ("kvcache", "split + lane < splits ?", "split + lane + 1 < splits ?"),
+    "balanced splits one step apart": ("balanced", "tile.split * per_split", "tile.split * (per_split + 1)"),
+    "a short last split lost": ("balanced", "(steps + tile.per_split - 1) /", "(steps + tile.per_split - 2) /"),
+    "the list's last tile lost": ("balanced", "= {length, total", "= {length - 1, total"),
+    "the last split row lost": ("balanced", "total[SPLIT_ROWS]};", "max(total[SPLIT_ROWS] - 1, 0)};"),
+    "tiles whose partial results overlap": (
+        "balanced",
+        "tile.partial = next[PARTIALS]",
+        "tile.partial = max(next[PARTIALS] - 1, 0)",
+    ),
+    "heads whose partial results overlap": ("balanced", "head * p.partials", "head"),
+    "a sink in every balanced split": ("balanced", "tile.split ? -infinity() : ", ""),
+    "a packed tile's first mask": ("few queries", "tile.head + (u32)row % PACK,", "tile.head,"),
+    "a packed tile's first padding": ("few queries", "p.mask_stride.head ? PACK - 1 : 0", "0"),
     "an idle slot that takes the new rows": ("kvcache", "used < 0 ? 0", "used < -1 ? 0"),
     "a slot's unused rows read": ("kvcache", "key >= tile.seqlen_k", "key >= p.capacity"),
     "the first head's descales": ("fp8", "tile.head / p.group * s.head", "0"),
@@ -77,7 +98,9 @@ def kernel(name):
     """Small, so that it compiles fast."""
     problem = Problem(**{"heads": 2, "kv_heads": 1, "seqlen_q": 1, "seqlen_k": 4096, "head_dim": 16} | CLASSES[name])
     pins = {"family": "mma", "block_m": 32, "block_n": 32 if name == "fp8" else 16, "warps": 2, "stages": 2}
-    return variants(problem, GPU, pins | ({"splits": 4} if problem.kvcache else {}))[0]
+    return variants(
+        problem, GPU, pins | KNOBS.get(name, {"splits": 1} if problem.varlen else {"splits": 1, "pack_gqa": False})
+    )[0]
 
 
 def device():

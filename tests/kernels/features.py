@@ -62,7 +62,11 @@ def with_features(*features, slow=()):
 
 def small_variant(target, problem, **pins):
     pins = {"family": target.family, "block_n": BLOCK_N, **_SMALL[target.family], **pins}
-    return _best(problem.spec, target.gpu, **({"splits": SPLITS} if problem.kvcache else {}) | pins)
+    return _best(
+        problem.spec,
+        target.gpu,
+        **({"splits": SPLITS if problem.kvcache else 1} if FAMILIES[target.family].split_kv else {}) | pins,
+    )
 
 
 @functools.cache

@@ -1,0 +1,102 @@
+"""When a forward pass packs heads and splits keys, and the room that a balanced batch needs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flashgen.arithmetic import ceil_div, maximum, minimum, named, refuse, select
+from flashgen.gpus import KIB, Gpu
+from flashgen.kernels.call import Call
+from flashgen.kernels.variant import KV_SPLITS, Variant
+from flashgen.problem import MAX_SIZE, TYPICAL_BATCH, AttentionSpec, Problem
+
+FEW_QUERIES = 64  # one head's queries then leave most of a tile empty
+NARROW_WINDOW = 512  # with such a window, a tile of fewer tokens visits markedly fewer keys
+MANY_KEYS = 1024  # splitting fewer saves less than the extra launches cost
+INVARIANT_STEPS = 8  # the least in a split that must not depend on the batch
+INVARIANT_SPLITS = 16  # a launch has a block for each, even where a sequence is too short for them
+INVARIANT_SCRATCH = 256 * KIB  # the most that one sequence's splits then take
+SCRATCH_WAVES = 4  # a balanced batch has scratch for this many tiles in each slot
+TILE_BYTES = 48  # the most that CUDA's Tile takes
+
+
+class Balancing(NamedTuple):
+    """The constants of `schedule_tiles`."""
+
+    fewest_steps: int = 2  # in a split
+    waves: int = 3  # a small split is this many times shorter than a slot's share
+    threads: int = 256
+
+
+class TileList(NamedTuple):
+    """The bounds of what `schedule_tiles` may write for one KV head, under their names in Params."""
+
+    slots: int  # the blocks that the GPU runs at once
+    splits: int
+    list_capacity: int
+    partials: int
+
+
+def balancing(spec: AttentionSpec) -> Balancing:
+    return Balancing(INVARIANT_STEPS) if spec.batch_invariant else Balancing()
+
+
+def suited_knobs(problem: Problem, gpu: Gpu) -> dict[str, Sequence[int]]:
+    """Returns the values of `pack_gqa` and `splits` that are worth trying for a problem's bucket.
+
+    The lengths of a ragged batch are only bounds, so neither a timing nor an estimate at those lengths shows what an
+    uneven batch would lose. One that may hold decodes is therefore always packed and balanced.
+    """
+    batch_heads, queries, all_keys, span = problem.bucket
+    keys, group = min(all_keys, span + queries) if problem.window else all_keys, problem.spec.group
+    if problem.varlen:
+        may_decode = bool(problem.page_size) or all_keys > queries
+        packs = queries <= FEW_QUERIES and all_keys >= MANY_KEYS // 2
+        packs |= may_decode and all_keys >= MANY_KEYS
+        splits = may_decode and (span if problem.window else keys) >= MANY_KEYS
+    else:
+        packs = queries <= FEW_QUERIES and (all_keys >= MANY_KEYS // 2 or batch_heads > gpu.sms)
+        splits = problem.kvcache or keys >= max(MANY_KEYS, 8 * queries)
+    narrow = problem.window and span <= NARROW_WINDOW < queries
+    packing = (False,) if group == 1 else (True,) if packs else (False, True) if narrow else (False,)
+
+    if not splits:
+        counts = {1}
+    elif problem.batch_invariant:
+        heads = batch_heads // TYPICAL_BATCH
+        counts = {_at_most(min(INVARIANT_SPLITS, INVARIANT_SCRATCH // (4 * problem.value_dim * heads)))}
+    elif problem.varlen:
+        counts = {KV_SPLITS[-1]}
+    else:
+        tiles = ceil_div(batch_heads, group) * ceil_div(queries * group, 2 * FEW_QUERIES)
+        counts = {_at_most(min(waves * gpu.sms // tiles, keys // 128)) for waves in (0, 1, 2, 4)}
+    return {"pack_gqa": packing, "splits": sorted(counts)}
+
+
+def _at_most(count: int) -> int:
+    return max(splits for splits in KV_SPLITS if splits <= max(count, 1))
+
+
+def visited_steps(variant: Variant, problem: Problem) -> int:
+    """Returns about the most steps that a tile takes."""
+    keys = named("keys", minimum(problem.seqlen_k, sum(problem.reach) + problem.seqlen_q))
+    return ceil_div(keys, variant.block_n)
+
+
+def tile_list(variant: Variant, problem: Problem, call: Call, tiles: int, rows: int) -> TileList:
+    """Returns the room for a batch in which a KV head has this many whole tiles and this many rows."""
+    limits, pack = balancing(variant.spec), variant.packed_heads
+    heads = maximum(problem.heads // pack, 1)
+    slots = named("slots", maximum(variant.gpu.sms - call.sm_margin, 1) * variant.blocks_per_sm)
+    if problem.batch_invariant:  # a stated maximum may be wrong, and whatever the lengths ask for must fit
+        steps = ceil_div(minimum(call.capacity, MAX_SIZE), variant.block_n)
+        most_partials = problem.batch * (variant.splits * pack)
+        most_extra = problem.batch * (variant.splits * ceil_div(pack, variant.block_m))
+    else:
+        steps = visited_steps(variant, problem)
+        most_partials = ceil_div(slots * (SCRATCH_WAVES * variant.block_m), heads)
+        most_extra = ceil_div(slots * limits.waves, heads)
+    splits = named("most_splits", maximum(minimum(variant.splits, ceil_div(steps, limits.fewest_steps)), 1))
+    capacity = named("list_capacity", tiles + minimum(tiles * (splits - 1), most_extra))
+    partials = named("partials", select(splits > 1, minimum(rows * splits, most_partials), 0))
+    refuse(partials * heads > MAX_SIZE, "the splits of {} sequences are too many: split the batch", problem.batch)
+    return TileList(slots, variant.splits if problem.batch_invariant else splits, capacity, partials)

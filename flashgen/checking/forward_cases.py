@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from flashgen.checking.inputs import Case, FeatureInputs, Recipe
+from flashgen.checking.inputs import RAMP, Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
 from flashgen.kernels.splitting import balancing
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
@@ -12,6 +12,7 @@ from flashgen.problem import AttentionSpec, Causal, Problem, Window
 HUGE_SCALE = 1000.0  # takes scores to where one ulp of the scaled maximum overflows an exponential
 WIDE_WINDOW = (2**24, -1)
 LOOSE_CAP, TIGHT_CAP = 2.0**20, 2.5
+CAP_SHARES = 0.55, 0.9  # a polynomial alone serves a warp whose scores are all below 0.6 of the cap
 HAYSTACK_TILES = 12
 MANY_SPLITS = 35  # more than the combining kernel loads at once
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
@@ -60,6 +61,7 @@ class CaseGenerator:
         window: Window = WIDE_WINDOW,
         sequences: Sequence[tuple[int, int]] = (),
         sms: int = 2,
+        cap: float = 0,
         **forms: Any,
     ) -> Case:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
@@ -81,7 +83,7 @@ class CaseGenerator:
             seqlen_k=seqlen_k,
             causal=spec.causal and align,
             window=window if spec.window else None,
-            softcap=spec.softcap * (TIGHT_CAP if features.strength else LOOSE_CAP),
+            softcap=spec.softcap * (cap or (TIGHT_CAP if features.strength else LOOSE_CAP)),
         )
         sm_margin = max(self.variant.gpu.sms - sms, 0)
         return Case(
@@ -146,6 +148,8 @@ class CaseGenerator:
             yield self.varied(2, n - 1)  # it is too short to split
         if spec.dtype == "fp8":
             yield self.case("haystack", 2, HAYSTACK_TILES * n)
+        if spec.softcap and self.variant.tensor_cores:
+            yield from (self.case("rising", 1, n, cap=RAMP / share) for share in CAP_SHARES)
 
     def more_features(self) -> Iterator[Case]:
         if not self.has_features:

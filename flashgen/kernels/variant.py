@@ -157,6 +157,11 @@ class Variant(ABC):
         return self.tensor_cores and self.dtypes.mma == "fp8"
 
     @property
+    def transposes_scores(self) -> bool:
+        """Returns whether an accumulator of scores has keys for its rows, and queries for its columns."""
+        return self.spec.backward
+
+    @property
     def bias_has_two_dtypes(self) -> bool:
         """Returns whether a call's bias may be either fp32 or of Q's type."""
         return self.spec.mask == "bias" and self.itemsize == 2

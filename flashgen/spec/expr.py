@@ -1,7 +1,7 @@
 """The expression graph of a score modifier, which gives its CUDA, its derivative, and its value with an error bound.
 
 An expression is built from the leaves below with Python's operators, as in `SCORE + load("gain") * (KV_IDX - Q_POS)`.
-Its terms are never reordered, so a kernel rounds in the order that was written.
+Nothing here reorders its terms, so a kernel rounds in the order that was written, but for the rewrites in `lowering`.
 """
 
 import functools
@@ -22,7 +22,7 @@ class Expr:
 
     op: str
     args: tuple["Expr", ...] = ()
-    name: str = ""  # of a leaf; for a constant, its digits
+    name: str = ""  # of a leaf, or of the device function in a "call"; for a constant, its digits
 
     def __add__(self, other: "Expr | float") -> "Expr":
         return _apply("add", self, other)
@@ -225,10 +225,7 @@ def to_cuda(*roots: Expr, named: Iterable[Expr] = (), repeatable: bool = False) 
     text: dict[Expr, str] = {}  # each node's code
     operand: dict[Expr, str] = {}  # the same, with the parentheses that it needs beside an operator
     for node in order:
-        form = OPS[node.op].cuda if node.args else _NUMBERS.get(node.op, "{}")
-        if repeatable and node.op == "mul":
-            form = "__fmul_rn({}, {})"
-        is_infix = False
+        form, is_infix = _cuda_form(node, repeatable), False
         if not node.args:
             code = form.format(node.name)
         elif node.op in ("add", "sub") and node.args[1].op == "mul" and uses[node.args[1]] == 1:
@@ -245,6 +242,15 @@ def to_cuda(*roots: Expr, named: Iterable[Expr] = (), repeatable: bool = False) 
             code, is_infix = variables[-1].name, False
         text[node], operand[node] = code, f"({code})" if is_infix or code.startswith("-") else code
     return CudaCode(tuple(variables), tuple(text[root] for root in roots))
+
+
+def _cuda_form(node: Expr, repeatable: bool) -> str:
+    """Returns a node's code, with {} for each argument, or for a leaf's name."""
+    if not node.args:
+        return _NUMBERS.get(node.op, "{}")
+    if node.op == "call":
+        return f"{node.name}({{}})"
+    return "__fmul_rn({}, {})" if repeatable and node.op == "mul" else OPS[node.op].cuda
 
 
 # Float64

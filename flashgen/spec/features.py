@@ -34,7 +34,7 @@ SOFTCAP = Feature(
     "softcap",
     "softcap",
     option=ScalarArg("softcap", "float", 50.0, low=2.0**-100, high=2.0**100, inverse=True),  # both then fit fp32
-    score_mod=ScoreMod(scalar("softcap") * tanh(SCORE * inverse("softcap")), instructions=14),
+    score_mod=ScoreMod(scalar("softcap") * tanh(SCORE * inverse("softcap")), instructions=6),
 )
 ALIBI = Feature(
     "alibi",
@@ -50,7 +50,7 @@ ALIBI = Feature(
             c_name="slopes",
         ),
     ),
-    score_mod=ScoreMod(SCORE - load("alibi_slopes") * abs(Q_POS - KV_IDX), instructions=2),
+    score_mod=ScoreMod(SCORE - load("alibi_slopes") * abs(Q_POS - KV_IDX), instructions=1),
 )
 SINKS = Feature(
     "sinks",

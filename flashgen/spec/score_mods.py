@@ -4,10 +4,10 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-from flashgen.spec import expr
+from flashgen.spec import expr, lowering
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.expr import SCORE, CudaCode, Expr
-from flashgen.spec.features import BIAS, ScoreMod
+from flashgen.spec.features import BIAS, OPTIONS, ScoreMod
 
 SCORE_MOD_REGISTERS = 12  # what a thread needs to have any modifier at all
 
@@ -57,16 +57,48 @@ class ComposedScoreMod:
     def registers(self, scores_per_thread: int) -> int:
         return SCORE_MOD_REGISTERS * bool(self) + sum(int(mod.registers * scores_per_thread) for mod in self.mods)
 
-    def cuda(self, with_derivative: bool = False) -> CudaCode:
+    @property
+    def has_tanh(self) -> bool:
+        return any(node.op == "tanh" for node in expr.nodes(self.expr))
+
+    def cuda(self, with_derivative: bool = False, lowered: bool = False) -> CudaCode:
         """Returns code for the logit without the bias, which is its last result, after the derivative if asked.
 
-        The backward pass recomputes a logit in several kernels, so its code is repeatable.
+        The backward pass recomputes a logit in several kernels, so its code is repeatable. So is lowered code, which
+        is inlined once for each form of tanh. That leaves out the logit's factor, which `exponent_scale_cuda` has.
         """
-        exprs = (mod.expr for mod in self.mods if mod != BIAS.score_mod)
-        *earlier, logit = itertools.accumulate(exprs, expr.compose, initial=SCORE)
+        if lowered:
+            roots = *[lowering.lower(self.derivative)] * with_derivative, self._lowered[0]
+            calls = (x for node in expr.nodes(*roots) if node.op == "call" for x in (node, *node.args))
+            return expr.to_cuda(*roots, named=calls, repeatable=True)
+        *earlier, logit = self._stages
         if not with_derivative:
             return expr.to_cuda(logit, named=earlier)
         return expr.to_cuda(self.derivative, logit, named=(*earlier, self.derivative), repeatable=True)
+
+    @property
+    def has_factor(self) -> bool:
+        return self._lowered[1] != expr.ONE
+
+    @property
+    def exponent_scale_cuda(self) -> str:
+        """The code for log2 e times the factor that lowered code leaves out."""
+        log2_e = expr.constant(1.44269504)
+        return expr.to_cuda(self._lowered[1] * log2_e if self.has_factor else log2_e).results[0]
+
+    @property
+    def _stages(self) -> list[Expr]:
+        """The score, and what each modifier but the bias makes of it."""
+        exprs = (mod.expr for mod in self.mods if mod != BIAS.score_mod)
+        return list(itertools.accumulate(exprs, expr.compose, initial=SCORE))
+
+    @functools.cached_property
+    def _lowered(self) -> tuple[Expr, Expr]:
+        """The lowered logit as a product, whose second factor is left to softmax. A bias needs the whole logit."""
+        logit = lowering.lower(self._stages[-1])
+        if BIAS.score_mod in self.mods:
+            return logit, expr.ONE
+        return lowering.split_factor(logit, [arg.name for arg in OPTIONS.values() if arg.low > 0])
 
     @property
     def bias_cuda(self) -> str:

@@ -130,8 +130,8 @@ def test_the_short_check_rejects(fault):
 def test_the_short_check_rejects_a_softcap_by_the_hardwares_tanh():
     """Its relative error of 2^-11 is a large error in a logit that a loose cap leaves large."""
     variant = kernel("scores")
-    fast = '[](float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }('
-    binary = compile_source(variant.source.replace("tanhf(", fast), GPU.target)
+    fast = '[](float y) { y /= TANH_IN; asm("tanh.approx.f32 %0, %0;" : "+f"(y)); return y / TANH_OUT; }('
+    binary = compile_source(variant.source.replace("scaled_tanh(", fast), GPU.target)
     assert "tanh.approx" in binary.ptx
     with pytest.raises(KernelError, match="wrong result"):
         check_cases(device(), variant, binary, "short")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from flashgen.spec import expr, features
+from flashgen.spec import expr, features, lowering
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Approximation, derivative, evaluate, inverse, load, scalar, to_cuda
 from flashgen.spec.score_mods import ComposedScoreMod
 
@@ -66,6 +66,9 @@ def in_fp32(code, leaves):
         "fabsf": np.abs,
         "copysignf": np.copysign,
         "to_float": F32,
+        "scaled_tanh": rounded(lambda y: 8 * np.tanh(y / 4)),
+        "TANH_IN": F32(4),
+        "TANH_OUT": F32(1 / 8),
     }
 
     def run(text):
@@ -97,6 +100,22 @@ def test_the_cuda_in_fp32_stays_within_the_bound(score_error, repeatable):
             exact, bound = in_float64(each, leaves, np.abs(wrong - leaves["score"]))
             assert actual.dtype == F32
             assert np.all(np.abs(actual - exact) <= bound * (1 + 1e-9)), each
+
+
+def test_a_lowered_expression_stays_within_the_bound():
+    """Its `score` is the one before the scale, whose multiplication the score's own error covers."""
+    for root in (*EXPRS, *map(derivative, EXPRS)):
+        leaves = random_leaves(root)
+        rest, factor = lowering.split_factor(lowering.lower(root), ["a", "softcap"])
+        actual, times = in_fp32(to_cuda(rest, factor, repeatable=True), leaves | {"scale": np.full(POINTS, -0.375)})
+        scores = -0.375 * leaves["score"]
+        exact, bound = in_float64(root, leaves | {"score": scores}, expr.FP32_ULP * np.abs(scores))
+        assert times > 0
+        assert np.all(np.abs(np.float64(actual) * times - exact) <= bound * (1 + 1e-9)), root
+
+
+def test_softmax_takes_the_cap_only_if_nothing_is_added_after_it():
+    assert [ComposedScoreMod(mods).has_factor for mods in (MODS[:1], MODS[:2], MODS[::2])] == [True, False, False]
 
 
 @pytest.mark.parametrize("mod", MODS, ids=["softcap", "alibi", "bias"])

@@ -88,7 +88,8 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def stats_bytes(self) -> int:
         """Returns the size of the templates' RowStats."""
-        return 4 * self.block_m * (3 if self.spec.mask == "bias" else 2) + (0 if self.scales_before_softmax else 16)
+        renorm_or_exact, arrays = self.block_m if self.spec.mask == "bias" else 1, len(self.score_mod.arrays)
+        return round_up(4 * (2 * self.block_m + renorm_or_exact + (1 + arrays if arrays else 0)), 16)
 
     @property
     def dq_floats(self) -> int:

@@ -48,7 +48,7 @@ class WgmmaBackward(TensorCoreBackward):
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
-        return {**space, "overlap": (False,)} if score_mod_for(spec) else space
+        return {**space, "overlap": (False,)} if score_mod_for(spec).has_derivative or spec.mask == "bias" else space
 
     @property
     def threads(self) -> int:

@@ -28,7 +28,7 @@ from flashgen.kernels.launch_info import (
     params_checksum,
     without_comments,
 )
-from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
+from flashgen.kernels.space import family_table
 from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
 from flashgen.reading import PastLimit, read_bytes
@@ -86,7 +86,7 @@ class EditedSource:
                 f"{self.path} is for {self.target}, and {gpu.name} is {gpu.target}: name a device of that "
                 f"architecture, or {REMEDY} for this one"
             )
-        family = (BACKWARD_FAMILIES if self.spec.backward else FAMILIES).get(str(self.config["family"]))
+        family = family_table(self.spec).get(str(self.config["family"]))
         if family is None:
             raise ArgumentError(f"{self.path}: there is no kernel family {shown(self.config['family'])}: {REMEDY}")
         if problem.backward != self.spec.backward:

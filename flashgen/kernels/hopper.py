@@ -6,6 +6,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, select
+from flashgen.gpus import Gpu
 from flashgen.kernels import tma
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.planning import ForwardVariant
@@ -31,6 +32,14 @@ class HopperVariant(ForwardVariant):
 
     persistent: bool
     paged_tma: bool = False
+
+    @classmethod
+    def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
+        if gpu.capability != 90:
+            return f"wgmma is Hopper's alone, and {gpu.name} is {gpu.target}; use the mma family"
+        if spec.dtype in ("tf32", "fp32"):
+            return "it has fp16, bf16 and fp8; use the mma family for tf32, and the simt family for fp32"
+        return None
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:

@@ -12,10 +12,11 @@ from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
-from flashgen.kernels.mma import Mma
+from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.variant import Variant
 from flashgen.kernels.wgmma import Wgmma
+from flashgen.kernels.wgmma_latent import WgmmaLatent
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.scalars import shown
 
@@ -29,8 +30,11 @@ SPILL_ATTEMPTS = 12
 SKIP_VARIABLE = "FLASHGEN_SKIP_FAMILIES"
 
 
-def _table(spec: AttentionSpec) -> Mapping[str, type[Variant]]:
-    return BACKWARD_FAMILIES if spec.backward else FAMILIES
+def family_table(spec: AttentionSpec) -> Mapping[str, type[Variant]]:
+    """Returns the subclass of Variant that each family has for a class of problems, fastest first."""
+    if spec.backward:
+        return BACKWARD_FAMILIES
+    return FAMILIES | {WgmmaLatent.family: WgmmaLatent} if spec.value_dim > MAX_WARP_COLUMNS else FAMILIES
 
 
 def families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
@@ -40,7 +44,7 @@ def families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
 
 def unsupported_reasons(spec: AttentionSpec, gpu: Gpu) -> dict[str, str | None]:
     """Returns every family, fastest first, with why it does not serve a class on a GPU, or None if it does."""
-    return {name: _unsupported_reason(family, spec, gpu) for name, family in _table(spec).items()}
+    return {name: _unsupported_reason(family, spec, gpu) for name, family in family_table(spec).items()}
 
 
 def searched_families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
@@ -103,7 +107,7 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
     Knobs that are gone are ignored, and the estimator sets those that the config lacks.
     """
-    family = _table(problem.spec).get(str(config.get("family")))
+    family = family_table(problem.spec).get(str(config.get("family")))
     if family is None:
         return None
     try:
@@ -114,7 +118,7 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
 
 def _family(spec: AttentionSpec, gpu: Gpu, name: object) -> type[Variant]:
-    table = _table(spec)
+    table = family_table(spec)
     if name is None:
         return next(family for family in table.values() if _unsupported_reason(family, spec, gpu) is None)
     if not isinstance(name, str) or name not in table:

@@ -324,10 +324,13 @@ class Variant(ABC):
         compiled |= {"split_kv": True} if self.splits_kv and not self.spec.kvcache else {}
         return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.target}"
 
+    @property
+    def template(self) -> str:
+        return f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja"
+
     @functools.cached_property
     def source(self) -> str:
-        template = f"{'backward' if self.spec.backward else 'forward'}/{self.family}.cu.jinja"
-        return with_launch_info(render(template, cfg=self), self)
+        return with_launch_info(render(self.template, cfg=self), self)
 
     # Launching
 

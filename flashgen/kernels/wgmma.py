@@ -78,10 +78,8 @@ class Wgmma(HopperVariant):
 
     @classmethod
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
-        if gpu.capability != 90:
-            return f"wgmma is Hopper's alone, and {gpu.name} is {gpu.target}; use the mma family"
-        if spec.dtype in ("tf32", "fp32"):
-            return "it has fp16, bf16 and fp8; use the mma family for tf32, and the simt family for fp32"
+        if reason := super().unsupported_reason(spec, gpu):
+            return reason
         if spec.kvcache or spec.page_size:
             return "TMA neither follows pages nor packs heads; use the mma family"
         if spec.value_dim > MAX_WARP_COLUMNS:

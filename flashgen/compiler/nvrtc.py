@@ -27,7 +27,9 @@ class Binary:
 
     @property
     def registers(self) -> int:
-        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+        """Returns the attention kernel's count. The small kernels around it count only in a binary that has none."""
+        main = re.findall(r"entry function 'attention_.*?Used (\d+) registers", self.log, re.DOTALL)
+        return max(map(int, main or re.findall(r"Used (\d+) registers", self.log)), default=0)
 
     @property
     def spill_bytes(self) -> int:

@@ -5,7 +5,7 @@ The C export is written by running this code, so it branches on sizes only throu
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
@@ -25,7 +25,7 @@ ENTRY = "attention_forward"
 SMALLEST_FLOAT = 2.0**-149
 L2_SHARE = 0.6  # the part of L2 that may hold the K and V of the heads that run together
 SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also bounds the scratch
-COMBINES_PER_SM = 8  # the blocks that loop over a balanced batch's split rows
+COMBINES_PER_SM = 5  # as in the launch bounds of combine_splits, whose blocks loop over a balanced batch's rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,29 +92,35 @@ class ForwardVariant(Variant):
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
         counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
         names = (*self.mapped, *buffers)
-        launches = [Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, counter)]
-        scratch = {"tile_counter": counter} if maybe_nonzero(counter) else {}
+        launches, scratch = [], {"tile_counter": counter} if maybe_nonzero(counter) else {}
 
+        def add_helper(entry: str, blocks: int, threads: int, follows: bool) -> None:
+            launches.append(
+                Launch(entry, blocks, threads, 0, buffers, scalars, dependent=self.chains_launches and follows)
+            )
+
+        appends = self.spec.kvcache and call.appended != 0  # that launch comes just before these
         entries = select(values["mask_stride"].row == 0, values["summary_entries"], 0) if problem.mask else 0
         if maybe_nonzero(entries):
-            launches.insert(0, Launch("summarise_mask", entries, 32, 0, buffers, scalars))
+            add_helper("summarise_mask", entries, 32, follows=False)
             scratch["mask_summary"] = 4 * entries
         if self.balances:
-            launches.insert(0, Launch("schedule_tiles", 1, self.balancing.threads, 0, buffers, scalars))
-            most_rows = minimum(values["rows"], values["partials"] // 2)
+            add_helper("schedule_tiles", 1, self.balancing.threads, follows=appends)
+            split_rows = minimum(values["rows"], values["partials"] // 2)
             scratch["tile_list"] = splitting.TILE_BYTES * values["list_capacity"]
-            scratch |= {"split_rows": 8 * most_rows, "list_lengths": 8}
+            scratch |= {"split_rows": 8 * split_rows, "list_lengths": 8}
             partials = values["partials"] * values["batch_heads"]
-            combines = minimum(most_rows * values["batch_heads"], COMBINES_PER_SM * self.gpu.sms)
+            combines = minimum(split_rows * values["batch_heads"], COMBINES_PER_SM * self.gpu.sms)
         else:
             combines = select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)
             partials = combines * values["splits"]
+        dependent = self.chains_launches and (self.balances or appends | (entries != 0))
+        launches.append(
+            Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, counter, dependent)
+        )
         if maybe_nonzero(combines):
-            launches.append(Launch("combine_splits", combines, 128, 0, buffers, scalars))
+            add_helper("combine_splits", combines, 128, follows=True)
             scratch |= {"partial_sums": 8 * partials, "partial_o": 4 * partials * self.value_width}
-        if self.chains_launches:
-            first = 0 if maybe_nonzero(call.appended) else 1  # an append comes just before these launches
-            launches[first:] = [replace(launch, dependent=True) for launch in launches[first:]]
         return Schedule(tuple(launches), scratch)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from flashgen.compiler import Binary
@@ -14,6 +14,7 @@ from flashgen.gpus import Gpu
 from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma
 from flashgen.kernels.simt import Simt
+from flashgen.kernels.splitting import is_decoding
 from flashgen.kernels.variant import Variant
 from flashgen.kernels.wgmma import Wgmma
 from flashgen.kernels.wgmma_latent import WgmmaLatent
@@ -55,12 +56,26 @@ def searched_families(spec: AttentionSpec, gpu: Gpu) -> list[str]:
 def variants(problem: Problem, gpu: Gpu, pins: Mapping[str, object] | None = None) -> list[Variant]:
     """Returns one family's feasible variants with the pinned knobs, by estimated time. There is at least one.
 
-    Unless they are pinned, `pack_gqa` and `splits` take only the values that suit the problem.
+    The family is the pinned one, or else the first that takes the pins. Unless they are pinned, `pack_gqa` and `splits`
+    take only the values that suit the problem.
     """
-    pins = dict(pins or {})
+    pins, errors = pins or {}, []
+    knobs = {knob: value for knob, value in pins.items() if knob != "family"}
+    for name in _candidate_families(problem.spec, gpu, pins):
+        try:
+            return _ranked(_family(problem.spec, gpu, name), problem, gpu, knobs)
+        except ArgumentError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _candidate_families(spec: AttentionSpec, gpu: Gpu, pins: Mapping[str, object]) -> Sequence[object]:
+    return searched_families(spec, gpu) if pins.get("family") is None else [pins["family"]]
+
+
+def _ranked(family: type[Variant], problem: Problem, gpu: Gpu, pins: Mapping[str, object]) -> list[Variant]:
     if problem.batch_invariant:  # the order must not depend on the sizes that its bucket leaves out
         problem = problem.rounded_up()
-    family = _family(problem.spec, gpu, pins.pop("family", None))
     for knob, value in pins.items():
         _check_pin(family, problem.spec, knob, value)
     suited = {knob: tuple(values) for knob, values in family.suited_knobs(problem, gpu).items()}
@@ -91,13 +106,18 @@ def default_variant(
 
 
 def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
+    """The first family that takes the pins is the fastest, except in decoding, where the estimator compares them."""
     defaults: list[Variant] = []
-    with contextlib.suppress(ArgumentError):  # whatever is wrong with the pins is said below, without these
-        family = _family(problem.spec, gpu, pins.get("family"))
-        space = family.space_for(problem.spec)
-        defaults = variants(
-            problem, gpu, {knob: value for knob, value in family.default_knobs.items() if value in space[knob]} | pins
-        )
+    for name in _candidate_families(problem.spec, gpu, pins):
+        with contextlib.suppress(ArgumentError):  # whatever is wrong with the pins is said below, without these
+            family = _family(problem.spec, gpu, name)
+            space = family.space_for(problem.spec)
+            usual = {knob: value for knob, value in family.default_knobs.items() if value in space[knob]}
+            defaults += variants(problem, gpu, usual | pins | {"family": name})
+        if defaults and not is_decoding(problem):
+            break
+    if len({variant.family for variant in defaults}) > 1:
+        defaults.sort(key=lambda variant: variant.estimate(problem).ms)
     yield from defaults
     yield from (variant for variant in variants(problem, gpu, pins) if variant not in defaults)
 
@@ -119,8 +139,6 @@ def stored_variant(problem: Problem, gpu: Gpu, config: Mapping[str, object]) -> 
 
 def _family(spec: AttentionSpec, gpu: Gpu, name: object) -> type[Variant]:
     table = family_table(spec)
-    if name is None:
-        return next(family for family in table.values() if _unsupported_reason(family, spec, gpu) is None)
     if not isinstance(name, str) or name not in table:
         raise ArgumentError(f"there is no kernel family {shown(name)}: use one of {', '.join(table)}")
     if reason := _unsupported_reason(table[name], spec, gpu):

@@ -10,6 +10,7 @@ from flashgen.kernels.variant import KV_SPLITS, Variant
 from flashgen.problem import MAX_SIZE, TYPICAL_BATCH, AttentionSpec, Problem
 
 FEW_QUERIES = 64  # one head's queries then leave most of a tile empty
+FEW_ROWS = 32  # of a whole GQA group
 NARROW_WINDOW = 512  # with such a window, a tile of fewer tokens visits markedly fewer keys
 MANY_KEYS = 1024  # splitting fewer saves less than the extra launches cost
 INVARIANT_STEPS = 8  # the least in a split that must not depend on the batch
@@ -70,6 +71,13 @@ def suited_knobs(problem: Problem, gpu: Gpu) -> dict[str, Sequence[int]]:
         tiles = ceil_div(batch_heads, group) * ceil_div(queries * group, 2 * FEW_QUERIES)
         counts = {_at_most(min(waves * gpu.sms // tiles, keys // 128)) for waves in (0, 1, 2, 4)}
     return {"pack_gqa": packing, "splits": sorted(counts)}
+
+
+def is_decoding(problem: Problem) -> bool:
+    """Returns whether a forward pass reads a cache or many keys with so few rows that no family's tile is full."""
+    if problem.backward or problem.seqlen_q * problem.spec.group > FEW_ROWS:
+        return False
+    return problem.kvcache or bool(problem.page_size) or problem.seqlen_k >= MANY_KEYS
 
 
 def _at_most(count: int) -> int:

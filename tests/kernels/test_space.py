@@ -1,12 +1,15 @@
 """Feasible variants, pins and stored configs."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
-from flashgen.kernels import default_variant, families, stored_variant, variants
-from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
+from flashgen.kernels import Call, default_variant, families, stored_variant, variants
+from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem
 from tests.kernels.targets import DTYPES, every_target, large
 
 
@@ -67,3 +70,44 @@ def test_the_default_passes_over_variants_that_spill():
         return Binary("", "", "", b"", f"{8 * (variant in ranked[:2])} bytes spill stores")
 
     assert default_variant(large(), GPUS["a100"], build)[0] == ranked[2]
+
+
+def test_pins_with_no_family_go_to_the_first_tensor_core_family_that_takes_them():
+    assert variants(large(), GPUS["h100"], {"block_m": 32, "warps": 2})[0].family == "mma"
+    with pytest.raises(ArgumentError, match=r"block_m=8 is not a value of the wgmma family"):
+        variants(large(), GPUS["h100"], {"block_m": 8})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "packs", "splits"),
+    [
+        ({"seqlen_q": 4096}, False, False),
+        ({"seqlen_q": 4096, "varlen": True}, True, False),  # mma packs every ragged class
+        ({"seqlen_q": 4096, "window": (127, 0), "causal": True}, True, False),
+        ({"seqlen_q": 4, "seqlen_k": 8192}, True, True),
+        ({"seqlen_q": 1, "seqlen_k": 8192, "mask": "bool"}, True, True),
+        ({"seqlen_q": 1, "seqlen_k": 8192, "batch": 256}, True, False),
+        ({"seqlen_q": 1, "seqlen_k": 8192, "batch": 256, "varlen": True}, True, True),  # its lengths may be uneven
+        ({"seqlen_q": 4096, "varlen": True, "page_size": 16}, True, True),
+    ],
+    ids=str,
+)
+def test_heads_are_packed_and_keys_split_where_that_wins(sizes, packs, splits):
+    problem = Problem(heads=32, kv_heads=8, head_dim=128, **sizes)
+    best = variants(problem.rounded_up(), GPUS["a100"], {"stages": 2, "lazy_rescale": True})[0]
+    assert (best.packed_heads > 1, best.splits_kv) == (packs, splits)
+
+
+def test_one_binary_serves_each_of_its_split_counts():
+    pins = {"family": "simt", "block_m": 16, "block_n": 16, "warps": 2}
+    for fields, splits in itertools.product(({}, {"varlen": True}, {"kvcache": True}), (1, 4)):
+        variant = variants(large(**fields), GPUS["t4"], pins | {"splits": splits})[0]
+        same = [count for count in (1, 2, 4) if replace(variant, splits=count).source == variant.source]
+        assert same == [count for count in variant.split_counts if count in (1, 2, 4)]
+
+
+def test_a_call_must_give_every_derived_scalar():
+    problem = large(mask="bias")
+    variant = variants(problem, GPUS["t4"], {"family": "simt"})[0]
+    with pytest.raises(KeyError, match="lacks bias_is_fp32"):
+        variant.schedule(problem, Call({}))

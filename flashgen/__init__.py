@@ -9,7 +9,16 @@ from flashgen.problem import Problem
 from flashgen.version import __version__
 
 if TYPE_CHECKING:
-    from flashgen.api import attention, attention_backward, attention_varlen, attention_with_kvcache, load, warmup
+    from flashgen.api import (
+        append_kv,
+        attention,
+        attention_backward,
+        attention_varlen,
+        attention_with_kvcache,
+        load,
+        merge_states,
+        warmup,
+    )
     from flashgen.runtime import Gradients
     from flashgen.tuning import tune
 
@@ -19,11 +28,13 @@ __all__ = [
     "Gradients",
     "Problem",
     "__version__",
+    "append_kv",
     "attention",
     "attention_backward",
     "attention_varlen",
     "attention_with_kvcache",
     "load",
+    "merge_states",
     "tune",
     "warmup",
 ]

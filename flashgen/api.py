@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flashgen.cache import Cache
@@ -20,10 +20,20 @@ from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.kernel import Kernel, not_empty
+from flashgen.runtime.merging import merge_arguments
 from flashgen.runtime.torch_internals import is_plain_eager
 from flashgen.runtime.warming import preload
 
-__all__ = ["attention", "attention_backward", "attention_varlen", "attention_with_kvcache", "load", "warmup"]
+__all__ = [
+    "append_kv",
+    "attention",
+    "attention_backward",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "load",
+    "merge_states",
+    "warmup",
+]
 
 _DEFAULT_LAYOUT = "bshd"
 
@@ -156,6 +166,10 @@ def attention_with_kvcache(
     block_table: Any = None,
     k: Any = None,
     v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    rotary_interleaved: bool = True,
+    rotary_seqlens: Any = None,
     causal: Causal = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
@@ -184,15 +198,67 @@ def attention_with_kvcache(
             A negative length marks an idle slot, which appends nothing and returns zeros.
         block_table: (batch, pages for each sequence).
         k, v: (batch, new rows, kv_heads, dim), written into the cache in place. The caller advances the lengths.
+            For an FP8 cache, wider rows are divided by the descales and quantised.
+        rotary_cos, rotary_sin: (positions, rotary_dim / 2). They rotate the first rotary_dim columns of Q and of the
+            new keys. Key i is at position cache_seqlens + i, and so is query i if the call is causal or has a window.
+            Otherwise every query is at cache_seqlens.
+        rotary_interleaved: pairs the columns 2i and 2i + 1. False pairs i and i + rotary_dim / 2.
+        rotary_seqlens: the positions to count from in place of `cache_seqlens`.
 
     The other options are those of `attention`.
     """
     args = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": cache_seqlens, "block_table": block_table}
     if k is not None or v is not None:
         args["k"], args["v"] = k, v
+    if rotary_cos is not None or rotary_sin is not None or rotary_seqlens is not None:
+        args["rotary_cos"], args["rotary_sin"] = rotary_cos, rotary_sin
+        args["rotary_interleaved"], args["rotary_seqlens"] = rotary_interleaved, rotary_seqlens
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
     _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
     return _call("attention_with_kvcache", args)
+
+
+def append_kv(
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    slots: Any,
+    *,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    stream: Any = None,
+    device: Any = None,
+) -> None:
+    """Writes rows of K and V into a cache, in place.
+
+    Args:
+        k_cache, v_cache: (pages, page_size, kv_heads, dim), with any strides.
+        k, v: (tokens, kv_heads, dim). For an FP8 cache, wider rows are divided by the descales and quantised.
+        slots: (tokens,), where each row goes: page * page_size + the row in that page. -1 skips the row.
+        k_descale, v_descale: of an FP8 cache. Each is a number, or an array that broadcasts to (1, kv_heads).
+
+    `stream` and `device` are those of `attention`.
+    """
+    args = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots}
+    args |= {"k_descale": k_descale, "v_descale": v_descale, "stream": stream, "device": device}
+    _call("append_kv", args, "k_cache")
+
+
+def merge_states(
+    outs: Sequence[Any], lses: Sequence[Any], *, layout: str = "bshd", stream: Any = None, device: Any = None
+) -> tuple[Any, Any]:
+    """Returns the output and the LSE of attention over all the keys, given those over disjoint parts of them.
+
+    Args:
+        outs, lses: lists of what the calls returned with `return_lse=True`, dense or packed. The result has the
+            dtype of `outs`. Where an LSE is infinite that part saw no key, and its output is ignored.
+
+    The options are those of `attention`.
+    """
+    args = merge_arguments(outs, lses) | {"layout": layout, "stream": stream, "device": device}
+    merged: tuple[Any, Any] = _call("merge_states", args, "outs[0]")
+    return merged
 
 
 def attention_backward(
@@ -355,10 +421,10 @@ def _add_forward_options(
         args["out"] = out
 
 
-def _call(name: str, args: dict[str, Any]) -> Any:
+def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
     """Runs the function of that name. An argument that is None counts as left out."""
     torch: Any = sys.modules.get("torch")
-    if not isinstance(args["q"], getattr(torch, "Tensor", ())):
+    if not isinstance(args[leader], getattr(torch, "Tensor", ())):
         return DISPATCHERS[name].call(args)
     if is_plain_eager(torch):
         try:

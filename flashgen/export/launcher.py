@@ -12,11 +12,12 @@ from flashgen.export.arrays import MAX_STRIDE, Arrays
 from flashgen.export.program import CProgram
 from flashgen.export.symbols import HUGE, Level, Symbol
 from flashgen.kernels import Strides, Variant
-from flashgen.kernels.append import APPEND_TENSORS, plan_append
+from flashgen.kernels.append import APPEND_TENSORS, plan_plain_append
 from flashgen.kernels.call import FEWEST_SMS
 from flashgen.kernels.copy import plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
+from flashgen.spec.dtypes import storage_of
 
 _C_TYPES = {"i": "int32_t", "q": "int64_t", "f": "float"}
 _MINUS_INFINITY = 0xFF800000
@@ -110,9 +111,10 @@ class CFunction:
 
     def _append(self) -> Iterator[Launch]:
         if self._arguments.spec.kvcache:
-            arrays, call = self._arrays, self._arrays.call()
+            arrays, dtype = self._arrays, storage_of(self._arrays["k"].element)
+            views = {name: arrays.view(name) for name in APPEND_TENSORS}
             table_stride = arrays.strides("block_table")[0] if "block_table" in arrays else 0
-            yield plan_append([*map(arrays.view, APPEND_TENSORS)], arrays["k"].itemsize, call.capacity, table_stride)
+            yield plan_plain_append(views, dtype, arrays.call().capacity, table_stride)
 
     def _zeros(self, name: str) -> Launch:
         return plan_zeros(name, self._arrays.view(name), self._arrays[name].itemsize)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from flashgen.api import attention_varlen
+from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, as_flag, attend, refuse_dropout, refuse_gradient
 from flashgen.integrations.flash_attn_cache import KVCacheView
@@ -167,21 +167,22 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Calls `flashgen.attention_with_kvcache`. There is no fused rotary, so `rotary_interleaved` is ignored.
+    """Calls `flashgen.attention_with_kvcache`.
 
     Args:
         cache_batch_idx: (batch,), the row of the cache that each sequence uses.
         cache_leftpad: (batch,), where each sequence starts in its row. `cache_seqlens` counts this padding too.
-        num_splits: 0 lets flashgen split the keys among blocks, and 1 does not.
+        num_splits: 0 lets flashgen split the keys among blocks, and 1 makes the call batch-invariant.
     """
-    for name, table in (("rotary_cos", rotary_cos), ("rotary_sin", rotary_sin)):
-        if table is not None:
-            raise ArgumentError(f"{name} is given, and flashgen has no fused rotary: rotate q and k before the call")
     if num_splits not in (0, 1):
-        raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for no splitting")
+        raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for batch invariance")
     cache = KVCacheView(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
-    result = cache.attend_unsplit(q, k, v, **options) if num_splits else cache.attend(q, k, v, **options)
+    options.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved)
+    if rotary_cos is not None and cache_leftpad is not None:  # positions count the padding too
+        options["rotary_seqlens"] = cache_seqlens
+    options.update(cache_seqlens=cache.lengths, block_table=cache.table, batch_invariant=bool(num_splits))
+    result = attention_with_kvcache(q, cache.keys, cache.values, k=k, v=v, **options)
     return _with_lse(*result) if return_softmax_lse else result
 
 

@@ -1,10 +1,9 @@
 """Expressing flash-attn's ways to address a KV cache as block tables over views of it. The cache is never copied."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor
 
@@ -38,30 +37,6 @@ class KVCacheView(NamedTuple):
         if table is None and keys.shape[0] > batch:
             return KVCacheView(keys[:batch], values[:batch], lengths, None)
         return self
-
-    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any) -> Any:
-        return attention_with_kvcache(
-            q, self.keys, self.values, k=k, v=v, cache_seqlens=self.lengths, block_table=self.table, **options
-        )
-
-    def attend_unsplit(self, q: Tensor, k: Tensor | None, v: Tensor | None, **options: Any) -> Any:
-        """Attends without split-KV, by the varlen kernels, which give all of a row's keys to one block."""
-        self.attend(q[:, :0], k, v)  # only appends
-        batch, queries = q.shape[:2]
-        table = _arange(batch, q)[:, None] if self.table is None else self.table
-        used = table.shape[1] * self.keys.shape[1] if self.lengths is None else self.lengths
-        if isinstance(used, torch.Tensor):
-            used = used.expand(batch)
-        else:
-            used = torch.full((batch,), used, dtype=torch.int32, device=q.device)
-        if k is not None:
-            used = torch.where(used < 0, used, used + k.shape[1])  # an idle slot stays idle
-        options.update(block_table=table, seqused_k=used, max_seqlen_q=queries)
-        result = attention_varlen(q.flatten(0, 1), self.keys, self.values, _arange(batch + 1, q) * queries, **options)
-        if not options["return_lse"]:
-            return result.unflatten(0, (batch, queries))
-        out, lse = result
-        return out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1).contiguous()
 
 
 def _arange(size: int, like: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Binds a call's arrays and options to the declared arguments. The result is its Problem, or a clear error."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from flashgen.errors import ArgumentError
+from flashgen.launch import Schedule
 from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
 from flashgen.runtime import validation
 from flashgen.runtime.arrays import TensorDesc
@@ -12,9 +13,9 @@ from flashgen.runtime.overlap import is_first_columns
 from flashgen.scalars import shown
 from flashgen.spec import features
 
-_LAYOUTS = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
-_PACKED = "total", "heads", "head_dim"
-_PAGED = "pages", "page_size", "kv_heads", "head_dim"
+LAYOUT_AXES = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
+PACKED_AXES = "total", "heads", "head_dim"
+PAGED_AXES = "pages", "page_size", "kv_heads", "head_dim"
 # The array whose presence turns on each of these fields of a Problem.
 _SWITCHES = {f.field: f.tensors[0].name for f in features.FEATURES.values() if f.tensors and not f.option}
 
@@ -22,17 +23,22 @@ Sizes = dict[str, int]  # by the names in `TensorArg.dims`; the lengths of ragge
 
 
 class PublicFunction(NamedTuple):
-    """One of the public attention functions."""
+    """One of the public functions that launch kernels."""
 
     name: str
     tensors: tuple[str, ...]  # its positional arguments
     qkv: tuple[str, str, str] = ("q", "k", "v")
+    leader: str = "q"  # the array whose library and place the others must share
+    # One that computes no attention has these. Its kernels are in the binary of the copies.
+    bind: "Callable[..., BoundCall] | None" = None
+    plan: "Callable[[BoundCall], Schedule] | None" = None
 
 
 DENSE = PublicFunction("attention", ("q", "k", "v"))
 VARLEN = PublicFunction("attention_varlen", ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"))
 KVCACHE = PublicFunction("attention_with_kvcache", ("q", "k_cache", "v_cache"), ("q", "k_cache", "v_cache"))
 BACKWARD = PublicFunction("attention_backward", ("dout", "q", "k", "v", "out", "lse"))
+NO_ATTENTION = Problem(heads=1, seqlen_q=0, head_dim=1)  # it is empty, so no kernel is chosen for it
 
 
 def function_for(problem: Problem) -> PublicFunction:
@@ -51,6 +57,13 @@ class BoundCall(NamedTuple):
     axes: tuple[int, ...]  # of a tensor with four, in the order batch, row, head, column
     outputs: tuple[str, ...]  # the results, except the LSE of a forward pass
     allocated: tuple[str, ...]  # those of them that the caller did not give
+    lse: TensorDesc | None  # the one that the call can return
+    kv_at_one_address: bool = False
+
+    @property
+    def queries_advance(self) -> bool:
+        """Whether rotary embedding gives each query a position of its own, as flash-attn does only in these cases."""
+        return bool(self.problem.causal or self.problem.window)
 
     @property
     def written(self) -> tuple[str, ...]:
@@ -69,16 +82,19 @@ def bind_call(
     """Validates a call. `served` is the class of a kernel that is already chosen. It settles what the arrays leave
     open: whether float32 is tf32, and whether a V that is part of K is read as such."""
     options = {name: OPTIONS[name][1](value) for name, value in options.items()}
+    if function.bind:
+        return function.bind(given, options, host_arrays, kv_at_one_address)
     forms, layout = dict(given), options.get("layout", "bshd")
     varlen = function is VARLEN or (function is BACKWARD and _is_packed(forms, options))
-    q_axes = _PACKED if varlen else _LAYOUTS[layout]
-    q, k, v = _tensors(function, forms, q_axes, _PAGED if "block_table" in forms else q_axes)
+    q_axes = PACKED_AXES if varlen else LAYOUT_AXES[layout]
+    q, k, v = _tensors(function, forms, q_axes, PAGED_AXES if "block_table" in forms else q_axes)
     heads, kv_heads = (form.shape[1 if layout == "bhsd" else -2] for form in (q, k))
     sizes = {"heads": heads, "kv_heads": kv_heads, "total_q": 0, "capacity": 0, "pages": 0, "appended": 0}
     if varlen:
         sizes |= _packed(forms, options)
     elif function is KVCACHE:
-        sizes |= _cached(forms, host_arrays)
+        sizes |= _cached(forms, options, host_arrays)
+        validation.check_rotary(forms, kv_at_one_address)
     else:
         sizes |= {"batch": q.shape[0], "seqlen_q": q.shape[AXES[layout][1]], "seqlen_k": k.shape[AXES[layout][1]]}
 
@@ -124,9 +140,9 @@ def bind_call(
         outputs = validation.gradients(spec, forms)
     allocated = tuple([name for name in outputs if name not in forms])
     forms |= {name: outputs[name] for name in allocated}
-    bound = BoundCall(
-        function, problem, sizes, options, forms, tuple(host_arrays), AXES[layout], (*outputs,), allocated
-    )
+    lse = None if problem.backward else TensorDesc.compact(spec.args["lse"].shape(sizes), "float32")
+    arrays = forms, tuple(host_arrays), AXES[layout], (*outputs,), allocated, lse, kv_at_one_address
+    bound = BoundCall(function, problem, sizes, options, *arrays)
     for name in bound.written:
         validation.check_writable(name, forms[name])
     return bound
@@ -139,7 +155,7 @@ def _is_packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> b
             if name in forms or name in options:
                 raise ArgumentError(f"{name} describes a packed batch: pass cu_seqlens_q too, or leave {name}= out")
     elif options.get("layout", "bshd") != "bshd":
-        raise ArgumentError(f"a packed batch is always ({', '.join(_PACKED)}): leave layout= out")
+        raise ArgumentError(f"a packed batch is always ({', '.join(PACKED_AXES)}): leave layout= out")
     return "cu_seqlens_q" in forms
 
 
@@ -148,13 +164,7 @@ def _tensors(
 ) -> tuple[TensorDesc, TensorDesc, TensorDesc]:
     names = _, k_name, v_name = function.qkv
     for name, axes in zip(names, (q_axes, kv_axes, kv_axes), strict=True):
-        if name not in forms:
-            raise ArgumentError(f"{name} is None: pass an array")
-        if len(forms[name].shape) != len(axes):
-            raise ArgumentError(
-                f"{name} has shape {tuple(forms[name].shape)}: "
-                f"it needs {'four' if len(axes) == 4 else 'three'} axes, ({', '.join(axes)})"
-            )
+        validation.check_axes(name, forms, axes)
     validation.check_qkv_dtypes(forms, k_name, v_name)
     q, k, v = (forms[name] for name in names)
     batched = kv_axes[0] == "batch"
@@ -163,10 +173,7 @@ def _tensors(
             f"q has shape {tuple(q.shape)} and {k_name} has {tuple(k.shape)}: "
             f"they must agree in {'batch and ' * batched}head_dim, with {k_name} as ({', '.join(kv_axes)})"
         )
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ArgumentError(
-            f"{k_name} has shape {tuple(k.shape)} and {v_name} has {tuple(v.shape)}: only the last axis may differ"
-        )
+    validation.check_rows_agree(forms, k_name, v_name)
     return q, k, v
 
 
@@ -208,7 +215,7 @@ def _packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> Size
     }
 
 
-def _cached(forms: dict[str, TensorDesc], host_arrays: Collection[str]) -> Sizes:
+def _cached(forms: dict[str, TensorDesc], options: Mapping[str, Any], host_arrays: Collection[str]) -> Sizes:
     """Returns the sizes of a call over a KV cache. In `forms`, it broadcasts a single length over the batch."""
     batch, seqlen_q = forms["q"].shape[:2]
     sizes = {"batch": batch, "seqlen_q": seqlen_q} | _key_sizes(batch, forms["k_cache"], forms.get("block_table"))
@@ -222,10 +229,7 @@ def _cached(forms: dict[str, TensorDesc], host_arrays: Collection[str]) -> Sizes
         if name not in forms:
             raise ArgumentError(f"{name} is None: to append rows, pass all of k, v and cache_seqlens")
     appended = forms["k"].shape[1] if len(forms["k"].shape) == 4 else 1
-    for name in "kv":
-        validation.check_dtype(name, forms, "k_cache" if forms["k_cache"].dtype == validation.FP8 else "q")
-        shape = (batch, appended, *forms[f"{name}_cache"].shape[2:])
-        validation.check_shape(name, forms, f"(batch, new rows, kv_heads, dim) for {name}_cache", shape)
+    validation.check_new_rows(forms, options, (batch, appended), "(batch, new rows, kv_heads, dim)", "q")
     if appended > sizes["capacity"]:
         raise ArgumentError(f"k has {appended} rows and the cache holds {sizes['capacity']}: use a larger cache")
     return sizes | {"appended": appended}

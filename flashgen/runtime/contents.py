@@ -7,26 +7,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.errors import ArgumentError
+from flashgen.runtime.arrays import TensorRef
 from flashgen.runtime.bind import BoundCall
+from flashgen.runtime.overlap import caches_overlap, check_rows_apart
 from flashgen.runtime.request import SMALL_ARRAYS
+from flashgen.runtime.validation import DIVIDES, quantises
 from flashgen.spec.features import FEATURE_ARGS
 
 Values = NDArray[Any]
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def check_contents(bound: BoundCall, host_arrays: Mapping[str, Values]) -> tuple[int, int]:
+def check_contents(
+    bound: BoundCall, host_arrays: Mapping[str, Values], arrays: Mapping[str, TensorRef]
+) -> tuple[int, int]:
     """Returns the problem's two lengths, lowered to the bucket of the longest sequence where that can be seen."""
     problem, sizes, options = bound.problem, bound.sizes, bound.options
     for name, values in host_arrays.items():
         if SMALL_ARRAYS[name] == "float32":
             _check_numbers(name, values)
+            if name in ("k_descale", "v_descale") and quantises(bound.forms):
+                _refuse(name, values, values.astype(np.float32) == 0, DIVIDES)
+    if "slots" in host_arrays:
+        _check_slots(host_arrays["slots"], sizes["capacity"], arrays)
+    if "slots" in bound.forms:
+        return 0, 0
     queries = None
     if "cu_seqlens_q" in host_arrays:
         queries = _lengths_between("cu_seqlens_q", host_arrays["cu_seqlens_q"], sizes["total_q"])
     keys = _key_counts(bound, host_arrays)
     if keys is not None and "block_table" in host_arrays:
-        _check_pages(host_arrays["block_table"], keys, problem.page_size or 1, sizes["pages"])
+        _check_pages(bound, host_arrays["block_table"], keys, queries)
+    if sizes["appended"] and "cache_seqlens" in host_arrays:
+        _check_new_rows_apart(bound, host_arrays, arrays)
+    if "rotary_cos" in bound.forms:
+        _check_positions(bound, host_arrays)
     return (
         _bucket(None if "max_seqlen_q" in options else queries, problem.seqlen_q),
         _bucket(None if "max_seqlen_k" in options else keys, problem.seqlen_k),
@@ -92,7 +107,51 @@ def _key_counts(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Values |
     return np.array(capacity) if bound.problem.kvcache else spans
 
 
-def _check_pages(table: Values, keys: Values, page_size: int, pages: int) -> None:
-    used = np.arange(table.shape[1]) * page_size < keys.reshape(-1, 1)
-    reason = f", and the cache has {pages} pages: every entry that a sequence's length reaches must name one of them"
+def _check_pages(bound: BoundCall, table: Values, keys: Values, queries: Values | None) -> None:
+    """A page is used if it holds a key that some query's window reaches, or a new row."""
+    problem, pages, page_size = bound.problem, bound.sizes["pages"], bound.sizes["page_size"]
+    starts = np.arange(table.shape[1]) * page_size
+    used = starts < keys.reshape(-1, 1)
+    if problem.window and problem.causal != "top_left":
+        # Where only the device knows how many queries a sequence has, the last one's window is all that is certain.
+        rows = (1 if queries is None else queries) if problem.varlen else problem.seqlen_q
+        first = keys - np.maximum(rows + problem.reach[0], bound.sizes["appended"])
+        used = used & (starts + page_size > first.reshape(-1, 1))
+    reason = f", and the cache has {pages} pages: every entry that a sequence uses must name one of them"
     _refuse("block_table", table, used & ((table < 0) | (table >= pages)), reason)
+
+
+def _check_slots(slots: Values, capacity: int, arrays: Mapping[str, TensorRef]) -> None:
+    reason = f", and the cache has {capacity} slots: name one of them, or pass -1 to skip the row"
+    _refuse("slots", slots, (slots < -1) | (slots >= capacity), reason)
+    used, first = np.unique(slots, return_index=True)
+    repeated = slots >= 0
+    repeated[first] = False
+    _refuse("slots", slots, repeated, ", as an earlier one is: give each row a slot of its own")
+    if caches_overlap(arrays):
+        check_rows_apart(arrays, *np.divmod(used[used >= 0], arrays["k_cache"].form.shape[1]))
+
+
+def _check_new_rows_apart(bound: BoundCall, host_arrays: Mapping[str, Values], arrays: Mapping[str, TensorRef]) -> None:
+    paged = "block_table" in bound.forms
+    if (paged and "block_table" not in host_arrays) or not caches_overlap(arrays):
+        return
+    lengths = np.broadcast_to(host_arrays["cache_seqlens"], bound.sizes["batch"])
+    pages, rows = np.nonzero(np.repeat(lengths[:, None] >= 0, bound.sizes["appended"], 1))
+    rows = rows + lengths[pages]
+    if paged:
+        entries, rows = np.divmod(rows, bound.sizes["page_size"])
+        pages = host_arrays["block_table"][pages, entries]
+    check_rows_apart(arrays, pages, rows)
+
+
+def _check_positions(bound: BoundCall, host_arrays: Mapping[str, Values]) -> None:
+    """Checks that the rotary tables have a row for each new token of each sequence that is not idle."""
+    name = "rotary_seqlens" if "rotary_seqlens" in bound.forms else "cache_seqlens"
+    if name in host_arrays:
+        first, positions = host_arrays[name], bound.forms["rotary_cos"].shape[0]
+        tokens = max(bound.sizes["appended"], bound.sizes["seqlen_q"] if bound.queries_advance else 1)
+        active = np.asarray(host_arrays.get("cache_seqlens", 0)) >= 0
+        wrong = ((first < 0) | (first > positions - tokens)) & (active if first.ndim else active.any())
+        reason = f", and rotary_cos has {positions} rows: it needs one for each of {tokens} positions from there"
+        _refuse(name, first, wrong, reason)

@@ -15,9 +15,11 @@ from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.runtime import selection
+from flashgen.runtime.appending import APPEND_KV
 from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
+from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.prepared import PreparedCall, prepare_call
 from flashgen.runtime.request import Request
@@ -79,12 +81,12 @@ class Dispatcher(ABC):
             return_lse = bool(arguments.get("return_lse"))
         except (RuntimeError, ValueError):  # an array is neither true nor false
             raise ArgumentError(f"return_lse is {shown(arguments['return_lse'])}: pass True or False") from None
-        request = Request(arguments)
+        request = Request(arguments, self.function.leader)
         run = run_on_host if request.gpu is None else run_on_gpu
         results = run(self.plan(request), request, arguments, return_lse)
         if self.function is BACKWARD:
             return Gradients(*results)
-        return tuple(results) if return_lse else results[0]
+        return tuple(results) if return_lse else results[0] if results else None
 
     def plan(self, request: Request) -> PreparedCall:
         """Returns the call's plan. Bad arguments are refused before a device is opened, unless they depend on it."""
@@ -92,7 +94,7 @@ class Dispatcher(ABC):
         entry = self._entries.get(key) or self._add_entry(key, request)
         if entry.disjoint:
             check_apart(entry.disjoint, request.arrays)
-        lengths = check_contents(entry.bound, request.host_arrays) if request.host_arrays else None
+        lengths = check_contents(entry.bound, request.host_arrays, request.arrays) if request.host_arrays else None
         return entry.plans.get(lengths) or self._make_plan(request, entry, lengths)
 
     @fork_guard()
@@ -155,4 +157,6 @@ class BestKernel(Dispatcher):
         return choose(problem, device, cache, capturing=capturing)
 
 
-DISPATCHERS = {function.name: BestKernel(function) for function in (DENSE, VARLEN, KVCACHE, BACKWARD)}
+DISPATCHERS = {
+    function.name: BestKernel(function) for function in (DENSE, VARLEN, KVCACHE, BACKWARD, APPEND_KV, MERGE_STATES)
+}

@@ -68,12 +68,19 @@ def run_on_host(prepared: PreparedCall, request: Request, arguments: Mapping[str
                 device.upload(addresses[name], np.ascontiguousarray(stored, numpy_dtype(operand.form.dtype)), stream)
         _launch(prepared, request, scratch, [*addresses.values()])
 
+        # K's cache and V's may share memory, so each gives back only what the call changed in it.
+        updates = []
         for name in prepared.written:
             if name in arrays and addresses[name]:
+                view, bits = library.host_view(arrays[name]), f"u{forms[name].itemsize}"
                 result = np.empty(forms[name].shape, numpy_dtype(forms[name].dtype))
                 device.download(addresses[name], result, stream)
-                np.copyto(library.host_view(arrays[name]), result)
+                updates.append(
+                    (view, result, name == "out" or result.view(bits) != np.asarray(view, result.dtype).view(bits))
+                )
                 library.written(arguments[name], device, stream)
+        for view, result, changed in updates:
+            np.copyto(view, result, where=changed)
         made = prepared.allocated | {"lse": prepared.lse} if prepared.lse and return_lse else prepared.allocated
         results = [fetch(addresses[name], form) for name, form in made.items()]
         return [arguments["out"], *results] if prepared.fills_out else results

@@ -71,7 +71,7 @@ OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "causal": (bool, parse_causal),
     "window": (None, parse_window),
     **{name: (float, arg.parse) for name, arg in features.OPTIONS.items()},
-    **{name: (bool, partial(_parse_flag, name)) for name in ("deterministic", "batch_invariant")},
+    **{name: (bool, partial(_parse_flag, name)) for name in ("deterministic", "batch_invariant", "rotary_interleaved")},
     "layout": (str, _parse_layout),
     "precision": (str, _parse_precision),
     "out_dtype": (str, _parse_precision),

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays.base import TensorDesc, TensorRef, raw_view
@@ -44,14 +45,51 @@ def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, TensorRef]) -> None:
     for name, other, low, high in pairs:
         distance = arrays[name].address - arrays[other].address
         if low < distance < high and _interleaved_overlap(arrays[name].form, arrays[other].form, distance):
-            # Latent attention keeps one cache. Both appends then write the same values to the same places.
-            if (
-                (name, other) == ("k_cache", "v_cache")
-                and _same_rows(arrays, name, other)
-                and _same_rows(arrays, *"kv")
-            ):
+            if (name, other) == ("k_cache", "v_cache") and _may_share_a_buffer(arrays, distance):
                 continue
             raise ArgumentError(f"{name} overlaps {other} in memory: {name} is written, so give it memory of its own")
+
+
+def _may_share_a_buffer(arrays: Mapping[str, TensorRef], distance: int) -> bool:
+    """Returns whether a K cache and a V cache that overlap can still take new rows."""
+    if not distance:  # latent attention keeps one cache, and V's new rows must be part of K's too
+        return _same_rows(arrays, "k_cache", "v_cache") and _same_rows(arrays, "k", "v")
+    return _each_slot_is_apart(arrays["k_cache"].form, arrays["v_cache"].form, distance)
+
+
+@functools.lru_cache(maxsize=1024)
+def _each_slot_is_apart(k: TensorDesc, v: TensorDesc, distance: int) -> bool:
+    """Returns whether no slot's K overlaps the same slot's V. If both step alike, the first slot speaks for all."""
+    return k.byte_strides[:2] == v.byte_strides[:2] and not _collide(k, v, distance, *np.zeros((2, 1), np.int64))
+
+
+def caches_overlap(arrays: Mapping[str, TensorRef]) -> bool:
+    """Returns whether K's cache and V's share memory, other than as one latent cache."""
+    k, v = arrays["k_cache"], arrays["v_cache"]
+    return k.address != v.address and _interleaved_overlap(k.form, v.form, k.address - v.address)
+
+
+def check_rows_apart(arrays: Mapping[str, TensorRef], pages: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Refuses to write these rows of caches that overlap, if a row of K would land on a row of V."""
+    k, v = arrays["k_cache"], arrays["v_cache"]
+    if _collide(k.form, v.form, k.address - v.address, pages, rows):
+        raise ArgumentError(
+            "k_cache overlaps v_cache in memory, and a new row of K would land on one of V: use slots that are apart"
+        )
+
+
+def _collide(k: TensorDesc, v: TensorDesc, distance: int, pages: NDArray[Any], rows: NDArray[Any]) -> bool:
+    """Returns whether these rows of K share a byte with the same rows of V, whose address is `distance` less."""
+
+    def runs(form: TensorDesc, address: int) -> tuple[NDArray[Any], int]:
+        """Returns where each run of adjacent bytes starts, in order, and their one length."""
+        (_, _, heads, width), (page, row, head, column) = form.shape, form.byte_strides
+        run = width if column == form.itemsize else 1
+        within = np.arange(heads)[:, None] * head + np.arange(0, width, run) * column
+        return np.sort((address + pages * page + rows * row)[:, None, None] + within, None), run * form.itemsize
+
+    (k_starts, k_bytes), (v_starts, v_bytes) = runs(k, distance), runs(v, 0)
+    return bool((v_starts.searchsorted(k_starts - v_bytes, "right") < v_starts.searchsorted(k_starts + k_bytes)).any())
 
 
 def is_first_columns(part: TensorDesc, whole: TensorDesc) -> bool:

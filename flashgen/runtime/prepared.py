@@ -11,14 +11,14 @@ import numpy as np
 from flashgen.arithmetic import round_up
 from flashgen.cache import Cache
 from flashgen.devices import Device, Launcher
-from flashgen.errors import ArgumentError
 from flashgen.kernels import Call, Strides, Variant, kernel_strides
-from flashgen.kernels.append import APPEND_TENSORS, plan_append
-from flashgen.kernels.copy import View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
+from flashgen.kernels.copy import NamedView, View, plan_copy, plan_empty_gradients, plan_empty_lse, plan_zeros
 from flashgen.launch import Launch, Schedule
+from flashgen.runtime.appending import plan_append_before_attention
 from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc
 from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.selection import Choice, copy_binary
+from flashgen.runtime.views import view_of
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.dtypes import storage_of
 
@@ -48,18 +48,29 @@ class PreparedCall(NamedTuple):
 
 def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache: Cache) -> PreparedCall:
     """Plans and binds the launches. An empty problem has no `choice`."""
-    builder = _PlanBuilder(bound, device, cache)
     backward, forms = bound.problem.backward, bound.forms
-    run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
+    if bound.function.plan:
+        schedule = bound.function.plan(bound)
+        bind = functools.partial(device.bind, copy_binary(device, cache))
+        run, used = schedule.bind(bind, _in_order_of_addresses(bound)), schedule.scratch_bytes
+    else:
+        builder = _PlanBuilder(bound, device, cache)
+        run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
     uploads = []
     for name in bound.host_arrays:
         uploads.append(Upload(name, used, forms[name].size))
         used += round_up(4 * forms[name].size, ALIGNMENT)
     allocated = {name: forms[name] for name in bound.allocated}
-    lse = None if backward else TensorDesc.compact(builder.lse_shape, "float32")
+    fills_out = bool(bound.outputs) and not allocated
     return PreparedCall(
-        device, not allocated, allocated, lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
+        device, fills_out, allocated, bound.lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
     )
+
+
+def _in_order_of_addresses(bound: BoundCall) -> list[str]:
+    """Returns the arguments and the results in the order in which `run` takes them."""
+    on_device = [name for name in bound.forms if name not in bound.host_arrays]
+    return [*on_device, *["lse"] * bool(bound.lse), *bound.host_arrays]
 
 
 class _PlanBuilder:
@@ -76,7 +87,7 @@ class _PlanBuilder:
             name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
             self._given[name] = name
             if name in spec.args:
-                self._forms[name], self._views[name] = form, _view_of(keyword, form, bound.axes)
+                self._forms[name], self._views[name] = form, view_of(keyword, form, bound.axes)
         self._scratch: dict[str, int] = {}
 
     def attend(self, choice: Choice) -> tuple[Callable[..., None], int]:
@@ -88,7 +99,9 @@ class _PlanBuilder:
         for name, form in self._forms.items():
             arg = self._spec.args[name]
             width = "appended" not in arg.dims and widths.get(arg.dims[-1])  # the append takes any strides
-            if width and not _addressable(self._views[name], form, width, variant):
+            if name == "q" and "rotary_cos" in self._bound.forms:
+                self._stage(name, variant.width, form.dtype)  # the append makes this copy, and rotates it
+            elif width and not _addressable(self._views[name], form, width, variant):
                 (outputs if arg.written else inputs).append(self._stage(name, width, form.dtype))
         schedule = variant.schedule(self._bound.problem, self._call())
 
@@ -139,12 +152,8 @@ class _PlanBuilder:
 
     def _names(self) -> list[str]:
         """Returns the buffers in the order in which `run` takes their addresses."""
-        given, host_arrays = dict(zip(self._bound.forms, self._given.values(), strict=True)), self._bound.host_arrays
-        return [
-            *(name for keyword, name in given.items() if keyword not in host_arrays),
-            *([] if self._spec.backward else ["lse"]),
-            *map(given.__getitem__, host_arrays),
-        ]
+        given = dict(zip(self._bound.forms, self._given.values(), strict=True))
+        return [given.get(keyword, keyword) for keyword in _in_order_of_addresses(self._bound)]
 
     def _bind(self, schedule: Schedule, bind: Callable[[Launch], Launcher]) -> tuple[Callable[..., None], int]:
         return schedule.bind(bind, self._names()), schedule.scratch_bytes
@@ -178,13 +187,10 @@ class _PlanBuilder:
 
     def _append(self, views: Mapping[str, View]) -> list[Launch]:
         """Returns any append. It writes to the caller's own cache, so it must run before that is staged."""
-        sizes, table = self._bound.sizes, self._views.get("block_table")
-        if not (sizes["appended"] and sizes["batch"]):
+        if "new_k" not in views:
             return []
-        tensors, table_stride = [views[name] for name in APPEND_TENSORS], table.strides[-2] if table else 0
-        launch = plan_append(tensors, self._forms["k"].itemsize, sizes["capacity"], table_stride)
-        buffers = tuple([self._given[name] if name in APPEND_TENSORS else name for name in launch.buffers])
-        return [dataclasses.replace(launch, buffers=buffers)]
+        given = {name: NamedView(self._given[name], view, self._forms[name].dtype) for name, view in views.items()}
+        return plan_append_before_attention(self._bound, given, self._views)
 
     def _call(self) -> Call:
         sizes, options, forms = self._bound.sizes, self._bound.options, self._forms
@@ -203,21 +209,6 @@ class _PlanBuilder:
             appended=sizes["appended"],
             pages=sizes["pages"],
         )
-
-
-@functools.lru_cache(maxsize=64)  # in decoding, only K and V change from plan to plan
-def _view_of(name: str, form: TensorDesc, axes: tuple[int, ...]) -> View:
-    """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
-    if math.gcd(form.alignment, *form.byte_strides) % form.itemsize:
-        raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
-    missing = 4 - len(form.shape)
-    shape = (*[1] * missing, *form.shape)
-    strides = (*[0] * missing, *[stride // form.itemsize for stride in form.byte_strides])
-    if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
-        axes = 1, 0, 2, 3
-    elif missing or name == "mask":
-        return View(shape, strides)
-    return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
 
 
 def _addressable(view: View, form: TensorDesc, width: int, variant: Variant) -> bool:

@@ -12,11 +12,12 @@ from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import TensorDesc, TensorRef, library_of
 from flashgen.runtime.arrays.base import ITEMSIZES
 from flashgen.runtime.options import OPTIONS, stream_handle
-from flashgen.spec.args import INDEX_ARGS
+from flashgen.spec.args import APPEND_ARGS, INDEX_ARGS
 from flashgen.spec.dtypes import storage_of
 from flashgen.spec.features import FEATURE_ARGS
 
-_DECLARED = {name: arg for arg in (*INDEX_ARGS, *FEATURE_ARGS.values()) for name in (arg.name, arg.keyword) if name}
+_ARGS = *INDEX_ARGS, *APPEND_ARGS, *FEATURE_ARGS.values()
+_DECLARED = {name: arg for arg in _ARGS for name in (arg.name, arg.keyword) if name}
 # These may be on the host wherever q is. Each has the dtype that the kernels read it as.
 SMALL_ARRAYS = {name: storage_of(arg.dtype) for name, arg in _DECLARED.items() if arg.host_ok}
 ARRAYS = frozenset(("q", "k", "v", "k_cache", "v_cache", "out", "dout", "lse", "dlse", "workspace", *_DECLARED))
@@ -38,10 +39,10 @@ class Request:
         "stream", "stream_given",
     )  # fmt: skip
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._like = q = arguments.get("q")
-        self.library = library = library_of("q", q)
-        self.gpu = gpu = library.gpu("q", q)
+    def __init__(self, arguments: Mapping[str, Any], leader: str = "q") -> None:
+        self._like = q = arguments.get(leader)
+        self.library = library = library_of(leader, q)
+        self.gpu = gpu = library.gpu(leader, q)
         self.own_stream = None if gpu is None else library.current_stream(gpu)
         stream = arguments.get("stream")
         self.stream_given = stream is not None
@@ -54,14 +55,14 @@ class Request:
         for name, value in arguments.items():
             if value is None:
                 continue
-            if name in ARRAYS:
+            if name in ARRAYS or name[-1] == "]":  # or one of a list, such as outs[0]
                 # The usual array is like q in type and place, and that is quick to see.
                 like_q = value is q or (type(value) is type(q) and library.gpu(name, value) == gpu)
                 if name in SMALL_ARRAYS and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
                     key += name, self._take_from_host(name, value)
                     continue
                 if not like_q:
-                    self._check_beside_q(name, value)
+                    self._check_beside(leader, name, value)
                 self.arrays[name] = operand = library.describe_tensor(name, value, gpu, stream)
                 key += name, operand.form
             elif name in OPTIONS:
@@ -88,15 +89,18 @@ class Request:
         self.host_arrays[name] = host_values(name, value)
         return self.host_arrays[name].shape
 
-    def _check_beside_q(self, name: str, array: Any) -> None:
+    def _check_beside(self, leader: str, name: str, array: Any) -> None:
         library = library_of(name, array)
         if library is not self.library:
             raise ArgumentError(
-                f"q is a {self.library.title} array and {name} is a {library.title} array: convert them to one library"
+                f"{leader} is a {self.library.title} array and {name} is a {library.title} array: "
+                "convert them to one library"
             )
         gpu = library.gpu(name, array)
         if gpu != self.gpu:
-            raise ArgumentError(f"q is on {place(self.gpu)} and {name} is on {place(gpu)}: move them to one device")
+            raise ArgumentError(
+                f"{leader} is on {place(self.gpu)} and {name} is on {place(gpu)}: move them to one device"
+            )
 
     @property
     def forms(self) -> dict[str, TensorDesc]:

@@ -6,7 +6,8 @@ from typing import Any
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.call import FEWEST_SMS
-from flashgen.kernels.copy import CONVERSIONS
+from flashgen.kernels.copy import CHUNK, CONVERSIONS
+from flashgen.problem import MAX_SIZE
 from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.overlap import overlaps_itself
 from flashgen.runtime.request import SMALL_ARRAYS
@@ -17,6 +18,7 @@ from flashgen.spec.features import FEATURE_ARGS
 
 Forms = Mapping[str, TensorDesc]
 FP8 = DTYPES["fp8"].storage
+DIVIDES = ", and the new rows are divided by it: pass the cache's descale"
 
 
 def check_sm_margin(sm_margin: int, gpu: Gpu) -> None:
@@ -41,13 +43,27 @@ def check_qkv_dtypes(forms: Forms, k: str, v: str) -> None:
     check_dtype(v, forms, k if forms[k].dtype == FP8 else "q")
 
 
+def check_axes(name: str, forms: Forms, axes: tuple[str, ...]) -> None:
+    if name not in forms:
+        raise ArgumentError(f"{name} is None: pass an array")
+    if len(forms[name].shape) != len(axes):
+        needed = ("one axis", "two axes", "three axes", "four axes")[len(axes) - 1]
+        raise ArgumentError(f"{name} has shape {tuple(forms[name].shape)}: it needs {needed}, ({', '.join(axes)})")
+
+
+def check_rows_agree(forms: Forms, k: str, v: str) -> None:
+    k_shape, v_shape = tuple(forms[k].shape), tuple(forms[v].shape)
+    if k_shape[:-1] != v_shape[:-1]:
+        raise ArgumentError(f"{k} has shape {k_shape} and {v} has {v_shape}: only the last axis may differ")
+
+
 def check_shape(name: str, forms: Forms, meaning: str, *shapes: tuple[int, ...]) -> None:
     if name in forms and tuple(forms[name].shape) not in shapes:
         allowed = " or ".join(map(str, shapes))
         raise ArgumentError(f"{name} has shape {tuple(forms[name].shape)}: it must be {allowed}, {meaning}")
 
 
-def _check_broadcast(name: str, forms: Forms, axes: str, shape: tuple[int, ...]) -> None:
+def check_broadcast(name: str, forms: Forms, axes: str, shape: tuple[int, ...]) -> None:
     own = tuple(forms[name].shape) if name in forms else ()
     if len(own) > len(shape) or any(size not in (1, full) for size, full in zip(own[::-1], shape[::-1], strict=False)):
         raise ArgumentError(
@@ -83,12 +99,52 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
             raise ArgumentError(f"{name} is for float8_e4m3fn arrays, and q is {forms['q'].dtype}: leave it out")
         shape = arg.shape(sizes)
         if arg.broadcasts:
-            _check_broadcast(name, forms, f"({', '.join(arg.dims)})", shape)
+            check_broadcast(name, forms, f"({', '.join(arg.dims)})", shape)
         else:
             check_shape(name, forms, arg.about, *((shape[1:], shape, (1, *shape[1:])) if arg.strides else [shape]))
     for name, form in forms.items():
         if name in SMALL_ARRAYS and CONVERSIONS.get(form.dtype, form.dtype) != SMALL_ARRAYS[name]:
             raise ArgumentError(f"{name} has dtype {form.dtype}: convert it to {SMALL_ARRAYS[name]}")
+
+
+def check_new_rows(forms: Forms, options: Mapping[str, Any], rows: tuple[int, ...], meaning: str, like: str) -> None:
+    """Checks the `k` and `v` that go into a cache. They have the dtype of `like`, unless the cache is FP8."""
+    for name in "kv":
+        if name not in forms:
+            raise ArgumentError(f"{name} is None: pass an array")
+        check_dtype(name, forms, "k" if forms["k_cache"].dtype == FP8 else like)
+        check_shape(name, forms, f"{meaning} for {name}_cache", (*rows, *forms[f"{name}_cache"].shape[2:]))
+        if quantises(forms) and options.get(f"{name}_descale") == 0:
+            raise ArgumentError(f"{name}_descale is 0{DIVIDES}")
+
+
+def quantises(forms: Forms) -> bool:
+    return "k" in forms and "k_cache" in forms and forms["k_cache"].dtype == FP8 != forms["k"].dtype
+
+
+def check_rotary(forms: Forms, kv_at_one_address: bool) -> None:
+    """Checks the rotary tables of a call over a KV cache, if it has any."""
+    if not any(name.startswith("rotary_") for name in forms):
+        return
+    for name in ("rotary_cos", "rotary_sin", "k"):
+        if name not in forms:
+            raise ArgumentError(f"{name} is None: rotary embedding needs all of rotary_cos, rotary_sin, k and v")
+    check_axes("rotary_cos", forms, ("positions", "rotary_dim / 2"))
+    shape, (batch, _, _, head_dim) = tuple(forms["rotary_cos"].shape), forms["q"].shape
+    if not 0 < shape[0] <= MAX_SIZE or shape[1] % CHUNK or not 0 < 2 * shape[1] <= head_dim:
+        raise ArgumentError(
+            f"rotary_cos has shape {shape}: it needs a row for each position, and half of rotary_dim as columns, "
+            f"where that is a multiple of {2 * CHUNK} and at most the head dim, {head_dim}"
+        )
+    check_shape("rotary_sin", forms, "that of rotary_cos", shape)
+    check_shape("rotary_seqlens", forms, "one position for each sequence, or one for all", (batch,), ())
+    for name in ("rotary_cos", "rotary_sin"):
+        check_dtype(name, forms, "rotary_cos")
+    for name in ("q", "k", "rotary_cos"):
+        if forms[name].dtype == FP8:
+            raise ArgumentError(f"{name} is {FP8}, which rotary embedding would round twice: pass it unquantised")
+    if kv_at_one_address and forms["k_cache"].size:
+        raise ArgumentError("v_cache is part of k_cache, so rotating K would rotate V: rotate q and k before the call")
 
 
 def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> TensorDesc:

@@ -125,3 +125,9 @@ BLOCK_TABLE = TensorArg(
     "block_table", ("batch", "table_width"), "int32", "each sequence's pages", TableStride, host_ok=True, c_name="table"
 )
 INDEX_ARGS = CU_SEQLENS_Q, CU_SEQLENS_K, SEQUSED_K, BLOCK_TABLE
+# Only the kernel that appends to a cache reads these.
+APPEND_ARGS = (
+    TensorArg("slots", ("appended",), "int32", host_ok=True),
+    TensorArg("rotary_seqlens", ("batch",), "int32", host_ok=True),
+    *(TensorArg(name, ("positions", "rotary_dim / 2"), "fp32") for name in ("rotary_cos", "rotary_sin")),
+)

@@ -67,7 +67,7 @@ def test_killed_workers_lose_no_finished_problem_and_the_same_command_resumes(fl
         choice = look_up(problem(length), T4, strict)
         assert choice.binary.checksum == choice.winner.cubin_sha256
         assert strict.check(choice.binary, T4, "emulator")["passed"]
-    assert "append_16" in copy_binary(open_device("emu:t4"), strict).ptx
+    assert "append_kv" in copy_binary(open_device("emu:t4"), strict).ptx
     assert not (dask.folder / "cache").exists()
 
 

@@ -12,10 +12,11 @@ from flashgen.export import bundle
 from flashgen.export.arrays import MAX_STRIDE
 from flashgen.gpus import GPUS
 from flashgen.kernels import Call, Strides, families, variants
-from flashgen.kernels.append import plan_append
+from flashgen.kernels.append import plan_plain_append
 from flashgen.kernels.copy import View
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import TableStride
+from flashgen.spec.dtypes import storage_of
 from tests.export.exported import STRICT, run, stride_field
 from tests.export.recorder import NO_KERNELS, Recorder, Seen, launcher, with_addresses
 from tests.standin import on_standin
@@ -130,8 +131,8 @@ def python_schedule(library, variant, example, args):
     schedule = variant.schedule(problem, call)
     if call.appended:
         names = "k", "v", "new_k", "new_v"
-        views = [View(shapes[name], (*strides(name, Strides), 1)) for name in names]
-        append = plan_append(views, variant.itemsize, capacity, table_stride)
+        views = {name: View(shapes[name], (*strides(name, Strides), 1)) for name in names}
+        append = plan_plain_append(views, storage_of(variant.dtypes.kv), capacity, table_stride)
         schedule = dataclasses.replace(schedule, launches=(append, *schedule.launches))
     for launch in schedule.launches:
         launch.pack_scalars()
@@ -190,7 +191,7 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
         text = (tmp_path / str(index) / "attn.c").read_text()
         assert refused < CALLS // 3 and all(
             entry in entries
-            for entry in ("summarise_mask", "combine_splits", "append_16", "finish_keys", "finish_sinks")
+            for entry in ("summarise_mask", "combine_splits", "append_kv", "finish_keys", "finish_sinks")
             if f'"{entry}"' in text
         )
 

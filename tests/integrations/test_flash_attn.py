@@ -8,6 +8,7 @@ import torch
 from flashgen.errors import ArgumentError
 from flashgen.integrations import flash_attn as fa
 from tests.integrations.flash_rule import assert_passes, plain
+from tests.runtime.exact import rotary_tables, rotated
 
 OPTIONS = {"softmax_scale": None, "causal": False, "window_size": (-1, -1), "softcap": 0.0}
 TRAINING = {"dropout_p": 0.0, **OPTIONS, "alibi_slopes": None, "deterministic": False, "return_attn_probs": False}
@@ -127,6 +128,19 @@ def test_kvcache(lengths, appended, rows, starts, num_splits):
     )
     torch.testing.assert_close(result, tuple(map(torch.cat, zip(*expected, strict=True))))
     assert torch.equal(cache, expected_cache)
+
+
+@pytest.mark.parametrize("starts", [None, (3, 1)])
+def test_rotary_positions_count_the_left_padding(starts):
+    (q, k, v), cache, lengths = qkv(3, 3, batch=2), torch.randn(2, 2, 8, 1, 16), int32(5, 2)
+    tables, positions = rotary_tables(8, 16, "float32"), lengths.numpy()[:, None] + [0, 1, 2]
+    turned = [torch.from_numpy(rotated(x.numpy(), positions, *tables, False)).float() for x in (q, k)]
+    options = {"cache_seqlens": lengths, "cache_leftpad": starts and int32(*starts), "causal": True}
+    expected_cache = cache.clone()
+    expected = fa.flash_attn_with_kvcache(turned[0], *expected_cache, turned[1], v, **options)
+    rotary = map(torch.from_numpy, tables)
+    out = fa.flash_attn_with_kvcache(q, *cache, k, v, *rotary, rotary_interleaved=False, **options)
+    torch.testing.assert_close((out, cache), (expected, expected_cache))
 
 
 @pytest.mark.parametrize("num_splits", [0, 1])

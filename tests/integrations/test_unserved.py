@@ -99,7 +99,6 @@ CASES = {
     "a nested tensor": {
         "nested": lambda _: sdpa(*[torch.nested.nested_tensor([ones(2, 2, 16)], layout=torch.jagged)] * 3)
     },
-    "`rotary_cos`, `rotary_sin`": {name: cached(**{name: ones(2, 8)}) for name in ("rotary_cos", "rotary_sin")},
     "`num_splits` above 1": {"num_splits": cached(num_splits=2)},
     "`cache_leftpad` on a cache that is head-major, or cut along its length": {
         "cache_leftpad": cached(ones().transpose(1, 2), cache_leftpad=OFFSETS),

@@ -108,3 +108,22 @@ class Cache:
 
     def holds(self, k, v):
         return (k.tobytes(), v.tobytes()) == (self.k.tobytes(), self.v.tobytes())
+
+
+def quantised(x, descale):
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.clip(x.astype(np.float32) / np.float32(descale), -448, 448).astype(FP8)
+
+
+def rotary_tables(positions, rotary_dim, dtype=np.float16):
+    angles = np.arange(positions)[:, None] * 100.0 ** -np.linspace(0, 1, rotary_dim // 2)
+    return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+
+
+def rotated(x, positions, cos, sin, interleaved):
+    """Each pair of columns of a (batch, rows, heads, dim) array is a complex number, and is multiplied by another."""
+    half, result = cos.shape[1], x.astype(float)
+    a, b = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    turned = (result[..., a] + 1j * result[..., b]) * (cos.astype(float) + 1j * sin.astype(float))[positions, None]
+    result[..., a], result[..., b] = turned.real, turned.imag
+    return result

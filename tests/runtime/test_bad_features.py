@@ -13,6 +13,10 @@ Q, K, V = normal(2, 3, 4, 16), normal(2, 6, 2, 16), normal(2, 6, 2, 16, seed=1)
 IN_FP8 = {"q": Q.astype(FP8), "k": K.astype(FP8), "v": V.astype(FP8)}
 ROW = normal(2, 1, 2, 16)
 APPEND = {"k": ROW, "v": ROW, "cache_seqlens": 2}
+TABLE = normal(4, 8)
+ROTARY = {**APPEND, "rotary_cos": TABLE, "rotary_sin": TABLE}
+FP8_CACHE = {"k_cache": IN_FP8["k"], "v_cache": IN_FP8["v"]}
+LSE = np.zeros((2, 4, 3), np.float32)
 PAGED = {"k": K, "v": V, "block_table": [[0], [1]]}
 
 DENSE = {
@@ -86,6 +90,57 @@ KVCACHE = {
     "k_cache overlaps k": {**APPEND, "k": K[:, :1]},
     "v_cache overlaps q": {**APPEND, "q": V[:, :1]},
     "out overlaps k_cache": {"q": Q[:, :, :2], "out": K[:, :3]},
+    "k_cache overlaps v_cache in memory: k_cache": {**APPEND, "k_cache": K[:, :, :1], "v_cache": K[:, :, :1, ::-1]}
+    | {"k": ROW[:, :, :1], "v": ROW[:, :, :1]},
+    r"block_table\[0, 1\] is 9": {"window": (0, 0), "block_table": [[9, 9], [9, 1]]},
+    "k is float16 and v is float8": {**APPEND, **FP8_CACHE, "v": ROW.astype(FP8)},
+    "k_descale is 0": {**APPEND, **FP8_CACHE, "k_descale": 0},
+    r"v_descale\[1\] is 0": {**APPEND, **FP8_CACHE, "v_descale": [1, 0]},
+    "rotary_sin is None": {**ROTARY, "rotary_sin": None},
+    "k is None: rotary": {**ROTARY, "k": None, "v": None},
+    r"rotary_cos has shape \(4, 4\)": {**ROTARY, "rotary_cos": TABLE[:, :4]},
+    r"rotary_cos has shape \(2, 16\)": {**ROTARY, "rotary_cos": TABLE.reshape(2, 16)},
+    r"rotary_sin has shape \(3, 8\)": {**ROTARY, "rotary_sin": TABLE[:3]},
+    "rotary_cos is float16 and rotary_sin is bfloat16": {**ROTARY, "rotary_sin": TABLE.astype(BF16)},
+    "cache_seqlens is 2, and rotary_cos has 4 rows": {**ROTARY, "causal": True},
+    r"rotary_seqlens\[1\] is -1": {**ROTARY, "rotary_seqlens": [0, -1]},
+    "q is float8_e4m3fn, which rotary": {**ROTARY, **FP8_CACHE, "q": IN_FP8["q"]},
+    "rotating K would rotate V": {**ROTARY, "v_cache": K[..., :8], "v": ROW[..., :8]},
+}
+APPEND_KV = {
+    r"slots\[1\] is 12, and the cache has 12 slots": {"slots": [0, 12]},
+    r"slots\[0\] is -2": {"slots": [-2, 0]},
+    r"slots\[1\] is 4294967297": {"slots": torch.tensor([0, 2**32 + 1])},
+    r"slots\[1\] is 3, as an earlier one is": {"slots": [3, 3]},
+    "slots has dtype float64": {"slots": [0.0, 1.0]},
+    r"slots has shape \(1, 2\)": {"slots": [[0, 1]]},
+    "slots is None": {"slots": None},
+    r"k has shape \(2, 2, 16\): it must be \(3, 2, 16\)": {"slots": [0, 1, 2]},
+    "v is None": {"v": None},
+    r"k_cache has shape \(6, 2, 16\)": {"k_cache": K[0]},
+    "only the last axis may differ": {"v_cache": V[:1]},
+    "k_cache is float16 and v_cache is float8": {"v_cache": IN_FP8["v"]},
+    "k_cache is float16 and k is bfloat16": {"k": ROW[:, 0].astype(BF16)},
+    "k_cache is a NumPy array and v is a PyTorch array": {"v": torch.zeros(2, 2, 16)},
+    "k_descale is for a float8_e4m3fn cache": {"k_descale": 2},
+    r"v_descale has shape \(3,\)": {**FP8_CACHE, "v_descale": [1, 2, 3]},
+    "v_descale is 0": {**FP8_CACHE, "v_descale": 0},
+    "v_cache is read-only": {"v_cache": np.frombuffer(V.tobytes(), V.dtype).reshape(V.shape)},
+    "k_cache overlaps k": {"k": K[:, 0]},
+    "k_cache overlaps v_cache": {"v_cache": K, "v": ROW[:, 0].copy()},
+}
+MERGE_STATES = {
+    "outs is a ndarray": {"outs": Q},
+    "outs has 0 arrays": {"outs": [], "lses": []},
+    "outs has 2 arrays and lses has 1": {"lses": [LSE]},
+    r"lses\[1\] is None": {"lses": [LSE, None]},
+    r"outs\[0\] has shape \(4, 16\)": {"outs": [Q[0, 0]] * 2},
+    r"outs\[1\] has shape \(1, 3, 4, 16\)": {"outs": [Q, Q[:1]]},
+    r"outs\[0\] is float16 and outs\[1\] is float32": {"outs": [Q, Q.astype(np.float32)]},
+    r"outs\[0\] has dtype float8": {"outs": [IN_FP8["q"]] * 2},
+    r"lses\[0\] has shape \(2, 4, 3\): it must be \(2, 3, 4\)": {"layout": "bhsd"},
+    r"lses\[1\] has dtype float16": {"lses": [LSE, LSE.astype(np.float16)]},
+    "a packed batch is always": {"outs": [Q[0]], "lses": [LSE[0]], "layout": "bhsd"},
 }
 CALLS = {
     "attention": ({"q": Q, "k": K, "v": V}, DENSE),
@@ -94,6 +149,8 @@ CALLS = {
         VARLEN,
     ),
     "attention_with_kvcache": ({"q": Q, "k_cache": K, "v_cache": V}, KVCACHE),
+    "append_kv": ({"k_cache": K, "v_cache": V, "k": ROW[:, 0], "v": ROW[:, 0], "slots": [0, 1]}, APPEND_KV),
+    "merge_states": ({"outs": [Q, Q], "lses": [LSE, LSE]}, MERGE_STATES),
 }
 
 

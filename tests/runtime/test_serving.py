@@ -76,7 +76,7 @@ def test_a_decoding_graph_replays_as_lengths_and_pages_change(library):
         arguments = on_gpu(install_doubles()[library], decoding(cache))
         with capturing(stream) as replay:
             results = flashgen.attention_with_kvcache(**arguments)
-        assert contexts()[0].launched == ["append_16", "attention_forward", "combine_splits"]
+        assert contexts()[0].launched == ["append_kv", "attention_forward", "combine_splits"]
         for lengths in ([1, 0, -1, 4], [598, -1, 7, 200]):
             cache = Cache(lengths, capacity=600, page_size=3)
             if lengths[0] > 1:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flashgen.forks import fork_guard
 from flashgen.integrations.torch import autograd as autograd
+from flashgen.integrations.torch import engine_ops as engine_ops
 
 if TYPE_CHECKING:
     from flashgen.integrations.sdpa import scaled_dot_product_attention

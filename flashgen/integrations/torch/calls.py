@@ -8,6 +8,7 @@ import torch
 from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch.autograd import check_differentiable, differentiable_call, wanting_gradients
+from flashgen.integrations.torch.engine_ops import APPEND_NAMES, append_kv_op, merge_states_op
 from flashgen.integrations.torch.ops import run_op
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.options import OPTIONS
@@ -17,6 +18,7 @@ from flashgen.spec.features import DIFFERENTIABLE
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
+_APPENDING = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens"
 
 
 def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
@@ -26,16 +28,19 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     for key, value in given.items():
         if value is None and key in DISPATCHERS[name].function.tensors and key != "cu_seqlens_k":
             raise ArgumentError(f"{key} is None: pass an array")
-        if value is not None and key in ARRAYS and key not in SMALL_ARRAYS and not isinstance(value, torch.Tensor):
+        is_array = key.endswith("]") or (key in ARRAYS and key not in SMALL_ARRAYS)
+        if value is not None and is_array and not isinstance(value, torch.Tensor):
             raise ArgumentError(f"{key} is a {type(value).__name__}, among PyTorch tensors: pass a tensor")
     _refuse_tangents(arguments)
-    if not backward:
+    if not backward and "q" in arguments:
         arguments |= _autocast(arguments)
     wanting = wanting_gradients(arguments) if torch.is_grad_enabled() else []
     traced = is_traced(torch) or any(map(_is_wrapper, arguments.values()))
     if not wanting and not traced:
         return DISPATCHERS[name].call(arguments)
 
+    if "q" not in arguments:
+        return _append_or_merge(name, arguments, wanting)
     out = None if backward else arguments.pop("out", None)
     if wanting and out is not None:
         raise ArgumentError(f"{wanting[0]} requires gradients, and autograd cannot follow out=: leave out= out")
@@ -46,7 +51,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
         arguments.setdefault("out_dtype", out.dtype)
     if arguments["q"].is_cpu:  # the backward pass goes where this call does, whatever the environment says by then
         arguments.setdefault("device", default_device_name())
-    appends = name == "attention_with_kvcache" and ("k" in arguments or "v" in arguments)
+    appends = name == "attention_with_kvcache" and any(key in arguments for key in _APPENDING)
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
     if backward:
         return Gradients(*run_op(name, plain)[: sum(key in arguments for key in DIFFERENTIABLE)])
@@ -60,6 +65,17 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
             )
         result = out.copy_(result)
     return (result, lse) if return_lse else result
+
+
+def _append_or_merge(name: str, arguments: dict[str, Any], wanting: list[str]) -> Any:
+    if name == "append_kv" and wanting:
+        check_differentiable(arguments, wanting)
+    options = {key: value for key, value in arguments.items() if key != "return_lse" and not key.endswith("]")}
+    plain = {key: _for_the_op(key, value, False) for key, value in options.items()}
+    if name == "append_kv":
+        return append_kv_op(*[plain.get(key) for key in APPEND_NAMES])
+    outs, lses = ([value for key, value in arguments.items() if key.startswith(prefix)] for prefix in ("outs", "lses"))
+    return merge_states_op(outs, lses, plain.get("layout"), plain.get("device"))
 
 
 def _is_wrapper(value: Any) -> bool:

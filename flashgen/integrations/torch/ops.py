@@ -83,7 +83,7 @@ OPS = {
     "attention_with_kvcache": _define("attention_with_kvcache", f"cache_seqlens block_table {_SCORES} {_OUTPUT}"),
     "append_and_attend": _define(
         "attention_with_kvcache",
-        f"cache_seqlens block_table k v {_SCORES} {_OUTPUT}",
+        f"cache_seqlens block_table k v {_SCORES} {_OUTPUT} rotary_cos rotary_sin rotary_interleaved rotary_seqlens",
         name="append_and_attend",
         mutated=("k_cache", "v_cache"),
     ),

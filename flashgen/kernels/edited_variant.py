@@ -66,6 +66,9 @@ class SourceLaunch(NamedTuple):
         )
         threads = self.info.threads if launch.shared_bytes else launch.threads
         launch = dataclasses.replace(launch, threads=threads, maps=maps)
+        if launch.counters and not self.info.resets_counters:  # its one counter is then scratch that a memset clears
+            (nbytes,) = launch.counters.values()
+            launch = dataclasses.replace(launch, counters={}, zeroed_bytes=nbytes)
         return dataclasses.replace(launch, entry=self._entry_name(launch))
 
     def _entry_name(self, launch: Launch) -> str:
@@ -112,7 +115,8 @@ class EditedVariant(Variant):
 
     def schedule(self, problem: Any, call: Any) -> Schedule:
         planned = super().schedule(problem, call)  # type: ignore[safe-super]  # the family's
-        return dataclasses.replace(planned, launches=tuple(map(self.edit.adapt, planned.launches)))
+        scratch = planned.scratch if self.edit.info.resets_counters else {**planned.counters, **planned.scratch}
+        return Schedule(tuple(map(self.edit.adapt, planned.launches)), scratch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The check runs in another process, which must make the mixed class for itself."""

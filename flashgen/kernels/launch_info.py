@@ -36,6 +36,7 @@ class LaunchInfo(NamedTuple):
     row_stats_bytes: int = 0
     dq_semaphores: int = 0
     chains_launches: bool = False  # whether its kernels wait for the one before, and so may be dependent launches
+    resets_counters: bool = False  # whether its kernels leave their counters zero
 
     @classmethod
     def of(cls, variant: Any) -> Self:
@@ -56,7 +57,7 @@ class LaunchInfo(NamedTuple):
             tuple(box.rows for box in boxes),
             tuple(box.panel for box in boxes),
             *scratch,
-        )._replace(chains_launches=variant.chains_launches)
+        )._replace(chains_launches=variant.chains_launches, resets_counters="tile_counter" in variant.params.buffers)
 
     @classmethod
     def parse(cls, text: str) -> Self:

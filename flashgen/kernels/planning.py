@@ -90,9 +90,9 @@ class ForwardVariant(Variant):
         refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
         buffers, scalars = self.params.buffers, self.params.scalars(values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
-        counter = select(blocks < tiles, 4, 0) if "tile_counter" in buffers else 0
+        counters = {"tile_counter": select(blocks < tiles, 4, 0)} if "tile_counter" in buffers else {}
         names = (*self.mapped, *buffers)
-        launches, scratch = [], {"tile_counter": counter} if maybe_nonzero(counter) else {}
+        launches, scratch = [], {}
 
         def add_helper(entry: str, blocks: int, threads: int, follows: bool) -> None:
             launches.append(
@@ -116,7 +116,7 @@ class ForwardVariant(Variant):
             partials = combines * values["splits"]
         dependent = self.chains_launches and (self.balances or appends | (entries != 0))
         launches.append(
-            Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, counter, dependent)
+            Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, 0, dependent, counters)
         )
         if maybe_nonzero(combines):
             add_helper("combine_splits", combines, 128, follows=True)

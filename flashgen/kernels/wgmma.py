@@ -69,6 +69,7 @@ class Wgmma(HopperVariant):
         "polynomial_eighths": 0,
         "l2_hints": False,
     }
+    split_kv = True
 
     ping_pong: bool
     overlap: bool
@@ -80,16 +81,22 @@ class Wgmma(HopperVariant):
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if reason := super().unsupported_reason(spec, gpu):
             return reason
-        if spec.kvcache or spec.page_size:
-            return "TMA neither follows pages nor packs heads; use the mma family"
+        if spec.dtypes.kv != spec.dtypes.q:
+            return "it needs K and V of Q's type; use the mma family"
         if spec.value_dim > MAX_WARP_COLUMNS:
             return "a row of O this long does not fit a thread's registers; use the mma family"
         return None
 
     @classmethod
+    def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
+        """Packing costs the kernel its TMA for Q and O, so it is a knob."""
+        return False, True
+
+    @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
-        return {**space, **fp8_space(space), "cluster": (1,)} if spec.dtype == "fp8" else space
+        space = {**space, "cluster": (1,)} if spec.kvcache or spec.page_size or spec.dtype == "fp8" else space
+        return {**space, **fp8_space(space)} if spec.dtype == "fp8" else space
 
     @property
     def consumers(self) -> int:
@@ -183,7 +190,7 @@ class Wgmma(HopperVariant):
             return None
         if self.consumers != 2:
             return _REGISTER_SPLITS[self.consumers][0]
-        busy_producer = self.transposes_v or self.spec.ragged or self.spec.mask or self.gathers_q
+        busy_producer = self.transposes_v or self.spec.mask or not self.stores_by_tma
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property
@@ -218,6 +225,8 @@ class Wgmma(HopperVariant):
         tile = next(tile for depth, tile in _PUBLISHED_TILES.items() if self.depth <= depth)
         if self.dtypes.mma == "fp8" or self.warp_columns != self.depth:
             tile = None  # those tiles are for 16-bit types and one head dim
+        if self.splits_kv and self.consumers == 1:
+            tile = None  # and for prefill
         if self.variable_tile_cost and tile == (128, 176):
             tile = (128, 128)
         differences = (

@@ -9,14 +9,14 @@ STATS = "inspect --emit stats --heads 4 --head-dim 16 --set block_m=32 --set blo
 
 
 def test_decoding_has_a_rate_in_bytes_and_the_reason_why_wgmma_refuses(flashgen):
-    command = f"{STATS} --kvcache --seqlen-k 8k --batch 1 --device emu:h100"
+    command = f"{STATS} --dtype tf32 --kvcache --seqlen-k 8k --batch 1 --device emu:h100"
     figures, text = flashgen(f"{command} --json").json, flashgen(command).out
-    estimate, cache_bytes = figures["estimate"], 2 * 4 * 8192 * 16 * 2
+    estimate, cache_bytes = figures["estimate"], 2 * 4 * 8192 * 16 * 4
     assert estimate["gb_per_s"] == pytest.approx(cache_bytes / estimate["ms"] / 1e6, rel=0.01)
     assert f"{estimate['gb_per_s']:.0f} GB/s (estimated)" in text
     assert f"stall cycles     {figures['main_loop']['stall_cycles']} " in text
-    assert figures["passed_over"] == {"wgmma": "TMA neither follows pages nor packs heads"}
-    assert "not wgmma        TMA neither" in text
+    assert figures["passed_over"] == {"wgmma": "it has fp16, bf16 and fp8"}
+    assert "not wgmma        it has fp16" in text
 
 
 def test_a_pinned_family_is_the_reason_for_one_that_serves(flashgen):

@@ -32,7 +32,7 @@ def test_a_margin_changes_the_grid_and_not_the_result():
     out = kernel(*arrays)
     assert_right(out, arrays)
     assert_same(kernel(*arrays, sm_margin=np.int64(MARGIN)), out)
-    assert kernel.workspace_bytes(*arrays) == 0 < kernel.workspace_bytes(*arrays, sm_margin=MARGIN)
+    assert kernel.workspace_bytes(*arrays, sm_margin=MARGIN) == 0  # the device holds the counter
 
 
 def test_other_families_ignore_a_margin():
@@ -71,7 +71,7 @@ def test_views_that_tma_cannot_address_are_staged():
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 @on_standin(gpu="h100")
-def test_a_graph_clears_its_counter_on_each_replay(library):
+def test_a_graph_finds_its_counter_zero_on_each_replay(library):
     kernel, kind = hopper("cuda:0"), install_doubles()[library]
     with using(new_stream()) as stream:
         arrays = upload(kind, inputs(SHAPE))
@@ -92,7 +92,7 @@ def test_calls_on_two_streams_each_have_their_own_counter():
     for seed, stream in enumerate(streams):
         with using(stream):
             outs.append(kernel(*upload(tensor, inputs(SHAPE, seed=seed)), sm_margin=MARGIN))
-    # Both counters are cleared before either kernel runs. After a kernel, only frees are left on its stream.
+    # Each stream runs up to its kernel before either kernel runs.
     for stream in streams:
         kernel_at = next(i for i, work in enumerate(stream.pending) if hasattr(work.action, "take_time"))
         stream.run_until(stream.done + kernel_at)
@@ -101,16 +101,16 @@ def test_calls_on_two_streams_each_have_their_own_counter():
 
 
 @on_standin(gpu="h100")
-def test_a_workspace_at_any_address_holds_the_copies_and_the_counter():
+def test_a_workspace_at_any_address_holds_the_copies():
     kernel, tensor = hopper("cuda:0"), install_doubles()["torch"]
-    for arrays in (upload(tensor, inputs(SHAPE)), misaligned(tensor, inputs(SHAPE))):
-        size, out = kernel.workspace_bytes(*arrays, sm_margin=MARGIN), tensor.allocate(SHAPE, np.float16)
-        workspace = tensor.allocate((size + 1,), np.uint8).view((size,), None, 1)
-        with pytest.raises(ArgumentError, match=f"needs {size}"):
-            kernel(*arrays, sm_margin=MARGIN, workspace=workspace.view((size - 1,), None))
-        before = set(contexts()[0].allocations)
-        tensor.new_empty, new_empty = None, tensor.new_empty
-        kernel(*arrays, sm_margin=MARGIN, workspace=workspace, out=out)
-        tensor.new_empty = new_empty
-        assert contexts()[0].allocations <= before
-        assert_right(out.read(), inputs(SHAPE))
+    arrays = misaligned(tensor, inputs(SHAPE))
+    size, out = kernel.workspace_bytes(*arrays, sm_margin=MARGIN), tensor.allocate(SHAPE, np.float16)
+    workspace = tensor.allocate((size + 1,), np.uint8).view((size,), None, 1)
+    with pytest.raises(ArgumentError, match=f"needs {size}"):
+        kernel(*arrays, sm_margin=MARGIN, workspace=workspace.view((size - 1,), None))
+    before = set(contexts()[0].allocations)
+    tensor.new_empty, new_empty = None, tensor.new_empty
+    kernel(*arrays, sm_margin=MARGIN, workspace=workspace, out=out)
+    tensor.new_empty = new_empty
+    assert contexts()[0].allocations <= before
+    assert_right(out.read(), inputs(SHAPE))

@@ -6,7 +6,7 @@ explains a wrong kernel.
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from flashgen.launch import Launch, TensorMap
 SEED = 1
 INPUT_BYTES = SHARED_BYTES = 2**15
 COUNTER_BYTES = 8
+COLUMNS = 120
 TOLERANCE = 0.5  # every result is a whole number that even the 14 bits of an FP8 sum hold exactly
 
 
@@ -46,6 +47,10 @@ class InstructionProbe:
         return self.name.partition(",")[0]
 
     @property
+    def hinted(self) -> bool:
+        return self.opcode.endswith(_HINT)
+
+    @property
     def tensor_map(self) -> TensorMap | None:
         """Returns a map of a tensor that ends inside the tile. The tile has 16 rows, each as wide as the swizzle."""
         row, columns = self.swizzle, self.swizzle // self.itemsize
@@ -59,13 +64,29 @@ class InstructionProbe:
 
     @property
     def source(self) -> str:
-        return render(f"probes/{self.template}.cu.jinja", form=self)
+        lines = render(f"probes/{self.template}.cu.jinja", form=self).splitlines()
+        return "".join(f"{part}\n" for line in lines for part in _wrapped(line))
 
 
+def _wrapped(line: str) -> Iterator[str]:
+    """Breaks a long line of CUDA at a space, or else inside an opcode. A comment or a string goes on as another."""
+    indent = line[: len(line) - len(line.lstrip())]
+    while len(line) > COLUMNS:
+        cut = line.rfind(" ", COLUMNS // 3, COLUMNS - 1) + 1 or line.rindex(".", COLUMNS // 3, COLUMNS - 1)
+        head, rest = line[:cut], line[cut:]
+        in_comment, in_string = "//" in head, "//" not in head and head.count('"') % 2
+        yield f'{head}"' if in_string else head.removesuffix("// ").rstrip()
+        line = indent + ("// " if in_comment else '    "' if in_string else "    ") + rest
+    yield line
+
+
+_HINT = ".L2::cache_hint"
 _FROM_AMPERE = range(80, 1000)
 _FROM_ADA = range(89, 1000)
 _hopper = functools.partial(InstructionProbe, capabilities=range(90, 91))
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+_BULK_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
 _TMA_STORE = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
 
 
@@ -85,6 +106,8 @@ def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]
     yield product(32, "A and B in shared memory", "wgmma_shared", "fp8")
     yield product(32, "A in registers", "wgmma_registers", "fp8")
     yield product(32, "A and B in shared memory", "wgmma_shared")
+    if swizzle == 128:
+        yield product(32, "A and B from cp.async.mbarrier.arrive.noinc", "wgmma_shared")
     yield product(swizzle, "A in registers, B transposed", "wgmma_registers")
     yield product(swizzle, "A in shared memory, B transposed", "wgmma_transposed")
     yield product(swizzle, "A and B transposed", "wgmma_transposed")
@@ -99,6 +122,8 @@ INSTRUCTION_PROBES = (
     InstructionProbe("shfl.sync.idx.b32", "broadcast"),
     InstructionProbe("vote.sync.any.pred", "vote"),
     InstructionProbe("atom.global.add.u32", "atomic", threads=64),
+    InstructionProbe("atom.global.inc.u32", "wrapping_counter"),
+    InstructionProbe("atom.shared.add.u32, atom.shared.add.u64", "shared_atomic", threads=64),
     InstructionProbe("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
     InstructionProbe("red.global.add.f32", "float_atomic", "fp32", threads=64),
     InstructionProbe("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
@@ -111,6 +136,9 @@ INSTRUCTION_PROBES = (
     InstructionProbe("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "mma", "tf32", capabilities=_FROM_AMPERE),
     InstructionProbe("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32", "mma", "fp8", capabilities=_FROM_ADA),
     InstructionProbe("cvt.rn.satfinite.e4m3x2.f32", "round_to_e4m3", capabilities=_FROM_ADA),
+    InstructionProbe("cvt.rn.f16x2.e4m3x2", "widen_e4m3", capabilities=_FROM_ADA),
+    InstructionProbe("set.eq.u32.f16x2", "compare_pairs"),
+    InstructionProbe("griddepcontrol.launch_dependents, .wait", "dependent_launch", capabilities=range(90, 1000)),
     _hopper("elect.sync", "elect"),
     _hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
     _hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
@@ -118,8 +146,12 @@ INSTRUCTION_PROBES = (
     _hopper("mbarrier.arrive.shared::cta.b64, mbarrier.try_wait.parity", "mbarrier", threads=64),
     _hopper("barrier.cluster", "cluster_barrier", blocks=2),
     _hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
-    _hopper("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes", "bulk_load"),
-    _hopper("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32", "bulk_add", "fp32"),
+    _hopper(_BULK_LOAD, "bulk_load"),
+    _hopper(_BULK_LOAD + _HINT, "bulk_load"),
+    _hopper(_BULK_ADD, "bulk_add", "fp32"),
+    _hopper(_BULK_ADD + _HINT, "bulk_add", "fp32"),
+    _hopper(_TMA_LOAD + _HINT, "tma_load", threads=128, swizzle=128),
+    _hopper(f"{_TMA_LOAD}.multicast::cluster{_HINT}", "tma_load", threads=128, swizzle=128, blocks=2),
     *_swizzled_probes(128, "bf16"),
     *_swizzled_probes(64, "fp16"),
     *_swizzled_probes(32, "fp16"),
@@ -146,7 +178,9 @@ def run(device: Device, form: InstructionProbe, binary: Binary) -> NDArray[np.fl
     if maps:
         buffers = {"map": target if form.template == "tma_store" else source, **buffers}
     launch = Launch("probe", form.blocks, form.threads, SHARED_BYTES, tuple(buffers), (), maps, COUNTER_BYTES)
-    device.bind(binary, launch)(0, *buffers.values())
+    followers = [replace(launch, zeroed_bytes=0, dependent=True)] if form.template == "dependent_launch" else []
+    for launcher in [device.bind(binary, each) for each in (launch, *followers)]:  # bound first, so that they overlap
+        launcher(0, *buffers.values())
     device.download(target, out)
     for address in (source, target, counter):
         device.free(address)

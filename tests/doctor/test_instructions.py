@@ -17,6 +17,7 @@ from tests.standin import on_standin
 INSTRUCTIONS = re.compile(
     r"\b(?:w?g?mma|ldmatrix|stmatrix|cp|m?bar(?:rier)?|fence|shfl|vote|elect|setmaxnreg|atom|red|mapa|prefetch|nanosleep)"
     r"\.[\w.:]+|\b(?:ld\.acquire|st\.release)[\w.]+|\bcvt[\w.]+e4m3[\w.]+"
+    r"|\b(?:griddepcontrol|createpolicy|set)\.[\w.:]+"
 )
 PRODUCT = re.compile(r"(wgmma\.mma_async\S+)\s+\{[^}]*\},\s*(\{[^}]*\}|\S+),([^;]*);")
 PLAIN = (
@@ -47,6 +48,10 @@ MISREADINGS = {
     "round_to_e4m3": ("%1, %2;", "%2, %1;"),
     "mma": ("{%8, %9}", "{%9, %8}"),
     "atomic": ("p.counters, 1", "p.counters, 2"),
+    "wrapping_counter": ("p.counters, 6", "p.counters, 7"),
+    "shared_atomic": ("(unsigned long long*)shared + 1", "shared + 2"),
+    "widen_e4m3": ("(255 - code) << 8 | code", "code << 8 | (255 - code)"),
+    "compare_pairs": ("set.eq.", "set.equ."),
     "turns": ("done >= ticket", "done >= 0"),
     "float_atomic": ("thread % 5", "thread % 4"),
     "bulk_load": ("in + 12", "in + 16"),
@@ -114,6 +119,10 @@ def test_every_form_in_the_kernels_has_a_probe(gpu, kernels, least, fp8):
     probed = found_in(form.source for form in instructions.INSTRUCTION_PROBES if serves(form, GPUS[gpu]))
     assert len(used) >= least and used - probed == set()
     assert sum("e4m3" in opcode for opcode in used) == fp8
+
+
+def test_a_probe_fits_120_columns():
+    assert max(len(line) for form in instructions.INSTRUCTION_PROBES for line in form.source.splitlines()) <= 120
 
 
 def test_no_two_probes_share_a_name():

@@ -84,7 +84,7 @@ class Arithmetic(NamedTuple):
             return cls(dtype, out_dtype or dtype, 0)
         if variant is None:
             return cls(dtype, fp8_out, 256)
-        return cls("fp32" if variant.family == "simt" else dtype, out_dtype or fp8_out, variant.block_n)
+        return cls(variant.dtypes.mma if variant.tensor_cores else "fp32", out_dtype or fp8_out, variant.block_n)
 
 
 class Head(NamedTuple):

@@ -254,6 +254,11 @@ class Variant(ABC):
     # What the knobs imply
 
     @property
+    def kv_warps(self) -> int:
+        """Returns how many warps hold the same query rows, and share out the keys of each tile."""
+        return 1
+
+    @property
     def tile_shape(self) -> tuple[int, int, int]:
         return self.block_m, self.block_n, self.threads
 

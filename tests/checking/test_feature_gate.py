@@ -84,7 +84,7 @@ FAULTS = {
     "a packed tile's first mask": ("few queries", "tile.head + (u32)row % PACK,", "tile.head,"),
     "a packed tile's first padding": ("few queries", "p.mask_stride.head ? PACK - 1 : 0", "0"),
     "an idle slot that takes the new rows": ("kvcache", "used < 0 ? 0", "used < -1 ? 0"),
-    "a slot's unused rows read": ("kvcache", "key >= tile.seqlen_k", "key >= p.capacity"),
+    "a slot's unused rows read": ("kvcache", "seqlen_k(tile.seqlen_k)", "seqlen_k(p.capacity)"),
     "the first head's descales": ("fp8", "tile.head / p.group * s.head", "0"),
     "a descale's sign lost": ("fp8", "size < 0.f ? -p.scale_sign : p.scale_sign", "p.scale_sign"),
     "only bf16 outputs": ("fp8", ", p.out_is_fp16)", ", false)"),

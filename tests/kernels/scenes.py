@@ -23,9 +23,12 @@ class Scene:
     def __init__(self, problem, lengths=None, *, mask_axes="bhqk", bias_type=np.float32, scale=None, seed=0):
         self.problem, self._random = problem, np.random.default_rng(seed)
         self.lengths = lengths or [(problem.seqlen_q, problem.seqlen_k)] * problem.batch
-        self.q = [self._normal(rows, problem.heads, problem.head_dim) for rows, _ in self.lengths]
-        self.k = [self._normal(keys, problem.kv_heads, problem.head_dim) for _, keys in self.lengths]
-        self.v = [self._normal(keys, problem.kv_heads, problem.value_dim) for _, keys in self.lengths]
+        kv = problem.spec.dtypes.kv
+        self.q = [self._normal(problem.dtype, rows, problem.heads, problem.head_dim) for rows, _ in self.lengths]
+        self.k = [self._normal(kv, keys, problem.kv_heads, problem.head_dim) for _, keys in self.lengths]
+        self.v = [self._normal(kv, keys, problem.kv_heads, problem.value_dim) for _, keys in self.lengths]
+        if problem.shared_kv:
+            self.v = [k[..., : problem.value_dim] for k in self.k]
         self.options = {"causal": problem.causal, "scale": scale, "window": problem.window, "softcap": problem.softcap}
         if problem.alibi:
             self.options["alibi_slopes"] = self._uniform(0.01, 0.2, problem.batch, problem.heads)
@@ -33,11 +36,13 @@ class Scene:
             self.options["sinks"] = self._uniform(-1, 5, problem.heads)
         if problem.mask:
             self.options["mask"] = self._mask(mask_axes, bias_type)
-        names = ("q_descale", "k_descale", "v_descale") if problem.dtype == "fp8" else ()
+        names = [
+            f"{name}_descale" for name, dtype in zip("qkv", (problem.dtype, kv, kv), strict=True) if dtype == "fp8"
+        ]
         self.descales = {name: self._uniform(0.5, 1.5, problem.batch, problem.kv_heads) for name in names}
 
-    def _normal(self, *shape):
-        return self._random.standard_normal(shape).astype(TYPES[self.problem.dtype])
+    def _normal(self, dtype, *shape):
+        return self._random.standard_normal(shape).astype(TYPES[dtype])
 
     def _uniform(self, low, high, *shape):
         return self._random.uniform(low, high, shape).astype(np.float32)
@@ -58,6 +63,10 @@ class Scene:
         """O and the LSE of each sequence: from a loaded kernel, or else from flashgen's own choice for a GPU."""
         problem = self.problem
         name, arrays, own = self._varlen() if problem.varlen else self._kvcache() if problem.kvcache else self._dense()
+        if problem.shared_kv:
+            arrays = *arrays[:2], arrays[1][..., : problem.value_dim], *arrays[3:]
+        if problem.out_dtype:
+            own["out_dtype"] = problem.out_dtype
         call = kernel or functools.partial(getattr(flashgen, name), device=f"emu:{gpu}")
         precision = {"precision": "tf32"} if problem.dtype == "tf32" else {}
         out, lse = call(*arrays, **own, **self.options, **self.descales, **precision, **options, return_lse=True)
@@ -114,8 +123,8 @@ class Scene:
 
     def exact(self, b, values=lambda v: v):
         q, k, v = (x[b].astype(np.float64) for x in (self.q, self.k, self.v))
-        if self.descales:
-            for x, descale in zip((q, k, v), self.descales.values(), strict=True):
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            if (descale := self.descales.get(f"{name}_descale")) is not None:
                 x *= np.repeat(descale[b], x.shape[1] // self.problem.kv_heads)[:, None]
         options = dict(self.options)
         for name in options.keys() & {"alibi_slopes", "mask"}:

@@ -84,13 +84,11 @@ def best_ms(problem, gpu, **pins):
     return variants(problem, GPUS[gpu], {"stages": 2} | pins)[0].estimate(problem).ms
 
 
-def test_decoding_with_two_warps_an_sm_is_bound_by_its_instructions():
-    """Its loop has about 7300 stall cycles for each 64 KiB, which is 2.2 TB/s at the most."""
-    problem, tile = decoding(seqlen_k=2**20), {"block_m": 32, "block_n": 128, "stages": 2, "splits": 16}
-    estimate = variants(problem, GPUS["h100"], tile)[0].estimate(problem)
-    assert (estimate.bound, estimate.blocks_per_sm) == ("issue", 1)
-    assert 1.6e9 < problem.traffic / estimate.ms < 2.2e9
-    assert variants(problem, GPUS["h100"])[0].estimate(problem).ms < 0.85 * estimate.ms
+def test_long_decoding_is_bound_by_dram_and_gains_from_warps_that_share_the_keys():
+    problem = decoding(seqlen_k=2**20)
+    best = variants(problem, GPUS["h100"], {"lazy_rescale": True, "family": "mma"})[0]
+    assert (best.kv_warps, best.estimate(problem).bound) == (best.warps, "DRAM")
+    assert best.estimate(problem).ms < 0.95 * best_ms(problem, "h100", family="mma", block_m=32, block_n=128, warps=2)
 
 
 def test_decoding_on_slow_memory_is_bound_by_dram():
@@ -98,10 +96,10 @@ def test_decoding_on_slow_memory_is_bound_by_dram():
     assert variants(problem, GPUS["l40s"])[0].estimate(problem).bound == "DRAM"
 
 
-@pytest.mark.parametrize(("gpu", "emulated"), [("l40s", False), ("h100", True), ("b200", True), ("rtx5090", False)])
-def test_fp8_on_mma_is_slower_than_bf16_where_ptxas_emulates_it(gpu, emulated):
+@pytest.mark.parametrize(("gpu", "widened"), [("l40s", False), ("h100", True), ("b200", True), ("rtx5090", False)])
+def test_fp8_on_mma_is_no_faster_than_bf16_where_it_is_widened(gpu, widened):
     fp8, bf16 = (best_ms(large(dtype, 128), gpu, family="mma") for dtype in ("fp8", "bf16"))
-    assert (fp8 > bf16) == emulated
+    assert (fp8 > bf16) == widened
 
 
 @pytest.mark.parametrize(

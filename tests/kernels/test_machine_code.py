@@ -86,11 +86,12 @@ def test_conflicts_are_counted_once_the_swizzle_is_gone():
     assert loop_bank_conflicts(variant, compile_source(source, "sm_80")) > 0
 
 
-def test_a_decoding_step_counts_the_addressing_of_every_row():
-    problem = Problem(heads=32, kv_heads=8, seqlen_q=1, seqlen_k=8192, head_dim=128, dtype="bf16", kvcache=True)
-    variant = variants(problem, GPUS["h100"], {"block_m": 32, "block_n": 32, "stages": 2})[0]
-    loop, rows = loop_instructions(variant, build(variant)), 2 * 32 * 8 // variant.threads
-    assert loop["mix"]["I2F"] == rows  # each row's division starts with one
+def test_the_model_of_a_paged_decoding_step_agrees_with_its_machine_code():
+    problem = Problem(**PREFILL | DECODING)
+    pins = {"family": "mma", "block_m": 16, "block_n": 64, "warps": 4, "stages": 2}
+    variant = variants(problem, GPUS["h100"], pins)[0]
+    loop = loop_instructions(variant, build(variant))
+    assert loop["mix"]["LDG"] == 64 // 16  # one for each page
     work = variant.work()
     assert work.instructions / variant.warps == pytest.approx(loop["instructions"], rel=0.15)
     assert work.stall_clocks == pytest.approx(loop["stall_cycles"], rel=0.15)

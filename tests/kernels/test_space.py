@@ -45,7 +45,8 @@ def test_variants_keep_the_pins_and_come_fastest_first(target):
         ("t4", "fp16", 64, {"stages": 2}, "no asynchronous copies"),
         ("t4", "fp16", 256, {"block_n": 128}, "KiB of shared memory.*64 KiB"),
         ("a100", "fp16", 128, {"block_m": 256, "warps": 2}, "registers a thread.*255"),
-        ("a100", "fp16", 64, {"block_m": 32, "warps": 8}, "128 must divide block_m"),
+        ("a100", "fp16", 64, {"block_m": 96, "warps": 8}, "128 must divide block_m"),
+        ("a100", "fp16", 64, {"block_m": 16, "block_n": 32, "warps": 4}, "64 must divide block_n"),
         ("a100", "fp32", 64, {"block_m": 16, "warps": 8}, "block_m of at least 32"),
     ],
 )

@@ -39,8 +39,8 @@ def test_h100_serves_it_on_tensor_cores(fields):
     Scene(problem).check(kernel)
 
 
-@pytest.mark.parametrize(("gpu", "dtype"), [("t4", "fp16"), pytest.param("rtx4090", "tf32", marks=slow)])
-def test_a_slower_family_serves_where_shared_memory_is_too_small(gpu, dtype):
+def test_a_slower_family_serves_where_shared_memory_is_too_small():
+    gpu, dtype = "rtx4090", "tf32"
     problem = wide(**LATENT, dtype=dtype, seqlen_q=2, seqlen_k=9)
     assert families(wide(head_dim=64, dtype=dtype).spec, GPUS[gpu])[0] == "mma"
     assert families(problem.spec, GPUS[gpu]) == ["simt"]

@@ -117,7 +117,18 @@ def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
     assert loop_bank_conflicts(variant, binary) == 0
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+SLOW_FAULTS = (
+    "a short last split lost",
+    "the last split row lost",
+    "heads whose partial results overlap",
+    "a sink in every balanced split",
+    "a packed tile's first mask",
+)
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_FAULTS)) for name in FAULTS]
+)
 def test_the_short_check_rejects(fault):
     name, old, new = FAULTS[fault]
     variant = kernel(name)

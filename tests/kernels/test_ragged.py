@@ -69,9 +69,9 @@ def test_splits_that_are_all_or_mostly_empty_merge_without_nan(target, feature, 
     assert (lse == -np.inf).all()
 
 
-def launch(target, problem, tensors, tables, **call):
+def launch(target, problem, tensors, tables, pins=None, **call):
     """O and the LSE, with no check on the host. Each buffer is an allocation that ends where it does."""
-    variant, device, (q, k, v) = small_variant(target, problem), target.device(), tensors
+    variant, device, (q, k, v) = small_variant(target, problem, **pins or {}), target.device(), tensors
     lse = np.zeros(q.shape[:-1], np.float32)
     arrays = {"q": q, "k": k, "v": v, "out": np.zeros_like(q), "lse": lse}
     arrays |= {name: np.array(values, np.int32) for name, values in tables.items()}

@@ -92,7 +92,7 @@ def params_for(
             Line(
                 "int2*", "split_rows", "for each row that has splits: the place of its first in that list, and the row"
             ),
-            Line("int2*", "list_lengths", "of those two"),
+            Line("void*", "list_lengths", "see ListLengths"),
         )
     if tile_counter:
         lines.append(Line("u32*", "tile_counter", "counts the tiles handed out after the first wave, or is null"))

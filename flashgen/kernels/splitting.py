@@ -13,19 +13,20 @@ FEW_QUERIES = 64  # one head's queries then leave most of a tile empty
 FEW_ROWS = 32  # of a whole GQA group
 NARROW_WINDOW = 512  # with such a window, a tile of fewer tokens visits markedly fewer keys
 MANY_KEYS = 1024  # splitting fewer saves less than the extra launches cost
+MIXED_BLOCK_M = 128  # a taller tile gains a prefill little, and leaves a decode one block on an SM
 INVARIANT_STEPS = 8  # the least in a split that must not depend on the batch
 INVARIANT_SPLITS = 16  # a launch has a block for each, even where a sequence is too short for them
 INVARIANT_SCRATCH = 256 * KIB  # the most that one sequence's splits then take
-SCRATCH_WAVES = 4  # a balanced batch has scratch for this many tiles in each slot
 TILE_BYTES = 48  # the most that CUDA's Tile takes
 
 
 class Balancing(NamedTuple):
-    """The constants of `schedule_tiles`."""
+    """The constants of `schedule_tiles` and of its list."""
 
     fewest_steps: int = 2  # in a split
     waves: int = 3  # a small split is this many times shorter than a slot's share
     threads: int = 256
+    l2_tiles: int = 16  # how many neighbours in the list a head takes at a time
 
 
 class TileList(NamedTuple):
@@ -101,8 +102,8 @@ def tile_list(variant: Variant, problem: Problem, call: Call, tiles: int, rows: 
         most_extra = problem.batch * (variant.splits * ceil_div(pack, variant.block_m))
     else:
         steps = visited_steps(variant, problem)
-        most_partials = ceil_div(slots * (SCRATCH_WAVES * variant.block_m), heads)
-        most_extra = ceil_div(slots * limits.waves, heads)
+        most_extra = ceil_div(slots * limits.waves, heads)  # the small splits that all the steps would fill
+        most_partials = most_extra * (2 * variant.block_m)  # each tile that is split has one of those, and a last one
     splits = named("most_splits", maximum(minimum(variant.splits, ceil_div(steps, limits.fewest_steps)), 1))
     capacity = named("list_capacity", tiles + minimum(tiles * (splits - 1), most_extra))
     partials = named("partials", select(splits > 1, minimum(rows * splits, most_partials), 0))

@@ -72,8 +72,8 @@ FAULTS = {
     "a split that the merge leaves out": ("kvcache", "split + lane < splits ?", "split + lane + 1 < splits ?"),
     "balanced splits one step apart": ("balanced", "tile.split * per_split", "tile.split * (per_split + 1)"),
     "a short last split lost": ("balanced", "(steps + tile.per_split - 1) /", "(steps + tile.per_split - 2) /"),
-    "the list's last tile lost": ("balanced", "= {length, total", "= {length - 1, total"),
-    "the last split row lost": ("balanced", "total[SPLIT_ROWS]};", "max(total[SPLIT_ROWS] - 1, 0)};"),
+    "the list's last tile lost": ("balanced", "{(u32)length,", "{(u32)length - 1,"),
+    "the last split row lost": ("balanced", "(u32)total[SPLIT_ROWS]}", "(u32)max(total[SPLIT_ROWS] - 1, 0)}"),
     "tiles whose partial results overlap": (
         "balanced",
         "tile.partial = next[PARTIALS]",

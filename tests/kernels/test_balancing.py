@@ -1,6 +1,7 @@
 """How a ragged batch's keys are shared among the SMs, counted from what `schedule_tiles` lists on the emulator."""
 
 import heapq
+import itertools
 import re
 import struct
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from flashgen.emulator import Program, Stats
 from flashgen.gpus import GPUS, MIB
 from flashgen.kernels import Call, Strides, variants
 from flashgen.kernels.launch_info import param_structs, without_comments
+from flashgen.kernels.splitting import Balancing
 from flashgen.problem import Problem
 from tests.kernels.features import BLOCK_N, DIM, problem_with, small_kernel
 from tests.kernels.scenes import Scene, offsets
@@ -48,6 +50,7 @@ class Tile(NamedTuple):
 
 class Listed(NamedTuple):
     tiles: list
+    large: int  # how many of them every head starts before any other
     block_m: int
     block_n: int
     pack: int
@@ -61,8 +64,10 @@ class Listed(NamedTuple):
     def shares(self, sms):
         """Each SM's keys, if the first block that comes free takes the next tile."""
         slots = [(0, slot) for slot in range(sms * self.blocks_per_sm)]
-        for tile in self.tiles:
-            for _ in range(HEADS // self.pack):
+        turn = Balancing().l2_tiles
+        starts = [*range(self.large), *range(self.large, len(self.tiles), turn), len(self.tiles)]
+        for start, end in itertools.pairwise(starts):
+            for tile in self.tiles[start:end] * (HEADS // self.pack):
                 heapq.heapreplace(slots, (slots[0][0] + self.keys(tile), slots[0][1]))
         return np.bincount([slot % sms for _, slot in slots], [keys for keys, _ in slots])
 
@@ -78,10 +83,12 @@ def lists(monkeypatch):
             code = without_comments("\n".join(program._source))
             names = [name for kind, name in param_structs(code)["Params"] if kind == "*"]
             at = dict(zip(names, struct.unpack_from(f"{len(names)}Q", arguments[-1]), strict=True))
-            length = memory.read(at["list_lengths"], 4).view(np.int32)[0]
-            tiles = memory.read(at["tile_list"], 48 * int(length)).view(np.int32).reshape(-1, 12).tolist()
+            length, large = memory.read(at["list_lengths"], 8).view(np.int32).tolist()
+            tiles = memory.read(at["tile_list"], 48 * length).view(np.int32).reshape(-1, 12).tolist()
             patterns = r"BLOCK_M = (\d+)", r"BLOCK_N = (\d+)", r"PACK = (\d+)", r"(\d+)\)\s+attention_forward"
-            found.append(Listed([Tile(*tile) for tile in tiles], *(int(re.search(p, code)[1]) for p in patterns)))
+            found.append(
+                Listed([Tile(*tile) for tile in tiles], large, *(int(re.search(p, code)[1]) for p in patterns))
+            )
         return stats
 
     monkeypatch.setattr(Program, "run", record)
@@ -138,7 +145,9 @@ def test_the_scratch_does_not_grow_with_a_prefill(batch_invariant):
     variant = variants(problem, GPUS["a100"], {"block_m": 128, "block_n": 32, "warps": 4})[0]
     strides = dict.fromkeys(("q", "k", "v", "out"), Strides())
     assert variant.balances
-    assert variant.schedule(problem, Call(strides, total_q=2**17, capacity=TABLE_KEYS)).scratch_bytes < 72 * MIB
+    assert (
+        variant.schedule(problem, Call(strides, total_q=2**17, capacity=TABLE_KEYS)).scratch_bytes < 96 * MIB
+    )  # an fp32 O for every row would take 2 GiB
 
 
 def test_the_blocks_load_the_keys_that_are_listed(lists, blocks):

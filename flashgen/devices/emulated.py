@@ -92,6 +92,7 @@ class EmulatedDevice(Device):
                     gpu=self.gpu,
                     registers=binary.registers,
                     seed=self.seed,
+                    overlaps=self.stats if launch.dependent and self.gpu.capability >= 90 else None,
                 )
 
         def launcher(stream: int, *given: int) -> None:

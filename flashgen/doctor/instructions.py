@@ -141,6 +141,7 @@ INSTRUCTION_PROBES = (
     InstructionProbe("griddepcontrol.launch_dependents, .wait", "dependent_launch", capabilities=range(90, 1000)),
     _hopper("elect.sync", "elect"),
     _hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
+    _hopper("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "stmatrix"),
     _hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
     _hopper("setmaxnreg", "setmaxnreg", threads=384),
     _hopper("mbarrier.arrive.shared::cta.b64, mbarrier.try_wait.parity", "mbarrier", threads=64),

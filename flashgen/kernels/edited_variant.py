@@ -12,6 +12,7 @@ from flashgen.errors import ArgumentError
 from flashgen.kernels.launch_info import LaunchInfo, StructMember
 from flashgen.kernels.old_sources import RENAMED
 from flashgen.kernels.params import SCALAR_CODES
+from flashgen.kernels.splitting import Balancing
 from flashgen.kernels.variant import Space, Variant
 from flashgen.launch import Launch, Scalar, Schedule
 
@@ -103,6 +104,8 @@ class EditedVariant(Variant):
     alignment = property(lambda self: self.edit.info.alignment)
     packs_heads = property(lambda self: self.edit.info.packs_gqa)
     splits_kv = property(lambda self: self.edit.info.can_split and not self.spec.backward)
+    balances = property(lambda self: bool(self.edit.info.balancing))
+    balancing = property(lambda self: Balancing(*self.edit.info.balancing))
     chains_launches = property(lambda self: self.edit.info.chains_launches)
     scales_before_softmax = property(lambda self: not self.edit.info.log2_scale)
     dq_floats = property(lambda self: self.edit.info.dq_accum_floats)
@@ -110,8 +113,14 @@ class EditedVariant(Variant):
     dq_writers = property(lambda self: self.edit.info.dq_semaphores)
 
     @property
+    def mapped(self) -> tuple[str, ...]:
+        """Returns the tensors that have no pointer in the source's Params, and so a tensor map."""
+        return tuple(name for name in ("q", "k", "v", "out") if name not in self.edit.params.buffers)
+
+    @property
     def knobs(self) -> Space:
-        return {knob: values for knob, values in super().knobs.items() if knob != "splits" or self.edit.info.can_split}
+        knobs = super().knobs
+        return {**knobs, "splits": (1,)} if "splits" in knobs and not self.edit.info.can_split else knobs
 
     def schedule(self, problem: Any, call: Any) -> Schedule:
         planned = super().schedule(problem, call)  # type: ignore[safe-super]  # the family's

@@ -18,6 +18,7 @@ _LIMITS = {
     "dq_accum_floats": range(2**17),
     "row_stats_bytes": range(2**14),
     "dq_semaphores": range(33),
+    "balancing": range(1, 1025),
 }
 
 
@@ -37,6 +38,7 @@ class LaunchInfo(NamedTuple):
     dq_semaphores: int = 0
     chains_launches: bool = False  # whether its kernels wait for the one before, and so may be dependent launches
     resets_counters: bool = False  # whether its kernels leave their counters zero
+    balancing: tuple[int, ...] = ()  # the first fields of `Balancing`, if `schedule_tiles` lists the tiles
 
     @classmethod
     def of(cls, variant: Any) -> Self:
@@ -57,7 +59,11 @@ class LaunchInfo(NamedTuple):
             tuple(box.rows for box in boxes),
             tuple(box.panel for box in boxes),
             *scratch,
-        )._replace(chains_launches=variant.chains_launches, resets_counters="tile_counter" in variant.params.buffers)
+        )._replace(
+            chains_launches=variant.chains_launches,
+            resets_counters="tile_counter" in variant.params.buffers,
+            balancing=variant.balancing[:4] if variant.balances else (),
+        )
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -75,6 +81,8 @@ class LaunchInfo(NamedTuple):
                 raise ValueError(f"{name}={wrong[0]} is out of range")
         if len(self.tma_rows) != len(self.tma_swizzle):
             raise ValueError("tma_rows and tma_swizzle differ in length")
+        if len(self.balancing) not in (0, 4):
+            raise ValueError("balancing has four numbers")
 
     def __str__(self) -> str:
         stated = {name: _numbers(value) for name, value in self._asdict().items() if value}

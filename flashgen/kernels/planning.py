@@ -117,7 +117,7 @@ class ForwardVariant(Variant):
         if self.balances:
             add_helper("schedule_tiles", 1, self.balancing.threads, follows=appends)
             split_rows = values["partials"] // 2  # each has at least two results
-            scratch["tile_list"] = splitting.TILE_BYTES * values["list_capacity"]
+            scratch["tile_list"] = self.balancing.tile_bytes * values["list_capacity"]
             scratch |= {"split_rows": 8 * split_rows, "list_lengths": 16}
             partials = values["partials"] * values["batch_heads"]
             combines = minimum(
@@ -133,7 +133,7 @@ class ForwardVariant(Variant):
         if maybe_nonzero(combines):
             add_helper("combine_splits", combines, 128, follows=True)
             scratch |= {"partial_sums": 8 * partials, "partial_o": 4 * partials * self.value_width}
-        return Schedule(tuple(launches), scratch)
+        return Schedule(tuple(launches), {name: nbytes for name, nbytes in scratch.items() if maybe_nonzero(nbytes)})
 
 
 def splits_used(variant: Variant, problem: Problem) -> int:
@@ -164,7 +164,7 @@ def fits_l2(variant: Variant, nbytes: int) -> int:
     return named("heads_in_l2", maximum(truncated(variant.gpu.l2_bytes * L2_SHARE) // named("head_bytes", nbytes), 1))
 
 
-def _values(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
+def _values(variant: ForwardVariant, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the value of every field that a parameter struct of this class can have, by name."""
     values = {
         **common_values(variant.spec, problem, call),
@@ -181,7 +181,7 @@ def _values(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
     return values
 
 
-def _tiling(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
+def _tiling(variant: ForwardVariant, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the values that count tiles. Each of the `batch_heads` has `tiles` of them."""
     queries, heads = call.total_q if problem.varlen else problem.seqlen_q, problem.heads // variant.packed_heads
     rows = queries * variant.packed_heads
@@ -190,7 +190,7 @@ def _tiling(variant: Variant, problem: Problem, call: Call) -> dict[str, Any]:
     if variant.balances:
         if not problem.varlen:
             rows, tiles = rows * problem.batch, tiles * problem.batch
-        room = splitting.tile_list(variant, problem, call, tiles, rows)
+        room = splitting.tile_list(variant, variant.balancing, problem, call, tiles, rows)
         return {"batch_heads": heads, "tiles": tiles, "rows": rows, **room._asdict()}
     splits = splits_used(variant, problem)
     return {

@@ -17,15 +17,15 @@ MIXED_BLOCK_M = 128  # a taller tile gains a prefill little, and leaves a decode
 INVARIANT_STEPS = 8  # the least in a split that must not depend on the batch
 INVARIANT_SPLITS = 16  # a launch has a block for each, even where a sequence is too short for them
 INVARIANT_SCRATCH = 256 * KIB  # the most that one sequence's splits then take
-TILE_BYTES = 48  # the most that CUDA's Tile takes
 
 
 class Balancing(NamedTuple):
-    """The constants of `schedule_tiles` and of its list."""
+    """The constants of `schedule_tiles` and of its list. A source states the first four, which its launch needs."""
 
     fewest_steps: int = 2  # in a split
     waves: int = 3  # a small split is this many times shorter than a slot's share
     threads: int = 256
+    tile_bytes: int = 48  # the most that CUDA's Tile takes
     l2_tiles: int = 16  # how many neighbours in the list a head takes at a time
 
 
@@ -91,9 +91,9 @@ def visited_steps(variant: Variant, problem: Problem) -> int:
     return ceil_div(keys, variant.block_n)
 
 
-def tile_list(variant: Variant, problem: Problem, call: Call, tiles: int, rows: int) -> TileList:
+def tile_list(variant: Variant, limits: Balancing, problem: Problem, call: Call, tiles: int, rows: int) -> TileList:
     """Returns the room for a batch in which a KV head has this many whole tiles and this many rows."""
-    limits, pack = balancing(variant.spec), variant.packed_heads
+    pack = variant.packed_heads
     heads = maximum(problem.heads // pack, 1)
     slots = named("slots", maximum(variant.gpu.sms - call.sm_margin, 1) * variant.blocks_per_sm)
     if problem.batch_invariant:  # a stated maximum may be wrong, and whatever the lengths ask for must fit

@@ -44,7 +44,7 @@ MISREADINGS = {
     "wgmma_shared": ("8 * PANEL / 16", "16 * PANEL / 16"),
     "wgmma_registers": ("32 * PANEL)", "8 * PANEL)"),
     "tma_load": ('"r"(2), "r"(1)', '"r"(1), "r"(2)'),
-    "stmatrix": (".x4.", ".x4.trans."),
+    "stmatrix": ("{%1, %2,", "{%2, %1,"),
     "round_to_e4m3": ("%1, %2;", "%2, %1;"),
     "mma": ("{%8, %9}", "{%9, %8}"),
     "atomic": ("p.counters, 1", "p.counters, 2"),

@@ -176,7 +176,7 @@ def test_every_source_names_its_own_variant(flashgen, fields):
         (implied,) = problems_for(edit, ProblemOptions(), gpu)
         for each in implied, problem:
             assert stored_variant(each, gpu, edit.variant(each, gpu).config).source == edit.text
-        if "splits" in edit.variant(problem, gpu).knobs:
+        if 3 in edit.variant(problem, gpu).split_counts:
             assert edit.variant(problem, gpu, {"splits": 3}).splits == 3
 
 

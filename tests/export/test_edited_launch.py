@@ -12,8 +12,9 @@ from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.export import bundle
 from flashgen.gpus import GPUS, Gpu
-from flashgen.kernels import families, variants
+from flashgen.kernels import families, splitting, variants
 from flashgen.kernels.edited import EditedSource
+from flashgen.kernels.hopper import HopperVariant
 from flashgen.kernels.launch_info import LaunchInfo, head_checksum
 from flashgen.kernels.params import Line, Params
 from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
@@ -82,6 +83,10 @@ def launcher(variant, problem):
         ({"head_dim": 96, "value_dim": 64, "causal": False}, {"family": "wgmma", "cluster": 2}),
         ({"varlen": True, "softcap": 3, "sinks": True}, {}),
         ({"dtype": "fp8", "kvcache": True, "page_size": 8}, {}),
+        ({"varlen": True, "page_size": 1, "seqlen_k": 4096}, {}),
+        ({"seqlen_q": 4, "seqlen_k": 4096, "mask": "bool"}, {}),
+        ({"kvcache": True, "page_size": 16, "seqlen_k": 4096, "batch_invariant": True}, {}),
+        ({"kvcache": True, "head_dim": 576, "value_dim": 512, "shared_kv": True}, {"family": "wgmma"}),
         ({"backward": True, "head_dim": 72, "mask": "bias"}, {}),
     ],
     ids=str,
@@ -108,6 +113,17 @@ def test_later_templates_do_not_change_the_launch_of_a_released_source(name, tmp
     before = launch()
     change_the_templates()
     assert launch() == before
+
+
+def test_later_balancing_does_not_change_the_launch_of_a_source(tmp_path, change_the_templates, monkeypatch):
+    problem, gpu = dataclasses.replace(PROBLEM, varlen=True, page_size=16, seqlen_k=4096), GPUS["h100"]
+    original = variants(problem, gpu, {"family": "wgmma", "block_m": 64, "block_n": 64})[0]
+    Path(tmp_path, "k.cu").write_text(original.source)
+    edit, before = EditedSource.read(tmp_path / "k.cu"), launcher(original, problem)
+    change_the_templates()
+    monkeypatch.setattr(splitting, "balancing", lambda spec: splitting.Balancing(5, 7, 64, 32))
+    monkeypatch.setattr(HopperVariant, "mapped", ())
+    assert original.balances and launcher(edit.variant(problem, gpu, {"splits": original.splits}), problem) == before
 
 
 @pytest.mark.parametrize("written", ["by the release", "today"])

@@ -29,9 +29,16 @@ FORWARD = [
     ({"persistent": False}, {"mask": "bias", **FEATURES}),
     ({"persistent": True}, {"varlen": True, "causal": True, "value_dim": 32}),
     (MMA, {"varlen": True, "page_size": 16, "dtype": "fp8", "causal": True, "window": (9, 0)}),
+    ({"splits": 4, "pack_gqa": True}, {"mask": "bool", "causal": True}),
     (SIMT, {"mask": "bool", "dtype": "fp32", "head_dim": 5, "causal": True}),
 ]
 DECODING = [({"splits": 8}, {"kvcache": True, **FEATURES}), ({"splits": 128}, {"kvcache": True, "page_size": 48})]
+SERVING = [
+    ({"splits": 128, "pack_gqa": True, "paged_tma": True}, {"varlen": True, "page_size": 16, "causal": True}),
+    ({"splits": 8, "pack_gqa": True}, {"varlen": True, "page_size": 1, "window": (9, 5), "out_dtype": "fp32"}),
+    ({**MMA, "splits": 16}, {"kvcache": True, "page_size": 8, "kv_dtype": "fp8", "batch_invariant": True}),
+    ({"splits": 16}, {"varlen": True, "causal": True, "batch_invariant": True}),
+]
 BACKWARD = [
     ({"splits": 4}, {"backward": True, "causal": True}),
     ({"splits": 8}, {"backward": True}),
@@ -160,7 +167,9 @@ def python_launches(schedule, spec, args, recorder):
     return expected
 
 
-@pytest.mark.parametrize("classes", [FORWARD, DECODING, BACKWARD], ids=["forward", "decoding", "backward"])
+@pytest.mark.parametrize(
+    "classes", [FORWARD, DECODING, SERVING, BACKWARD], ids=["forward", "decoding", "serving", "backward"]
+)
 @on_standin(gpu="h100", l2_bytes=3 * 2**20 + 1)
 def test_c_and_python_make_the_same_launches(classes, tmp_path):
     recorder, rng = Recorder(), random.Random(0)
@@ -191,7 +200,14 @@ def test_c_and_python_make_the_same_launches(classes, tmp_path):
         text = (tmp_path / str(index) / "attn.c").read_text()
         assert refused < CALLS // 3 and all(
             entry in entries
-            for entry in ("summarise_mask", "combine_splits", "append_kv", "finish_keys", "finish_sinks")
+            for entry in (
+                "summarise_mask",
+                "schedule_tiles",
+                "combine_splits",
+                "append_kv",
+                "finish_keys",
+                "finish_sinks",
+            )
             if f'"{entry}"' in text
         )
 

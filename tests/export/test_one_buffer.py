@@ -25,3 +25,17 @@ def test_a_shared_kv_export_refuses_a_v_that_is_not_k(tmp_path):
         for args in moved, narrower:
             assert library.run(args) == "LAYOUT" and f"{name} must have {whole}'s address" in library.error
         assert library.workspace_bytes(narrower) == "LAYOUT" and recorder.take() == []
+
+
+@on_standin(gpu="h100")
+def test_an_append_takes_caches_that_interleave_unless_a_slot_collides_with_itself(tmp_path):
+    Recorder()
+    *_, library = launcher(tmp_path, "h100", batch=2, kvcache=True, page_size=16)
+    assert library.load() == "OK"
+    head, page = 2 * 64, 2 * 16 * 2 * 64  # in bytes
+    for offset, v_rows, status in (page, 1, "OK"), (2 * head, 1, "OK"), (head, 1, "LAYOUT"), (page, 2, "LAYOUT"):
+        args = with_addresses(library, library.args(appended=1))
+        args.k, args.v, args.workspace_bytes = 2**39, 2**39 + offset, 2**30
+        args.v_stride.row *= v_rows
+        args.v_stride.batch *= v_rows
+        assert library.run(args) == status, (offset, v_rows, library.error)

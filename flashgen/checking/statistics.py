@@ -11,7 +11,9 @@ from flashgen.checking.inputs import Case
 from flashgen.compiler import Binary, sass
 from flashgen.devices import Launcher
 from flashgen.devices.emulated import EmulatedDevice
+from flashgen.gpus import KIB
 from flashgen.kernels import Variant
+from flashgen.kernels.hopper import HopperVariant
 from flashgen.launch import Launch
 
 
@@ -49,18 +51,35 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
     return counts[1] - counts[0]
 
 
+def _producer_instructions(variant: Variant, listing: str) -> int | None:
+    """Returns what each loading warp executes for one block of keys, if a single loop loads all of its K and V."""
+    if not isinstance(variant, HopperVariant):
+        return None
+    loop, tiles = sass.producer_loop(listing), [variant.layouts[name] for name in "KV"]
+    if variant.gathers_kv:
+        row_bytes = (variant.width + variant.value_width * (not variant.spec.shared_kv)) * variant.kv_itemsize
+        whole = sass.copied_bytes(loop) * variant.loader_threads >= variant.block_n * row_bytes
+    else:
+        boxes = sum(tile.row_bytes // tile.panel for tile in tiles) * variant.block_n // variant.cluster
+        whole = sum(opcode.startswith("UTMALDG") for opcode in loop) * variant.box_rows == boxes
+    return len(loop) if whole else None
+
+
 def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None:
     """Returns the instructions that a thread executes in one step, or None for a kernel without tensor cores.
 
     The step is one that a causal mask or a window leaves whole, and in which a `mask` has a value for every score.
     """
     mask_bytes = variant.scores_per_thread if variant.spec.mask == "bool" else 0
-    path = sass.main_path(sass.disassemble(binary.cubin, encodings=True), mask_bytes)
-    if not path:
+    listing = sass.disassemble(binary.cubin, encodings=True)
+    if not (path := sass.main_path(listing, mask_bytes)):
         return None
+    warp_bytes = 32 * sass.copied_bytes(instruction.opcode for instruction in path)
     return {
         "instructions": len(path),
         "per_score": round(len(path) / variant.scores_per_thread, 2),
+        "per_kib_copied": round(len(path) * KIB / warp_bytes, 1) if warp_bytes else None,
+        "producer_instructions": _producer_instructions(variant, listing),
         "stall_cycles": sum(instruction.stall for instruction in path),
         "mix": dict(collections.Counter(instruction.opcode.partition(".")[0] for instruction in path).most_common()),
     }

@@ -80,6 +80,12 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
             lines["main loop"] += ", with a dense mask; key padding takes fewer"
         elif problem.window:
             lines["main loop"] += ", only for tiles that the window leaves unchanged"
+        if loop["per_kib_copied"]:
+            lines["copying"] = f"{loop['per_kib_copied']:g} warp instructions in that loop for each KiB that it copies"
+        if loop["producer_instructions"]:
+            lines["producer"] = (
+                f"{loop['producer_instructions']} instructions in each loading warp, for a block of keys"
+            )
         lines["stall cycles"] = f"{loop['stall_cycles']} in the main loop (the least that a warp's step takes)"
         lines["instruction mix"] = ", ".join(f"{opcode} {count}" for opcode, count in loop["mix"].items())
     lines["time"] = f"{speed(problem, estimate['ms'], 'estimated')}, bound by {estimate['bound']}"

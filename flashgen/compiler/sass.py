@@ -20,7 +20,7 @@ _LINE = re.compile(
 )
 _STALL_SHIFT, _STALL_MASK = 41, 0xF  # in an instruction's upper 64 bits, from Volta on
 _MMA = r"\w*MMA"
-_LOADING = ("LDG", "IMAD.WIDE")  # a load from global memory, or the forming of its address
+_LOADING = ("LDG", "UTMALDG", "IMAD.WIDE")  # a load from global memory, or the forming of its address
 
 
 class Instruction(NamedTuple):
@@ -138,8 +138,16 @@ def main_path(listing: str, mask_bytes: int = 0) -> list[Instruction]:
     rescaling, and the exact form for huge scores. An inner loop counts once, unless it reads the `mask_bytes` that a
     thread needs in a step.
     """
-    graph = _flow_graph(listing)
-    cycle = _shortest_loop(graph, _MMA)
+    return _step(_flow_graph(listing), _MMA, mask_bytes)
+
+
+def producer_loop(listing: str) -> list[str]:
+    """Returns the opcodes of one step of the shortest loop that copies to shared memory, by TMA or by cp.async."""
+    return [instruction.opcode for instruction in _step(_flow_graph(listing), "UTMALDG|LDGSTS")]
+
+
+def _step(graph: list[Instruction], mnemonics: str, mask_bytes: int = 0) -> list[Instruction]:
+    cycle = _shortest_loop(graph, mnemonics)
     jumps = [(at, to) for at, to in itertools.pairwise(cycle + cycle[:1]) if to <= at]
     path: list[int] = []
     for (_, first), (last, _) in itertools.pairwise(jumps + jumps[:1]):
@@ -151,6 +159,11 @@ def main_path(listing: str, mask_bytes: int = 0) -> list[Instruction]:
 def main_loop(listing: str) -> list[str]:
     """Returns the opcodes of `main_path`."""
     return [instruction.opcode for instruction in main_path(listing)]
+
+
+def copied_bytes(opcodes: Iterable[str]) -> int:
+    """Returns the bytes that a thread copies by cp.async in these instructions."""
+    return sum(16 if ".128" in name else 8 if ".64" in name else 4 for name in opcodes if name.startswith("LDGSTS"))
 
 
 def multiply_adds(opcodes: Iterable[str]) -> int:

@@ -166,8 +166,6 @@ _SUITES = {"standard": _standard, "decode": _decode, "serving": _serving, "model
 def skip_reason(problem: Problem, gpu: Gpu, mix: Mix = ()) -> str | None:
     if problem.dtype == "fp8" and gpu.capability < 89:
         return f"{gpu.target} has no FP8 tensor cores"
-    if problem.kv_dtype and gpu.capability < 80:
-        return f"an FP8 cache needs sm_80, and this is {gpu.target}"
     if (nbytes := sum(part.nbytes for part in parts(problem, mix))) > MEMORY_SHARE * gpu.memory_bytes:
         return f"its {nbytes / GIB:.1f} GiB leave too little of the GPU's {gpu.memory_bytes / GIB:.0f}"
     return None

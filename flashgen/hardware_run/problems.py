@@ -21,18 +21,29 @@ TINY_SUITES = {
     "video": [TINY, TINY_BACKWARD],
 }
 SCORE_FEATURES = {"window": (1023, 0), "softcap": 50.0, "alibi": True, "sinks": True}
-# Between them, these few kernels have every feature of both passes. Each changes a causal problem with head dim 128.
+DECODING = {"kv_heads": 4, "seqlen_q": 1}
+PAGED = {"kv_heads": 4, "varlen": True, "page_size": 16}
+LATENT = {"heads": 128, "kv_heads": 1, "seqlen_q": 1, "head_dim": 576, "value_dim": 512, "shared_kv": True}
+# Between them, these kernels have every feature of both passes, and every way to load, split and balance. Each changes
+# a causal problem with head dim 128.
 FEATURES: tuple[dict[str, Any], ...] = (
-    {"kv_heads": 4, "seqlen_q": 1, "kvcache": True, "page_size": 16, "sinks": True},
+    {**DECODING, "kvcache": True, "page_size": 16, "sinks": True},
     {"backward": True, "kv_heads": 4, "varlen": True},
     SCORE_FEATURES,
     {"backward": True, **SCORE_FEATURES},
     {"dtype": "fp8"},
     {"mask": "bool", "head_dim": 192},
     {"varlen": True},
-    {"kv_heads": 1, "seqlen_q": 1, "kvcache": True, "head_dim": 576, "value_dim": 512},
+    {**LATENT, "kvcache": True, "page_size": 64},
     {"mask": "bias", "causal": False},
-    {"kv_heads": 4, "varlen": True, "page_size": 16},
+    PAGED,
+    {**PAGED, "page_size": 1, "window": (127, 0)},
+    {**PAGED, "page_size": 256, "dtype": "fp8", "head_dim": 256},
+    {**PAGED, "kv_dtype": "fp8", "out_dtype": "fp32"},
+    {**PAGED, **DECODING, "kv_dtype": "fp8"},
+    {**DECODING, "kvcache": True, "batch_invariant": True},
+    {**DECODING, "seqlen_q": 4, "mask": "bool"},
+    {"backward": True, "head_dim": 256, "causal": False},
     {"backward": True, "mask": "bool", "head_dim": 192},
     {"backward": True, "mask": "bias", "causal": False},
 )

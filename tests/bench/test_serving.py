@@ -80,4 +80,3 @@ def test_a_run_ends_with_the_targets_and_the_page_keeps_them(tmp_path, capsys):
 def test_a_mixed_batch_needs_only_the_memory_of_its_own_lengths():
     small = suite_for("serving", replace(GPUS["rtx4090"], memory_bytes=2**33))
     assert len(small.mixes) == 3 and not small.left_out
-    assert all(problem.spec.dtypes.kv == "fp8" for problem in suite_for("serving", GPUS["t4"]).left_out)

@@ -31,6 +31,20 @@ FEATURED = (
     {"dtype": "bf16", "varlen": True, "causal": True},
     {"dtype": "fp8", "kvcache": True, "page_size": 7},
 )
+SERVING = (
+    {"dtype": "bf16", "varlen": True, "page_size": 1, "seqlen_k": 4096, "kv_dtype": "fp8"},
+    {
+        "dtype": "bf16",
+        "varlen": True,
+        "page_size": 16,
+        "seqlen_k": 4096,
+        "heads": 2,
+        "kv_heads": 1,
+        "window": (2000, 0),
+    },
+    {"dtype": "fp16", "kvcache": True, "head_dim": 576, "value_dim": 512, "shared_kv": True},
+    {"dtype": "fp16", "head_dim": 256, "backward": True},
+)
 BACKWARD = (
     {"dtype": "fp16", "causal": True, "backward": True},
     {"dtype": "bf16", "varlen": True, "sinks": True, "backward": True},
@@ -85,7 +99,13 @@ def with_operand_forms(product):
 
 def kernel_sources(gpu, kernels):
     for fields in kernels:
-        problem = Problem(heads=1, seqlen_q=16, head_dim=32 if fields["dtype"] == "fp8" else 16, **fields)
+        usual = {"heads": 1, "seqlen_q": 16, "head_dim": 32 if fields["dtype"] == "fp8" else 16}
+        problem = Problem(**usual | fields)
+        if fields in SERVING:  # each with the tile that it would have
+            family = families(problem.spec, gpu)[0]
+            hints = family == "wgmma" and problem.page_size != 1 and not problem.shared_kv
+            yield variants(problem, gpu, {"family": family, **({"l2_hints": True} if hints else {})})[0].source
+            continue
         for family in families(problem.spec, gpu):
             pins = {"block_m": 64, "block_n": 32} if family == "mma" else {}
             if family == "wgmma":
@@ -106,6 +126,8 @@ def kernel_sources(gpu, kernels):
         ("h100", PLAIN + FEATURED, 38, 4),
         ("h100", BACKWARD[:1], 38, 0),
         *(pytest.param(gpu, BACKWARD, 12, 0, marks=pytest.mark.slow) for gpu in ("t4", "a100", "h100", "b200")),
+        pytest.param("h100", SERVING, 30, 1, marks=pytest.mark.slow),
+        pytest.param("a100", SERVING[:1], 7, 0, marks=pytest.mark.slow),
         pytest.param("t4", FEATURED, 7, 0, marks=pytest.mark.slow),
         pytest.param("a100", FEATURED, 7, 0, marks=pytest.mark.slow),
     ],

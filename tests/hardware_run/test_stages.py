@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from flashgen.bench.suites import ODD_HEAD_DIMS, standard_problem
-from flashgen.compiler import compile_source
+from flashgen.compiler import Binary, compile_source
 from flashgen.devices import open_device
 from flashgen.gpus import GPUS
 from flashgen.hardware_run import checks, probe, speeds, table
@@ -18,7 +18,8 @@ from flashgen.hardware_run.layout import REPORTS
 from flashgen.hardware_run.limits import Outcome, run_limited
 from flashgen.hardware_run.problems import TINY, TINY_BACKWARD, Problems
 from flashgen.hardware_run.run import StageContext
-from flashgen.kernels import families, variants
+from flashgen.kernels import default_variant, families, variants
+from flashgen.kernels.hopper import HopperVariant
 from tests.standin import on_standin
 
 # As the manual divides them, for a machine that allows 10 minutes for each command.
@@ -48,6 +49,26 @@ def test_the_headline_has_a_shape_for_each_goal_and_a_budget_that_fits(gpu):
     serving = problems.suite("serving")
     assert serving.problems.keys() - set(problems.to_tune()) == serving.problems.keys() & serving.mixes.keys() != set()
     assert all((checks.TESTS / name).exists() for name in (*checks.FIRST_TESTS, *checks.INTEGRATION_TESTS))
+
+
+@pytest.mark.slow
+def test_the_smoke_stage_reaches_each_path_of_an_h100():
+    gpu, unbuilt = GPUS["h100"], Binary("", "", "", b"", "")
+    chosen = [default_variant(problem, gpu, lambda _: unbuilt)[0] for problem in Problems(gpu, tiny=False).featured()]
+    hopper = [variant for variant in chosen if isinstance(variant, HopperVariant)]
+    paths = {
+        "pages by TMA": any(variant.paged_tma for variant in hopper),
+        "pages by cp.async": any(variant.gathers_kv for variant in hopper),
+        "packed heads": any(variant.gathers_q for variant in hopper),
+        "balancing": any(variant.balances for variant in hopper),
+        "latent": any(variant.spec.shared_kv for variant in hopper),
+        "FP8 at head dim 256": any(variant.transposes_v and variant.width == 256 for variant in hopper),
+        "an FP8 cache": any(variant.kv_itemsize < variant.itemsize for variant in chosen),
+        "warps that share keys": any(getattr(variant, "kv_warps", 1) > 1 for variant in chosen),
+        "a dense call in splits": any(variant.splits_kv and not variant.spec.ragged for variant in chosen),
+        "a cache in splits": any(variant.splits > 1 and variant.spec.kvcache for variant in chosen),
+    }
+    assert [path for path, reached in paths.items() if not reached] == []
 
 
 def test_the_tables_vary_the_knobs_that_have_no_published_gain():

@@ -96,7 +96,7 @@ def _small_arrays(problem: Problem) -> dict[str, NDArray[Any]]:
     for arg in problem.spec.feature_args:
         if arg.name == "alibi_slopes":
             floats[arg.name] = 2 ** (-8 * np.arange(1, heads + 1)[None] / heads)
-        elif arg.name != "mask":  # each has a batch axis, as `with_features` expects
+        elif arg.name != "mask" and problem.spec.takes(arg.name):  # each has a batch axis, as `with_features` expects
             floats[arg.name] = random.uniform(0.5, 1.5, (1, *arg.shape(vars(problem)))[-2:])
     if problem.varlen:
         integers["cu_seqlens_q"] = np.arange(batch + 1) * problem.seqlen_q

@@ -61,7 +61,7 @@ class Arrays(dict[str, CArray]):
 
     def __init__(self, arguments: Arguments) -> None:
         self._arguments, self._spec = arguments, arguments.spec
-        super().__init__((name, self._declare(arg)) for name, arg in self._spec.args.items())
+        super().__init__((name, self._declare(arg)) for name, arg in self._spec.args.items() if self._spec.takes(name))
         self._add_conditions()
 
     def _declare(self, arg: TensorArg) -> CArray:

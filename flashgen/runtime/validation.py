@@ -95,7 +95,7 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
         if name not in forms and name not in options:
             continue
         # Any other feature is turned on by its array.
-        if name not in spec.args or (name == "q_descale" and spec.dtype != "fp8"):
+        if not spec.takes(name):
             raise ArgumentError(f"{name} is for float8_e4m3fn arrays, and q is {forms['q'].dtype}: leave it out")
         shape = arg.shape(sizes)
         if arg.broadcasts:

@@ -99,6 +99,10 @@ class AttentionSpec(_Fields):
         """The same arrays, by their names in the public function that serves the class."""
         return {(self.kvcache and arg.keyword) or name: arg for name, arg in self.args.items()}
 
+    def takes(self, name: str) -> bool:
+        """Returns whether a call may give this array. A kernel for a 16-bit Q has a `q_descale` that stays null."""
+        return name in self.args and (name != "q_descale" or self.dtype == "fp8")
+
     @cached_property
     def feature_args(self) -> tuple[TensorArg, ...]:
         """The features' input arrays. The mask is first, because released structs have it there."""

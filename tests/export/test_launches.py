@@ -125,7 +125,7 @@ def python_schedule(library, variant, example, args):
         {
             name: TableStride(table_stride) if name == "block_table" else strides(arg.c_name or name, arg.strides)
             for name, arg in example.spec.args.items()
-            if arg.strides
+            if arg.strides and example.spec.takes(name)
         },
         scalars={name: given[name] for name in ("bias_is_fp32", "value_scale", "out_is_fp16") if name in given},
         capacity=capacity,
@@ -162,7 +162,7 @@ def python_launches(schedule, spec, args, recorder):
 
         return queue
 
-    addresses = [getattr(args, arg.c_name or name) for name, arg in spec.args.items()]
+    addresses = [getattr(args, arg.c_name or name, 0) for name, arg in spec.args.items()]
     schedule.bind(bind, list(spec.args))(0, args.workspace, *addresses)
     return expected
 

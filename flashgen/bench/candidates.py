@@ -67,7 +67,8 @@ def prepare_flashgen(
         forms[keyword] = _form(Array(shape[-len(arg.dims) :], dtype))
         if compact.is_view(arg.name):
             forms[keyword] = forms[keyword]._replace(shape=(*forms[keyword].shape[:-1], problem.value_dim))
-    bound = bind_call(function, forms, {"deterministic": True} if deterministic else {})
+    options = {"deterministic": deterministic, "out_dtype": problem.out_dtype}
+    bound = bind_call(function, forms, {name: value for name, value in options.items() if value})
     plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
     scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
     arguments = [(scratch, *(call[name] for name in (*given, *plan.allocated)), *no_lse) for call in named]

@@ -60,6 +60,22 @@ class HopperVariant(ForwardVariant):
         return bool(self.spec.page_size) and not self.paged_tma
 
     @property
+    def widens_kv(self) -> bool:
+        """Returns whether the producer widens an FP8 K and V to Q's type."""
+        return self.kv_itemsize < self.itemsize
+
+    @property
+    def converted(self) -> str:
+        """Returns which of K and V the producer converts, and so loads into stages that no GEMM reads."""
+        return "KV" if self.widens_kv else "V" if self.transposes_v else ""
+
+    @property
+    def loaded_layouts(self) -> tuple[SmemLayout, SmemLayout]:
+        """Returns the layouts in which K and V land."""
+        prefix = "Loaded" if self.widens_kv else ""
+        return self.layouts[f"{prefix}K"], self.layouts[f"{prefix}V"]
+
+    @property
     def loads_padding(self) -> bool:
         """Returns whether a tile of V may arrive with rows that are not keys, and so may be NaN."""
         return bool(self.spec.ragged or self.spec.mask) and not self.gathers_kv
@@ -76,18 +92,22 @@ class HopperVariant(ForwardVariant):
 
     @functools.cached_property
     def boxes(self) -> tuple[SmemLayout, ...]:
-        k, v = (self.layouts[name]._replace(rows=self.box_rows) for name in "KV")
+        k, v = (layout._replace(rows=self.box_rows) for layout in self.loaded_layouts)
         return tuple({"q": self.layouts["Q"], "k": k, "v": v, "out": self.layouts["O"]}[name] for name in self.mapped)
 
     @property
     def loader_threads(self) -> int:
-        """Returns how many of the producer's threads load. Where V is transposed, two of its warps do that."""
-        return (64 if self.transposes_v else 128) if self.gathers_q or self.gathers_kv else 32
+        """Returns how many of the producer's threads load. Converting tiles takes at least two of its warps."""
+        if not (self.gathers_kv or (self.gathers_q and not self.widens_kv)):
+            return 32
+        return 64 if self.converted else 128
 
     @property
     def row_loaders(self) -> int:
-        """Returns how many threads share a row that is gathered: one for each chunk of the narrowest panel."""
-        return min(self.layouts[name].panel for name in "QKV") // 16
+        """Returns how many threads share a row that is gathered: one for each chunk of the narrowest panel, if a pass
+        then still covers the swizzle's rows."""
+        panel = min(layout.panel for layout in (self.layouts["Q"], *self.loaded_layouts))
+        return min(panel // 16, self.loader_threads // SWIZZLE_ROWS)
 
     @property
     def paging_instructions(self) -> int:

@@ -16,6 +16,8 @@ from flashgen.problem import AttentionSpec
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P from the registers
 SHORTEST_BOX = 16  # rows; with fewer, one warp is assumed to issue TMA too slowly
+WIDENING_INSTRUCTIONS = {"fp16": 15, "bf16": 39}  # for each chunk of a thread, counted in machine code
+WIDENING_STALLS = 2  # for each of those instructions
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
 
@@ -81,8 +83,6 @@ class Wgmma(HopperVariant):
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if reason := super().unsupported_reason(spec, gpu):
             return reason
-        if spec.dtypes.kv != spec.dtypes.q:
-            return "it needs K and V of Q's type; use the mma family"
         if spec.value_dim > MAX_WARP_COLUMNS:
             return "a row of O this long does not fit a thread's registers; use the mma family"
         return None
@@ -95,7 +95,7 @@ class Wgmma(HopperVariant):
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
-        space = {**space, "cluster": (1,)} if spec.kvcache or spec.page_size or spec.dtype == "fp8" else space
+        space = {**space, "cluster": (1,)} if spec.kvcache or spec.page_size or spec.dtypes.kv == "fp8" else space
         return {**space, **fp8_space(space)} if spec.dtype == "fp8" else space
 
     @property
@@ -112,11 +112,11 @@ class Wgmma(HopperVariant):
 
     @property
     def depth(self) -> int:
-        return round_up(self.spec.head_dim, 32 // self.itemsize)
+        return round_up(self.spec.head_dim, 32 // self.kv_itemsize)
 
     @property
     def warp_columns(self) -> int:
-        return round_up(self.spec.value_dim, 32 // self.itemsize)
+        return round_up(self.spec.value_dim, 32 // self.kv_itemsize)
 
     @functools.cached_property
     def layouts(self) -> dict[str, SmemLayout]:
@@ -127,7 +127,19 @@ class Wgmma(HopperVariant):
             "V": SmemLayout(self.block_n, self.warp_columns * self.itemsize),
             "O": SmemLayout(64, self.warp_columns * self.out_itemsize),
         }
+        if self.widens_kv:
+            layouts["LoadedK"] = SmemLayout(self.block_n, self.depth * self.kv_itemsize)
+            layouts["LoadedV"] = SmemLayout(self.block_n, self.warp_columns * self.kv_itemsize)
         return {**layouts, "Vt": SmemLayout(self.warp_columns, self.block_n)} if self.transposes_v else layouts
+
+    @property
+    def converting_warps(self) -> int:
+        return 4 - self.loader_threads // 32 if self.widens_kv else 2
+
+    @property
+    def stores_by_tma(self) -> bool:
+        """Where K and V are widened, the warp that would store O helps with that."""
+        return super().stores_by_tma and not self.widens_kv
 
     @functools.cached_property
     def q_stages(self) -> int:
@@ -139,21 +151,30 @@ class Wgmma(HopperVariant):
     def stages_o_in_v(self) -> bool:
         """Returns whether O leaves through V's stages. That frees a single stage of Q sooner, or keeps it smaller."""
         q, o = self.layouts["Q"].nbytes, self.layouts["O"].nbytes
-        return self.q_stages == 1 and (self.persistent or o > q) and self.consumers * o <= self._v_bytes
+        room = self._stage_bytes["v"] + self._stage_bytes.get("loaded_v", 0)
+        return self.q_stages == 1 and (self.persistent or o > q) and self.consumers * o <= room
 
-    @property
-    def _v_bytes(self) -> int:
-        return self.stages * self.layouts["V"].nbytes * (2 if self.transposes_v else 1)
+    @functools.cached_property
+    def _stage_bytes(self) -> dict[str, int]:
+        """Returns the bytes of each pipeline of K or V, in their order in shared memory."""
+        sizes = {}
+        for name, loaded in zip("KV", self.loaded_layouts, strict=True):
+            sizes[name.lower()] = self.stages * self.layouts[name].nbytes
+            if name in self.converted:
+                sizes[f"loaded_{name.lower()}"] = self.stages * loaded.nbytes
+        return sizes
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
-        """Returns where K, V and the tiles' descriptions start in shared memory. Q is first."""
+        """Returns where each pipeline starts in shared memory, and after them the tiles' descriptions."""
         return self._offsets_with(self.q_stages, "Q" if self.stages_o_in_v else "QO")
 
     def _offsets_with(self, q_stages: int, in_a_stage: str) -> dict[str, int]:
-        k = q_stages * self.consumers * max(self.layouts[name].nbytes for name in in_a_stage)
-        v = round_up(k + self.stages * self.layouts["K"].nbytes, 1024)  # the swizzle's period
-        return {"k": k, "v": v, "tile_info": v + self._v_bytes}
+        offsets, end = {"q": 0}, q_stages * self.consumers * max(self.layouts[name].nbytes for name in in_a_stage)
+        for name, nbytes in self._stage_bytes.items():
+            offsets[name] = round_up(end, 1024)  # the swizzle's period
+            end = offsets[name] + nbytes
+        return {**offsets, "tile_info": end}
 
     @property
     def shared_bytes(self) -> int:
@@ -249,18 +270,21 @@ class Wgmma(HopperVariant):
 
     def work(self) -> Work:
         scores, loaded = self.block_m * self.block_n, self.layouts["K"].nbytes + self.layouts["V"].nbytes
-        polynomial = self.polynomial_eighths / 8
+        polynomial, landed = self.polynomial_eighths / 8, sum(layout.nbytes for layout in self.loaded_layouts)
+        widening = WIDENING_INSTRUCTIONS[self.dtypes.mma] * landed / (32 * 16) if self.widens_kv else 0
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
             instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32
             + rescale
             + self.paging_instructions
+            + widening
             + 5 * self.block_m,
-            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded,
-            loaded_bytes=loaded // self.cluster,
+            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1 + self.widens_kv) * loaded,
+            loaded_bytes=landed // self.cluster,
             barriers=1 + self.slices,
             lookahead=self.stages - 1,
+            stall_clocks=WIDENING_STALLS * widening / self.converting_warps,
             streams=self.consumers * (1.4 if self.overlap else 1),
             exposed_start=self._exposed_start,
             handicap=POWER_LIMIT * UNPROVEN**self._departures,

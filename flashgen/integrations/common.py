@@ -63,24 +63,13 @@ def attend(
     deterministic: bool = False,
     **options: Any,
 ) -> Any:
-    """Calls `flashgen.attention`, except that a decoding step reads K and V once for each GQA group.
+    """Calls `flashgen.attention`, except that a decoding step with no mask runs as `attention_with_kvcache`.
 
-    A mask has four axes. Nothing here depends on a length, other than on whether there is one query.
+    Both would be fast, but a model's decoding is tuned and warmed up as a KV cache.
     """
-    options["deterministic"] = deterministic
-    decoding = _shapes_agree(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
+    decoding = mask is None and _shapes_agree(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
     if not decoding or options.get("causal") == "top_left" or needs_gradient(q, k, v, options.get("sinks")):
-        return attention(q, k, v, layout=layout, mask=mask, **options)
+        return attention(q, k, v, layout=layout, mask=mask, deterministic=deterministic, **options)
     if layout == "bhsd":
-        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, **options).transpose(1, 2)
-    if mask is None:
-        del options["deterministic"]  # it affects only gradients
-        return attention_with_kvcache(autocast(q), autocast(k), autocast(v), **options)
-    by_row = any(options.get(name) is not None for name in ("window", "sinks", "alibi_slopes", "return_lse"))
-    if by_row or mask.shape[1] != 1 or q.shape[2] % k.shape[2]:
-        return attention(q, k, v, mask=mask, **options)
-    # The decoding kernels take no mask, so the heads of a group become the rows of one head.
-    rows = q[:, 0].unflatten(1, (k.shape[2], -1))
-    options["causal"] = False
-    out = attention(rows, k.transpose(1, 2), v.transpose(1, 2), layout="bhsd", mask=mask, **options)
-    return out.flatten(1, 2).unsqueeze(1)
+        return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    return attention_with_kvcache(autocast(q), autocast(k), autocast(v), **options)

@@ -77,7 +77,7 @@ def test_decoding_reads_each_kv_head_once(cache, calls):
     generate(tiny("llama"), tokens(), 2, cache_implementation=cache)
     assert calls[-1]["function"] == "attention_with_kvcache"
     generate(tiny("llama"), tokens(), 2, cache_implementation=cache, attention_mask=padding("left"))
-    assert calls[-1]["q"].shape == (2, 1, 2, 16)  # one head of two rows
+    assert (calls[-1]["q"].shape, calls[-1]["k"].shape[2]) == ((2, 1, 2, 16), 1)  # K is not repeated for the group
 
 
 @pytest.mark.parametrize("side", [None, "left"])

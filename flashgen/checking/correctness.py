@@ -32,7 +32,7 @@ class WorstError(NamedTuple):
 
 
 @contextlib.contextmanager
-def _on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[int]]:
+def on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[int]]:
     """Uploads the buffers and yields the addresses of their values. On exit they hold what the device left in them."""
     addresses: list[int] = []
     try:
@@ -56,7 +56,7 @@ def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: C
     run = schedule.bind(lambda launch: device.bind(binary, launch), [*counters, *layout.buffers])
     scratch = Guarded.blank(schedule.scratch_bytes, np.uint8)
     before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in layout.outputs}
-    with _on_device(device, {"scratch": scratch, **counters, **layout.buffers}) as addresses:
+    with on_device(device, {"scratch": scratch, **counters, **layout.buffers}) as addresses:
         run(0, *addresses)
         for (name, nbytes), address in zip(schedule.counters.items(), addresses[1:], strict=False):
             device.require_zero(name, address, nbytes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from flashgen.cache import CheckStore
@@ -112,8 +113,25 @@ def verify(
         runs = (REPEATS + 1) * (2 if problem.backward else 1)
         seconds = deadline(device, runs * variant.estimate(problem).ms) + sampling_seconds(problem)
         seconds += runs * problem.nbytes / HASHED_BYTES_PER_SECOND
+    return _judge(
+        lambda: worker.run_retrying(seconds, run_check, variant, binary, level, problem), cache, device, binary, level
+    )
+
+
+def verify_copies(worker: Worker, cache: CheckStore, device: Device, binary: Binary) -> Verdict:
+    """Does the same for the append and merge kernels."""
+    return _judge(lambda: worker.run_retrying(deadline(device), _run_copies, binary), cache, device, binary, "short")
+
+
+def _run_copies(device: Device, binary: Binary) -> float:
+    from flashgen.checking.copies import check_copies  # late, as in `run_check`
+
+    return check_copies(device, binary)
+
+
+def _judge(check: Callable[[], float], cache: CheckStore, device: Device, binary: Binary, level: Level) -> Verdict:
     try:
-        ratio = worker.run_retrying(seconds, run_check, variant, binary, level, problem)
+        ratio = check()
     except KernelError as error:
         return record_failure(cache, device, binary, level, error)
     verdict = Verdict(True, level, device.executor, error_ratio=round(ratio, 3))

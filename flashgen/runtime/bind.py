@@ -61,6 +61,10 @@ class BoundCall(NamedTuple):
     kv_at_one_address: bool = False
 
     @property
+    def appends_or_merges(self) -> bool:
+        return self.function.plan is not None or (self.function is KVCACHE and "k" in self.forms)
+
+    @property
     def queries_advance(self) -> bool:
         """Whether rotary embedding gives each query a position of its own, as flash-attn does only in these cases."""
         return bool(self.problem.causal or self.problem.window)

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from flashgen.cache import Cache
+from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
@@ -18,6 +19,7 @@ from flashgen.runtime import selection
 from flashgen.runtime.appending import APPEND_KV
 from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
+from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
 from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
@@ -107,6 +109,9 @@ class Dispatcher(ABC):
         check_sm_margin(request.options.get("sm_margin", 0), device.gpu)
         capturing = device.is_capturing(request.stream)
         choice = None if problem.empty else self.choose(problem, device, cache, capturing)
+        if bound.appends_or_merges:
+            with Worker(device.name) as worker:
+                require_checked_copies(device, cache, None if capturing else worker)
         plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan

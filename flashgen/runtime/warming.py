@@ -11,6 +11,7 @@ from flashgen.devices import Device
 from flashgen.problem import MAX_SIZE, AttentionSpec, Bucket, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.arrays.base import numpy_dtype
+from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.dispatch import default_cache
 from flashgen.runtime.kernel import not_empty
 from flashgen.runtime.selection import Choice
@@ -92,6 +93,7 @@ def preload(problems: Iterable[Problem], device: Device, cache: Cache) -> None:
     numpy_dtype("bfloat16")  # it imports ml_dtypes, which a call may need for any array on the host
     with Worker(device.name) as worker:
         preloaded = {spec: PreloadedKernels(sizes, device, cache, worker) for spec, sizes in by_spec.items()}
+        require_checked_copies(device, cache, worker)
     # Loading makes a context. In exclusive-process mode, that has to wait until the worker has gone.
     device.load(selection.copy_binary(device, cache))
     for spec, kernels in preloaded.items():

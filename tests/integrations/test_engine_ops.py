@@ -77,3 +77,23 @@ def test_compiled_rotary_embedding_is_that_of_an_eager_call():
     eager = [torch.randn(1, 4, 1, 16) for _ in "kv"]
     traced = [cache.clone() for cache in eager]
     torch.testing.assert_close((compiled(step)(*traced), traced), (step(*eager), eager), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [None, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_fp32_results_of_16_bit_inputs_merge_and_have_gradients(wrap):
+    def in_halves(q, k, v):
+        halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+        states = [flashgen.attention(q, *half, out_dtype="fp32", return_lse=True) for half in halves]
+        return flashgen.merge_states([out for out, _ in states], [lse for _, lse in states])
+
+    leaves = [torch.randn(1, 6, 2, 16).half().requires_grad_() for _ in "qkv"]
+    merged, expected = (wrap(in_halves) if wrap else in_halves)(*leaves), attend(*leaves)
+    assert merged[0].dtype == torch.float32 and not torch.equal(merged[0], merged[0].half().float())
+    torch.testing.assert_close(merged, expected, check_dtype=False, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(gradients(merged, leaves), gradients(expected, leaves), rtol=4e-3, atol=4e-3)
+
+
+def test_an_fp8_cache_has_no_gradients():
+    q, k = torch.ones(1, 1, 1, 16).half().requires_grad_(), torch.ones(1, 1, 1, 16).to(torch.float8_e4m3fn)
+    with pytest.raises(ArgumentError, match="FP8 has no backward pass"):
+        flashgen.attention(q, k, k)

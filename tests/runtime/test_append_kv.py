@@ -119,6 +119,19 @@ def test_v_may_be_k_shifted_by_a_page_until_their_rows_collide():
     assert cache.holds(both[0::2], both[1::2])
 
 
+def test_a_step_quantises_its_rows_with_each_sequence_s_descales():
+    cache, q = Cache([5, -1, 0], page_size=3, dtype=FP8), normal(3, 2, 4, 16)
+    stores, new = (cache.k.copy(), cache.v.copy()), (normal(3, 2, 2, 16), normal(3, 2, 2, 16, seed=1))
+    descales = {"k_descale": np.float32([[0.5, 2], [1, 1], [0.25, 1]]), "v_descale": 0.125}
+    given = {"cache_seqlens": [5, -1, 0], "block_table": cache.table, **descales, **OPTIONS}
+    result = flashgen.attention_with_kvcache(q, *stores, k=new[0], v=new[1], **given)
+    cache.append_all(quantised(new[0], descales["k_descale"][:, None, :, None]), quantised(new[1], 0.125))
+    assert cache.holds(*stores)
+    keys, values = cache.sequences()
+    keys = [x.astype(float) * descale[:, None] for x, descale in zip(keys, descales["k_descale"], strict=True)]
+    assert_close(result, batched(q, keys, [x.astype(float) / 8 for x in values], causal=True))
+
+
 @pytest.mark.parametrize(
     ("options", "interleaved", "dim", "rotary_dim"),
     [({"causal": True}, True, 16, 16), ({}, False, 16, 16), ({"window": (3, 1)}, False, 43, 32)],
@@ -150,11 +163,12 @@ def test_rotary_embedding_adds_no_launch_and_clamps_a_position_on_the_device():
     assert contexts()[0].launched[:2] == ["append_kv", "attention_forward"]
 
 
+@pytest.mark.parametrize("device", [EMULATED, pytest.param("emu:h100", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("garbage", [-1, 2**40, 8])  # the last is a page of NaN
-def test_pages_behind_the_window_may_hold_anything(garbage):
+def test_pages_behind_the_window_may_hold_anything(garbage, device):
     cache, q = Cache([11, 7], page_size=3), normal(2, 2, 4, 16)
     k, v = (np.concatenate([x, np.full_like(x[:1], np.nan)]) for x in (cache.k, cache.v))
-    table, options = cache.table.astype(np.int64), {"window": (3, 0), **OPTIONS}
+    table, options = cache.table.astype(np.int64), {"window": (3, 0), **OPTIONS, "device": device}
     table[0, :2] = garbage  # the first query sees the keys from 6 on
     result = flashgen.attention_with_kvcache(q, k, v, cache_seqlens=[11, 7], block_table=table, **options)
     assert_close(result, batched(q, *cache.sequences(), causal=True, window=(3, 0)))

@@ -12,7 +12,7 @@ from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named
 from flashgen.gpus import Gpu
 from flashgen.kernels import splitting
 from flashgen.kernels.call import Call
-from flashgen.kernels.estimator import Estimate, Grid, forward_grid
+from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
 from flashgen.kernels.variant import KV_SPLITS, SmemLayout, Space, Variant
 from flashgen.launch import MAX_BLOCKS, Launch, Schedule
@@ -25,7 +25,6 @@ ENTRY = "attention_forward"
 SMALLEST_FLOAT = 2.0**-149
 L2_SHARE = 0.6  # the part of L2 that may hold the K and V of the heads that run together
 SPLIT_WAVES = 4  # split-KV makes at most this many waves of blocks, which also bounds the scratch
-EMPTY_TILE_HANDICAP = 1.25
 COMBINES_PER_SM = 5  # as in the launch bounds of combine_splits, whose blocks loop over a balanced batch's rows
 
 
@@ -59,7 +58,9 @@ class ForwardVariant(Variant):
         if problem.kvcache and not (cls.async_mma or problem.batch_invariant):
             return {}  # these spaces are small enough to try every number of splits
         suited = splitting.suited_knobs(problem, gpu)
-        if problem.varlen and max(suited["splits"]) > 1 and not cls.async_mma:  # its decodes take the prefill's tile
+        if splitting.is_decoding(problem):
+            suited["block_m"] = range(splitting.FEW_QUERIES + 1)
+        elif problem.varlen and max(suited["splits"]) > 1 and not cls.async_mma:  # its decodes take the prefill's tile
             suited["block_m"] = range(splitting.MIXED_BLOCK_M + 1)
         return suited
 
@@ -71,12 +72,6 @@ class ForwardVariant(Variant):
         if self.cluster > 1 and self.splits_kv:
             return "a cluster shares its keys, so with splits, cluster must be 1"
         return super().infeasible_reason()
-
-    def estimate(self, problem: Problem, registers: int | None = None) -> Estimate:
-        """In decoding, the handicaps that keep prefill near its published tile must not choose a taller one."""
-        estimate = super().estimate(problem, registers)
-        too_tall = self.block_m > splitting.FEW_QUERIES and splitting.is_decoding(problem)
-        return estimate._replace(ms=estimate.ms * EMPTY_TILE_HANDICAP) if too_tall else estimate
 
     def _grid(self, problem: Problem) -> Grid:
         splits = splits_used(self, problem)

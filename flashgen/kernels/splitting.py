@@ -50,14 +50,14 @@ def suited_knobs(problem: Problem, gpu: Gpu) -> dict[str, Sequence[int]]:
     """
     batch_heads, queries, all_keys, span = problem.bucket
     keys, group = min(all_keys, span + queries) if problem.window else all_keys, problem.spec.group
+    cached = problem.kvcache or bool(problem.page_size)
     if problem.varlen:
-        may_decode = bool(problem.page_size) or all_keys > queries
-        packs = queries <= FEW_QUERIES and all_keys >= MANY_KEYS // 2
-        packs |= may_decode and all_keys >= MANY_KEYS
+        may_decode = cached or all_keys > queries
         splits = may_decode and (span if problem.window else keys) >= MANY_KEYS
+        packs = cached or (may_decode and all_keys >= MANY_KEYS)
     else:
-        packs = queries <= FEW_QUERIES and (all_keys >= MANY_KEYS // 2 or batch_heads > gpu.sms)
-        splits = problem.kvcache or keys >= max(MANY_KEYS, 8 * queries)
+        splits, packs = cached or keys >= max(MANY_KEYS, 8 * queries), cached
+    packs |= queries <= FEW_QUERIES and (all_keys >= MANY_KEYS // 2 or batch_heads > gpu.sms)
     narrow = problem.window and span <= NARROW_WINDOW < queries
     packing = (False,) if group == 1 else (True,) if packs else (False, True) if narrow else (False,)
 
@@ -76,9 +76,10 @@ def suited_knobs(problem: Problem, gpu: Gpu) -> dict[str, Sequence[int]]:
 
 def is_decoding(problem: Problem) -> bool:
     """Returns whether a forward pass reads a cache or many keys with so few rows that no family's tile is full."""
-    if problem.backward or problem.seqlen_q * problem.spec.group > FEW_ROWS:
+    _, queries, keys, _ = problem.bucket
+    if problem.backward or queries * problem.spec.group > FEW_ROWS:
         return False
-    return problem.kvcache or bool(problem.page_size) or problem.seqlen_k >= MANY_KEYS
+    return problem.kvcache or bool(problem.page_size) or keys >= MANY_KEYS
 
 
 def _at_most(count: int) -> int:

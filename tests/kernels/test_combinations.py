@@ -15,7 +15,7 @@ from tests.kernels.targets import HOPPER, Target
 
 QUICK = [(HOPPER, 0), (Target("h100", "mma"), 0), (Target("a100", "mma"), 0), (Target("t4", "mma"), 0)]
 QUICK += [(Target("rtx4090", "simt"), 0)]
-SEEDS = {"wgmma": 12, "mma": 5, "simt": 2}
+SEEDS = {"wgmma": 13, "mma": 5, "simt": 2}
 DRAWS = [(target, seed) for target in EVERY_TARGET for seed in range(SEEDS[target.family])]
 LAYOUTS = [{}, *(FEATURES[name] for name in ("bool", "bias", "varlen", "kvcache"))]
 MAX_BLOCK_N = 96  # larger tiles take long to compile, and the sweep has them

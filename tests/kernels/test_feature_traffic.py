@@ -7,8 +7,9 @@ import pytest
 
 import flashgen
 from flashgen.arithmetic import ceil_div
+from flashgen.compiler import Binary
 from flashgen.gpus import GPUS
-from flashgen.kernels import Call, Strides, variants
+from flashgen.kernels import Call, Strides, default_variant
 from flashgen.problem import Problem
 from tests.kernels.features import (
     BLOCK_N,
@@ -85,7 +86,7 @@ def test_splits_divide_the_keys_in_use_and_not_the_capacity(target, feature, sha
     [("h100", 8, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("a100", 16, 4), ("t4", 128, 1)))],
 )
 def test_the_default_decoding_kernel_reads_the_cache_once_for_64_rows(gpu, group, tokens, blocks):
-    problem = problem_with("kvcache", tokens, 256, heads=group)
+    problem = problem_with("kvcache", tokens, 512, heads=group)
     # Each split reads Q again, which would count as cache here. The test above shows that splits divide the keys.
     unsplit = flashgen.load(problem, device=f"emu:{gpu}").config | {"splits": 1}
     kernel = flashgen.load(problem, device=f"emu:{gpu}", config=unsplit)
@@ -94,7 +95,8 @@ def test_the_default_decoding_kernel_reads_the_cache_once_for_64_rows(gpu, group
         Scene(problem, [(tokens, keys)]).check(kernel)
         return sum(block.read for block in blocks)
 
-    assert 256 * KEY_BYTES <= read(256) - read(0) <= 256 * KEY_BYTES * ceil_div(group * tokens, 64)
+    keys = unsplit["block_n"]
+    assert keys * KEY_BYTES <= read(2 * keys) - read(keys) <= keys * KEY_BYTES * ceil_div(group * tokens, 64)
 
 
 @pytest.mark.parametrize("gpu", GPU_NAMES)
@@ -104,7 +106,7 @@ def test_no_default_for_decoding_has_a_tile_too_short_for_that(gpu):
         problem = Problem(
             batch=batch, heads=group, kv_heads=1, seqlen_q=tokens, seqlen_k=8192, head_dim=dim, kvcache=True
         )
-        variant = variants(problem.rounded_up(), GPUS[gpu], {"lazy_rescale": True})[0]
+        variant, _ = default_variant(problem, GPUS[gpu], lambda _: Binary("", "", "", b"", ""))
         launch = variant.schedule(
             problem, Call(dict.fromkeys(("q", "k", "v", "out"), Strides()), capacity=8192)
         ).launches[0]

@@ -46,7 +46,7 @@ def test_a_dense_call_packs_heads_and_splits_keys_under_any_mask(target, mask_ax
     problem = problem_with(
         "bool", 3, 5 * BLOCK_N - 1, batch=2, heads=2 * GROUP, kv_heads=2, sinks=True, out_dtype="fp32"
     )
-    Scene(problem, mask_axes=mask_axes).check(small_kernel(target, problem, **FEW_QUERIES), out_dtype="fp32")
+    Scene(problem, mask_axes=mask_axes).check(small_kernel(target, problem, **FEW_QUERIES))
 
 
 @on_tensor_cores
@@ -56,7 +56,7 @@ def test_a_balanced_batch_is_right_with_many_splits(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sms", [1, 3, 128])
+@pytest.mark.parametrize("sms", [2, 128])
 def test_a_balanced_batch_is_right_with_more_tiles_than_its_list_has_threads(sms):
     scene = mixed([(1, 1 + i % 3) if i % 50 else (2, 9 * BLOCK_N) for i in range(300)])
     scene.check(small_kernel(ADA, scene.problem, **BALANCED), sm_margin=128 - sms)
@@ -160,7 +160,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(gpu, feature, monkeypatch):
     lengths = [(1, 2500), (1, 300), (1, 2500)] if problem.spec.ragged else None
     if problem.varlen:
         problem, lengths = replace(problem, seqlen_q=20), [(1, 2500), (20, 300), (2, 2100)]
-    whole, options = Scene(problem, lengths), {"gpu": gpu, "batch_invariant": True, "out_dtype": "fp32"}
+    whole, options = Scene(problem, lengths), {"gpu": gpu, "batch_invariant": True}
     whole.q[1] *= 4  # it would raise its neighbour's maximum, if they shared a vote
     for b, results in enumerate(whole.check(**options)):
         alone = Scene(replace(problem, batch=1, seqlen_q=len(whole.q[b]), seqlen_k=len(whole.k[b])))

@@ -143,7 +143,7 @@ def splits_used(variant: Variant, problem: Problem) -> int:
         most = variant.splits // maximum(problem.seqlen_q, 1)
         return maximum(minimum(most, steps // splitting.INVARIANT_STEPS), 1)
     tiles = problem.batch * (problem.heads // pack) * ceil_div(problem.seqlen_q * pack, variant.block_m)
-    if variant.balances:
+    if variant.balances:  # it aims at one wave
         return splits_for(variant, SPLIT_WAVES * tiles, steps // splitting.balancing(variant.spec).fewest_steps)
     return splits_for(variant, tiles, steps)
 

@@ -23,6 +23,7 @@ Config = dict[str, str | int | bool]  # "family", then one entry for each knob
 Space = Mapping[str, Sequence[int]]  # the values that each knob may take
 
 SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
+RAGGED_REGISTERS = 8  # for a sequence's lengths and offsets
 REREAD_HANDICAP = 2
 KV_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
@@ -248,7 +249,7 @@ class Variant(ABC):
 
     @property
     def feature_registers(self) -> int:
-        masks = 4 * bool(self.spec.mask) + 4 * self.spec.window + 8 * self.spec.ragged
+        masks = 4 * bool(self.spec.mask) + 4 * self.spec.window + RAGGED_REGISTERS * self.spec.ragged
         return self.score_mod.registers(self.scores_per_thread) + masks
 
     # What the knobs imply

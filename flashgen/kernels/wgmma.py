@@ -10,7 +10,7 @@ from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.hopper import HopperVariant
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
-from flashgen.kernels.variant import SmemLayout, Space
+from flashgen.kernels.variant import RAGGED_REGISTERS, SmemLayout, Space
 from flashgen.problem import AttentionSpec
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
@@ -192,6 +192,11 @@ class Wgmma(HopperVariant):
     def registers(self) -> int:
         """Returns the registers that a consumer's thread needs."""
         return self._registers_with(self.slices)
+
+    @property
+    def feature_registers(self) -> int:
+        """In 16-bit types ptxas fits a ragged batch's lengths beside the same tiles as a dense call has."""
+        return super().feature_registers - RAGGED_REGISTERS * (self.spec.ragged and self.dtypes.mma != "fp8")
 
     def _registers_with(self, slices: int) -> int:
         """Without overlap, S and P are never both whole."""

@@ -55,13 +55,14 @@ def _producer_instructions(variant: Variant, listing: str) -> int | None:
     """Returns what each loading warp executes for one block of keys, if a single loop loads all of its K and V."""
     if not isinstance(variant, HopperVariant):
         return None
-    loop, tiles = sass.producer_loop(listing), [variant.layouts[name] for name in "KV"]
+    loop, tiles = sass.producer_loop(listing), variant.loaded_layouts
     if variant.gathers_kv:
         row_bytes = (variant.width + variant.value_width * (not variant.spec.shared_kv)) * variant.kv_itemsize
         whole = sass.copied_bytes(loop) * variant.loader_threads >= variant.block_n * row_bytes
     else:
         boxes = sum(tile.row_bytes // tile.panel for tile in tiles) * variant.block_n // variant.cluster
-        whole = sum(opcode.startswith("UTMALDG") for opcode in loop) * variant.box_rows == boxes
+        rows_at_once = variant.box_rows * variant.kv_loader_threads // 32
+        whole = sum(opcode.startswith("UTMALDG") for opcode in loop) * rows_at_once >= boxes
     return len(loop) if whole else None
 
 

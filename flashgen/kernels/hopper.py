@@ -17,7 +17,7 @@ from flashgen.problem import AttentionSpec, Problem
 SWIZZLE_ROWS = 8  # a box must start where the swizzle does
 
 # These are counted in machine code, for one warp of loaders.
-BOX_INSTRUCTIONS = 14
+BOX_INSTRUCTIONS = 20
 PASS_INSTRUCTIONS = 10
 LOOKUP_INSTRUCTIONS = 30
 
@@ -97,8 +97,20 @@ class HopperVariant(ForwardVariant):
 
     @property
     def loader_threads(self) -> int:
-        """Returns how many of the producer's threads load. Converting tiles takes at least two of its warps."""
-        if not (self.gathers_kv or (self.gathers_q and not self.widens_kv)):
+        """Returns how many of the producer's threads load. A gather takes all that can be spared."""
+        return self._most_loaders if self.gathers_q else self.kv_loader_threads
+
+    @property
+    def kv_loader_threads(self) -> int:
+        """Returns how many of those load K and V. By TMA, that is at most a warp for each box."""
+        if self.gathers_kv:
+            return self._most_loaders
+        return min(32 * (self.block_n // self.box_rows if self.spec.page_size else 1), self._most_loaders)
+
+    @property
+    def _most_loaders(self) -> int:
+        """Converting tiles takes two of the producer's four warps. Widening takes a third if TMA loads them."""
+        if self.widens_kv and not self.gathers_kv:
             return 32
         return 64 if self.converted else 128
 

@@ -15,7 +15,7 @@ from flashgen.problem import AttentionSpec
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P from the registers
-SHORTEST_BOX = 16  # rows; with fewer, one warp is assumed to issue TMA too slowly
+SHORTEST_BOX = 16  # rows; with fewer, TMA is assumed to be slower than cp.async
 WIDENING_INSTRUCTIONS = {"fp16": 15, "bf16": 39}  # for each chunk of a thread, counted in machine code
 WIDENING_STALLS = 2  # for each of those instructions
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds

@@ -32,7 +32,7 @@ def test_the_producer_takes_the_branch_that_loads_and_not_the_loop_over_tiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page_size", "copy", "copies"), [(1, "LDGSTS", 8), (16, "UTMALDG", 8)])
+@pytest.mark.parametrize(("page_size", "copy", "copies"), [(1, "LDGSTS", 8), (16, "UTMALDG", 2)])
 def test_a_paged_producer_is_counted_for_a_whole_block_of_keys(page_size, copy, copies):
     pins = {"family": "wgmma", "block_m": 64, "block_n": 64, **({"paged_tma": True} if page_size > 1 else {})}
     figures, loop = counted(pins, seqlen_q=512, varlen=True, page_size=page_size)

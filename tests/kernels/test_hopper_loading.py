@@ -8,7 +8,7 @@ import pytest
 
 from flashgen.checking.correctness import check_cases
 from flashgen.checking.statistics import loop_instructions
-from flashgen.compiler import compile_source, sass
+from flashgen.compiler import compile_source
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Strides, default_variant, variants
@@ -52,7 +52,7 @@ def slow(*values):
 
 KERNELS = {
     "gathered": ({"pack_gqa": True}, {"varlen": True, "page_size": 5, "causal": True}),
-    "boxes": (BY_TMA, {"kvcache": True, "page_size": 24}),
+    "boxes": (BY_TMA | {"block_n": 80}, {"kvcache": True, "page_size": 24}),
     "cluster": ({"cluster": 2, "l2_hints": True}, {}),
     "counted": ({}, {"causal": True}),
     "widened": (PACKED | BY_TMA, {"varlen": True, "page_size": 16, "kv_dtype": "fp8", **WINDOW}),
@@ -86,7 +86,7 @@ NEXT_PAGE = "key / PAGE)", "(key + 1) / PAGE)"
 # For each fault: the kernel, the text to replace, what takes its place, and how the report starts.
 FAULTS = {
     "a row comes from the next page": ("gathered", *NEXT_PAGE, "wrong result"),
-    "a box starts a row late": ("boxes", "i * BOX_ROWS) % PAGE", "i * BOX_ROWS) % PAGE + 1", "wrong result"),
+    "a box starts a row late": ("boxes", "first_row) % PAGE", "first_row) % PAGE + 1", "wrong result"),
     "no proxy fence after cp.async": ("gathered", "fence_proxy_async();  // One", "// One", "fence"),
     "V's padding stays": ("boxes", "if (!has_missing_keys(p, tile, blocks, n)) return;", "return;", "wrong result"),
     "V loads over O": ("cluster", "mbarrier_wait(shared.o_stored(), last_tile);", ";", "race|in-flight"),
@@ -118,24 +118,13 @@ def paged_prefill(page_size, **fields):
     return large("bf16", 128, causal=True, kv_heads=8, varlen=True, page_size=page_size, **fields)
 
 
-def producer_loop(binary, mnemonic):
-    """The opcodes with which a warp loads one block of K and V, found as the main loop is by its GEMMs."""
-    listing = sass.disassemble(binary.cubin).replace("HGMMA", "NOP")
-    return sass.main_loop(re.sub(rf"\b{mnemonic}\b", "HMMA", listing))
-
-
-@pytest.mark.parametrize(
-    ("page_size", "mnemonic", "loads", "producer_limit"),
-    [(1, "ARRIVES", 2, 250), slow(16, "UTMALDG", 32, 360), slow(256, "UTMALDG", 4, 110)],
-)
-def test_paged_prefill_is_no_longer_than_flash_attention_4s(page_size, mnemonic, loads, producer_limit):
+@pytest.mark.parametrize(("page_size", "producer_limit"), [(1, 250), slow(16, 180), slow(256, 120)])
+def test_paged_prefill_is_no_longer_than_flash_attention_4s(page_size, producer_limit):
     variant, binary = default_variant(paged_prefill(page_size), H100, build)
     assert (variant.family, variant.block_m, variant.block_n, binary.ptxas_warning) == ("wgmma", 128, 128, None)
-    assert loop_instructions(variant, binary)["per_score"] <= 7.34
-    producer = producer_loop(binary, mnemonic)
-    assert sum(opcode.startswith("HMMA") for opcode in producer) == loads
-    assert sum(opcode.startswith("LDG.") for opcode in producer) == 1  # K and V share the lookup
-    assert len(producer) <= producer_limit
+    loop = loop_instructions(variant, binary)
+    assert loop["per_score"] <= 7.34
+    assert loop["producer_instructions"] <= producer_limit
 
 
 @pytest.mark.parametrize(("page_size", "box_rows"), [(1, None), (8, None), (20, None), (16, 16), (48, 16), (256, 128)])

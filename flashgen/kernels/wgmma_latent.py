@@ -30,7 +30,6 @@ class WgmmaLatent(HopperVariant):
         "persistent": (True, False),
     }
     default_knobs: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True}
-    register_split: ClassVar[RegisterSplit] = RegisterSplit(168, 56, 224)
     split_kv = True
     ping_pong: ClassVar[bool] = True  # shared templates read this and the next, and only `Wgmma` searches them
     polynomial_eighths: ClassVar[int] = 0
@@ -113,6 +112,10 @@ class WgmmaLatent(HopperVariant):
     @property
     def registers(self) -> int:
         return (self.warp_columns + self.block_n) // 2 + 40 + self.feature_registers
+
+    @property
+    def register_split(self) -> RegisterSplit:
+        return RegisterSplit(168, 72, 216) if self.gathers_kv else RegisterSplit(168, 56, 224)
 
     @property
     def register_limit(self) -> int:

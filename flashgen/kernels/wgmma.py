@@ -180,9 +180,16 @@ class Wgmma(HopperVariant):
     def shared_bytes(self) -> int:
         return self.offsets["tile_info"] + BARRIER_BYTES
 
+    @property
+    def sums_in_scores(self) -> bool:
+        """Returns whether FP8 sums each half of P V in the registers of S. ptxas allows that only for one shape."""
+        return self.dtypes.mma == "fp8" and not self.overlap and self.warp_columns == 2 * self.block_n
+
     @functools.cached_property
     def slices(self) -> int:
         """Returns how many slices of columns FP8 sums P V in: as few as the registers allow."""
+        if self.sums_in_scores:
+            return 2
         most = max(self.warp_columns // NARROWEST_SLICE, 1) if self.dtypes.mma == "fp8" else 1
         counts = [count for count in range(1, most + 1) if self.warp_columns % (8 * count) == 0]
         limit = _REGISTER_SPLITS[self.consumers][0].consumer
@@ -200,6 +207,8 @@ class Wgmma(HopperVariant):
 
     def _registers_with(self, slices: int) -> int:
         """Without overlap, S and P are never both whole."""
+        if self.sums_in_scores:
+            return (self.block_n + self.warp_columns) // 2 + 24 + self.feature_registers
         weights = self.block_n * self.itemsize // 8 if self.overlap else 0
         tiles = self.block_n // 2 + weights + (self.warp_columns // slices // 2 if self.dtypes.mma == "fp8" else 0)
         others = 32 if self.consumers == 3 or slices > 1 else 40
@@ -251,6 +260,8 @@ class Wgmma(HopperVariant):
         tile = next(tile for depth, tile in _PUBLISHED_TILES.items() if self.depth <= depth)
         if self.dtypes.mma == "fp8" or self.warp_columns != self.depth:
             tile = None  # those tiles are for 16-bit types and one head dim
+        if self.dtypes.mma == "fp8" and self.warp_columns == MAX_WARP_COLUMNS:
+            tile = (128, 128)  # the only one of its FP8 tiles that leaves room for the fp32 sums
         if self.splits_kv and self.consumers == 1:
             tile = None  # and for prefill
         if self.variable_tile_cost and tile == (128, 176):
@@ -259,8 +270,8 @@ class Wgmma(HopperVariant):
             tile is not None and tile != (self.block_m, self.block_n),
             self.stages > 2,
             self.consumers > 1 and self.ping_pong != (self.depth <= 128),
-            not self.overlap,
-            not self.late_wait,
+            not (self.overlap or self.sums_in_scores),
+            not (self.late_wait or self.sums_in_scores),
             self.cluster > 1 and self.depth < 128,
             self.l2_hints,
             self.paged_tma and self.box_rows < SHORTEST_BOX,
@@ -277,6 +288,7 @@ class Wgmma(HopperVariant):
         scores, loaded = self.block_m * self.block_n, self.layouts["K"].nbytes + self.layouts["V"].nbytes
         polynomial, landed = self.polynomial_eighths / 8, sum(layout.nbytes for layout in self.loaded_layouts)
         widening = WIDENING_INSTRUCTIONS[self.dtypes.mma] * landed / (32 * 16) if self.widens_kv else 0
+        converted = loaded * self.widens_kv + 2 * self.layouts["V"].nbytes * self.transposes_v
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
@@ -285,7 +297,7 @@ class Wgmma(HopperVariant):
             + self.paging_instructions
             + widening
             + 5 * self.block_m,
-            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1 + self.widens_kv) * loaded,
+            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded + converted,
             loaded_bytes=landed // self.cluster,
             barriers=1 + self.slices,
             lookahead=self.stages - 1,

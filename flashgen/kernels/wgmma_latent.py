@@ -31,7 +31,10 @@ class WgmmaLatent(HopperVariant):
     }
     default_knobs: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True}
     split_kv = True
-    ping_pong: ClassVar[bool] = True  # shared templates read this and the next, and only `Wgmma` searches them
+
+    # The templates that it shares with `Wgmma` read these.
+    ping_pong: ClassVar[bool] = True
+    sums_in_scores: ClassVar[bool] = False
     polynomial_eighths: ClassVar[int] = 0
 
     lazy_rescale: bool

@@ -22,7 +22,7 @@ def sliced(problem, slices, **pins):
 
 @pytest.mark.parametrize(
     ("head_dim", "block_n", "overlap", "slices"),
-    [(256, 64, True, 4), (128, 160, True, 2), pytest.param(192, 96, False, 2, marks=slow)],
+    [(256, 128, False, 2), (192, 96, True, 3), pytest.param(128, 160, True, 2, marks=slow)],
 )
 def test_every_slice_is_rescaled_and_summed_in_fp32(head_dim, block_n, overlap, slices):
     problem = Problem(heads=1, seqlen_q=3, seqlen_k=3 * block_n + 5, head_dim=head_dim, dtype="fp8")
@@ -36,7 +36,7 @@ def test_every_slice_is_rescaled_and_summed_in_fp32(head_dim, block_n, overlap, 
     np.testing.assert_array_equal(out, 1.875)
 
 
-@pytest.mark.parametrize(("head_dim", "least"), [(128, 128), (192, 96), (256, 64)])
+@pytest.mark.parametrize(("head_dim", "least"), [(128, 128), (192, 96), (256, 128)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_default_tile_is_wide(head_dim, causal, least):
     default = variants(large("fp8", head_dim, causal), H100)[0]

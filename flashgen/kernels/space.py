@@ -106,7 +106,8 @@ def default_variant(
 
 
 def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
-    """The first family that takes the pins is the fastest, except in decoding, where the estimator compares them."""
+    """The first family that takes the pins is the fastest, except in decoding, where the estimator compares them.
+    Over a wide V it does not, since `mma` computes those scores twice."""
     defaults: list[Variant] = []
     for name in _candidate_families(problem.spec, gpu, pins):
         with contextlib.suppress(ArgumentError):  # whatever is wrong with the pins is said below, without these
@@ -114,7 +115,7 @@ def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iter
             space = family.space_for(problem.spec)
             usual = {knob: value for knob, value in family.default_knobs.items() if value in space[knob]}
             defaults += variants(problem, gpu, usual | pins | {"family": name})
-        if defaults and not is_decoding(problem):
+        if defaults and (problem.value_dim > MAX_WARP_COLUMNS or not is_decoding(problem)):
             break
     if len({variant.family for variant in defaults}) > 1:
         defaults.sort(key=lambda variant: variant.estimate(problem).ms)

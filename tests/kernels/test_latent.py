@@ -9,7 +9,7 @@ import pytest
 
 import flashgen
 from flashgen.checking.correctness import check_cases
-from flashgen.compiler import compile_source, sass
+from flashgen.compiler import Binary, compile_source, sass
 from flashgen.emulator.instructions import warpgroup
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
@@ -49,9 +49,9 @@ def decoding_kernel(problem, splits):
      DENSE | {"head_dim": 512, "seqlen_q": 8192, "shared_kv": False}, {"out_dtype": "fp32"}, {"value_dim": 257}],
     ids=str,
 )  # fmt: skip
-def test_it_is_hoppers_first_choice(fields):
+def test_it_is_hoppers_default(fields):
     problem = latent(**fields)
-    variant = variants(problem, H100)[0]
+    variant, _ = default_variant(problem, H100, lambda variant: Binary("", "", "", b"", ""))
     assert (type(variant), variant.config["family"]) == (WgmmaLatent, "wgmma")
     assert variant.block_n == BLOCK or not problem.shared_kv
     assert variant.packed_heads == problem.heads or problem.seqlen_q > BLOCK

@@ -108,6 +108,7 @@ def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]
     yield product(32, "A and B in shared memory", "wgmma_shared")
     if swizzle == 128:
         yield product(32, "A and B from cp.async.mbarrier.arrive.noinc", "wgmma_shared")
+        yield product(32, "A transposed", "wgmma_transposed")
     yield product(swizzle, "A in registers, B transposed", "wgmma_registers")
     yield product(swizzle, "A in shared memory, B transposed", "wgmma_transposed")
     yield product(swizzle, "A and B transposed", "wgmma_transposed")

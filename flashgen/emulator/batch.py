@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from flashgen.arithmetic import round_up
-from flashgen.emulator.dependent_launch import Footprint, GridDependency, Prerequisite
+from flashgen.emulator.dependent_launch import TouchedMemory, GridDependency, Prerequisite
 from flashgen.emulator.dtypes import U32, Vector, poison
 from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard
@@ -32,7 +32,7 @@ class Stats:
     bank_conflicts: Counter[int] = field(default_factory=Counter)
     global_bytes_read: int = 0
     global_bytes_written: int = 0
-    footprint: Footprint = field(default_factory=Footprint, repr=False, compare=False)
+    touched: TouchedMemory = field(default_factory=TouchedMemory, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Batch:
         self.interleaving = Interleaving(launch.random)
         self.flags = Flags(launch.flags, self.block)
         coordinator = self.coordinator if launch.coordinated else None
-        self.dependency = GridDependency(self.stats.footprint, launch.prerequisite, coordinator)
+        self.dependency = GridDependency(self.stats.touched, launch.prerequisite, coordinator)
         self.sums: dict[int, Vector] = {}  # accumulators passed between chained wgmmas, keyed by first slot
         self.fragments: dict[Hashable, tuple[list[Vector], Vector]] = {}  # matrix operands already unpacked
         self._arrivals: dict[Hashable, int] = {}

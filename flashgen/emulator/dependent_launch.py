@@ -16,7 +16,7 @@ Span = tuple[int, int]  # from the lowest byte that one instruction touches to t
 
 
 @dataclass
-class Footprint:
+class TouchedMemory:
     """Holds the global memory that a launch touched, and what a dependent of it must therefore stay away from."""
 
     reads: set[Span] = field(default_factory=set)
@@ -24,7 +24,7 @@ class Footprint:
     waited: bool = False
     triggered_early: bool = False  # some thread ran `launch_dependents` before its wait
 
-    def inherit(self, previous: "Footprint") -> None:
+    def inherit(self, previous: "TouchedMemory") -> None:
         """Adds the launch before this one, unless it must have ended by the time that this one's dependent starts."""
         if self.triggered_early or not self.waited:
             self.reads |= previous.reads
@@ -42,26 +42,26 @@ class _SpanIndex:
 
 
 class Prerequisite:
-    """Indexes the footprint of the launch that a dependent launch overlaps."""
+    """Indexes the memory of the launch that a dependent launch overlaps."""
 
-    def __init__(self, footprint: Footprint) -> None:
-        self.reads, self.writes = _SpanIndex(footprint.reads), _SpanIndex(footprint.writes)
+    def __init__(self, touched: TouchedMemory) -> None:
+        self.reads, self.writes = _SpanIndex(touched.reads), _SpanIndex(touched.writes)
 
 
 class GridDependency:
     """Records a batch's global accesses, and tracks which of its threads follow a `griddepcontrol.wait`."""
 
     def __init__(
-        self, footprint: Footprint, prerequisite: Prerequisite | None, coordinator: Coordinator | None
+        self, touched: TouchedMemory, prerequisite: Prerequisite | None, coordinator: Coordinator | None
     ) -> None:
-        self._footprint = footprint
+        self._touched = touched
         self._prerequisite = prerequisite
         self._coordinator = coordinator
         self._waited = 0  # lanes
         self._events: dict[int, int] = {}  # the events of the waits, keyed by the first block of each cluster
 
     def wait(self, lanes: Lanes) -> None:
-        self._footprint.waited = True
+        self._touched.waited = True
         self._waited |= lanes.bits
         if self._coordinator and self._prerequisite:
             for cta, _, warps, _ in self._coordinator.lane_groups(lanes):
@@ -70,7 +70,7 @@ class GridDependency:
 
     def launch_dependents(self, lanes: Lanes) -> None:
         if self._prerequisite and not self._follow_wait(lanes):
-            self._footprint.triggered_early = True
+            self._touched.triggered_early = True
 
     def sync_blocks(self, lanes: Lanes) -> None:
         if lanes.bits & self._waited and lanes.bits & ~self._waited:
@@ -82,7 +82,7 @@ class GridDependency:
 
     def read(self, lanes: Lanes, addresses: Vector, width: int, *, non_coherent: bool = False) -> None:
         span = int(addresses.min()), int(addresses.max()) + width
-        self._footprint.reads.add(span)
+        self._touched.reads.add(span)
         if self._prerequisite and self._prerequisite.writes.meets(span):
             if non_coherent:
                 detail = "a dependent launch reads what the launch before it wrote with ld.global.nc (__ldg)"
@@ -91,7 +91,7 @@ class GridDependency:
 
     def write(self, lanes: Lanes, addresses: Vector, width: int) -> None:
         span = int(addresses.min()), int(addresses.max()) + width
-        self._footprint.writes.add(span)
+        self._touched.writes.add(span)
         if self._prerequisite and self._prerequisite.writes.meets(span):
             self._require_wait(lanes, "writes", "wrote")
         elif self._prerequisite and self._prerequisite.reads.meets(span):

@@ -83,7 +83,7 @@ class Program:
             memory,
             Stats(),
             None if seed is None else np.random.default_rng(seed),
-            Prerequisite(overlaps.footprint) if overlaps else None,
+            Prerequisite(overlaps.touched) if overlaps else None,
         )
         size = launch.per_cluster
         if size > 1:
@@ -99,7 +99,7 @@ class Program:
                 part = chosen[clusters * number // batches * size : clusters * (number + 1) // batches * size]
                 run_batch(kernel, Batch(launch, part), self._source)
         if overlaps:
-            launch.stats.footprint.inherit(overlaps.footprint)
+            launch.stats.touched.inherit(overlaps.touched)
         return launch.stats
 
     def _kernel(self, entry: str) -> DecodedKernel:

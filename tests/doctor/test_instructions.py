@@ -43,7 +43,7 @@ SERVING = (
         "window": (2000, 0),
     },
     {"dtype": "fp16", "kvcache": True, "head_dim": 576, "value_dim": 512, "shared_kv": True},
-    {"dtype": "fp16", "head_dim": 256, "backward": True},
+    {"dtype": "fp16", "head_dim": 192, "backward": True, "seqlen_q": 4096},
 )
 BACKWARD = (
     {"dtype": "fp16", "causal": True, "backward": True},
@@ -70,7 +70,7 @@ MISREADINGS = {
     "float_atomic": ("thread % 5", "thread % 4"),
     "bulk_load": ("in + 12", "in + 16"),
     "bulk_add": ("wait_group 0", "wait_group.read 0"),
-    "wgmma_transposed": ("32 * PANEL)", "8 * PANEL)"),
+    "wgmma_transposed": ("8 * PANEL / 16", "16 * PANEL / 16"),
 }
 MISREAD_FORMS = [
     form for form in instructions.INSTRUCTION_PROBES if form.template in MISREADINGS and 90 in form.capabilities

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from flashgen.arithmetic import round_up
-from flashgen.emulator.dependent_launch import TouchedMemory, GridDependency, Prerequisite
+from flashgen.emulator.dependent_launch import GridDependency, Prerequisite, TouchedMemory
 from flashgen.emulator.dtypes import U32, Vector, poison
 from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard

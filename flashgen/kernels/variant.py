@@ -234,9 +234,9 @@ class Variant(ABC):
 
     @property
     def chains_launches(self) -> bool:
-        """Returns whether the kernels of a forward pass are programmatic dependent launches."""
-        several = self.splits_kv or self.spec.mask is not None
-        return several and self.gpu.capability >= 90 and not self.spec.backward
+        """Returns whether the kernels of a call are programmatic dependent launches."""
+        several = self.splits_kv or self.spec.mask is not None or self.spec.backward
+        return several and self.gpu.capability >= 90
 
     @property
     def packs_heads(self) -> bool:

@@ -50,7 +50,7 @@ def test_no_default_spills_or_draws_a_message(gpu, dtype, dims, features):
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_hoppers_exponentials_run_under_the_product_for_dp(head_dim):
-    variant, binary = default_variant(large("bf16", head_dim, backward=True), GPUS[HOPPER.gpu], build)
+    variant, binary = default_variant(large("bf16", head_dim, True, backward=True), GPUS[HOPPER.gpu], build)
     assert (variant.overlap, variant.block_n, binary.ptxas_warning) == (True, 128, None)
     listing = re.sub(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", r"WAIT.\1", sass.disassemble(binary.cubin))
     running, overlapped = False, 0
@@ -76,13 +76,13 @@ def test_every_knob_value_passes_the_gate(target):
 def test_every_tile_on_hopper_starts_where_its_swizzle_does():
     """TMA and wgmma swizzle by address, and hardware need not report a tile that starts elsewhere."""
     for head_dim, value_dim in itertools.product(range(16, 257, 16), repeat=2):
-        for variant in variants(
-            large("bf16", head_dim, value_dim=value_dim, backward=True), GPUS["h100"], {"splits": 1}
-        ):
-            stages = [("Q", "O")] * variant.stages
-            exchange = "S" * (2 * variant.slice_count)
+        problem = large("bf16", head_dim, value_dim=value_dim, backward=True)
+        for variant in variants(problem, GPUS["h100"], {"splits": 1, "l2_hints": False}):
+            tiles = "KV" + "QO" * variant.stages + "SS" * variant.slice_count
+            if not variant.transposes_scores:
+                tiles = "KV" + "Q" * variant.stages + "O" * variant.dout_stages + "SS"
             start = 0
-            for tile in map(variant.layouts.get, itertools.chain("KV", *stages, exchange)):
+            for tile in map(variant.layouts.get, tiles):
                 assert start % (8 * tile.panel) == 0, (head_dim, value_dim, str(variant))
                 start += tile.nbytes
             assert start == variant.offsets["dq"]

@@ -4,7 +4,8 @@ The C export runs this code and each family's `schedule`, so they branch on size
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, named, refuse, select
@@ -12,6 +13,7 @@ from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Grid, backward_grid
 from flashgen.kernels.planning import common_values, scale_of, splits_for
 from flashgen.kernels.variant import Variant
+from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
 ENTRY = "attention_backward"
@@ -34,6 +36,11 @@ class BackwardVariant(Variant):
         for arg in self.spec.summed_gradients:
             values |= {f"d{arg.name}_batch_heads": batch_heads, f"d{arg.name}_terms": terms}
         return values
+
+    def _chained(self, launches: Sequence[Launch], scratch: Mapping[str, int]) -> Schedule:
+        """Returns a schedule in which each launch after the first may start while the one before it ends."""
+        first, *later = launches
+        return Schedule((first, *(replace(launch, dependent=self.chains_launches) for launch in later)), scratch)
 
 
 def splits_used(variant: Variant, problem: Problem) -> int:

@@ -85,4 +85,4 @@ class SimtBackward(BackwardVariant, SimtVariant):
         for arg in self.spec.summed_gradients:
             launches.append(Launch(arg.grad_kernel, problem.heads, 32, 0, buffers, scalars))
             scratch[f"d{arg.name}_sums"] = 4 * batch_heads * rows
-        return Schedule(tuple(launches), scratch)
+        return self._chained(launches, scratch)

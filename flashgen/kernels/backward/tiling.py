@@ -68,13 +68,17 @@ class TensorCoreBackward(BackwardVariant):
     def dq_subtile(self) -> DqSubtile: ...
 
     @property
+    def column_multiple(self) -> int:
+        """Returns what the head dims are rounded up to, so that each slice has whole matrix instructions."""
+        return 16 * self.slice_count
+
+    @property
     def depth(self) -> int:
-        """Returns the head dim, in whole matrix instructions for each slice."""
-        return round_up(self.spec.head_dim, 16 * self.slice_count)
+        return round_up(self.spec.head_dim, self.column_multiple)
 
     @property
     def value_depth(self) -> int:
-        return round_up(self.spec.value_dim, 16 * self.slice_count)
+        return round_up(self.spec.value_dim, self.column_multiple)
 
     @property
     def queries(self) -> int:
@@ -119,8 +123,8 @@ class TensorCoreBackward(BackwardVariant):
 
     @property
     def ds_bytes(self) -> int:
-        """Returns the shared memory that dS passes through for dQ. With slices, P passes through it too."""
-        return self.layouts["S"].nbytes * (1 if self.slice_count == 1 else 2)
+        """Returns the shared memory that dS passes through for dQ. P joins it, unless it can stay in registers."""
+        return self.layouts["S"].nbytes * (1 if self.slice_count == 1 and self.transposes_scores else 2)
 
     def _tile_registers(self, threads: int) -> tuple[int, int]:
         """Returns the registers that each of so many threads needs for dK and dV, and for S and dP."""
@@ -174,7 +178,7 @@ class TensorCoreBackward(BackwardVariant):
         if maybe_nonzero(ordered := call.deterministic):
             scratch["tile_counter"] = select(ordered, 4, 0)
             scratch["dq_semaphore"] = select(ordered, 4 * slots * self.dq_writers, 0)
-        return Schedule(tuple(launches), scratch)
+        return self._chained(launches, scratch)
 
     def _heads_per_l2_group(self, problem: Problem) -> int:
         """Returns how many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""

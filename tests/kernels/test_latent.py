@@ -95,7 +95,8 @@ def test_each_key_is_read_once_and_scored_once(blocks, monkeypatch):
         return sum(block.read for block in blocks), sum(products)
 
     (short, _), (read, multiply_adds) = work(BLOCK), work(4 * BLOCK)
-    assert read - short == pytest.approx(3 * BLOCK * 576 * 2, rel=0.005)  # the rest is the block table
+    beyond_the_keys = (read - short) / 3 - BLOCK * 576 * 2
+    assert 0 <= beyond_the_keys <= 128 * 4  # For a block, each loading thread may read one entry of the block table.
     assert multiply_adds == BLOCK * 4 * BLOCK * (576 + 512)
 
 

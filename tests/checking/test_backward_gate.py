@@ -177,7 +177,7 @@ def test_a_misplaced_write_is_rejected(old, new, message):
 def test_bank_conflicts_are_counted_in_the_main_kernel():
     variant = kernel("mma", "causal")
     assert loop_bank_conflicts(variant, build(variant)) == 0
-    unswizzled = variant.source.replace("L::swizzled(lane % 16, lane / 16)", "(lane % 4 * 128)")
+    unswizzled = variant.source.replace("L::matrices_down(lane)", "(lane % 4 * 128)")
     assert loop_bank_conflicts(variant, compile_source(unswizzled, variant.target)) > 0
 
 

@@ -50,11 +50,11 @@ def test_every_e4m3_value_is_widened_exactly(gpu, dtype):
     ("gpu", "fields", "pins"),
     [
         ("h100", {"dtype": "bf16", "kvcache": True, "page_size": 16, "sinks": True}, DECODING | {"splits": 2}),
-        ("a100", {"varlen": True, "causal": True, "softcap": 3, "out_dtype": "fp32"}, PREFILL),
+        ("a100", {"varlen": True, "causal": True, "out_dtype": "fp32"}, PREFILL | {"stages": 1, "splits": 1}),
         ("h100", {"dtype": "fp8", "kvcache": True, "window": (40, 0)}, DECODING),
         ("t4", {"dtype": "bf16", "kvcache": True, "page_size": 5}, {"family": "simt", "block_m": 8, "block_n": 16}),
         pytest.param("t4", {"kvcache": True}, DECODING, marks=slow),
-        pytest.param("a100", {"dtype": "bf16", "mask": "bias", "seqlen_q": 70}, PREFILL, marks=slow),
+        pytest.param("a100", {"dtype": "bf16", "mask": "bias", "softcap": 3, "seqlen_q": 70}, PREFILL, marks=slow),
         pytest.param("rtx4090", {"varlen": True, "page_size": 1, "value_dim": 80}, PREFILL, marks=slow),
         pytest.param("a100", {"dtype": "fp8", "seqlen_q": 70, "out_dtype": "fp32"}, PREFILL, marks=slow),
         pytest.param("rtx4090", {"dtype": "fp8", "out_dtype": "fp32", "value_dim": 96}, PREFILL, marks=slow),

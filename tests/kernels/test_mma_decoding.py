@@ -44,7 +44,7 @@ def check(problem, gpu, **pins):
         ("h100", CACHE | SCORES | {"page_size": 16, "dtype": "bf16"}, FOUR_WARPS | {"stages": 3}),
         ("a100", {"mask": "bool", "seqlen_q": 7}, TWO_BY_TWO | {"lazy_rescale": False, "pack_gqa": True, "splits": 2}),
         ("t4", {"varlen": True, "window": (70, 0)}, FOUR_WARPS | {"splits": 4}),
-        ("rtx4090", CACHE | {"dtype": "fp8"}, TWO_BY_TWO | {"block_n": 64}),
+        pytest.param("rtx4090", CACHE | {"dtype": "fp8"}, TWO_BY_TWO | {"block_n": 64}, marks=slow),
         pytest.param("a100", CACHE | {"dtype": "tf32", "window": (70, 0)}, FOUR_WARPS | {"stages": 1}, marks=slow),
         pytest.param("rtx4090", {"mask": "bias", "out_dtype": "fp32"}, FOUR_WARPS | {"stages": 1}, marks=slow),
         pytest.param("a100", CACHE | {"head_dim": 272}, TWO_BY_TWO | {"warps": 8}, marks=slow),
@@ -103,7 +103,8 @@ def test_a_v_that_is_part_of_k_is_not_read_again(gpu, fields, pins, blocks):
     assert read(False) - read(True) == v_bytes
 
 
-@pytest.mark.parametrize("gpu", ["a100", *(pytest.param(gpu, marks=slow) for gpu in ("rtx4090", "t4"))])
+@slow
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", "t4"])
 def test_latent_decoding_runs_on_tensor_cores_without_wgmma(gpu):
     sizes = {"batch": 1, "heads": 16, "kv_heads": 1, "seqlen_q": 1, "seqlen_k": 40, "head_dim": 576, "value_dim": 512}
     problem = small(**sizes, **CACHE, page_size=16, shared_kv=True)

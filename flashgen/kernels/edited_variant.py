@@ -99,6 +99,7 @@ class EditedVariant(Variant):
 
     source = property(lambda self: self.edit.text)
     target = property(lambda self: self.edit.target)
+    dtypes = property(lambda self: self.spec.dtypes)  # it may run FP8 products where today's template widens
     params = property(lambda self: self.edit.params)
     shared_bytes = property(lambda self: self.edit.info.smem_bytes)
     alignment = property(lambda self: self.edit.info.alignment)

@@ -26,7 +26,7 @@ from tests.standin import on_standin
 from tests.tuning import jobs
 
 PROBLEM = package.Problem(heads=2, kv_heads=1, seqlen_q=40, head_dim=16, causal=True)
-PINS = {"family": "mma", "block_m": 32, "block_n": 32}
+PINS = {"family": "mma", "block_m": 32, "block_n": 32, "warps": 2}
 BARRIER = "__syncthreads();  // O is about to overwrite"
 STORE = "*(uint4*)(out + column) = x;"
 

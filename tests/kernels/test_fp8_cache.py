@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import flashgen
 from flashgen.checking.correctness import check_cases
 from flashgen.checking.statistics import loop_bank_conflicts
 from flashgen.compiler import sass
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant, families, variants
+from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from tests.kernels.features import load
 from tests.kernels.plain import TYPES
@@ -75,6 +77,17 @@ def test_it_passes_the_check_without_bank_conflicts(gpu, dtype):
     binary = build(variant)
     assert 0.01 < check_cases(Target(gpu, "mma").device(), variant, binary, "full") <= 1
     assert loop_bank_conflicts(variant, binary) == 0
+
+
+@slow
+def test_an_edited_source_may_keep_its_fp8_products_where_the_template_widens(tmp_path):
+    problem = small(dtype="fp8", head_dim=32)
+    path = tmp_path / "k.cu"
+    path.write_text(pinned(problem, "rtx4090", PREFILL).source.replace("; sm_89", "; sm_90a"))
+    kernel = flashgen.load(problem, source=path, device="emu:h100")
+    assert ".e4m3.e4m3" in kernel.ptx
+    variant = EditedSource.read(path).variant(problem, GPUS["h100"])
+    assert check_cases(Target("h100", "mma").device(), variant, build(variant), "short") <= 1
 
 
 def test_tensor_cores_serve_it_from_sm_80_and_turing_says_what_it_lacks():

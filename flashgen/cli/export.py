@@ -105,10 +105,10 @@ def _problems_and_pins(
 
 
 def _full_check(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:
-    """Returns the full check's verdict. A stored pass is enough unless the kernel uses split-KV, which that check
-    may not have run."""
+    """Returns the full check's verdict. A stored pass is not enough on a GPU, where the check depends on the
+    problem's size, or with split-KV, which that check may not have run."""
     verdict = checking.stored_verdict(cache, device, choice.binary)
-    if verdict and verdict.passed and verdict.level == "full" and choice.variant.splits == 1:
+    if verdict and verdict.passed and verdict.level == "full" and choice.variant.splits == 1 and not device.has_clock:
         return verdict
     note(f"Running the correctness check on {device.name}.")
     with checking.Worker(device.name) as worker:

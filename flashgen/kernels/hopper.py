@@ -101,6 +101,11 @@ class HopperVariant(ForwardVariant):
         return self._most_loaders if self.gathers_q else self.kv_loader_threads
 
     @property
+    def has_lone_loader(self) -> bool:
+        """Returns whether one thread does the work of a single loading warp."""
+        return False
+
+    @property
     def kv_loader_threads(self) -> int:
         """Returns how many of those load K and V. By TMA, that is at most a warp for each box."""
         if self.gathers_kv:

@@ -133,6 +133,12 @@ class Wgmma(HopperVariant):
         return {**layouts, "Vt": SmemLayout(self.warp_columns, self.block_n)} if self.transposes_v else layouts
 
     @property
+    def has_lone_loader(self) -> bool:
+        """In the simplest kernels ptxas then makes the consumers' loop a little shorter. A whole warp keeps more in
+        uniform registers, which the others need so as not to spill."""
+        return not (self.gathers_q or self.spec.page_size or self.converted or self.stages_o_in_v)
+
+    @property
     def converting_warps(self) -> int:
         return 4 - self.loader_threads // 32 if self.widens_kv else 2
 
@@ -195,7 +201,7 @@ class Wgmma(HopperVariant):
         limit = _REGISTER_SPLITS[self.consumers][0].consumer
         return next((count for count in counts if self._registers_with(count) <= limit), counts[-1])
 
-    @property
+    @functools.cached_property
     def registers(self) -> int:
         """Returns the registers that a consumer's thread needs."""
         return self._registers_with(self.slices)
@@ -219,7 +225,7 @@ class Wgmma(HopperVariant):
         fits = 2 * (self.shared_bytes + KIB) <= self.gpu.sm.shared_per_sm and self._fits(_REGISTER_SPLITS[1][0])
         return 2 if self.consumers == 1 and fits else 1
 
-    @property
+    @functools.cached_property
     def register_split(self) -> RegisterSplit | None:
         if self.consumers == 1 and self.blocks_per_sm == 1:
             return None

@@ -9,7 +9,7 @@ import flashgen
 from flashgen.compiler import compile_source
 from flashgen.devices.emulated import EmulatedDevice
 from flashgen.gpus import GPUS
-from flashgen.kernels import families, variants
+from flashgen.kernels import FAMILIES, families, variants
 from flashgen.problem import Problem
 
 DTYPES = ("fp16", "bf16", "tf32", "fp32")
@@ -67,4 +67,5 @@ def build(variant):
 
 @functools.cache
 def _variant(target, dtype, head_dim, causal, **pins):
-    return variants(large(dtype, head_dim, causal), GPUS[target.gpu], {"family": target.family, **pins})[0]
+    usual = FAMILIES["wgmma"].default_knobs if target == HOPPER else {}  # its whole space takes seconds to rank
+    return variants(large(dtype, head_dim, causal), GPUS[target.gpu], {"family": target.family, **usual, **pins})[0]

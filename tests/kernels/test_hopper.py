@@ -75,7 +75,8 @@ def test_a_fault_in_the_pipeline_is_reported(fault):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("head_dim", [64, 256])
 def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(head_dim, causal):
-    feasible = variants(large(head_dim=head_dim, causal=causal), H100, {"family": "wgmma", "persistent": True})
+    pins = {"family": "wgmma", "persistent": True, "polynomial_eighths": 0, "l2_hints": False}
+    feasible = variants(large(head_dim=head_dim, causal=causal), H100, pins)
     for variant in {(v.block_m, v.block_n, v.stages, v.cluster): v for v in feasible}.values():
         for level, least in (("short", 2), ("full", 2 * variant.q_stages + 1)):
             rounds, key_tiles = [], []
@@ -113,7 +114,7 @@ def test_a_head_dim_runs_at_its_own_width(head_dim, width):
     ],
 )
 def test_the_default_follows_flash_attentions_table(head_dim, causal, tile, ping_pong):
-    default = variants(large("bf16", head_dim, causal), H100)[0]
+    default = variants(large("bf16", head_dim, causal), H100, {"l2_hints": False})[0]
     assert (default.family, (default.block_m, default.block_n), default.ping_pong) == ("wgmma", tile, ping_pong)
     assert (default.stages, default.overlap, default.polynomial_eighths) == (2, True, 0)
     assert default.cluster == (2 if head_dim >= 128 and not causal else 1)

@@ -61,7 +61,8 @@ def test_the_exponentials_stay_between_the_two_waits(head_dim, causal, block_m, 
 
 
 def with_a_split(head_dim):
-    return [variant for variant in variants(large(head_dim=head_dim), H100) if variant.register_split]
+    feasible = variants(large(head_dim=head_dim), H100, {"polynomial_eighths": 0, "l2_hints": False})
+    return [variant for variant in feasible if variant.register_split]
 
 
 def assert_starts_with_its_entry_count(variant):

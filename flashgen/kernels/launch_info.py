@@ -61,7 +61,7 @@ class LaunchInfo(NamedTuple):
             *scratch,
         )._replace(
             chains_launches=variant.chains_launches,
-            resets_counters="tile_counter" in variant.params.buffers,
+            resets_counters=not variant.spec.backward and "tile_counter" in variant.params.buffers,
             balancing=variant.balancing[:4] if variant.balances else (),
         )
 

@@ -48,7 +48,7 @@ class InstructionProbe:
 
     @property
     def hinted(self) -> bool:
-        return self.opcode.endswith(_HINT)
+        return _HINT in self.opcode
 
     @property
     def tensor_map(self) -> TensorMap | None:
@@ -86,7 +86,7 @@ _FROM_ADA = range(89, 1000)
 _hopper = functools.partial(InstructionProbe, capabilities=range(90, 91))
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-_BULK_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+_BULK_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group{}.add.f32"
 _TMA_STORE = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
 
 
@@ -108,7 +108,7 @@ def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]
     yield product(32, "A and B in shared memory", "wgmma_shared")
     if swizzle == 128:
         yield product(32, "A and B from cp.async.mbarrier.arrive.noinc", "wgmma_shared")
-        yield product(32, "A transposed", "wgmma_transposed")
+        yield from (product(32, "A transposed", "wgmma_transposed", inputs) for inputs in ("fp16", "bf16"))
     yield product(swizzle, "A in registers, B transposed", "wgmma_registers")
     yield product(swizzle, "A in shared memory, B transposed", "wgmma_transposed")
     yield product(swizzle, "A and B transposed", "wgmma_transposed")
@@ -120,11 +120,11 @@ INSTRUCTION_PROBES = (
     InstructionProbe("bar.warp.sync", "barrier"),
     InstructionProbe("bar.sync", "barrier", threads=128),
     InstructionProbe("shfl.sync.bfly.b32", "shuffle"),
+    InstructionProbe("shfl.sync.up.b32", "shuffle"),
     InstructionProbe("shfl.sync.idx.b32", "broadcast"),
     InstructionProbe("vote.sync.any.pred", "vote"),
     InstructionProbe("atom.global.add.u32", "atomic", threads=64),
     InstructionProbe("atom.global.inc.u32", "wrapping_counter"),
-    InstructionProbe("atom.shared.add.u32, atom.shared.add.u64", "shared_atomic", threads=64),
     InstructionProbe("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),
     InstructionProbe("red.global.add.f32", "float_atomic", "fp32", threads=64),
     InstructionProbe("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
@@ -150,8 +150,8 @@ INSTRUCTION_PROBES = (
     _hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
     _hopper(_BULK_LOAD, "bulk_load"),
     _hopper(_BULK_LOAD + _HINT, "bulk_load"),
-    _hopper(_BULK_ADD, "bulk_add", "fp32"),
-    _hopper(_BULK_ADD + _HINT, "bulk_add", "fp32"),
+    _hopper(_BULK_ADD.format(""), "bulk_add", "fp32"),
+    _hopper(_BULK_ADD.format(_HINT), "bulk_add", "fp32"),
     _hopper(_TMA_LOAD + _HINT, "tma_load", threads=128, swizzle=128),
     _hopper(f"{_TMA_LOAD}.multicast::cluster{_HINT}", "tma_load", threads=128, swizzle=128, blocks=2),
     *_swizzled_probes(128, "bf16"),

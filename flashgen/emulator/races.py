@@ -32,7 +32,6 @@ class Access(NamedTuple):
     end: int
     line: int
     collective: bool
-    atomic: bool = False
 
 
 class _Read(NamedTuple):
@@ -59,7 +58,6 @@ class RaceDetector:
         # Most reads meet a barrier before any write comes near them, so they are stamped only when one does.
         self._log: list[_Read] = []
         self._last_write = self._last_stamped_read = self._lanes_in_flight = 0
-        self._has_atomics = False
 
     def sync_warps(self, lanes: Lanes) -> None:
         self._now += 1
@@ -73,13 +71,7 @@ class RaceDetector:
         self._log = [read for read in self._log if read.access.lanes.bits & others]
 
     def read(self, access: Access) -> None:
-        """Records a read or an atomic. Both race with a write and with each other, but not with their own kind."""
         self._split_cells(access.width)
-        self._has_atomics |= access.atomic
-        if self._has_atomics:
-            for read in self._log:
-                if read.access.atomic != access.atomic:
-                    self._check_logged(access, read)
         if self._lanes_in_flight or self._last_write >= self._horizon(access.lanes):
             self._check(access, self._writes, "reads", "wrote")
         self._log.append(_Read(access, self._block_synced, self._warp_synced))
@@ -145,17 +137,6 @@ class RaceDetector:
                     np.maximum.at(self._reads[row + 1], cells, highest ^ _THREAD_FIELD)
             self._last_stamped_read = self._now
         self._log = kept
-
-    def _check_logged(self, access: Access, read: _Read) -> None:
-        earlier = read.access
-        if earlier.start < access.end and access.start < earlier.end:
-            times = earlier.lanes.pick(read.warp_synced) << _TIME_SHIFT
-            stamps, cells = times | self._threads(earlier) << _THREAD_SHIFT | earlier.line, self._cells(earlier)
-            verbs = ("updates", "read") if access.atomic else ("reads", "updated")
-            for flip in 0, _THREAD_FIELD:
-                table = np.zeros_like(self._writes)
-                np.maximum.at(table, cells, np.broadcast_to(stamps ^ flip, cells.shape))
-                self._check(access, table, *verbs, flipped=bool(flip))
 
     def _check(self, access: Access, table: Vector, does: str, did: str, *, flipped: bool = False) -> None:
         lanes = access.lanes

@@ -120,18 +120,6 @@ class SharedMemory:
         self.races.write(access, in_flight=False)
         self._put(access, values)
 
-    def enter_atomic(self, access: Access) -> Vector:
-        """Checks an atomic for races, and returns its addresses for `gather` and `scatter`."""
-        self.races.read(access._replace(atomic=True))
-        addresses: Vector = (access.units + access.shift) * access.width
-        return addresses
-
-    def gather(self, addresses: Vector, width: int) -> Vector:
-        return self._views[width].take(addresses // width)
-
-    def scatter(self, addresses: Vector, values: Vector) -> None:
-        self._views[values.itemsize].put(addresses // values.itemsize, values)
-
     def start_copy(self, access: Access, values: Vector) -> None:
         self.races.write(access, in_flight=True)
         self._copies.append(_AsyncCopy(access, values, self._groups))

@@ -63,7 +63,6 @@ MISREADINGS = {
     "mma": ("{%8, %9}", "{%9, %8}"),
     "atomic": ("p.counters, 1", "p.counters, 2"),
     "wrapping_counter": ("p.counters, 6", "p.counters, 7"),
-    "shared_atomic": ("(unsigned long long*)shared + 1", "shared + 2"),
     "widen_e4m3": ("(255 - code) << 8 | code", "code << 8 | (255 - code)"),
     "compare_pairs": ("set.eq.", "set.equ."),
     "turns": ("done >= ticket", "done >= 0"),

@@ -1,4 +1,4 @@
-"""Implements atomics, and the fences and sleeps that go with them."""
+"""Implements atomics on global memory, and the fences and sleeps that go with them."""
 
 from collections.abc import Callable
 
@@ -27,38 +27,7 @@ def _arithmetic(opcode: Opcode) -> tuple[str, Type, int]:
     """Returns the operation, the element type and the number of elements."""
     if opcode.flag("f32"):
         return opcode.one_of(("add",)), F32, int((opcode.choice(("v2", "v4")) or "v1")[1:])
-    return *_integer_operation(opcode), 1
-
-
-def _integer_operation(opcode: Opcode) -> tuple[str, Type]:
-    return opcode.one_of(_OPERATIONS), INTEGERS[opcode.one_of(("b32", "u32", "s32", "b64", "u64", "s64"))]
-
-
-@instruction("atom", "red", when=("shared", "shared::cta"))
-def _shared_atomic(opcode: Opcode) -> InstructionForm:
-    """Implements a relaxed integer atomic on shared memory, which orders nothing."""
-    opcode.one_of(("shared", "shared::cta"))
-    take_ordering(opcode, opcode.choice(("relaxed",)))
-    (name, dtype), returns = _integer_operation(opcode), opcode.name == "atom"
-    arity = 2 if name == "cas" else 1
-
-    def bind(operands: Operands) -> Step:
-        operands.expect(returns + 1 + arity)
-        target, (base, offset), line = returns and operands.target(0, dtype), operands.address(returns), operands.line
-        sources = [operands.source(position, dtype) for position in range(-arity, 0)]
-
-        def step(batch: Batch) -> None:
-            registers, lanes, shared = batch.registers, batch.active, batch.shared
-            addresses = shared.enter_atomic(shared.access(lanes, registers[base], offset, dtype.itemsize, line))
-            order, found = batch.interleaving.order(lanes.count), np.empty(lanes.count, dtype)
-            rows = [lanes.pick(registers[slot]).view(dtype)[order, None] for slot in sources]
-            found[order] = update(shared, addresses[order], _OPERATIONS[name], *rows)[:, 0]
-            if returns:
-                registers[target] = lanes.spread(found)
-
-        return step
-
-    return InstructionForm(bind, has_result=returns)
+    return opcode.one_of(_OPERATIONS), INTEGERS[opcode.one_of(("b32", "u32", "s32", "b64", "u64", "s64"))], 1
 
 
 @instruction("atom", "red")

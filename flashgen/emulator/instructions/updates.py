@@ -1,4 +1,4 @@
-"""Implements read-modify-write on memory, for atomics and bulk reductions."""
+"""Implements read-modify-write on global memory, for atomics and bulk reductions."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,6 @@ import numpy as np
 from flashgen.emulator.dtypes import UNITS, Vector
 from flashgen.emulator.instructions.rounding import flush
 from flashgen.emulator.memory import Memory
-from flashgen.emulator.shared import SharedMemory
 
 
 def add_floats(old: Vector, value: Vector) -> Vector:
@@ -15,9 +14,7 @@ def add_floats(old: Vector, value: Vector) -> Vector:
     return flush(flush(old) + flush(value))
 
 
-def update(
-    memory: Memory | SharedMemory, addresses: Vector, operation: Callable[..., Vector], *operands: Vector
-) -> Vector:
+def update(memory: Memory, addresses: Vector, operation: Callable[..., Vector], *operands: Vector) -> Vector:
     """Applies the operation at each address in order, and returns the old values. An operand has a row per address.
 
     Only equal addresses need to be serialized, so each round performs the next access to every address at once.

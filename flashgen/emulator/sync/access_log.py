@@ -24,7 +24,6 @@ class AccessKind(NamedTuple):
 
 READ = AccessKind("read", writes=False)
 WRITE = AccessKind("write", writes=True)
-ATOMIC = AccessKind("atomic", writes=True)
 COPY = AccessKind("cp.async", writes=True, waited_by="cp.async.wait_group")
 TMA_LOAD = AccessKind("TMA load", writes=True, proxy=True, waited_by="wait for that phase of its mbarrier")
 TMA_STORE = AccessKind("TMA store", writes=False, proxy=True, waited_by="cp.async.bulk.wait_group")
@@ -92,7 +91,7 @@ class AccessLog:
         end, known = start + record.shape.size, self._history.common(record.warps)
         for entries in (self._writes, self._reads) if kind.writes else (self._writes,):
             for first, last, events, earlier in entries.values():
-                if first < end and start < last and not kind is earlier.kind is ATOMIC:
+                if first < end and start < last:
                     needed = events << _needs_fence(earlier, record)
                     if known & needed != needed and earlier.overlaps(start, record.shape.mask):
                         self._compare(earlier, record)

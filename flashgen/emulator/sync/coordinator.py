@@ -10,7 +10,7 @@ from flashgen.emulator.dtypes import UNSIGNED, Vector
 from flashgen.emulator.lanes import WARP, WARPGROUP, Lanes
 from flashgen.emulator.races import Access
 from flashgen.emulator.shared import block_stride
-from flashgen.emulator.sync.access_log import ATOMIC, COPY, READ, WRITE, AccessKind, AccessRecord, shape_of
+from flashgen.emulator.sync.access_log import COPY, READ, WRITE, AccessKind, AccessRecord, shape_of
 from flashgen.emulator.sync.barriers import ClusterBarrier
 from flashgen.emulator.sync.cta import Cta, CtaCluster
 from flashgen.emulator.sync.history import EventHistory, Warps
@@ -78,7 +78,7 @@ class Coordinator:
             run.cta.history.sync_lanes(run.warps)
 
     def read(self, access: Access) -> None:
-        self._enter(access, ATOMIC if access.atomic else READ)
+        self._enter(access, READ)
 
     def write(self, access: Access, *, in_flight: bool) -> None:
         self._enter(access, COPY if in_flight else WRITE)

@@ -101,7 +101,7 @@ def test_the_short_check_rejects_a_fault_in(fault, backward):
     ("feature", "limit"),
     [
         ({"softcap": 30}, 13.5),
-        pytest.param({"alibi": True}, 9, marks=pytest.mark.slow),
+        pytest.param({"alibi": True}, 8.8, marks=pytest.mark.slow),
         pytest.param({"softcap": 30, "backward": True}, 23.5, marks=pytest.mark.slow),
         pytest.param({"alibi": True, "backward": True}, 15.5, marks=pytest.mark.slow),
     ],
@@ -113,4 +113,5 @@ def test_hoppers_instructions_for_each_score(feature, limit):
     assert (variant.family, binary.ptxas_warning) == ("wgmma", None)
     assert loop_instructions(variant, binary)["per_score"] <= limit
     loop = sass.main_loop(sass.disassemble(binary.cubin))
+    assert not any(opcode.startswith("LDG") for opcode in loop)
     assert sum(opcode.startswith("MUFU") for opcode in loop) == variant.scores_per_thread

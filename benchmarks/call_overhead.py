@@ -2,7 +2,7 @@
 
 The bindings are real, and the driver behind them is the tests' stand-in with launches that do nothing. The tensors
 are real CPU tensors that flashgen is told are on a GPU, so their allocation and attribute reads are PyTorch's own.
-An A100 runs the mma family. An H100 runs wgmma, whose calls also pass tensor maps and may clear a tile counter.
+An A100 runs the mma family. An H100 runs wgmma, whose calls also pass tensor maps and may take a tile counter.
 """
 
 import itertools
@@ -42,7 +42,7 @@ def microseconds(call):
 def measure():
     import torch
 
-    from flashgen import Problem, attention, attention_backward, attention_with_kvcache, load
+    from flashgen import Problem, attention, attention_backward, attention_with_kvcache, load, prepare
     from flashgen.devices import open_device
     from flashgen.runtime.arrays.libraries import PyTorch
 
@@ -52,7 +52,8 @@ def measure():
 
     q, k, v, out = torch.zeros(4, 1, 64, 8, 64, dtype=torch.bfloat16)
     kernel = load(Problem(heads=8, seqlen_q=64, head_dim=64, dtype="bf16", causal=True))
-    # More lengths than flashgen keeps plans for, so that every step of this decoding loop makes a new one.
+    prepared = prepare(attention, q, k, v, causal=True)
+    # More lengths than flashgen keeps plans for, so that no step of this decoding loop is like a remembered one.
     cache, token = torch.empty(1, 4096, 8, 64, dtype=torch.bfloat16), q[:, :1]
     prefixes = itertools.cycle([cache[:, :length] for length in range(2049, 4097)])
 
@@ -60,7 +61,7 @@ def measure():
         keys = next(prefixes)
         attention(token, keys, keys, causal=True)
 
-    # More tiles than SMs, which a causal wgmma kernel deals out with a counter in scratch memory.
+    # More tiles than SMs, which a causal wgmma kernel deals out with a counter.
     many = torch.zeros(1, 1, 512, 64, dtype=torch.bfloat16)
     # More addresses than flashgen keeps tensor maps for.
     rows = torch.empty(1, 8192 + 64, *cache.shape[2:], dtype=cache.dtype)
@@ -78,6 +79,7 @@ def measure():
     def step(**rows):
         attention_with_kvcache(token, k_pages, v_pages, causal=True, **paged, **rows)
 
+    prepared_step = prepare(attention_with_kvcache, token, k_pages, v_pages, causal=True, **paged)
     lse, learned = torch.zeros(1, 8, 64), q.clone().requires_grad_()
 
     def train():
@@ -89,11 +91,13 @@ def measure():
         "attention, with the LSE": lambda: attention(q, k, v, causal=True, return_lse=True),
         "attention, with out=": lambda: attention(q, k, v, causal=True, out=out),
         "a loaded kernel": lambda: kernel(q, k, v),
+        "a prepared call": lambda: prepared(q, k, v),
         "attention, with more tiles than SMs": lambda: attention(many, many, many, causal=True),
         "attention, at new addresses each call": moved,
         "attention, at a new length each call": decode,
         "decoding from a paged cache": step,
         "decoding, with an append": lambda: step(k=new_k, v=new_v),
+        "decoding, as a prepared call": lambda: prepared_step(token, k_pages, v_pages, **paged),
         "attention_backward": lambda: attention_backward(out, q, k, v, out, lse, causal=True),
         "both passes, through autograd": train,
         "for scale, adding two small tensors": lambda: token + token,

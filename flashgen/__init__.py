@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         attention_with_kvcache,
         load,
         merge_states,
+        prepare,
         warmup,
     )
     from flashgen.runtime import Gradients
@@ -35,6 +36,7 @@ __all__ = [
     "attention_with_kvcache",
     "load",
     "merge_states",
+    "prepare",
     "tune",
     "warmup",
 ]

@@ -3,11 +3,12 @@
 torch.compile traces the attention functions, so they keep to the Python that Dynamo understands.
 """
 
+import functools
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from flashgen.cache import Cache
@@ -21,8 +22,10 @@ from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
 from flashgen.runtime.kernel import Kernel, not_empty
 from flashgen.runtime.merging import merge_arguments
-from flashgen.runtime.torch_internals import is_plain_eager
+from flashgen.runtime.preparing import prepare_function
+from flashgen.runtime.torch_internals import in_forward_ad, is_plain_eager, is_traced
 from flashgen.runtime.warming import preload
+from flashgen.scalars import shown
 
 __all__ = [
     "append_kv",
@@ -32,6 +35,7 @@ __all__ = [
     "attention_with_kvcache",
     "load",
     "merge_states",
+    "prepare",
     "warmup",
 ]
 
@@ -312,6 +316,23 @@ def attention_backward(
 
 
 @fork_guard()
+def prepare(function: Callable[..., Any], /, *args: Any, **options: Any) -> Callable[..., Any]:
+    """Does the checks and the planning of `function(*args, **options)`, and loads its kernel. It computes nothing.
+
+    Returns a callable that makes that call on other arrays of the same shapes, strides, dtypes and device, and refuses
+    any others. Pass it the arrays as they were passed here. One that was given by keyword is used again if it is left
+    out. The options are fixed, except `stream`. Gradients, autocast and torch.compile work as they do for `function`.
+
+    Args:
+        function: `attention`, `attention_varlen`, `attention_with_kvcache`, `attention_backward`, `append_kv` or
+            `merge_states`.
+    """
+    if not any(function is globals()[name] for name in DISPATCHERS):
+        raise ArgumentError(f"function is {shown(function)}: pass flashgen's own {' or '.join(DISPATCHERS)}")
+    return prepare_function(function, args, options)
+
+
+@fork_guard()
 def load(
     problem: Problem,
     *,
@@ -427,18 +448,23 @@ def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
     if not isinstance(args[leader], getattr(torch, "Tensor", ())):
         return DISPATCHERS[name].call(args)
     if is_plain_eager(torch):
-        try:
-            return DISPATCHERS[name].call(args)
-        except PyTorchRequired:  # nothing has run yet
-            pass
+        if not (args[leader].requires_grad and torch.is_grad_enabled()):
+            try:
+                return DISPATCHERS[name].call(args)
+            except PyTorchRequired:  # nothing has run yet
+                pass
+        return _import_ops().call_eagerly(name, args, False)
 
     if not torch.compiler.is_dynamo_compiling():
-        _import_ops()
+        calls = _import_ops()
+        if not (is_traced(torch) or in_forward_ad(torch)):
+            return calls.call_eagerly(name, args, True)  # under autocast
     from flashgen.integrations.torch.calls import call_with_pytorch
 
     return call_with_pytorch(name, args)
 
 
+@functools.cache
 @fork_guard()
-def _import_ops() -> None:
-    importlib.import_module("flashgen.integrations.torch.calls")
+def _import_ops() -> Any:
+    return importlib.import_module("flashgen.integrations.torch.calls")

@@ -2,11 +2,13 @@
 
 On numbers they are ordinary Python. `flashgen export` runs the same code on symbols, and writes down what it does as C.
 A symbol has no truth value, so such code never branches on a size: it uses these, and `&` and `|` for conditions.
+A call's fast path comes from running it on traced numbers, where these leave arithmetic and a branch leaves a guard.
 """
 
 from typing import Any, TypeVar
 
 from flashgen.errors import ArgumentError
+from flashgen.tracing import Traced, computed, example
 
 Number = TypeVar("Number", int, float)
 
@@ -27,30 +29,37 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def _either(condition: Any, chosen: Number, otherwise: Number) -> Number:
+    if isinstance(condition, Traced):
+        value = example(chosen if condition.example else otherwise)
+        return condition.trace.derive("{} if {} else {}", (chosen, condition, otherwise), value)  # type: ignore[no-any-return]
+    return chosen if condition else otherwise
+
+
 def minimum(a: int, b: int) -> int:
     try:
-        return b if b < a else a
+        return _either(b < a, b, a)
     except SymbolicValue as symbol:
         return symbol.program.minimum(a, b)  # type: ignore[no-any-return]
 
 
 def maximum(a: int, b: int) -> int:
     try:
-        return b if b > a else a
+        return _either(b > a, b, a)
     except SymbolicValue as symbol:
         return symbol.program.maximum(a, b)  # type: ignore[no-any-return]
 
 
 def truncated(value: float) -> int:
     try:
-        return int(value)
+        return computed(int, value)  # type: ignore[no-any-return]
     except SymbolicValue as symbol:
         return symbol.program.truncated(value)  # type: ignore[no-any-return]
 
 
 def select(condition: bool, chosen: Number, otherwise: Number) -> Number:
     try:
-        return chosen if condition else otherwise
+        return _either(condition, chosen, otherwise)
     except SymbolicValue as symbol:
         return symbol.program.select(condition, chosen, otherwise)  # type: ignore[no-any-return]
 

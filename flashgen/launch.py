@@ -1,5 +1,6 @@
 """A kernel launch as plain data. The GPU and the emulator run the same one, and the C export is written from it."""
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from flashgen.arithmetic import maybe_nonzero, refuse, round_up
 from flashgen.errors import ArgumentError
+from flashgen.tracing import computed
 
 MAX_BLOCKS = 2**31 - 1
 SCRATCH_ALIGNMENT = 256
@@ -29,6 +31,11 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]  # bytes, for every dimension but the innermost
     box: tuple[int, ...]  # the elements that one copy moves
     swizzle: int  # bytes: 0, 32, 64 or 128
+
+
+@functools.cache
+def _packer(codes: str) -> Callable[..., bytes]:
+    return struct.Struct(f"@{codes}0q").pack
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,9 @@ class Launch:
 
     def pack_scalars(self) -> bytes:
         """Returns the struct's bytes after its pointers, padded as C pads them."""
-        layout = "@" + "".join(scalar.code for scalar in self.scalars) + "0q"
+        pack = _packer("".join([scalar.code for scalar in self.scalars]))
         try:
-            return struct.pack(layout, *(scalar.value for scalar in self.scalars))
+            return computed(pack, *[scalar.value for scalar in self.scalars])  # type: ignore[no-any-return]
         except (struct.error, OverflowError) as error:
             raise ArgumentError(f"a size or stride is too large for the kernel ({error}): split the call") from None
 

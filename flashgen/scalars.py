@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from flashgen.errors import ArgumentError
+from flashgen.tracing import Traced
 
 _HOST_MEMORY = 1, 3  # DLPack's codes for the CPU and for pinned memory
 _LONGEST_SHOWN = 100
@@ -58,8 +59,8 @@ def plain(name: str, value: Any, shape: tuple[int, ...] = ()) -> Any:
 
 
 def whole(name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
+    if type(value) is int or isinstance(value, Traced):
+        return value  # type: ignore[return-value]
     number = plain(name, value)
     if isinstance(number, bool) or hasattr(number, "shape") or not hasattr(number, "__index__"):
         raise ArgumentError(f"{name} is {shown(value)}: it must be a whole number")

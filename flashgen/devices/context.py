@@ -3,43 +3,15 @@
 import contextlib
 import ctypes
 import functools
-import struct
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from flashgen.arithmetic import ceil_div
 from flashgen.devices import driver
-from flashgen.devices.base import Launcher
-from flashgen.devices.driver import api, call, entry_point, failure
-from flashgen.devices.tensor_maps import MAP_BYTES, MapEncoder, aligned_memory, encoded
+from flashgen.devices.driver import api, call, entry_point, failure, pointer
 from flashgen.errors import DeviceError, FlashgenError
-from flashgen.launch import Launch
 
-_MAX_PARAMETER_BYTES = 4096
-_MAX_PARAMETERS = _MAX_PARAMETER_BYTES // MAP_BYTES
-_CACHED_ENCODERS = 64
-# A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
-_CONFIG = struct.Struct("7IPPI0P")
-# A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
-_DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
-
-
-class _ParameterBuffer(threading.local):
-    """Holds a kernel's parameters, and the list of pointers to them that the driver takes.
-
-    Every parameter but the last is a tensor map, so the same list serves every kernel.
-    """
-
-    def __init__(self) -> None:
-        self.memory, self.start = aligned_memory(_MAX_PARAMETER_BYTES)
-        first = ctypes.addressof(self.memory) + self.start
-        self._pointers = (ctypes.c_void_p * _MAX_PARAMETERS)(*range(first, first + _MAX_PARAMETER_BYTES, MAP_BYTES))
-        self.address = ctypes.addressof(self._pointers)
-
-
-_parameters = _ParameterBuffer()
+_UNREAD = ctypes.byref(ctypes.c_void_p())  # where the driver puts the context that it pops
 
 
 class Context:
@@ -48,8 +20,6 @@ class Context:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._handle: Any = None
-        # Plans that share a tensor map share its encodings. In decoding, those of Q and O outlive the plan.
-        self._encoder = functools.lru_cache(maxsize=_CACHED_ENCODERS)(MapEncoder)
 
     def _retained(self) -> Any:
         """Retains the context on first use, as in exclusive-process mode it would lock out the checking process.
@@ -84,42 +54,15 @@ class Context:
         with contextlib.suppress(FlashgenError):  # after a crash or a fork, the resource is already gone
             self.call(function, handle)
 
-    def launcher(self, function: Any, launch: Launch, dependent: bool) -> Launcher:
-        """Returns the launcher. It is on the hot path, so it calls the bindings directly and packs only addresses."""
-        push, pop, launch_kernel = api().cuCtxPushCurrent, api().cuCtxPopCurrent, api().cuLaunchKernel
-        context, blocks, threads, shared_bytes = self._retained(), launch.blocks, launch.threads, launch.shared_bytes
-        clear, zeroed_words = api().cuMemsetD32Async, ceil_div(launch.zeroed_bytes, 4)
-        encoders, maps = [self._encoder(tensor_map) for tensor_map in launch.maps], len(launch.maps)
-        scalars = launch.pack_scalars()
-        layout = f"{f'{MAP_BYTES}s' * maps}{len(launch.buffers) - maps}Q{len(scalars)}s"
+    @functools.cached_property
+    def push_and_pop(self) -> tuple[Callable[[], None], Callable[[], object]]:
+        """Much quicker than `entered`, for the calls that any graph capture allows."""
+        push_current, handle = entry_point("cuCtxPushCurrent"), pointer(int(self._retained()))
 
-        def launch_dependent(stream: int) -> Any:
-            config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_DEPENDENT), 1)
-            launch_ex = entry_point("cuLaunchKernelEx", *[ctypes.c_void_p] * 4)
-            return api().CUresult(launch_ex(config, int(function), _parameters.address, 0))
-
-        def launcher(stream: int, *addresses: int) -> None:
+        def push() -> None:
             if driver.forked:
                 raise DeviceError(driver.FORKED)
-            (status,) = push(context)
-            if status:
+            if status := push_current(handle):
                 raise failure("cuCtxPushCurrent", status)
-            try:
-                values = (*map(encoded, encoders, addresses), *addresses[maps:]) if maps else addresses
-                struct.pack_into(layout, _parameters.memory, _parameters.start, *values, scalars)
-                if zeroed_words:
-                    (status,) = clear(addresses[-1], 0, zeroed_words, stream)
-                    if status:
-                        raise failure("cuMemsetD32Async", status)
-                if dependent:
-                    status = launch_dependent(stream)
-                else:
-                    (status,) = launch_kernel(
-                        function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _parameters.address, 0
-                    )
-            finally:
-                popped, _ = pop()
-            if status or popped:
-                raise failure("cuLaunchKernel" if status else "cuCtxPopCurrent", status or popped)
 
-        return launcher
+        return push, functools.partial(entry_point("cuCtxPopCurrent"), _UNREAD)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable
 
 from flashgen.devices.context import Context
-from flashgen.devices.driver import LEGACY_STREAMS, PER_THREAD_STREAM, api, call, entry_point, failure
+from flashgen.devices.driver import LEGACY_STREAMS, PER_THREAD_STREAM, api, call, invoke, pointer
 from flashgen.launch import SCRATCH_ALIGNMENT
 
 POOL_BYTES = 2**21
@@ -20,8 +20,7 @@ class CounterPool:
     """Hands out parts of one zeroed allocation. It takes none back, as nothing says when a graph or a stream ends."""
 
     def __init__(self, context: Context) -> None:
-        self._capture_info = entry_point("cuStreamGetCaptureInfo", *[ctypes.c_void_p] * 6)
-        self._stream_id = entry_point("cuStreamGetId", *[ctypes.c_void_p] * 2)
+        self._context = context
         self._parts: dict[Hashable, tuple[int, int]] = {}  # the address and size of each owner's counters
         self._lock = threading.Lock()
         # This is done on a stream of its own, so that it neither joins a capture nor waits for the caller's work.
@@ -34,20 +33,24 @@ class CounterPool:
         self._end = self._next + POOL_BYTES
 
     def address(self, stream: int, nbytes: int) -> int:
-        """Returns the counters for the stream's next launch, or 0 if there is no room. The context must be current."""
+        """Returns the counters for the stream's next launch, or 0 if there is no room."""
         owner = 0 if stream in LEGACY_STREAMS else self._owner(stream)
         address, size = self._parts.get(owner, (0, 0))
         return address if nbytes <= size else self._take(owner, nbytes)
 
     def _owner(self, stream: int) -> Hashable:
         capturing, number = ctypes.c_int(), ctypes.c_uint64()
-        if status := self._capture_info(stream, ctypes.addressof(capturing), ctypes.addressof(number), 0, 0, 0):
-            raise failure("cuStreamGetCaptureInfo", api().CUresult(status))
-        if capturing.value:
-            return number.value, stream, stream == PER_THREAD_STREAM and threading.get_ident()
-        # Unlike its handle, a stream's ID differs from thread to thread where it must, and is never used again.
-        if status := self._stream_id(stream, ctypes.addressof(number)):
-            raise failure("cuStreamGetId", api().CUresult(status))
+        handle, result = pointer(stream), ctypes.byref(number)
+        push, pop = self._context.push_and_pop
+        push()
+        try:
+            invoke("cuStreamGetCaptureInfo", handle, ctypes.byref(capturing), result, None, None, None)
+            if capturing.value:
+                return number.value, stream, stream == PER_THREAD_STREAM and threading.get_ident()
+            # Unlike its handle, a stream's ID differs from thread to thread where it must, and is never used again.
+            invoke("cuStreamGetId", handle, result)
+        finally:
+            pop()
         return (number.value,)
 
     def _take(self, owner: Hashable, nbytes: int) -> int:

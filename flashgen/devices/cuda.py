@@ -14,11 +14,13 @@ from flashgen.devices.base import Capture, Device, Event, Launcher, Timing
 from flashgen.devices.context import Context
 from flashgen.devices.counters import CounterPool
 from flashgen.devices.driver import LEGACY_STREAMS, api, call, driver_version, failure
+from flashgen.devices.launcher import make_launcher
 from flashgen.devices.nvml import Monitor
 from flashgen.devices.stopwatch import Stopwatch
 from flashgen.errors import DeviceError, DeviceMemoryError
 from flashgen.gpus import GPUS, MIB, Gpu
 from flashgen.launch import SCRATCH_ALIGNMENT, Launch
+from flashgen.tracing import computed, performer
 
 
 def _attribute(device: Any, name: str) -> int:
@@ -119,7 +121,7 @@ class CudaDevice(Device):
 
     def fill(self, address: int, value: np.generic, count: int, stream: int = 0) -> None:
         bits = int.from_bytes(value.tobytes(), "little")
-        self._context.call(f"cuMemsetD{8 * value.itemsize}Async", address, bits, count, stream)
+        performer(stream)(self._context.call, f"cuMemsetD{8 * value.itemsize}Async", address, bits, count, stream)
 
     def load(self, binary: Binary) -> None:
         with self._loading:  # the driver loads a module lazily, one kernel at a time
@@ -138,7 +140,7 @@ class CudaDevice(Device):
             self._functions[key] = function, max(allowed, launch.shared_bytes)
             if any(launch.counters.values()) and not self._counters:
                 self._counters = CounterPool(self._context)
-        launcher = self._context.launcher(function, launch, launch.dependent and self.gpu.capability >= 90)
+        launcher = make_launcher(self._context, function, launch, launch.dependent and self.gpu.capability >= 90)
         return self._with_counters(launcher, launch) if any(launch.counters.values()) else launcher
 
     def _with_counters(self, launcher: Launcher, launch: Launch) -> Launcher:
@@ -152,8 +154,7 @@ class CudaDevice(Device):
         def with_counters(stream: int, *given: int) -> None:
             if all(given[index] for index in offsets):
                 return launcher(stream, *given)
-            with self._context.entered():
-                pooled = pool.address(stream, nbytes)
+            pooled = computed(pool.address, stream, nbytes)
             start, addresses = pooled or self.allocate(nbytes, stream), list(given)
             for index, offset in offsets.items():
                 addresses[index] = start + offset
@@ -179,6 +180,10 @@ class CudaDevice(Device):
         return _CudaEvent(self._context, stream)
 
     def is_capturing(self, stream: int) -> bool:
+        capturing: bool = computed(self._is_capturing, stream)
+        return capturing
+
+    def _is_capturing(self, stream: int) -> bool:
         # The default stream never captures, and asking about it is an error while a blocking stream does.
         return stream not in LEGACY_STREAMS and bool(self._context.call("cuStreamIsCapturing", stream))
 

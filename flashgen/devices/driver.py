@@ -32,9 +32,9 @@ _KERNEL_REFUSALS = {
     ("cuModuleGetFunction", "INVALID_IMAGE"): "the cubin is damaged, so clear the cache",
     ("cuModuleGetFunction", "NOT_FOUND"): "the cubin has no kernel of that name",
     ("cuFuncSetAttribute", "INVALID_VALUE"): "the kernel needs more shared memory than this GPU has",
-    ("cuLaunchKernel", "INVALID_VALUE"): "the kernel's grid, block or shared memory is past this GPU's limits",
-    ("cuLaunchKernel", "LAUNCH_OUT_OF_RESOURCES"): "a block needs more registers than an SM has",
-    ("cuLaunchKernel", "INVALID_CLUSTER_SIZE"): "the kernel's cluster does not fit its grid or this GPU",
+    ("cuLaunchKernelEx", "INVALID_VALUE"): "the kernel's grid, block or shared memory is past this GPU's limits",
+    ("cuLaunchKernelEx", "LAUNCH_OUT_OF_RESOURCES"): "a block needs more registers than an SM has",
+    ("cuLaunchKernelEx", "INVALID_CLUSTER_SIZE"): "the kernel's cluster does not fit its grid or this GPU",
     ("cuTensorMapEncodeTiled", "INVALID_VALUE"): "the tensor map breaks a rule of the copy engine",
 }
 _RESTART = "the driver's libraries and its kernel module differ in version, so restart the machine"
@@ -58,6 +58,7 @@ _REMEDIES = {
     "STREAM_CAPTURE_INVALIDATED": "an earlier error spoiled this graph capture, so end it and capture again",
 }
 
+pointer = ctypes.c_void_p.from_param
 forked = False  # whether an ancestor started the driver and then forked
 
 
@@ -68,6 +69,8 @@ def _note_fork() -> None:
 
 def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
     """Returns the exception for an error status. Only KernelError and KernelRefusedError blame a kernel."""
+    if type(status) is int:  # from an `entry_point`
+        status = next((known for known in api().CUresult if known == status), status)
     name = getattr(status, "name", str(status))
     cause = name.removeprefix("CUDA_ERROR_")
     if _KERNEL_FAULTS.fullmatch(cause):
@@ -75,7 +78,7 @@ def failure(function: str, status: Any, detail: str = "") -> FlashgenError:
     if cause == "OUT_OF_MEMORY":
         return DeviceMemoryError(f"the GPU is out of memory ({function}): free some, or use a smaller problem")
     message = f"{function}{detail} failed with {name}"
-    reason = _KERNEL_REFUSALS.get((function.removesuffix("Ex"), cause))
+    reason = _KERNEL_REFUSALS.get((function, cause))
     # A driver also calls a cubin invalid when its format is newer than the driver.
     if reason and not (cause == "INVALID_IMAGE" and driver_version() < nvrtc_version()):
         return KernelRefusedError(f"{message}: {reason}")
@@ -116,21 +119,27 @@ def call(function: str, *arguments: object) -> Any:
 
 
 @functools.cache
-def entry_point(function: str, *types: Any) -> Any:
-    """Returns a driver function's CUDA 12.0 version through ctypes, because the bindings always use the newest."""
+def entry_point(function: str) -> Any:
+    """Returns a driver function's CUDA 12.0 version through ctypes. The bindings always use the newest, and are slower.
+
+    It converts no argument: pass an int for a C int, bytes for an array, and a `pointer` for anything of 64 bits.
+    """
     address, _ = call("cuGetProcAddress", function.encode(), _OLDEST_CUDA, 0)
     if not address:
         raise DeviceError(f"the NVIDIA driver lacks {function}: install driver 580 or later")
-    return ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+def invoke(function: str, *arguments: object) -> None:
+    if status := entry_point(function)(*arguments):
+        raise failure(function, status)
 
 
 def read(function: str, result: Any, *handles: Any) -> Any:
     """Calls an `entry_point` whose arguments are a pointer to `result`, a ctypes object, and then handles."""
     if forked:
         raise DeviceError(FORKED)
-    entry = entry_point(function, *[ctypes.c_void_p] * (1 + len(handles)))
-    if status := entry(ctypes.addressof(result), *map(int, handles)):
-        raise failure(function, api().CUresult(status))
+    invoke(function, ctypes.byref(result), *(pointer(int(handle)) for handle in handles))
     return result
 
 

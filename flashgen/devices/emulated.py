@@ -39,6 +39,7 @@ class EmulatedDevice(Device):
         self.memory = Memory(gpu.memory_bytes)
         self.stats: Stats | None = None
         self.seed: int | None = None
+        self._running: Stats | None = None  # the launch that a dependent one would overlap; a copy or a fill ends it
         self._programs: dict[str, Program] = {}
         self._lock = threading.Lock()
 
@@ -53,6 +54,7 @@ class EmulatedDevice(Device):
     def upload(self, address: int, data: NDArray[np.generic], stream: int = 0) -> None:
         with self._lock:
             self.memory.write(address, data.reshape(-1).view(np.uint8))
+            self._running = None
 
     def download(self, address: int, into: NDArray[np.generic], stream: int = 0) -> None:
         with self._lock:
@@ -61,6 +63,7 @@ class EmulatedDevice(Device):
     def copy(self, destination: int, source: int, nbytes: int, stream: int = 0) -> None:
         with self._lock:
             self.memory.write(destination, self.memory.read(source, nbytes))
+            self._running = None
 
     def fill(self, address: int, value: np.generic, count: int, stream: int = 0) -> None:
         self.upload(address, np.full(count, value))
@@ -82,7 +85,7 @@ class EmulatedDevice(Device):
                 for tensor_map, address in zip(launch.maps, addresses, strict=False)
             ]
             with self._lock:
-                self.stats = program.run(
+                self.stats = self._running = program.run(
                     launch.entry,
                     grid=(launch.blocks, 1, 1),
                     block=(launch.threads, 1, 1),
@@ -92,7 +95,7 @@ class EmulatedDevice(Device):
                     gpu=self.gpu,
                     registers=binary.registers,
                     seed=self.seed,
-                    overlaps=self.stats if launch.dependent and self.gpu.capability >= 90 else None,
+                    overlaps=self._running if launch.dependent and self.gpu.capability >= 90 else None,
                 )
 
         def launcher(stream: int, *given: int) -> None:
@@ -103,7 +106,8 @@ class EmulatedDevice(Device):
                     if not addresses[index]:
                         addresses[index] = self.allocate(nbytes)
                         allocations.callback(self.free, addresses[index])
-                        self.fill(addresses[index], np.uint8(0), nbytes)
+                        with self._lock:
+                            self.memory.write(addresses[index], np.zeros(nbytes, np.uint8))
                 run(addresses)
                 for name, index, nbytes in counters:
                     self.require_zero(name, addresses[index], nbytes)

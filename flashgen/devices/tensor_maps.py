@@ -2,20 +2,25 @@
 
 import ctypes
 import functools
+import struct
+import threading
+from collections import deque
 
-from flashgen.devices.driver import api, entry_point, failure
+from flashgen.devices.driver import entry_point, failure, pointer
 from flashgen.launch import TensorMap
+from flashgen.tracing import computed
 
 MAP_BYTES = 128
 _ALIGNMENT = 128  # the documents ask for 64, and CUDA 13's header aligns the type to 128
-_CACHED_MAPS = 4096  # they take about 1.5 MB
+CACHED_MAPS = 4096  # they take about 1.5 MB
+_CACHED_SHAPES = 256
 
 _ENCODE = "cuTensorMapEncodeTiled"
-_ENCODE_TYPES = ctypes.c_void_p, *[ctypes.c_int] * 2, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
 # These are the values of cuda.h's enums. A plain copy does not interpret elements, so they are unsigned integers.
 _DATA_TYPES = {1: 0, 2: 1, 4: 2}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_PACK_NUMBERS = [struct.Struct(f"{count}q").pack for count in range(6)]  # a map has at most five dimensions
 
 
 def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]:
@@ -24,33 +29,68 @@ def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]
     return _DATA_TYPES[tensor_map.itemsize], (_NO_INTERLEAVE, swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
 
 
-class MapEncoder:
-    """Holds every field of a tensor map except its address."""
-
-    def __init__(self, tensor_map: TensorMap) -> None:
-        _, sizes, strides, box, _ = self._map = tensor_map
-        rank = len(sizes)
-        wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-        # The bindings encode into an object that is aligned to only 16 bytes.
-        self._function = entry_point(_ENCODE, *_ENCODE_TYPES)
-        data_type, self._tail = driver_codes(tensor_map)
-        self._head = data_type, rank
-        self._arrays = wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * rank)
-
-    def encode(self, address: int) -> bytes:
-        """Returns the encoded tensor map for this address. The context must be current."""
-        memory, start = aligned_memory(MAP_BYTES)
-        status = self._function(ctypes.addressof(memory) + start, *self._head, address, *self._arrays, *self._tail)
-        if status:
-            raise failure(_ENCODE, api().CUresult(status), f" of {self._map} at {address:#x}")
-        return memory.raw[start : start + MAP_BYTES]
-
-
-def aligned_memory(nbytes: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
-    """Returns host memory, and the offset in it that is aligned for a tensor map."""
+def aligned_memory(nbytes: int) -> memoryview:
+    """Returns host memory that is aligned for a tensor map. The bindings' own maps are aligned to only 16 bytes."""
     memory = (ctypes.c_char * (nbytes + _ALIGNMENT))()
-    return memory, -ctypes.addressof(memory) % _ALIGNMENT
+    start = -ctypes.addressof(memory) % _ALIGNMENT
+    return memoryview(memory).cast("B")[start : start + nbytes]
 
 
-# An encoding takes microseconds, and a caching allocator hands out the same addresses again and again.
-encoded = functools.lru_cache(maxsize=_CACHED_MAPS)(MapEncoder.encode)
+class _MapBuffer(threading.local):
+    def __init__(self) -> None:
+        memory = aligned_memory(MAP_BYTES)
+        self.parts = memory, pointer(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+
+
+_buffer = _MapBuffer()
+
+
+class _MapFormat:
+    """Holds the fields of a tensor map that a kernel fixes: all but its sizes, its strides and its address."""
+
+    def __init__(self, context: object, fixed: TensorMap) -> None:
+        self._function, self._fixed, self._rank = entry_point(_ENCODE), fixed, len(fixed.box)
+        self._data_type, codes = driver_codes(fixed)
+        narrow = struct.Struct(f"{self._rank}I").pack
+        self._tail = narrow(*fixed.box), narrow(*[1] * self._rank), *codes
+
+    def encode(self, sizes: bytes, strides: bytes, address: int) -> bytes:
+        memory, target = _buffer.parts
+        if status := self._function(target, self._data_type, self._rank, pointer(address), sizes, strides, *self._tail):
+            numbers = ((*memoryview(packed).cast("q"),) for packed in (sizes, strides))
+            tensor_map = self._fixed._replace(sizes=next(numbers), strides=next(numbers))
+            raise failure(_ENCODE, status, f" of {tensor_map} at {address:#x}")
+        return memory.tobytes()
+
+
+class Encodings(dict[int, bytes]):
+    """Gives one tensor map's encoding for any address, and remembers it.
+
+    An encoding takes microseconds, and a caching allocator hands out the same addresses again and again.
+    """
+
+    __slots__ = "_format", "_sizes", "_strides"
+
+    def __init__(self, fixed: _MapFormat, sizes: bytes, strides: bytes) -> None:
+        self._format, self._sizes, self._strides = fixed, sizes, strides
+
+    def __missing__(self, address: int) -> bytes:
+        encoding = self[address] = self._format.encode(self._sizes, self._strides, address)
+        _remembered.append((self, address))
+        if len(_remembered) > CACHED_MAPS:
+            encodings, oldest = _remembered.popleft()
+            encodings.pop(oldest, None)
+        return encoding
+
+
+_remembered: deque[tuple[Encodings, int]] = deque()
+_format = functools.cache(_MapFormat)
+_encodings = functools.lru_cache(maxsize=_CACHED_SHAPES)(Encodings)
+
+
+def encodings_of(context: object, tensor_map: TensorMap) -> Encodings:
+    """Returns a map's encodings for one context, which must be current whenever they are read."""
+    sizes, strides = (computed(_PACK_NUMBERS[len(each)], *each) for each in (tensor_map.sizes, tensor_map.strides))
+    fixed = _format(context, tensor_map._replace(sizes=(), strides=()))
+    encodings: Encodings = computed(_encodings, fixed, sizes, strides)
+    return encodings

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from flashgen.arithmetic import maximum, minimum
 from flashgen.errors import ArgumentError
 from flashgen.launch import Schedule
 from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
@@ -211,7 +212,7 @@ def _packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> Size
         """Returns the stated maximum. It is never 0 unless the bound is, so a wrong one only costs time."""
         if options.get(name, 0) < 0:
             raise ArgumentError(f"{name} is {shown(options[name])}: pass the longest length, or leave it out")
-        return min(max(int(options.get(name, bound)), 1), bound)
+        return minimum(maximum(options.get(name, bound), 1), bound)
 
     return sizes | {
         "seqlen_q": bounded("max_seqlen_q", total_q),

@@ -1,5 +1,9 @@
-"""The path of every call: describe the arrays, find the plan for their shapes and options, and run it."""
+"""The path of every call: describe the arrays, find the plan for their shapes and options, and run it.
 
+Calls that come often skip all of that, through the fast paths that are traced from it.
+"""
+
+import ctypes
 import dataclasses
 import functools
 import os
@@ -17,10 +21,12 @@ from flashgen.forks import fork_guard
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.appending import APPEND_KV
+from flashgen.runtime.arrays import Library
 from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
 from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
+from flashgen.runtime.fast_paths import FastPaths
 from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.prepared import PreparedCall, prepare_call
@@ -29,12 +35,13 @@ from flashgen.runtime.selection import Choice
 from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 from flashgen.scalars import shown
+from flashgen.tracing import MISS, Traced, example
 
-MAX_PLANS = 1024  # decoding over a growing tensor makes a new plan for each length
+MAX_PLANS = 1024
 _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
-# Every call reads this variable, and `os.environ.get` takes over a microsecond to decode a value or to find none.
-_raw_environment = getattr(os.environ, "_data", os.environ)
-_RAW_CACHE_NAME = getattr(os.environ, "encodekey", str)("FLASHGEN_CACHE")
+# Every call reads a variable. `os.environ` passes each change on to the C library, and is over twice as slow to read.
+_getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
+_getenv.restype = ctypes.c_char_p
 
 
 class Gradients(NamedTuple):
@@ -63,6 +70,8 @@ class Dispatcher(ABC):
     def __init__(self, function: PublicFunction) -> None:
         self.function = function
         self._entries: OrderedDict[Hashable, _PlanCacheEntry] = OrderedDict()
+        self.plans_made = 0
+        self._fast_paths = FastPaths()
 
     @abstractmethod
     def state(self, gpu: int | None) -> Hashable:
@@ -79,21 +88,52 @@ class Dispatcher(ABC):
         """Runs the function on arguments that are given by name. One that is None counts as left out."""
         if DYNAMO_MODULE in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
             return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
-        try:
-            return_lse = bool(arguments.get("return_lse"))
-        except (RuntimeError, ValueError):  # an array is neither true nor false
-            raise ArgumentError(f"return_lse is {shown(arguments['return_lse'])}: pass True or False") from None
-        request = Request(arguments, self.function.leader)
-        run = run_on_host if request.gpu is None else run_on_gpu
-        results = run(self.plan(request), request, arguments, return_lse)
-        if self.function is BACKWARD:
-            return Gradients(*results)
-        return tuple(results) if return_lse else results[0] if results else None
+        fast_paths = self._fast_paths
+        if (result := fast_paths.latest(arguments)) is MISS and (result := fast_paths.call(arguments)) is MISS:
+            return_lse, plans = _wants_lse(arguments), self.plans_made
+            request = Request(arguments, self.function.leader)
+            result = self._run(self.plan(request), request, arguments, return_lse)
+            fast_paths.count(self.repeat_in_this_state, request, arguments, planned=self.plans_made != plans)
+        return result
 
     def plan(self, request: Request) -> PreparedCall:
         """Returns the call's plan. Bad arguments are refused before a device is opened, unless they depend on it."""
         key = request.key, self.state(request.gpu)
-        entry = self._entries.get(key) or self._add_entry(key, request)
+        if (entry := self._entries.get(key)) is None:
+            entry = self._entries[key] = self._new_entry(request)
+            if len(self._entries) > MAX_PLANS:
+                self._entries.popitem(last=False)  # evicts the oldest
+        return self._plan_from(entry, request)
+
+    def repeat(self, arguments: Mapping[str, Any], library: Library) -> Any:
+        """Takes every step of a call and reuses no plan, so that a trace sees them all."""
+        request = Request(arguments, self.function.leader, library)
+        return self._run(self._plan_from(self._new_entry(request), request), request, arguments, _wants_lse(arguments))
+
+    def repeat_in_this_state(self, arguments: Mapping[str, Any], library: Library) -> Any:
+        """Also has the trace require that the kernel is still the one to choose."""
+        leader = arguments[self.function.leader]
+        gpu, trace = library.gpu(self.function.leader, leader), leader.trace
+        trace.require(f"{trace.text(self.state)}({gpu}) == {trace.text(self.state(gpu))}")
+        return self.repeat(arguments, library)
+
+    def _run(self, plan: PreparedCall, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> Any:
+        results = (run_on_host if request.gpu is None else run_on_gpu)(plan, request, arguments, return_lse)
+        if self.function is BACKWARD:
+            return Gradients(*results)
+        return tuple(results) if return_lse else results[0] if results else None
+
+    @fork_guard()
+    def _new_entry(self, request: Request) -> _PlanCacheEntry:
+        given = request.forms, request.options, request.host_arrays, request.kv_at_one_address
+        bound = bind_call(self.function, *given, self.served)
+        if "workspace" in request.arrays:
+            check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
+        if request.gpu is None:
+            bound = bound._replace(forms={name: uploaded_form(name, form) for name, form in bound.forms.items()})
+        return _PlanCacheEntry(bound, pairs_to_check(request.arrays, (*bound.written, "workspace")), {})
+
+    def _plan_from(self, entry: _PlanCacheEntry, request: Request) -> PreparedCall:
         if entry.disjoint:
             check_apart(entry.disjoint, request.arrays)
         lengths = check_contents(entry.bound, request.host_arrays, request.arrays) if request.host_arrays else None
@@ -107,29 +147,32 @@ class Dispatcher(ABC):
             problem = dataclasses.replace(problem, seqlen_q=lengths[0], seqlen_k=lengths[1])
         device, cache = self.open(problem, request.gpu, request.options.get("device"))
         check_sm_margin(request.options.get("sm_margin", 0), device.gpu)
-        capturing = device.is_capturing(request.stream)
-        choice = None if problem.empty else self.choose(problem, device, cache, capturing)
+        capturing = example(device.is_capturing(request.stream))
+        choice = None if problem.empty else self.choose(_for_choosing(problem), device, cache, capturing)
         if bound.appends_or_merges:
             with Worker(device.name) as worker:
                 require_checked_copies(device, cache, None if capturing else worker)
         plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
+        self.plans_made += 1
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan
         return plan
 
-    @fork_guard()
-    def _add_entry(self, key: Hashable, request: Request) -> _PlanCacheEntry:
-        given = request.forms, request.options, request.host_arrays, request.kv_at_one_address
-        bound = bind_call(self.function, *given, self.served)
-        if "workspace" in request.arrays:
-            check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
-        if request.gpu is None:
-            bound = bound._replace(forms={name: uploaded_form(name, form) for name, form in bound.forms.items()})
-        disjoint = pairs_to_check(request.arrays, (*bound.written, "workspace"))
-        entry = self._entries[key] = _PlanCacheEntry(bound, disjoint, {})
-        if len(self._entries) > MAX_PLANS:
-            self._entries.popitem(last=False)  # evicts the oldest
-        return entry
+
+def _wants_lse(arguments: Mapping[str, Any]) -> bool:
+    try:
+        return bool(arguments.get("return_lse"))
+    except (RuntimeError, ValueError):  # an array is neither true nor false
+        raise ArgumentError(f"return_lse is {shown(arguments['return_lse'])}: pass True or False") from None
+
+
+def _for_choosing(problem: Problem) -> Problem:
+    """Returns the problem with plain numbers. The choice of kernel depends only on its class and its bucket."""
+    traced = {name: value.example for name, value in vars(problem).items() if isinstance(value, Traced)}
+    if not traced:
+        return problem
+    _ = problem.spec, problem.bucket  # working them out leaves the guards for both
+    return dataclasses.replace(problem, **traced)
 
 
 def default_cache() -> Cache:
@@ -146,7 +189,7 @@ class BestKernel(Dispatcher):
     """Gives each call the best kernel on hand for its problem."""
 
     def state(self, gpu: int | None) -> Hashable:
-        return Cache.generation, _raw_environment.get(_RAW_CACHE_NAME), gpu is None and default_device_name()
+        return Cache.generation, _getenv(b"FLASHGEN_CACHE"), gpu is None and default_device_name()
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
         if gpu is None:

@@ -18,7 +18,7 @@ from flashgen.runtime.request import Request
 
 # Arrays that a stream may still be using, where their library does not know of that stream and would reuse their
 # memory as soon as they were dropped. Each call releases those whose work is done.
-_held: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
+HELD: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
 _holding = threading.Lock()
 
 
@@ -88,9 +88,9 @@ def run_on_host(prepared: PreparedCall, request: Request, arguments: Mapping[str
 
 def run_on_gpu(prepared: PreparedCall, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
     device, stream, arrays = prepared.device, request.stream, request.arrays
-    if _held and not device.is_capturing(stream):  # a library may free memory in a way that capture forbids
+    if HELD and not device.is_capturing(stream):  # a library may free memory in a way that capture forbids
         _release_finished()
-    scratch, scratch_address = None, _workspace(prepared, arrays["workspace"]) if "workspace" in arrays else 0
+    scratch, scratch_address = None, workspace_address(prepared, request)
     if request.host_arrays:
         _check_uploads(request, device)
 
@@ -122,7 +122,10 @@ def run_on_gpu(prepared: PreparedCall, request: Request, arguments: Mapping[str,
     return results
 
 
-def _workspace(prepared: PreparedCall, workspace: TensorRef) -> int:
+def workspace_address(prepared: PreparedCall, request: Request) -> int:
+    """Returns the address of the caller's workspace, or 0 without one. Refuses one that is too small."""
+    if not (workspace := request.arrays.get("workspace")):
+        return 0
     if workspace.form.size < prepared.scratch_bytes:
         raise ArgumentError(
             f"workspace has {workspace.form.size} bytes and the call needs {prepared.scratch_bytes}: "
@@ -185,13 +188,13 @@ def _run_guarded(
 def _hold(device: Device, stream: int, arrays: object) -> None:
     with fork_guard(), _holding:
         event = device.record(stream)
-        _held.setdefault((device, stream), deque()).append((event, arrays))
+        HELD.setdefault((device, stream), deque()).append((event, arrays))
 
 
 def _release_finished() -> None:
     with fork_guard(), _holding:
-        for key, calls in list(_held.items()):
+        for key, calls in list(HELD.items()):
             while calls and calls[0][0].is_done():  # a stream finishes its calls in order
                 calls.popleft()
             if not calls:
-                del _held[key]
+                del HELD[key]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays.base import TensorDesc, TensorRef, raw_view
+from flashgen.tracing import settled
 
 _MAX_WORK = 10_000  # candidates that NumPy's solver may try; slices of a packed buffer take a handful
 _FAR = 1 << 62  # an address with room on both sides
@@ -44,7 +45,8 @@ def check_apart(pairs: Sequence[Pair], arrays: Mapping[str, TensorRef]) -> None:
     """Refuses overlapping arrays. Addresses are not part of a prepared call, so this runs every time."""
     for name, other, low, high in pairs:
         distance = arrays[name].address - arrays[other].address
-        if low < distance < high and _interleaved_overlap(arrays[name].form, arrays[other].form, distance):
+        near = (low < distance) & (distance < high)  # a fast path then has one guard, whichever array comes first
+        if near and _interleaved_overlap(arrays[name].form, arrays[other].form, distance := settled(distance)):
             if (name, other) == ("k_cache", "v_cache") and _may_share_a_buffer(arrays, distance):
                 continue
             raise ArgumentError(f"{name} overlaps {other} in memory: {name} is written, so give it memory of its own")

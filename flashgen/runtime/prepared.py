@@ -21,6 +21,7 @@ from flashgen.runtime.selection import Choice, copy_binary
 from flashgen.runtime.views import view_of
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.dtypes import storage_of
+from flashgen.spec.features import OPTIONS
 
 
 class Upload(NamedTuple):
@@ -193,17 +194,14 @@ class _PlanBuilder:
         return plan_append_before_attention(self._bound, given, self._views)
 
     def _call(self) -> Call:
-        sizes, options, forms = self._bound.sizes, self._bound.options, self._forms
+        sizes, options = self._bound.sizes, self._bound.options
+        dtypes = {name: form.dtype for name, form in self._forms.items()}
         return Call(
             strides=kernel_strides(self._spec, {name: view.strides for name, view in self._views.items()}),
             scale=options["scale"],
             sm_margin=options.get("sm_margin", 0),
             deterministic=options.get("deterministic", False),
-            scalars={
-                "bias_is_fp32": "mask" not in forms or forms["mask"].dtype == "float32",
-                "value_scale": options.get("v_descale", 1.0),
-                "out_is_fp16": forms["out"].dtype == "float16",
-            },
+            scalars={arg.name: arg.derived(dtypes, options) for arg in self._spec.scalars if arg.name not in OPTIONS},
             total_q=sizes["total_q"],
             capacity=sizes["capacity"],
             appended=sizes["appended"],
@@ -216,5 +214,6 @@ def _addressable(view: View, form: TensorDesc, width: int, variant: Variant) -> 
     *steps, column = view.strides
     batch, rows, heads, columns = view.shape
     dense_rows = columns == width and (column == 1 or width == 1)
-    aligned = math.gcd(form.alignment, math.gcd(*steps) * form.itemsize) % variant.alignment == 0
+    vector = max(variant.alignment // form.itemsize, 1)
+    aligned = not (form.alignment % variant.alignment or any(step % vector for step in steps))
     return dense_rows and aligned and variant.can_address(Strides(*steps), rows, heads, batch)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays import TensorDesc, TensorRef, library_of
+from flashgen.runtime.arrays import Library, TensorDesc, TensorRef, library_of
 from flashgen.runtime.arrays.base import ITEMSIZES
 from flashgen.runtime.options import OPTIONS, stream_handle
 from flashgen.spec.args import APPEND_ARGS, INDEX_ARGS
@@ -21,7 +21,11 @@ _DECLARED = {name: arg for arg in _ARGS for name in (arg.name, arg.keyword) if n
 # These may be on the host wherever q is. Each has the dtype that the kernels read it as.
 SMALL_ARRAYS = {name: storage_of(arg.dtype) for name, arg in _DECLARED.items() if arg.host_ok}
 ARRAYS = frozenset(("q", "k", "v", "k_cache", "v_cache", "out", "dout", "lse", "dlse", "workspace", *_DECLARED))
-_PLAIN_VALUES = list, tuple, range, int, float, np.generic
+PLAIN_VALUES = list, tuple, range, int, float, np.generic
+
+
+def is_array(name: str) -> bool:
+    return name in ARRAYS or name[-1] == "]"  # or one of a list, such as outs[0]
 
 
 def place(gpu: int | None) -> str:
@@ -39,14 +43,15 @@ class Request:
         "stream", "stream_given",
     )  # fmt: skip
 
-    def __init__(self, arguments: Mapping[str, Any], leader: str = "q") -> None:
+    def __init__(self, arguments: Mapping[str, Any], leader: str = "q", library: Library | None = None) -> None:
         self._like = q = arguments.get(leader)
-        self.library = library = library_of(leader, q)
+        self.library = library = library or library_of(leader, q)
         self.gpu = gpu = library.gpu(leader, q)
         self.own_stream = None if gpu is None else library.current_stream(gpu)
         stream = arguments.get("stream")
         self.stream_given = stream is not None
-        self.stream = stream = (self.own_stream or 0) if stream is None else stream_handle(stream)
+        own = 0 if self.own_stream is None else self.own_stream
+        self.stream = stream = own if stream is None else stream_handle(stream)
 
         self.arrays: dict[str, TensorRef] = {}
         self.host_arrays: dict[str, NDArray[Any]] = {}
@@ -55,7 +60,7 @@ class Request:
         for name, value in arguments.items():
             if value is None:
                 continue
-            if name in ARRAYS or name[-1] == "]":  # or one of a list, such as outs[0]
+            if is_array(name):
                 # The usual array is like q in type and place, and that is quick to see.
                 like_q = value is q or (type(value) is type(q) and library.gpu(name, value) == gpu)
                 if name in SMALL_ARRAYS and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
@@ -116,12 +121,12 @@ class Request:
 
 
 def _is_on_a_gpu(name: str, value: Any) -> bool:
-    return not isinstance(value, _PLAIN_VALUES) and library_of(name, value).gpu(name, value) is not None
+    return not isinstance(value, PLAIN_VALUES) and library_of(name, value).gpu(name, value) is not None
 
 
 def host_values(name: str, value: Any) -> NDArray[Any]:
     """Returns a copy, so that what is checked is what runs. It has 64 bits, so that a wrong value is not cut short."""
-    if isinstance(value, _PLAIN_VALUES):
+    if isinstance(value, PLAIN_VALUES):
         try:
             values = np.array(value)
         except (ValueError, TypeError, RuntimeError):

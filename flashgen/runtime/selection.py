@@ -38,11 +38,12 @@ Picker = Callable[[Problem], Choice | None]  # returns a preloaded kernel, if th
 class KernelRegistry:
     """All that a process remembers about kernels. Every key includes the device and the cache.
 
-    The keys of `choices` and `preloaded` also include `Cache.generation`, so storing a winner outdates them.
+    The keys of the first three also include `Cache.generation`, so storing a winner outdates them.
     """
 
     choices: dict[Hashable, Choice] = field(default_factory=dict)  # by class, bucket and pins
     preloaded: dict[Hashable, tuple[Picker, ...]] = field(default_factory=dict)  # by class, the latest first
+    tuned: dict[Hashable, bool] = field(default_factory=dict)  # by class and bucket
     copy_binaries: dict[Hashable, Binary] = field(default_factory=dict)
     # By binary. They stand in for a cache that cannot be written, and record hangs, which no cache stores.
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
@@ -77,16 +78,29 @@ def choose(
 
 
 def choose_for_shared_kv(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
-    """A kernel for a separate V is right for a shared one too. It serves if only its class was warmed up or built."""
+    """A kernel for a separate V is right for a shared one too. It serves if only its class was warmed up, tuned
+    or built."""
     separate = replace(problem, shared_kv=False)
-    warm = [(Cache.generation, _place(device, cache), one.spec) in REGISTRY.preloaded for one in (problem, separate)]
-    first, second = (separate, problem) if warm == [False, True] else (problem, separate)
+    ready = [(Cache.generation, _place(device, cache), one.spec) in REGISTRY.preloaded for one in (problem, separate)]
+    if not any(ready):
+        ready = [_was_tuned(one, device, cache) for one in (problem, separate)]
+    first, second = (separate, problem) if ready == [False, True] else (problem, separate)
     try:
         return choose(first, device, cache, capturing=capturing)
     except CacheError:
         with contextlib.suppress(CacheError):
             return choose(second, device, cache, capturing=capturing)
         raise
+
+
+def _was_tuned(problem: Problem, device: Device, cache: Cache) -> bool:
+    """Returns whether a record serves the problem, other than a shipped estimate."""
+    key = Cache.generation, _place(device, cache), problem.spec, problem.bucket
+    if key not in REGISTRY.tuned:
+        found = cache.winners(f"{device.gpu.model}/{problem.spec}_*")
+        records = (winner for path, winner in found if cache.owns(path) or winner.origin == "measured")
+        REGISTRY.tuned[key] = bool(rank_winners(records, problem, device.gpu))
+    return REGISTRY.tuned[key]
 
 
 def parse_pins(config: object) -> Pins:

@@ -3,10 +3,11 @@
 Importing this does not import PyTorch: callers pass the `torch` that they hold. torch.compile traces these functions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 DYNAMO_MODULE = "torch._dynamo"  # it is in sys.modules once torch.compile has been used
+_Sizes = Sequence[Sequence[int | None]]
 
 
 def is_traced(torch: Any) -> bool:
@@ -26,6 +27,13 @@ def is_plain_eager(torch: Any) -> bool:
     )
 
 
+def plain_eager_source(torch: Any, text: Callable[[object], str]) -> str:
+    """Returns `is_plain_eager` as an expression, for code that Dynamo does not run. `text` names an object in it."""
+    states = torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._is_any_autocast_enabled
+    tests = *(f"not {text(state)}()" for state in states), f"{text(torch.autograd.forward_ad)}._current_level < 0"
+    return " and ".join(tests)
+
+
 def in_dispatch_mode(torch: Any) -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
@@ -40,6 +48,18 @@ def in_forward_ad(torch: Any) -> bool:
 
 def in_functorch_transform(torch: Any) -> bool:
     return bool(torch._C._are_functorch_transforms_active())
+
+
+def functorch_source(torch: Any, text: Callable[[object], str]) -> str:
+    """Returns `in_functorch_transform` as an expression. `text` names an object in it."""
+    return f"{text(torch._C._are_functorch_transforms_active)}()"
+
+
+def direct_apply(torch: Any, function: Any) -> Any:
+    """Returns an autograd Function's `apply` for use outside `torch.func`. It skips the Python that PyTorch puts around
+    both passes, which looks for transforms and for other ways of defining them."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
 
 
 def has_python_dispatch(tensor: Any) -> bool:
@@ -62,6 +82,41 @@ def raw_stream_getter(torch: Any) -> Callable[[int], int]:
         lambda gpu: torch.cuda.current_stream(gpu).cuda_stream  # a build without CUDA has only the public one
     )
     return getter
+
+
+def tensor_guard(torch: Any, tensors: Sequence[Any], shapes: _Sizes, strides: _Sizes) -> Callable[..., bool] | None:
+    """Returns the compiler's own test of other tensors, or None if it does not serve here.
+
+    They must be like these in type, dispatch keys, dtype, device and `requires_grad`, and have these shapes and
+    strides, where None stands for any number. The test may say no to some that do.
+    """
+    try:
+        if not all(_is_ordinary(torch, tensor) for tensor in tensors):
+            return None
+        sizes = {"dynamic_dims_sizes": [*map(list, shapes)], "dynamic_dims_strides": [*map(list, strides)]}
+        check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return check
+
+
+def direct_allocator(torch: Any, like: Any) -> tuple[Callable[..., Any], Callable[[], int] | None] | None:
+    """Returns what compiled graphs allocate with, which skips PyTorch's dispatcher, or None if it does not serve here.
+
+    It takes a shape, strides and a dtype. It uses the current GPU, so it comes with the function that tells which.
+    """
+    try:
+        allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{like.device.type}")
+        current_gpu = torch._C._cuda_getDevice if like.is_cuda else None
+        if not _is_ordinary(torch, like) or (current_gpu and current_gpu() != like.get_device()):
+            return None
+        return (allocate, current_gpu) if allocate((0,), (1,), like.dtype).device == like.device else None
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+def _is_ordinary(torch: Any, tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def without_subclass_overrides(torch: Any) -> Any:

@@ -87,6 +87,15 @@ class ScalarArg:
     high: float = MAX_FACTOR
     inverse: bool = False  # whether the kernel also gets 1 / value, as inverse_NAME
     only_for: tuple[str, ...] = ()  # the precisions of Q with which it exists, if not all
+    # A number that is no option follows from a call's other arguments, in one of these two ways.
+    tests_dtype: tuple[str, str] | None = None  # it is whether this array has this dtype, as NumPy names it
+    keyword: str = ""  # it is this argument, where that is a plain number
+
+    def derived(self, dtypes: Mapping[str, str], options: Mapping[str, Any]) -> Any:
+        """Returns its value in a call whose arrays have these dtypes."""
+        if self.tests_dtype:
+            return dtypes[self.tests_dtype[0]] == self.tests_dtype[1]
+        return options.get(self.keyword, self.default)
 
     def parse(self, value: Any) -> float:
         """Returns the value of a feature's option, with 0 for None."""
@@ -96,7 +105,7 @@ class ScalarArg:
         return number
 
 
-OUT_IS_FP16 = ScalarArg("out_is_fp16", "bool", False, "otherwise the output is bf16")
+OUT_IS_FP16 = ScalarArg("out_is_fp16", "bool", False, "otherwise the output is bf16", tests_dtype=("out", "float16"))
 
 # The axes before the heads, in each layout.
 Q_ROWS: dict[QLayout, tuple[str, ...]] = {"dense": ("batch", "seqlen_q"), "varlen": ("total_q",)}

@@ -76,7 +76,16 @@ BIAS = Feature(
     "bias",
     "mask",
     tensors=(TensorArg("mask", _SCORES, "fp32", "added to the scaled scores", MaskStrides, broadcasts=True),),
-    scalars=(ScalarArg("bias_is_fp32", "bool", True, "otherwise it has Q's dtype", only_for=("fp16", "bf16")),),
+    scalars=(
+        ScalarArg(
+            "bias_is_fp32",
+            "bool",
+            True,
+            "otherwise it has Q's dtype",
+            only_for=("fp16", "bf16"),
+            tests_dtype=("mask", "float32"),
+        ),
+    ),
     # The costs are those of a dense bias, half of whose loads are in flight at a time.
     score_mod=ScoreMod(SCORE + expr.BIAS, instructions=17, registers=0.5),
 )
@@ -88,7 +97,7 @@ DESCALE = Feature(
         TensorArg(name, ("batch", "kv_heads"), "fp32", "", HeadStrides, optional=True, broadcasts=True, host_ok=True)
         for name in ("q_descale", "k_descale", "v_descale")
     ),
-    scalars=(ScalarArg("value_scale", "float", 1.0, "multiplies V, as any v_descale does"),),
+    scalars=(ScalarArg("value_scale", "float", 1.0, "multiplies V, as any v_descale does", keyword="v_descale"),),
 )
 
 # Features change a score, and appear in a class's name, in this order. The bias must be last, because a kernel adds it

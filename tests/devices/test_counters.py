@@ -122,17 +122,24 @@ def test_the_check_and_the_timer_reject_such_a_kernel_and_it_spoils_no_other():
     assert queue(device, 0)()
 
 
-def check_dependent(expected):
-    device = open_device("cuda:0")
-    assert queue(device, 0)() == queue(device, 0, dataclasses.replace(counting(), dependent=True))()
-    assert contexts()[0].dependents == expected
+def launch_a_dependent_that_does_not_wait(device):
+    out = device.allocate(16)
+    launches = counting(), dataclasses.replace(counting(), dependent=True)
+    for launcher in [device.bind(binary_for(device), launch) for launch in launches]:
+        launcher(0, 0, 0, out)
+    device.synchronize()
 
 
 @on_standin(gpu="h100")
-def test_a_dependent_launch_has_the_attribute_on_hopper():
-    check_dependent(["count"])
+def test_a_dependent_launch_overlaps_the_one_before_it_on_hopper():
+    for name in "emu:h100", "cuda:0":
+        with pytest.raises(KernelError, match=r"dependency|ILLEGAL_ADDRESS"):
+            launch_a_dependent_that_does_not_wait(open_device(name))
+    assert contexts()[0].dependents == ["count"]
 
 
 @on_standin(gpu="a100")
 def test_it_is_an_ordinary_launch_before_hopper():
-    check_dependent([])
+    for name in "emu:a100", "cuda:0":
+        launch_a_dependent_that_does_not_wait(open_device(name))
+    assert (contexts()[0].launched, contexts()[0].dependents) == (["count"] * 2, [])

@@ -11,7 +11,7 @@ import pytest
 
 from flashgen.devices import cuda, device_serial, driver_version, gpu_count, open_device
 from flashgen.devices.driver import api, call
-from flashgen.devices.tensor_maps import MapEncoder
+from flashgen.devices.tensor_maps import encodings_of
 from flashgen.errors import DeviceError, DeviceMemoryError, KernelError, KernelRefusedError
 from flashgen.gpus import GPUS
 from flashgen.launch import Launch, TensorMap
@@ -79,7 +79,7 @@ def test_what_the_driver_refuses_is_reported():
         "INVALID_IMAGE": lambda: device.bind(dataclasses.replace(binary, cubin=b"damaged"), launch),
         "NOT_FOUND": lambda: device.bind(binary, dataclasses.replace(launch, entry="divide")),
         "cuFuncSetAttribute": lambda: bind_multiply(device, shared_bytes=2**20),
-        "cuLaunchKernel": lambda: bind_multiply(device, blocks=0)(0, 0),
+        "cuLaunchKernelEx": lambda: bind_multiply(device, blocks=0)(0, 0),
     }
     for message, attempt in refusals.items():
         with pytest.raises(DeviceError, match=message) as refusal:
@@ -99,7 +99,7 @@ def test_a_cubin_that_may_be_too_new_for_the_driver_is_not_blamed():
 def test_an_error_of_the_machine_blames_no_kernel():
     device = open_device("cuda:0")
     statuses = "ECC_UNCORRECTABLE", "CONTAINED", "MPS_CLIENT_TERMINATED", "DEVICE_UNAVAILABLE", "UNKNOWN"
-    for function in ("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel", "cuStreamSynchronize"):
+    for function in ("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx", "cuStreamSynchronize"):
         for status in statuses:
             options()["fail"] = {function: status}
             with pytest.raises(DeviceError, match=f"{function} failed with CUDA_ERROR_{status}") as error:
@@ -192,8 +192,9 @@ def use_every_function():
     check_device(device)
     assert device.stopwatch(bind_multiply(device), [[upload(device)]])().ms > 0
     assert device_serial(device) == f"f1{1:030x}"
+    tensor_map = TensorMap(2, (64, 8), (128,), (64, 8), 128)
     with device._context.entered():
-        assert len(MapEncoder(TensorMap(2, (64, 8), (128,), (64, 8), 128)).encode(upload(device))) == 128
+        assert len(encodings_of(device._context, tensor_map)[upload(device)]) == 128
     with pytest.raises(DeviceMemoryError, match="are free"):
         device.allocate(2**50)
     with pytest.raises(DeviceError, match="driver lacks cuProfilerStop"):

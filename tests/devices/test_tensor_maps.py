@@ -58,7 +58,12 @@ def test_the_emulated_device_passes_maps_and_clears_the_scratch():
 def test_the_cuda_device_does_too_and_remembers_a_bounded_number_of_maps():
     check_arguments(open_device("cuda:1"))
     assert contexts()[1].encoded == 4
-    assert tensor_maps.encoded.cache_info().maxsize
+    tensor_maps.CACHED_MAPS = 4
+    context = open_device("cuda:1")._context
+    encodings = tensor_maps.encodings_of(context, MAPS[0])
+    with context.entered():
+        assert [len(encodings[2**42 + 16 * step]) for step in range(6)] == [128] * 6
+    assert [*encodings] == [2**42 + 16 * step for step in range(2, 6)]
 
 
 @on_standin(gpu="h100")

@@ -225,3 +225,13 @@ def test_a_pass_on_the_emulator_does_not_vouch_for_hardware(tmp_path):
     assert stored_verdict(cache, device, binary) is None
     assert choose(PROBLEM, device, cache).binary == binary
     assert stored_verdict(cache, device, binary).on == "hardware"
+
+
+def test_a_record_for_a_separate_v_serves_a_shared_one_unless_that_has_its_own(tmp_path, monkeypatch, unverified):
+    cache, shipped = empty_caches(tmp_path, monkeypatch)
+    separate = dataclasses.replace(PROBLEM, value_dim=8)
+    shared = dataclasses.replace(separate, shared_kv=True)
+    monkeypatch.setattr(selection, "choose", lambda problem, *given, capturing: problem)
+    for place, problem, expected in (shipped, separate, shared), (cache, separate, separate), (cache, shared, shared):
+        place.store_winner(winner(problem, origin="estimated"))
+        assert selection.choose_for_shared_kv(shared, open_device(DEVICE), cache, False) == expected

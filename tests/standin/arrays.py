@@ -224,6 +224,8 @@ class Tensor(Array):
     def get_device(self):
         return self.context.index
 
+    device = property(get_device)
+
     def is_neg(self):
         return False
 
@@ -238,6 +240,11 @@ class Tensor(Array):
 
     def new_empty(self, size, *, dtype):
         return Tensor.allocate(size, dtype.removeprefix("torch."), self.context.index)
+
+    def new_empty_strided(self, size, steps, *, dtype):
+        tensor = self.new_empty(size, dtype=dtype)
+        assert tensor.steps == steps
+        return tensor
 
     def increment_version(self):
         self.version += 1
@@ -277,6 +284,7 @@ def install_doubles():
             "Tensor": Tensor,
             **{name: f"torch.{name}" for name in _TYPE_CODES},
             "is_grad_enabled": lambda: True,
+            "no_grad": contextlib.nullcontext,
             "are_deterministic_algorithms_enabled": _never,
             "compiler": SimpleNamespace(is_dynamo_compiling=_never),
             "autograd": SimpleNamespace(

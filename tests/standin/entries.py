@@ -357,8 +357,11 @@ def cuLaunchKernelEx(config, function, parameters, extra):
         require(name == 6 and value in (0, 1))
         require(current().gpu.capability >= 90, "NOT_SUPPORTED")
         dependent = bool(value)
+    queue = current().stream(stream)
+    before = queue.last
     cuLaunchKernel(function, *sizes, stream, parameters, extra)
     if dependent:
+        queue.last.overlaps = before if isinstance(before, KernelRun) else None
         current().dependents.append(current().launched[-1])
 
 

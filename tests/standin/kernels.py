@@ -79,7 +79,8 @@ class KernelRun:
         sizes = program.parameter_sizes(function.entry)
         pointers = (ctypes.c_void_p * len(sizes)).from_address(parameters)
         arguments = [ctypes.string_at(pointer, size) for pointer, size in zip(pointers, sizes, strict=True)]
-        self._context, self._ms = context, 0.0
+        self._context, self._ms, self.stats = context, 0.0, None
+        self.overlaps = None  # the launch that it is a programmatic dependent of
         self._hangs = options()["hang"] and re.search(options()["hang"], function.module.ptx)
         self._run = functools.partial(
             program.run,
@@ -98,7 +99,8 @@ class KernelRun:
     def __call__(self):
         if self._hangs:
             _wait_for_ever()
-        self._ms = _LAUNCH_MS + _INSTRUCTION_MS * self._run().instructions
+        self.stats = self._run(overlaps=self.overlaps and self.overlaps.stats)
+        self._ms = _LAUNCH_MS + _INSTRUCTION_MS * self.stats.instructions
         self.take_time()
 
     def take_time(self):

@@ -99,6 +99,7 @@ class Stream(Resource):
         self.context, self.blocking = context, blocking
         self.pending = collections.deque()
         self.done = 0
+        self.last = None  # the action that was queued last
         self.capture = None
         context.streams.append(self)
 
@@ -117,6 +118,7 @@ class Stream(Resource):
 
     def enqueue(self, action, after=(), eager=False):
         with LOCK:
+            self.last = action
             if self.capture:
                 require(not self.capture.invalidated, "STREAM_CAPTURE_INVALIDATED")
                 self.capture.nodes.append(action)

@@ -1,8 +1,7 @@
 """The backward formula, for the ops and for eager calls."""
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +10,11 @@ from flashgen.integrations.torch.ops import OPS, Arguments, run_op
 from flashgen.problem import MAX_BACKWARD_DIM
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.dispatch import DISPATCHERS
-from flashgen.runtime.torch_internals import in_functorch_transform, is_traced
+from flashgen.runtime.torch_internals import direct_apply, in_functorch_transform, is_traced
 from flashgen.spec.features import DIFFERENTIABLE, FEATURE_ARGS
+from flashgen.tracing import example, performer
+
+_PLACES = {name: index for index, name in enumerate(DIFFERENTIABLE)}
 
 
 def wanting_gradients(arguments: Arguments) -> list[str]:
@@ -27,7 +29,7 @@ def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
     if arguments["k"].dtype == torch.float8_e4m3fn:
         raise _no_backward_pass(wanting[0], "FP8")
     for name in "qv":
-        if arguments[name].ndim and arguments[name].shape[-1] > MAX_BACKWARD_DIM:
+        if (shape := arguments[name].shape) and shape[-1] > MAX_BACKWARD_DIM:
             raise _no_backward_pass(wanting[0], f"{name}'s head dim, over {MAX_BACKWARD_DIM},")
     for name in wanting:
         if name not in DIFFERENTIABLE:
@@ -43,68 +45,89 @@ def _no_backward_pass(name: str, cause: str) -> ArgumentError:
     )
 
 
-def _save(ctx: Any, arguments: Arguments, results: tuple[Any, Any]) -> None:
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    ctx.options = {name: value for name, value in arguments.items() if name not in tensors}
-    ctx.names = *tensors, "out", "lse"
-    ctx.save_for_backward(*tensors.values(), *results)
-    ctx.set_materialize_grads(False)
+class Saved(NamedTuple):
+    """What a backward pass needs to know beside its saved tensors."""
+
+    names: tuple[str, ...]  # of the saved tensors, and then of `options`
+    options: tuple[Any, ...]
+    wanting: tuple[str, ...]  # the inputs that want gradients
 
 
-def _gradients(ctx: Any, dout: Any, dlse: Any, inputs: Sequence[str]) -> tuple[Any, ...]:
-    """Returns a gradient, or None, for each of the inputs."""
-    arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
-    arguments |= {"dout": torch.zeros_like(arguments["out"]) if dout is None else dout, "dlse": dlse}
-    if arguments.get("out_dtype") == "fp32":  # the backward kernels read both in the inputs' dtype
-        arguments |= {name: arguments[name].to(arguments["q"].dtype) for name in ("out", "dout")}
-    gradients = dict(zip(DIFFERENTIABLE, _backward(arguments), strict=True))
-    for name in gradients.keys() & FEATURE_ARGS.keys():
-        if (given := arguments.get(name)) is not None:  # it may be of another dtype, and on the host
-            gradients[name] = gradients[name].to(given)
-    return tuple(
-        [gradients[name] if needed else None for name, needed in zip(inputs, ctx.needs_input_grad, strict=False)]
-    )
+def to_save(arguments: Arguments, results: Sequence[Any], wanting: Sequence[str]) -> tuple[Saved, tuple[Any, ...]]:
+    """Returns what the backward pass needs of a call, and its tensors. In a trace they are traced values."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(example(value), torch.Tensor)}
+    options = {name: value for name, value in arguments.items() if name not in tensors and value is not None}
+    saved = Saved((*tensors, "out", "lse", *options), (*options.values(),), (*wanting,))
+    return saved, (*tensors.values(), *results)
 
 
-def _backward(arguments: Arguments) -> Any:
-    """Runs the backward pass, directly if it can and otherwise through the op.
+def _backward(ctx: Any, dout: Any, dlse: Any = None) -> tuple[Any, ...]:
+    """Returns None, and then the gradient of each input that wanted one. It runs directly if it can, else as the op.
 
     Only the op can be traced, or refuse a second derivative. It also gets real memory for whatever autograd hands over:
     lazy zeros, a negated view, a wrapper or a batch.
     """
-    if not (is_traced(torch) or torch.is_grad_enabled()):
-        with contextlib.suppress(PyTorchRequired):  # nothing has run yet
-            return DISPATCHERS["attention_backward"].call(arguments)
+    names, options, wanting = ctx.saved
+    arguments = dict(zip(names, ctx.saved_tensors + options))  # noqa: B905  # `strict=` and `suppress` are slow
+    arguments["dout"], arguments["dlse"] = torch.zeros_like(arguments["out"]) if dout is None else dout, dlse
+    if arguments.get("out_dtype") == "fp32":  # the kernels read both in the inputs' dtype
+        arguments |= {name: arguments[name].to(arguments["q"].dtype) for name in ("out", "dout")}
+    try:
+        direct = not (is_traced(torch) or torch.is_grad_enabled())
+        gradients = DISPATCHERS["attention_backward"].call(arguments) if direct else _backward_op(arguments)
+    except PyTorchRequired:  # nothing has run yet
+        gradients = _backward_op(arguments)
+    results: tuple[Any, ...] = (None,)
+    for name in wanting:
+        gradient = gradients[_PLACES[name]]
+        # A feature's array may be of another dtype, and on the host.
+        results += (gradient.to(arguments[name]) if name in FEATURE_ARGS else gradient,)
+    return results
+
+
+def _backward_op(arguments: Arguments) -> Any:
     sparse = [name for name in ("dout", "dlse") if getattr(arguments[name], "is_sparse", False)]
     return run_op("attention_backward", {**arguments, **{name: arguments[name].to_dense() for name in sparse}})
 
 
 class FlashgenAttention(torch.autograd.Function):  # type: ignore[misc]
-    """The eager path. An op with many optional arguments takes several times as long on the host."""
+    """Puts an eager call's results into autograd's graph. An op would take several times as long on the host."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, arguments: Arguments, *differentiable: Any) -> Any:
-        results = DISPATCHERS[name].call({**arguments, "return_lse": True})
-        _save(ctx, arguments, results)
-        return results
+    def forward(ctx: Any, call: tuple[Saved, tuple[Any, ...], bool], *differentiable: Any) -> Any:
+        ctx.saved, tensors, return_lse = call
+        ctx.save_for_backward(*tensors)
+        if not return_lse:
+            return tensors[-2]
+        ctx.set_materialize_grads(False)
+        return tensors[-2:]
 
-    @staticmethod
-    def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
-        return _gradients(ctx, dout, dlse, ("name", "arguments", *DIFFERENTIABLE))
+    backward = staticmethod(_backward)
 
 
-def differentiable_call(name: str, arguments: Arguments) -> Any:
-    """Returns the output and the LSE of a call that nothing traces."""
-    return FlashgenAttention.apply(name, arguments, *map(arguments.get, DIFFERENTIABLE))
+_apply = direct_apply(torch, FlashgenAttention)
+
+
+def attach_gradients(arguments: Arguments, results: Sequence[Any], wanting: Sequence[str], return_lse: bool) -> Any:
+    """Returns the output, or the output and the LSE, as differentiable results of the call that has just made them."""
+    call = *to_save(arguments, results, wanting), return_lse
+    return performer(arguments["q"])(_apply, call, *map(arguments.get, wanting))
 
 
 def _register(op: Any, names: tuple[str, ...]) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
         arguments = dict(zip(names, inputs, strict=True))
-        check_differentiable(arguments, wanting_gradients(arguments))
-        _save(ctx, arguments, output)
+        wanting = wanting_gradients(arguments)
+        check_differentiable(arguments, wanting)
+        ctx.saved, tensors = to_save(arguments, output, wanting)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
 
-    op.register_autograd(lambda ctx, dout, dlse: _gradients(ctx, dout, dlse, names), setup_context=save)
+    def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+        gradients = dict(zip(ctx.saved.wanting, _backward(ctx, dout, dlse)[1:], strict=True))
+        return tuple(map(gradients.get, names[: len(ctx.needs_input_grad)]))
+
+    op.register_autograd(backward, setup_context=save)
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Any) -> None:

@@ -1,5 +1,7 @@
 """Converting a public call's arguments to an op's. torch.compile traces all of this module."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,18 +9,67 @@ import torch
 
 from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
-from flashgen.integrations.torch.autograd import check_differentiable, differentiable_call, wanting_gradients
+from flashgen.integrations.torch.autograd import attach_gradients, check_differentiable, wanting_gradients
 from flashgen.integrations.torch.engine_ops import APPEND_NAMES, append_kv_op, merge_states_op
 from flashgen.integrations.torch.ops import run_op
+from flashgen.runtime.arrays import Library
 from flashgen.runtime.dispatch import DISPATCHERS, Gradients
+from flashgen.runtime.fast_paths import FastPaths
 from flashgen.runtime.options import OPTIONS
-from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, host_values
-from flashgen.runtime.torch_internals import has_python_dispatch, in_forward_ad, is_traced
+from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, Request, host_values
+from flashgen.runtime.torch_internals import (
+    functorch_source,
+    has_python_dispatch,
+    in_autocast,
+    in_forward_ad,
+    is_traced,
+)
 from flashgen.spec.features import DIFFERENTIABLE
+from flashgen.tracing import MISS, Traced, example
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
 _APPENDING = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens"
+_FAST_PATHS = {name: (FastPaths(), FastPaths()) for name in DISPATCHERS}  # without autocast, and with it
+
+
+def call_eagerly(name: str, given: dict[str, Any], autocast: bool) -> Any:
+    """Runs a call under autograd or autocast that nothing traces. Such calls have fast paths of their own."""
+    fast_paths = _FAST_PATHS[name][autocast]
+    if (result := fast_paths.latest(given)) is MISS and (result := fast_paths.call(given)) is MISS:
+        plans = DISPATCHERS[name].plans_made
+        result = call_with_pytorch(name, given)
+        if _is_direct(name, {key: value for key, value in given.items() if value is not None}):
+            with torch.no_grad():
+                request = Request(given)
+            fast_paths.count(functools.partial(_repeat, name), request, given, DISPATCHERS[name].plans_made != plans)
+    return result
+
+
+def _is_direct(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether `call_with_pytorch` hands these very tensors to the dispatcher, with no cast and no op."""
+    if "q" not in arguments or name == "attention_backward" or any(map(_is_wrapper, arguments.values())):
+        return False
+    return all(dtype is not None and dtype == arguments[key].dtype for key, dtype in _casts(arguments).items())
+
+
+def _repeat(name: str, traced: Mapping[str, Any], library: Library) -> Any:
+    """Does for a trace what `call_with_pytorch` has just done. The guards on the arrays keep its checks true."""
+    trace, place = traced["q"].trace, example(traced["q"]).device.type
+    if in_autocast(torch):
+        for state in torch.is_autocast_enabled, torch.get_autocast_dtype:
+            trace.require(f"{trace.text(state)}({place!r}) == {trace.text(state(place))}")
+    wanting = wanting_gradients({key: example(value) for key, value in traced.items()})
+    if not (wanting and torch.is_grad_enabled()):
+        return DISPATCHERS[name].repeat_in_this_state(traced, library)
+    trace.require(f"not {functorch_source(torch, trace.text)}")
+    plain = {
+        key: value if isinstance(value, Traced) else _for_the_op(key, value, False)
+        for key, value in traced.items()
+        if key != "return_lse"
+    }
+    results = DISPATCHERS[name].repeat_in_this_state({**plain, "return_lse": True}, library)
+    return attach_gradients(plain, results, wanting, bool(traced.get("return_lse")))
 
 
 def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
@@ -55,9 +106,11 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
     if backward:
         return Gradients(*run_op(name, plain)[: sum(key in arguments for key in DIFFERENTIABLE)])
-    result, lse = (
-        run_op("append_and_attend" if appends else name, plain) if traced else differentiable_call(name, plain)
-    )
+    if not traced:
+        with torch.no_grad():
+            results = DISPATCHERS[name].call({**plain, "return_lse": True})
+        return attach_gradients(plain, results, wanting, bool(return_lse))
+    result, lse = run_op("append_and_attend" if appends else name, plain)
     if out is not None:
         if out.shape != result.shape or out.dtype != result.dtype:
             raise ArgumentError(
@@ -94,7 +147,13 @@ def _refuse_tangents(arguments: dict[str, Any]) -> None:
 
 
 def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments that autocast changes. As in PyTorch, a call with `out` is left as it is."""
+    """Returns the arguments that autocast changes."""
+    return {name: None if dtype is None else arguments[name].to(dtype) for name, dtype in _casts(arguments).items()}
+
+
+def _casts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns each tensor's dtype under autocast, and None for an option that it drops. As in PyTorch, a call with
+    `out` is left as it is."""
     place = arguments["q"].device.type
     if "out" in arguments or place not in ("cuda", "cpu") or not torch.is_autocast_enabled(place):
         return {}
@@ -104,9 +163,7 @@ def _autocast(arguments: dict[str, Any]) -> dict[str, Any]:
     # A float32 bias is read as it is: casting would lose digits, and turn its lowest values into -inf.
     castable = {"q": _CASTABLE, "k": _CASTABLE, "v": _CASTABLE, "mask": _HALVES} if dtype in _CASTABLE else {}
     changed = {
-        name: arguments[name].to(dtype)
-        for name, dtypes in castable.items()
-        if name in arguments and arguments[name].dtype in dtypes
+        name: dtype for name, dtypes in castable.items() if name in arguments and arguments[name].dtype in dtypes
     }
     if dtype in _HALVES and arguments.get("precision") == "tf32":
         changed["precision"] = None

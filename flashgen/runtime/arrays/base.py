@@ -1,7 +1,9 @@
 """How an array lies in memory, and what a call needs from the library that owns it."""
 
 import functools
+import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -13,6 +15,7 @@ from flashgen.devices import Device
 from flashgen.forks import fork_guard
 
 ALIGNMENT = 256  # every GPU allocator aligns its memory to this
+VECTOR_BYTES = 16  # no kernel gains from a greater alignment
 ITEMSIZES = {
     **{"bool": 1, "float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8},
     **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
@@ -26,13 +29,13 @@ class TensorDesc(NamedTuple):
     strides: tuple[int, ...]
     stride_unit: int  # bytes: libraries count strides in elements or in bytes
     dtype: str  # as NumPy names it
-    alignment: int  # the largest power of two, up to ALIGNMENT, that divides the address
+    alignment: int  # the largest power of two, up to VECTOR_BYTES, that divides the address
     writable: bool
 
     @classmethod
     def compact(cls, shape: tuple[int, ...], dtype: str) -> "TensorDesc":
         """Describes a new, contiguous array."""
-        return cls(tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, ALIGNMENT, True)
+        return cls(tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, VECTOR_BYTES, True)
 
     @property
     def itemsize(self) -> int:
@@ -43,10 +46,13 @@ class TensorDesc(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for an axis of one element, because libraries put any stride there."""
+        return tuple([stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)])
+
+    @property
     def byte_strides(self) -> tuple[int, ...]:
-        """The strides in bytes. An axis of one element gets 0, because libraries put any stride there."""
-        axes = zip(self.shape, self.strides, strict=True)
-        return tuple([stride * self.stride_unit if size > 1 else 0 for size, stride in axes])
+        return tuple([step * self.stride_unit for step in self.steps])
 
     @property
     def is_compact(self) -> bool:
@@ -61,9 +67,8 @@ class TensorRef(NamedTuple):
     owner: Any
 
 
-@functools.lru_cache(maxsize=64)
 def compact_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 
 @functools.cache
@@ -104,6 +109,10 @@ class Library(ABC):
     @abstractmethod
     def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         """Describes the array without copying it. A library with no current stream also makes `stream` wait for it."""
+
+    def form(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorDesc:
+        """Returns the array's shape, strides and dtype, even if only its own library may touch its memory."""
+        return self.describe_tensor(name, array, gpu, stream).form
 
     @abstractmethod
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:

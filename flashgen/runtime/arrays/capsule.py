@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any
 
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc, TensorRef, compact_strides, raw_view
+from flashgen.runtime.arrays.base import VECTOR_BYTES, TensorDesc, TensorRef, compact_strides, raw_view
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 0)
@@ -67,7 +67,7 @@ def read_capsule(name: str, capsule: Any) -> TensorRef:
     )
     address = tensor.data + tensor.byte_offset
     return TensorRef(
-        TensorDesc(shape, strides, tensor.bits // 8, dtype, gcd(address, ALIGNMENT), writable), address, capsule
+        TensorDesc(shape, strides, tensor.bits // 8, dtype, gcd(address, VECTOR_BYTES), writable), address, capsule
     )
 
 

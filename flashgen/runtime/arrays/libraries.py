@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ALIGNMENT, ITEMSIZES, Library, TensorDesc, TensorRef, numpy_dtype
+from flashgen.runtime.arrays.base import ITEMSIZES, VECTOR_BYTES, Library, TensorDesc, TensorRef, numpy_dtype
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
 from flashgen.runtime.torch_internals import raw_stream_getter
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
-_MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
+MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
 
 
 class PyTorchRequired(ArgumentError):
@@ -28,7 +28,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 def _byte_strided(array: Any, address: int, writable: bool) -> TensorRef:
     dtype = _dtype_name(array.dtype)
-    form = _new(TensorDesc, (array.shape, array.strides, 1, dtype, gcd(address, ALIGNMENT), writable))
+    form = _new(TensorDesc, (array.shape, array.strides, 1, dtype, gcd(address, VECTOR_BYTES), writable))
     return _new(TensorRef, (form, address, array))
 
 
@@ -56,11 +56,11 @@ class PyTorch(Library):
     pools_for_graphs = True
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self.torch = torch
         self._raw_stream = raw_stream_getter(torch)
         self._increment_version = torch.autograd.graph.increment_version
-        self._dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
-        self._itemsize_and_name = {dtype: (ITEMSIZES[name], name) for name, dtype in self._dtypes.items()}
+        self.dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
+        self._itemsize_and_name = {dtype: (ITEMSIZES[name], name) for name, dtype in self.dtypes.items()}
 
     def gpu(self, name: str, array: Any) -> int | None:
         if array.is_cuda:
@@ -71,7 +71,7 @@ class PyTorch(Library):
         raise ArgumentError(f"{name} is on the device {array.device}: move it to a CUDA GPU or to the CPU")
 
     def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
-        if array.requires_grad and self._torch.is_grad_enabled():
+        if array.requires_grad and self.torch.is_grad_enabled():
             raise PyTorchRequired(
                 f"{name} requires gradients, and this call would record none: detach it, call under torch.no_grad(), "
                 "or pass tensors to flashgen.attention or flashgen.attention_varlen, which are differentiable"
@@ -82,7 +82,7 @@ class PyTorch(Library):
         try:
             shape, strides, address = array.shape, array.stride(), array.data_ptr()
             # A view adds its offset even to a null pointer.
-            null = address < _MAX_STORAGE_BYTES and address <= array.storage_offset() * itemsize
+            null = address < MAX_STORAGE_BYTES and address <= array.storage_offset() * itemsize
         except RuntimeError:
             shape, null = (1,), True
         if null and 0 not in shape:
@@ -90,18 +90,25 @@ class PyTorch(Library):
                 f"{name} has no strided memory (it is sparse, nested, fake, freed, a wrapper or being traced): "
                 "pass a dense tensor, outside torch.vmap and torch.func"
             )
-        form = _new(TensorDesc, (shape, strides, itemsize, dtype, gcd(address, ALIGNMENT), True))
+        form = _new(TensorDesc, (shape, strides, itemsize, dtype, gcd(address, VECTOR_BYTES), True))
         return _new(TensorRef, (form, address, array))
 
+    def form(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorDesc:
+        try:
+            shape, strides = array.shape, array.stride()
+        except RuntimeError:
+            raise ArgumentError(f"{name} has no strides (it is sparse or nested): pass a dense tensor") from None
+        return TensorDesc(shape, strides, array.itemsize, str(array.dtype).removeprefix("torch."), 1, True)
+
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
-        array = like.new_empty(size=shape, dtype=self._dtypes[dtype])  # PyTorch parses `size=` faster than a positional
+        array = like.new_empty(size=shape, dtype=self.dtypes[dtype])  # PyTorch parses `size=` faster than a positional
         return array, array.data_ptr()
 
     def current_stream(self, gpu: int) -> int:
         return self._raw_stream(gpu)
 
     def wants_determinism(self) -> bool:
-        return bool(self._torch.are_deterministic_algorithms_enabled())
+        return bool(self.torch.are_deterministic_algorithms_enabled())
 
     def written(self, array: Any, device: Device, stream: int) -> None:
         # Autograd must notice if this tensor's old values were saved for a backward pass.

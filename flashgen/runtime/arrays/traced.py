@@ -1,0 +1,161 @@
+"""The libraries whose arrays a fast path can take. These adapters write down what the ordinary ones would do."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from flashgen.devices import Device
+from flashgen.runtime.arrays.base import ALIGNMENT, VECTOR_BYTES, Library, TensorRef, compact_strides
+from flashgen.runtime.arrays.libraries import MAX_STORAGE_BYTES, CuPy, PyTorch
+from flashgen.runtime.torch_internals import direct_allocator, tensor_guard
+from flashgen.tracing import Trace, Traced, performer
+
+_ADDRESS = "an address"  # the one input that a trace can never hold constant
+
+
+class _Expected(NamedTuple):
+    """An array of a fast path, with None for each size or stride that may vary."""
+
+    array: Traced
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+
+
+class TracedLibrary(Library):
+    """Stands for `library` in a trace. Each array is a traced variable, whose example is the caller's array."""
+
+    # These are Python expressions, with braces for an array.
+    strides: ClassVar[str]
+    address: ClassVar[str]
+    fixed: ClassVar[tuple[str, ...]]  # each must equal its value for the example
+
+    def __init__(self, library: Library, trace: Trace, gpu: int) -> None:
+        self._library, self._trace, self._gpu = library, trace, gpu
+        self._stream = trace.read(f"{trace.text(library.current_stream)}({gpu})", library.current_stream(gpu), _ADDRESS)
+        self._refs: dict[str, TensorRef] = {}
+
+    def read(self, arrays: Mapping[str, Traced], examples: Mapping[str, TensorRef], varying: Container[Any]) -> None:
+        """Adds the arrays' guards. `varying` holds (name, i) if the ith of an array's sizes and strides may vary."""
+        expected = {}
+        for name, (form, *_) in examples.items():
+            numbers = enumerate((*form.shape, *form.strides))
+            fixed = tuple(None if (name, index) in varying else number for index, number in numbers)
+            expected[name] = _Expected(arrays[name], fixed[: len(form.shape)], fixed[len(form.shape) :])
+        self._trace.require(self._condition([*expected.values()]))
+        for name, (array, shape, strides) in expected.items():
+            form = examples[name].form
+            form = form._replace(
+                shape=self._numbers(f"{array.name}.shape", shape, form.shape, name, 0),
+                strides=self._numbers(self.strides.format(array.name), strides, form.strides, name, len(shape)),
+            )
+            self._refs[name] = TensorRef(form, self._address(array, examples[name]), array)
+
+    def _condition(self, arrays: Sequence[_Expected]) -> str:
+        """Returns the condition that the arrays are as expected, and like their examples in all but address."""
+        text, conditions = self._trace.text, []
+        for array, shape, strides in arrays:
+            conditions.append(f"type({array.name}) is {text(type(array.example))}")
+            for form in self.fixed:
+                value = eval(form.format("array"), {"array": array.example})
+                conditions.append(f"{form.format(array.name)} == {text(value)}")
+            for form, numbers in ("{}.shape", shape), (self.strides, strides):
+                if None in numbers:
+                    conditions.append(f"len(found := {form.format(array.name)}) == {len(numbers)}")
+                    conditions += [f"found[{axis}] == {n}" for axis, n in enumerate(numbers) if n is not None]
+                else:
+                    conditions.append(f"{form.format(array.name)} == {numbers}")
+        return " and ".join(conditions)
+
+    def _numbers(self, code: str, fixed: Sequence[int | None], example: Any, name: str, first: int) -> tuple[Any, ...]:
+        every = self._trace.read(code, example).name
+        return tuple(
+            self._trace.read(f"{every}[{axis}]", example[axis], (name, first + axis)) if number is None else number
+            for axis, number in enumerate(fixed)
+        )
+
+    def _address(self, array: Traced, example: TensorRef) -> Any:
+        """Returns the array's address, which must have the example's alignment."""
+        address = self._trace.read(self.address.format(array.name), example.address, _ADDRESS)
+        bits = min(2 * example.form.alignment, VECTOR_BYTES) - 1
+        self._trace.require(f"{address.name} & {bits} == {example.address & bits}")
+        return address
+
+    def gpu(self, name: str, array: Any) -> int:
+        return self._gpu
+
+    def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
+        return self._refs[name]
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
+        array = self._trace.read(self._allocation(like, shape, dtype, device), None)
+        return array, self._trace.read(self.address.format(array.name), ALIGNMENT, _ADDRESS)
+
+    def _allocation(self, like: Traced, shape: tuple[int, ...], dtype: str, device: Device) -> str:
+        function, *arguments = map(self._trace.text, (self._library.empty, like, shape, dtype, device, self._stream))
+        return f"{function}({', '.join(arguments)})[0]"
+
+    def current_stream(self, gpu: int) -> int:
+        return self._stream  # type: ignore[no-any-return]
+
+    def wants_determinism(self) -> bool:
+        wanted = self._library.wants_determinism
+        return bool(self._trace.read(f"{self._trace.text(wanted)}()", wanted()))
+
+    def written(self, array: Any, device: Device, stream: int) -> None:
+        performer(stream)(self._library.written, array, device, stream)
+
+
+class _TracedCuPy(TracedLibrary):
+    strides, address, fixed = "{}.strides", "{}.data.ptr", ("{}.dtype", "{}.device.id")
+
+
+class _TracedPyTorch(TracedLibrary):
+    pools_for_graphs = True
+    strides, address, fixed = "{}.stride()", "{}.data_ptr()", ("{}.dtype", "{}.device", "{}.is_neg()")
+    _library: PyTorch
+
+    def _condition(self, arrays: Sequence[_Expected]) -> str:
+        """Autograd must also track the same tensors as it did in the example."""
+        is_tracking = self._library.torch.is_grad_enabled
+        tracking, conditions = f"{self._trace.text(is_tracking)}()", [super()._condition(arrays)]
+        for array, *_ in arrays:
+            tracked = array.example.requires_grad and is_tracking()
+            conditions.append(f"({array.name}.requires_grad and {tracking}) is {tracked}")
+        if not (quick := self._quick_conditions(arrays)):
+            return " and ".join(conditions)
+        if any(array.example.requires_grad for array, *_ in arrays):
+            quick.append(f"{tracking} is {is_tracking()}")
+        return f"{' and '.join(quick)} or {' and '.join(conditions)}"
+
+    def _quick_conditions(self, arrays: Sequence[_Expected]) -> list[str]:
+        """Returns stricter conditions that are several times quicker, if PyTorch has its guard for tensors."""
+        distinct: dict[int, _Expected] = {}
+        conditions = []
+        for expected in arrays:  # that guard takes each tensor only once
+            twin = distinct.setdefault(id(expected.array.example), expected)
+            if twin[1:] != expected[1:]:
+                return []
+            if twin is not expected:
+                conditions.append(f"{expected.array.name} is {twin.array.name}")
+        traced, shapes, strides = zip(*distinct.values(), strict=True)
+        if not (guard := tensor_guard(self._library.torch, [array.example for array in traced], shapes, strides)):
+            return []
+        return [*conditions, f"{self._trace.text(guard)}({', '.join(array.name for array in traced)})"]
+
+    def _address(self, array: Traced, example: TensorRef) -> Any:
+        address = super()._address(array, example)
+        offset = f"{array.name}.storage_offset() * {example.form.itemsize}"  # a view adds it even to a null pointer
+        self._trace.require(f"{address.name} >= {MAX_STORAGE_BYTES} or {address.name} > {offset}")
+        return address
+
+    def _allocation(self, like: Traced, shape: tuple[int, ...], dtype: str, device: Device) -> str:
+        text, kind = self._trace.text, self._library.dtypes[dtype]
+        form = f"{text(tuple(shape))}, {text(compact_strides(shape))}"
+        usual = f"{like.name}.new_empty_strided({form}, dtype={text(kind)})"
+        if not (direct := direct_allocator(self._library.torch, like.example)):
+            return usual
+        allocate, current_gpu = direct
+        quick = f"{text(allocate)}({form}, {text(kind)})"
+        return f"{quick} if {text(current_gpu)}() == {self._gpu} else {usual}" if current_gpu else quick
+
+
+TRACED: dict[type[Library], type[TracedLibrary]] = {PyTorch: _TracedPyTorch, CuPy: _TracedCuPy}

@@ -1,0 +1,201 @@
+"""Fast paths: short functions that repeat a call's checks, planning and launches on other arrays of a GPU.
+
+Each comes from tracing the ordinary path, so it has every check that the ordinary path has. It returns `MISS` for a
+call that it does not serve, and for every bad one. The ordinary path then takes over, and raises the error.
+"""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flashgen.cache import Cache
+from flashgen.devices import open_device
+from flashgen.forks import fork_guard
+from flashgen.runtime import execution
+from flashgen.runtime.arrays import Library
+from flashgen.runtime.arrays.traced import TRACED
+from flashgen.runtime.options import OPTIONS, stream_handle
+from flashgen.runtime.request import Request
+from flashgen.tracing import MISS, NeedsValue, Trace
+
+Arguments = Mapping[str, Any]
+FastPath = Callable[..., Any]
+OrdinaryPath = Callable[[Arguments, Library], Any]  # makes the whole call, on traced arguments and their library
+
+# A trace takes as long as a few plans, so it waits until similar calls have taken the ordinary path this often.
+CALLS_BEFORE_TRACING = 32
+CALLS_FOR_A_PLAN = 8  # what a call counts as, if it had to be planned
+MAX_GROUPS = 1024
+MAX_PATHS = 16  # in one group
+_LENGTHS = frozenset(name for name, (plain, _) in OPTIONS.items() if plain is int)
+_IMMUTABLE = bool, int, float, str, type(None), np.generic
+
+
+class Parameters(NamedTuple):
+    """How a fast path gets its arguments, as Python source."""
+
+    names: str
+    condition: str  # that there are no others
+    values: Mapping[str, str]  # the expression for each argument; one that has none never changes
+
+
+def can_trace(request: Request, arguments: Arguments) -> bool:
+    """Returns whether the call needs nothing but its library's allocator, and launches on that library's stream."""
+    if request.gpu is None or request.host_arrays or request.stream != request.own_stream:
+        return False
+    options = (item for item in arguments.items() if item[0] not in request.arrays and item[0] != "stream")
+    return type(request.library) in TRACED and all(_can_compare(*item) for item in options)
+
+
+def _can_compare(name: str, value: Any) -> bool:
+    """Returns whether an equal value of the same type will always mean the same."""
+    if type(value) in (tuple, list):
+        return all(isinstance(item, _IMMUTABLE) for item in value)
+    return isinstance(value, _IMMUTABLE) or (name in OPTIONS and OPTIONS[name][0] is str)  # a dtype or a device
+
+
+def _is_same(trace: Trace, code: str, value: Any) -> str:
+    if value is None or type(value) is bool:
+        return f"{code} is {value}"
+    same_type = f"type({code}) is {trace.text(type(value))}"
+    if type(value) in (tuple, list):
+        items = (_is_same(trace, f"{code}[{index}]", item) for index, item in enumerate(value))
+        return " and ".join((same_type, f"len({code}) == {len(value)}", *items))
+    return f"{same_type} and {code} == {trace.text(value)}"
+
+
+@fork_guard()
+def trace_call(
+    ordinary: OrdinaryPath,
+    request: Request,
+    arguments: Arguments,
+    parameters: Callable[[Trace], Parameters],
+    varying: Set[Hashable] = frozenset(),
+) -> FastPath | None:
+    """Returns the fast path for calls like this one, whose `varying` numbers may differ, or None if there is none."""
+    while True:
+        try:
+            return _trace_once(ordinary, request, arguments, parameters, varying)
+        except NeedsValue as needed:  # such as a head dim, which chooses the kernel
+            if not needed.inputs or not needed.inputs <= varying:
+                return None
+            varying = varying - needed.inputs
+        except Exception:  # the ordinary path serves whatever cannot be traced
+            return None
+
+
+def _trace_once(
+    ordinary: OrdinaryPath,
+    request: Request,
+    arguments: Arguments,
+    parameters: Callable[[Trace], Parameters],
+    varying: Set[Hashable],
+) -> FastPath:
+    assert request.gpu is not None
+    trace = Trace()
+    names, condition, sources = parameters(trace)
+    trace.require(condition)
+    trace.require(f"not {trace.text(execution.HELD)}")  # only the ordinary path lets go of those
+    traced = {name: value for name, value in arguments.items() if name != "stream"}
+    library = TRACED[type(request.library)](request.library, trace, request.gpu)
+    for name, code in sources.items():
+        value = arguments[name]
+        if name in request.arrays:
+            traced[name] = trace.read(code, value)
+        elif name == "stream" and value is not None:
+            stream = trace.text(library.current_stream(request.gpu))
+            trace.require(f"{trace.text(stream_handle)}({code}) == {stream}")
+        elif (name, 0) in varying and type(value) is int:
+            trace.require(f"type({code}) is int")
+            traced[name] = trace.read(code, value, (name, 0))
+        else:
+            trace.require(_is_same(trace, code, value))
+    library.read({name: traced[name] for name in request.arrays}, request.arrays, varying)
+    return trace.function(names, ordinary(traced, library))
+
+
+@dataclasses.dataclass(slots=True)
+class _Group:
+    """The calls that have the same options, and whose sizes round up to the same powers of two."""
+
+    first: dict[Hashable, int]  # the first one's sizes and strides
+    patience: int  # the calls before the next trace; it doubles with each, which bounds the time that traces take
+    calls: int = 0
+    varying: frozenset[Hashable] = frozenset()
+    paths: tuple[FastPath, ...] = ()  # the oldest first, as those have the fewest variables and are the quickest
+
+
+def _group_key(arguments: Arguments) -> Hashable:
+    """Returns the key of a call's group. It need not be exact, as each fast path has its own guards."""
+    key: list[Any] = [Cache.generation]
+    for name, value in arguments.items():
+        if value is None or name == "stream":
+            continue
+        key.append(name)
+        if shape := getattr(value, "shape", None):
+            key += [(size - 1).bit_length() for size in shape]
+        elif name in _LENGTHS:
+            key.append(int(value - 1).bit_length())
+        elif shape is None:
+            key.append(tuple(value) if type(value) is list else value)
+    return tuple(key)
+
+
+def _numbers(request: Request) -> dict[Hashable, int]:
+    listed = {name: (*array.form.shape, *array.form.strides) for name, array in request.arrays.items()}
+    listed |= {name: (value,) for name, value in request.options.items() if name in _LENGTHS}
+    return {(name, index): number for name, numbers in listed.items() for index, number in enumerate(numbers)}
+
+
+def _never(arguments: Arguments) -> Any:
+    return MISS
+
+
+class FastPaths:
+    """Holds one function's fast paths, and makes more. Threads need no lock: at worst one is made twice, or lost."""
+
+    def __init__(self) -> None:
+        self.latest: FastPath = _never  # most calls are like the one before
+        self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
+
+    def call(self, arguments: Arguments) -> Any:
+        """Makes a call that `latest` has missed, or returns MISS."""
+        if self.latest is _never:
+            return MISS
+        try:
+            paths = self._groups[_group_key(arguments)].paths
+        except Exception:  # the group is new, or the arguments are bad
+            return MISS
+        for path in paths:
+            if path is not self.latest and (result := path(arguments)) is not MISS:
+                self.latest = path
+                return result
+        return MISS
+
+    def count(self, ordinary: OrdinaryPath, request: Request, arguments: Arguments, planned: bool) -> None:
+        """Notes a call that has taken the ordinary path. Whichever of its numbers differ from call to call are traced
+        as variables, so one fast path serves all the lengths of a group."""
+        if not can_trace(request, arguments):
+            return
+        key = _group_key(arguments)
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = _Group(_numbers(request), CALLS_BEFORE_TRACING)
+            if len(self._groups) > MAX_GROUPS:
+                self._groups.popitem(last=False)  # evicts the oldest
+        group.calls += CALLS_FOR_A_PLAN if planned else 1
+        if planned:
+            group.varying |= {name for name, number in _numbers(request).items() if number != group.first.get(name)}
+        # No kernel can be checked during graph capture.
+        if group.calls < group.patience or open_device(request.gpu).is_capturing(request.stream):
+            return
+        group.calls, group.patience = 0, 2 * group.patience
+
+        def parameters(trace: Trace) -> Parameters:
+            values = {name: f"arguments[{name!r}]" for name in arguments}
+            return Parameters("arguments", f"len(arguments) == {len(arguments)}", values)
+
+        if path := trace_call(ordinary, request, arguments, parameters, group.varying):
+            self.latest, group.paths = path, (*group.paths[1 - MAX_PATHS :], path)

@@ -1,0 +1,179 @@
+"""Turns a run of ordinary Python into a short function that repeats it for other inputs, as torch.compile does.
+
+The code runs once on `Traced` values. Each holds an example, and writes down the arithmetic that is done with it. A
+branch follows the example, and leaves a guard. The function returns `MISS`, having done nothing, if a guard fails.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+MISS = NotImplemented
+_VARIABLE = re.compile(r"\bt\d+\b")
+
+
+class NeedsValue(Exception):
+    """A traced value went where the trace cannot follow it, such as into a cache's key. It depends on `inputs`."""
+
+    def __init__(self, inputs: frozenset[Hashable]) -> None:
+        self.inputs = inputs
+
+
+def _binary(sign: str, apply: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: "Traced", other: Any) -> Any:
+        if other is self and sign in ("==", "!="):
+            return sign == "=="
+        operands = (other, self) if reflected else (self, other)
+        return self.trace.derive(f"{{}} {sign} {{}}", operands, apply(*map(example, operands)))
+
+    return method
+
+
+def _both(sign: str, apply: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return _binary(sign, apply), _binary(sign, apply, reflected=True)
+
+
+class Traced:
+    """A variable of the function that a `Trace` is writing. `code` is the expression that it is assigned."""
+
+    __slots__ = "code", "example", "inputs", "name", "trace"
+
+    def __init__(self, trace: "Trace", name: str, code: str, example: Any, inputs: frozenset[Hashable]) -> None:
+        self.trace, self.name, self.code, self.example, self.inputs = trace, name, code, example, inputs
+
+    def __bool__(self) -> bool:
+        truth = bool(self.example)
+        # A comparison is quicker in the guard itself than through its variable.
+        condition = self.code if type(self.example) is bool else self.name
+        self.trace.require(condition if truth else f"not ({condition})")
+        return truth
+
+    def __hash__(self, *_: object) -> NoReturn:
+        raise NeedsValue(self.inputs)
+
+    __index__ = __int__ = __float__ = __str__ = __format__ = __hash__
+
+    __add__, __radd__ = _both("+", operator.add)
+    __sub__, __rsub__ = _both("-", operator.sub)
+    __mul__, __rmul__ = _both("*", operator.mul)
+    __truediv__, __rtruediv__ = _both("/", operator.truediv)
+    __floordiv__, __rfloordiv__ = _both("//", operator.floordiv)
+    __mod__, __rmod__ = _both("%", operator.mod)
+    __pow__, __rpow__ = _both("**", operator.pow)
+    __and__, __rand__ = _both("&", operator.and_)
+    __or__, __ror__ = _both("|", operator.or_)
+    __lt__, __le__ = _binary("<", operator.lt), _binary("<=", operator.le)
+    __gt__, __ge__ = _binary(">", operator.gt), _binary(">=", operator.ge)
+    __eq__, __ne__ = _binary("==", operator.eq), _binary("!=", operator.ne)
+
+    def __neg__(self) -> Any:
+        return self.trace.derive("-{}", (self,), -self.example)
+
+    def __abs__(self) -> Any:
+        return computed(abs, self)
+
+    def bit_length(self) -> int:
+        length: int = settled(computed(int.bit_length, self))
+        return length
+
+
+class Trace:
+    """The function being written. All of its guards and arithmetic come before the first of its effects."""
+
+    def __init__(self) -> None:
+        self._derived: dict[str, Traced] = {}  # by expression
+        self._steps: dict[str, str | None] = {}  # each statement, with the variable that it assigns; None for a guard
+        self._effects: list[str] = []
+        self._enclosure: tuple[str, str, int] | None = (
+            None  # the functions that enter and leave, and the effects within
+        )
+        self._constants: dict[int, tuple[str, object]] = {}
+
+    def text(self, value: Any) -> str:
+        """Returns the expression for a traced value, a constant, or a tuple of them."""
+        if isinstance(value, Traced):
+            return value.name
+        if type(value) in (int, bool, type(None)):
+            return f"({value})"
+        if isinstance(value, tuple) and _has_traced(value):
+            items = f"({', '.join(map(self.text, value))},)"
+            return items if type(value) is tuple else f"{self.text(tuple.__new__)}({self.text(type(value))}, {items})"
+        return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+
+    def read(self, code: str, example: Any, *inputs: Hashable) -> Any:
+        """Returns a new variable. `inputs` name what it depends on, for `NeedsValue`."""
+        variable = Traced(self, f"t{len(self._steps)}", code, example, frozenset(inputs))
+        self._steps[f"{variable.name} = {code}"] = variable.name
+        return variable
+
+    def derive(self, form: str, operands: Sequence[Any], example: Any) -> Any:
+        """Returns the one variable for an expression without effects. `form` has a pair of braces for each operand."""
+        code = form.format(*map(self.text, operands))
+        if code not in self._derived:
+            inputs = (name for operand in operands if isinstance(operand, Traced) for name in operand.inputs)
+            self._derived[code] = self.read(code, example, *inputs)
+        return self._derived[code]
+
+    def require(self, condition: str) -> None:
+        self._steps[f"if not ({condition}): return MISS"] = None
+
+    def perform(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Writes down a call that has an effect, and does not make it. Only later effects may use the result."""
+        result = Traced(self, f"effect{len(self._effects)}", "", None, frozenset())
+        self._effects.append(f"{result.name} = {self.text(function)}({', '.join(map(self.text, arguments))})")
+        return result
+
+    def enclose_effects(self, enter: Callable[[], object], leave: Callable[[], object]) -> None:
+        """Puts all the effects so far between these two calls, in place of any earlier pair."""
+        self._enclosure = self.text(enter), self.text(leave), len(self._effects)
+
+    def function(self, parameters: str, result: Any) -> Callable[..., Any]:
+        """Returns the function, without the variables that nothing needs. An exception before the effects is a miss."""
+        ending = [*self._effects]
+        if self._enclosure:
+            enter, leave, count = self._enclosure
+            ending[:count] = f"{enter}()", "try:", *(f"    {each}" for each in ending[:count]), f"finally: {leave}()"
+        ending.append(f"return {self.text(result)}")
+        needed, steps = set(_VARIABLE.findall(" ".join(ending))), []
+        for statement, variable in reversed(self._steps.items()):
+            if variable is None or variable in needed:
+                needed.update(_VARIABLE.findall(statement))
+                steps.append(f"    {statement}")
+        body = "try:", *reversed(steps), "except Exception:", "    return MISS", *ending
+        source = "\n    ".join((f"def traced({parameters}):", *body))
+        names: dict[str, Any] = {"MISS": MISS, **dict(self._constants.values())}
+        exec(compile(source, "<flashgen trace>", "exec"), names)
+        function: Callable[..., Any] = names["traced"]
+        function.__doc__ = source
+        return function
+
+
+def _has_traced(value: Any) -> bool:
+    return isinstance(value, Traced) or (isinstance(value, tuple) and any(map(_has_traced, value)))
+
+
+def example(value: Any) -> Any:
+    """Returns the value as it is in this run. This leaves no guard."""
+    return value.example if isinstance(value, Traced) else value
+
+
+def settled(value: Any) -> Any:
+    """Returns the value as it is in this run, and has the function require that."""
+    if isinstance(value, Traced):
+        bool(value == value.example)
+    return example(value)
+
+
+def computed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that has no effect. A trace does not look inside it."""
+    for argument in arguments:
+        if isinstance(argument, Traced):
+            form = f"{{}}({', '.join(['{}'] * len(arguments))})"
+            return argument.trace.derive(form, (function, *arguments), function(*map(example, arguments)))
+    return function(*arguments)
+
+
+def performer(value: Any) -> Callable[..., Any]:
+    """Returns what calls a function that has an effect, given a value that is traced whenever there is a trace."""
+    return value.trace.perform if isinstance(value, Traced) else operator.call

@@ -186,8 +186,7 @@ class FastPaths:
             if len(self._groups) > MAX_GROUPS:
                 self._groups.popitem(last=False)  # evicts the oldest
         group.calls += CALLS_FOR_A_PLAN if planned else 1
-        if planned:
-            group.varying |= {name for name, number in _numbers(request).items() if number != group.first.get(name)}
+        group.varying |= {name for name, number in _numbers(request).items() if number != group.first.get(name)}
         # No kernel can be checked during graph capture.
         if group.calls < group.patience or open_device(request.gpu).is_capturing(request.stream):
             return

@@ -18,12 +18,17 @@ from tests.standin import on_standin
 from tests.standin.machine import THREAD
 
 
-def test_a_prepared_call_has_gradients_and_compiles():
+@pytest.mark.slow
+def test_a_prepared_call_compiles():
+    call = prepare(attention, *leaves(seed=1))
+    compiled = torch.compile(lambda q, k, v: call(q, k, v), backend="aot_eager", fullgraph=True)
+    assert_equal(gradients_of(compiled, leaves()), gradients_of(attention, leaves()))
+
+
+def test_a_prepared_call_has_gradients():
     for first in leaves(seed=1), [leaf.detach() for leaf in leaves(seed=1)]:
         call = prepare(attention, *first)
         assert_equal(gradients_of(call, leaves()), gradients_of(attention, leaves()))
-    compiled = torch.compile(lambda q, k, v: call(q, k, v), backend="aot_eager", fullgraph=True)
-    assert_equal(gradients_of(compiled, leaves()), gradients_of(attention, leaves()))
     with pytest.raises(ArgumentError, match="q has shape"):
         call(*leaves((2, 4, 2, 16)))
     with pytest.raises(ArgumentError, match="scale requires gradients"):
@@ -62,6 +67,7 @@ def test_a_fast_path_leaves_to_pytorch_what_is_not_plain_memory():
         assert call(q, others[0], v).grad_fn
 
 
+@pytest.mark.slow
 @on_standin()
 def test_a_size_may_vary_only_where_it_has_varied():
     pretend_to_be_on_a_gpu()

@@ -19,6 +19,7 @@ from tests.runtime.recorded import Addresses, record_launches
 from tests.runtime.test_streams import misaligned
 from tests.standin import on_standin
 from tests.standin.arrays import capturing, install_doubles, new_stream, upload, using
+from tests.standin.machine import contexts
 
 INT, FLOAT, FP8 = {"dtype": np.int32}, {"dtype": np.float32}, {"dtype": ml_dtypes.float8_e4m3fn}
 
@@ -106,16 +107,20 @@ class Comparison:
 
 
 def compare_at_random_sizes(scenes):
-    compare, choose = Comparison(), random.Random(0).randint
+    compare, choose, streams = Comparison(), random.Random(0).randint, [new_stream(), contexts()[0].default_stream]
     for scene in scenes:
         compare.plans = 0
         for _ in range(60):
             call = scene(compare.new, choose(5, 8), choose(140, 256), choose(140, 256))
-            _, launches = found = compare(*call)
+            with using(streams[choose(0, 1)]):
+                _, launches = compare(*call)
             assert launches
         assert compare.plans < 30, scene.__name__  # the others were at new lengths, and made no plan
         name, arrays, options = call
-        assert compare.outcome(flashgen.prepare(getattr(flashgen, name), *arrays, **options), arrays, {}) == found
+        prepared = flashgen.prepare(getattr(flashgen, name), *arrays, **options)
+        assert compare.outcome(prepared, arrays, {}) == compare(*call)
+        with using(streams[0]), capturing(streams[0]):
+            assert compare.outcome(prepared, arrays, {}) == compare(*call)
 
 
 @on_standin(gpu="a100")

@@ -144,6 +144,14 @@ def test_every_form_of_call(form):
     scene.check(load(problem, **pins))
 
 
+@pytest.mark.parametrize("paged_tma", [True, pytest.param(False, marks=slow)])
+def test_a_tile_of_one_block_may_end_before_every_loading_warp_has_reached_q(paged_tma):
+    """With one head in a group, TMA loads Q, and so only one of the warps that load pages takes part in that."""
+    problem = latent(batch=3, heads=1, seqlen_k=32, head_dim=320, value_dim=264)
+    kernel = load(problem, block_n=32, splits=1, paged_tma=paged_tma)
+    Scene(problem).check(kernel, sm_margin=H100.sms - 2)
+
+
 @slow
 def test_a_sequences_bits_do_not_depend_on_the_tiles_before_it():
     """Which consumer scores a block decides the order of its sum, so that must not carry over from tile to tile."""

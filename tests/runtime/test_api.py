@@ -16,16 +16,31 @@ PRIVATE_ATTRIBUTES = "_python_dispatch", "_modules", "_version", "_is_view", "_c
 PRIVATE = re.compile(rf"\b_?torch(\.\w+)*\._[a-zA-Z]|(?<!self)\.({'|'.join(PRIVATE_ATTRIBUTES)})\b")
 
 
-@pytest.mark.parametrize("name", DISPATCHERS)
-def test_each_argument_arrives_under_its_own_name_and_defaults_are_left_out(monkeypatch, name):
-    monkeypatch.setattr(Dispatcher, "call", lambda dispatcher, arguments: (dispatcher.function.name, arguments))
+@pytest.fixture
+def calls(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Dispatcher, "call", lambda self, arguments: seen.append((self.function.name, arguments)))
+    return seen
+
+
+@pytest.mark.parametrize("name", [name for name in DISPATCHERS if name != "merge_states"])
+def test_each_argument_arrives_under_its_own_name_and_defaults_are_left_out(calls, name):
     function = getattr(flashgen, name)
     assert inspect.unwrap(function) is function and function.__module__ == "flashgen.api"
     given = {parameter: object() for parameter in inspect.signature(function).parameters}
-    assert function(**given) == (name, given)
+    function(**given)
+    assert calls.pop() == (name, given)
     positional = {parameter: value for parameter, value in given.items() if parameter not in function.__kwdefaults__}
-    _, arguments = function(*positional.values())
+    function(*positional.values())
+    _, arguments = calls.pop()
     assert {parameter: value for parameter, value in arguments.items() if value is not None} == positional
+
+
+def test_each_array_of_a_merge_arrives_under_its_place_in_its_list(calls):
+    options = {name: object() for name in flashgen.merge_states.__kwdefaults__}
+    flashgen.merge_states(["a", "b"], ("c", "d"), **options)
+    arrays = {"outs[0]": "a", "outs[1]": "b", "lses[0]": "c", "lses[1]": "d"}
+    assert calls == [("merge_states", {**arrays, **options, "return_lse": True})]
 
 
 def uses_private_names(source):

@@ -1,23 +1,27 @@
 """The serving suite: its mixed batches, and the targets that it reports against."""
 
+import contextlib
 import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from flashgen.bench import Cell, Entry, Report, suite_for
+from flashgen.bench import Cell, Entry, Report, Session, suite_for
 from flashgen.bench.mixed import MixedInputs, Sequences, bounds, parts
 from flashgen.bench.results import report_from_json
 from flashgen.bench.samples import Samples
+from flashgen.cache import Cache
 from flashgen.checking.workload import DeviceArrays
 from flashgen.cli.bench import print_report
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.gpus import GPUS
 from flashgen.hardware_run import command, pages
+from flashgen.hardware_run.problems import TINY_MIX, TINY_MIXED
 from flashgen.kernels import variants
 from flashgen.problem import Problem
+from tests.standin import on_standin
 
 H100 = GPUS["h100"]
 
@@ -35,6 +39,16 @@ def test_a_mixed_batch_is_checked_at_each_of_its_lengths():
         device.upload(workload.address("seqused_k"), lengths.astype(np.int32))
         workload.run_fresh(launcher)
         assert (samples.error_ratio({"out": workload.address("out")}) <= 1) == (shortened is None)
+
+
+@pytest.mark.slow
+@on_standin(gpu="h100", gpus=1, l2_bytes=1024, sms=4)
+def test_a_session_times_a_mixed_batch(tmp_path):
+    with contextlib.closing(Session(open_device("cuda:0"), Cache(tmp_path), [], {})) as session:
+        cell = session.measure(TINY_MIXED, mix=TINY_MIX)
+    entry = cell.entries["flashgen"]
+    assert (entry.status, cell.mix) == ("ok", TINY_MIX), entry
+    assert cell.tflops("flashgen") * entry.time_ms * 1e9 == pytest.approx(4 * 16 * (33 + 2 * 5))
 
 
 def timed_suite():

@@ -1,7 +1,6 @@
 """Launchers without kernels: the stand-in driver only notes what it is asked to do."""
 
 import ctypes
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,18 +57,21 @@ class Recorder:
                 super().__init__()
                 self.entry, self.shared_limit = entry, 0
 
-        def launch(context, function, grid, block, shared_bytes, parameters):
-            assert grid[1:] == block[1:] == (1, 1) and shared_bytes == function.shared_limit
-            maps, size = self.layouts.get(function.entry, (0, 0))
-            *pointers, last = (ctypes.c_void_p * (maps + 1)).from_address(parameters)
-            encoded = [ctypes.string_at(pointer, MAP_BYTES) for pointer in pointers]
-            seen = Seen(function.entry, grid[0], block[0], shared_bytes, encoded, ctypes.string_at(last, size))
-            context.launched.append(function.entry)
-            return lambda: self.seen.append(seen)
+        class Run:
+            def __init__(self, context, function, grid, block, shared_bytes, parameters):
+                assert grid[1:] == block[1:] == (1, 1) and shared_bytes == function.shared_limit
+                maps, size = recorder.layouts.get(function.entry, (0, 0))
+                *pointers, last = (ctypes.c_void_p * (maps + 1)).from_address(parameters)
+                encoded = [ctypes.string_at(pointer, MAP_BYTES) for pointer in pointers]
+                self.seen = Seen(function.entry, grid[0], block[0], shared_bytes, encoded, ctypes.string_at(last, size))
+                context.launched.append(function.entry)
 
-        entries.Module, entries.Function, entries.KernelRun = Module, Function, launch
+            def __call__(self):
+                recorder.seen.append(self.seen)
+
+        entries.Module, entries.Function, entries.KernelRun = Module, Function, Run
         self.context = machine.contexts()[0]
-        self.context.memory = SimpleNamespace(write=lambda address, data: recorder.seen.append((address, data)))
+        self.context.memory.write = lambda address, data: recorder.seen.append((address, data))
 
     def take(self):
         """The launches, and as (address, bytes) the fills."""

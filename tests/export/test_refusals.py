@@ -138,7 +138,8 @@ def test_c_and_python_refuse_the_same_calls(classes, calls, tmp_path):
     from tests.standin.arrays import install_doubles
 
     install_doubles()
-    Recorder().context.default_stream.enqueue = lambda work: None
+    stream = Recorder().context.default_stream
+    stream.enqueue = lambda work: setattr(stream, "last", work)  # nothing runs
     rng = random.Random(0)
     for index, (pins, fields) in enumerate(classes):
         variant, problem, library = launcher(tmp_path / str(index), "h100", pins, **fields)

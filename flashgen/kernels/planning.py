@@ -126,7 +126,8 @@ class ForwardVariant(Variant):
             Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, 0, dependent, counters)
         )
         if maybe_nonzero(combines):
-            add_helper("combine_splits", combines, 128, follows=True)
+            # Started early, its blocks would wait on the very SMs that a margin leaves free, and fill them.
+            add_helper("combine_splits", combines, 128, follows=not self.async_mma or call.sm_margin == 0)
             scratch |= {"partial_sums": 8 * partials, "partial_o": 4 * partials * self.value_width}
         return Schedule(tuple(launches), {name: nbytes for name, nbytes in scratch.items() if maybe_nonzero(nbytes)})
 

@@ -11,7 +11,7 @@ from flashgen.checking.statistics import loop_instructions
 from flashgen.compiler import compile_source
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.gpus import GPUS
-from flashgen.kernels import Strides, default_variant, variants
+from flashgen.kernels import Call, Strides, default_variant, variants
 from flashgen.kernels.wgmma import Wgmma
 from flashgen.problem import Problem
 from tests.kernels.features import BLOCK_N, problem_with, small_kernel
@@ -150,3 +150,11 @@ def test_a_default_with_one_stage_of_q_frees_it_before_o_is_stored(head_dim, cau
 def test_the_tile_counter_needs_no_memset():
     launch = only_launch(kernel("counted"), large(head_dim=16, causal=True), [Strides(64, 64, 64)] * 4)
     assert (launch.counters, launch.zeroed_bytes) == ({"tile_counter": 4}, 0)
+
+
+@pytest.mark.parametrize(("sm_margin", "starts_early"), [(0, True), (8, False)])
+def test_the_combine_does_not_wait_on_the_sms_of_a_margin(sm_margin, starts_early):
+    problem = Problem(heads=3, kv_heads=1, seqlen_q=1, seqlen_k=4096, head_dim=16)
+    call = Call(dict.fromkeys(("q", "k", "v", "out"), Strides(64, 64, 64)), sm_margin=sm_margin)
+    combine = small(PACKED).schedule(problem, call).launches[-1]
+    assert (combine.entry, combine.dependent) == ("combine_splits", starts_early)

@@ -209,3 +209,12 @@ class Mma(ForwardVariant, StridedVariant):
         if self.spec.shared_kv and self.stages == 1:  # loading and computing take turns
             return 2
         return 1.01 if self.kv_warps > 1 and self.stages < 3 else 1  # between equals, decoding takes the third stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnwidenedMma(Mma):
+    """Version 0.1 kept an FP8 Q as it is on every GPU. This is never built: it only says which configs fitted then."""
+
+    @functools.cached_property
+    def dtypes(self) -> Dtypes:
+        return self.spec.dtypes

@@ -12,7 +12,7 @@ from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
-from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma
+from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma, UnwidenedMma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.splitting import is_decoding
 from flashgen.kernels.variant import Variant
@@ -26,7 +26,8 @@ FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma
 BACKWARD_FAMILIES: dict[str, type[Variant]] = {
     family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
 }
-_PLAIN: dict[str, tuple[object, ...]] = {"pack_gqa": (False,), "splits": (1,)}
+_Choices = Mapping[str, tuple[object, ...]]  # the values that some knobs are held to
+_PLAIN: _Choices = {"pack_gqa": (False,), "splits": (1,)}
 SPILL_ATTEMPTS = 12
 SKIP_VARIABLE = "FLASHGEN_SKIP_FAMILIES"
 
@@ -80,11 +81,19 @@ def _ranked(family: type[Variant], problem: Problem, gpu: Gpu, pins: Mapping[str
         _check_pin(family, problem.spec, knob, value)
     suited = {knob: tuple(values) for knob, values in family.suited_knobs(problem, gpu).items()}
     pinned = {knob: (value,) for knob, value in pins.items()}
-    feasible = _feasible(family, problem.spec, gpu, **suited | pinned)
-    feasible = feasible or _feasible(family, problem.spec, gpu, **_PLAIN | pinned)
-    if not feasible:
-        raise ArgumentError(_why_infeasible(family, problem.spec, gpu, pins))
-    return sorted(feasible, key=lambda variant: variant.estimate(problem).ms)
+    for kept, others in itertools.product(_with_stand_ins(family, problem.spec, gpu, pinned), (suited, _PLAIN)):
+        if feasible := _feasible(family, problem.spec, gpu, **{**others, **kept}):
+            return sorted(feasible, key=lambda variant: variant.estimate(problem).ms)
+    raise ArgumentError(_why_infeasible(family, problem.spec, gpu, pins))
+
+
+def _with_stand_ins(family: type[Variant], spec: AttentionSpec, gpu: Gpu, pinned: _Choices) -> list[_Choices]:
+    """Returns the pins, and then what stands in for FP8 pins that fitted until Q was widened: Q stays in shared memory,
+    and then the stages are free. Neither changes a result."""
+    if family is not Mma or spec.dtype != "fp8" or not _feasible(UnwidenedMma, spec, gpu, **{**_PLAIN, **pinned}):
+        return [pinned]
+    in_shared = {**pinned, "q_in_registers": (False,)}
+    return [pinned, in_shared, {knob: values for knob, values in in_shared.items() if knob != "stages"}]
 
 
 def default_variant(

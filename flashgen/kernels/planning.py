@@ -14,7 +14,7 @@ from flashgen.kernels import splitting
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
-from flashgen.kernels.variant import KV_SPLITS, SmemLayout, Space, Variant
+from flashgen.kernels.variant import BALANCED_SPLITS, KV_SPLITS, SmemLayout, Space, Variant
 from flashgen.launch import MAX_BLOCKS, Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides
@@ -48,16 +48,16 @@ class ForwardVariant(Variant):
         if len(packing := cls.packing(spec)) > 1:
             space["pack_gqa"] = packing if spec.group > 1 else (False,)
         if cls.split_kv:
-            space["splits"] = KV_SPLITS
+            space["splits"] = (*KV_SPLITS, BALANCED_SPLITS) if spec.kvcache and not spec.batch_invariant else KV_SPLITS
         if spec.batch_invariant and spec.varlen and cls.async_mma:
             space["lazy_rescale"] = (False,)  # its vote would count a tile's spare rows, which hold the next sequence
         return space
 
     @classmethod
     def suited_knobs(cls, problem: Problem, gpu: Gpu) -> Space:
-        if problem.kvcache and not (cls.async_mma or problem.batch_invariant):
-            return {}  # these spaces are small enough to try every number of splits
         suited = splitting.suited_knobs(problem, gpu)
+        if problem.kvcache and not (cls.async_mma or problem.batch_invariant or BALANCED_SPLITS in suited["splits"]):
+            return {"splits": KV_SPLITS}  # these spaces are small enough to try every number
         if splitting.is_decoding(problem):
             suited["block_m"] = range(splitting.FEW_QUERIES + 1)
         elif problem.varlen and max(suited["splits"]) > 1 and not cls.async_mma:  # its decodes take the prefill's tile

@@ -1,18 +1,21 @@
 """When a forward pass packs heads and splits keys, and the room that a balanced batch needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, named, refuse, select
 from flashgen.gpus import KIB, Gpu
 from flashgen.kernels.call import Call
-from flashgen.kernels.variant import KV_SPLITS, Variant
+from flashgen.kernels.variant import BALANCED_SPLITS, KV_SPLITS, Variant
 from flashgen.problem import MAX_SIZE, TYPICAL_BATCH, AttentionSpec, Problem
 
 FEW_QUERIES = 64  # one head's queries then leave most of a tile empty
 FEW_ROWS = 32  # of a whole GQA group
 NARROW_WINDOW = 512  # with such a window, a tile of fewer tokens visits markedly fewer keys
 MANY_KEYS = 1024  # splitting fewer saves less than the extra launches cost
+LARGE_BATCH_HEADS = 512  # of a cache's batch, in which equal splits would leave one long sequence few blocks
+LONG_CACHE = 4096  # keys, with which such a batch takes far longer than the launch that balances it
 MIXED_BLOCK_M = 128  # a taller tile gains a prefill little, and leaves a decode one block on an SM
 INVARIANT_STEPS = 8  # the least in a split that must not depend on the batch
 INVARIANT_SPLITS = 16  # a launch has a block for each, even where a sequence is too short for them
@@ -68,10 +71,24 @@ def suited_knobs(problem: Problem, gpu: Gpu) -> dict[str, Sequence[int]]:
         counts = {_at_most(min(INVARIANT_SPLITS, INVARIANT_SCRATCH // (4 * problem.value_dim * heads)))}
     elif problem.varlen:
         counts = {KV_SPLITS[-1]}
+    elif problem.kvcache and batch_heads >= LARGE_BATCH_HEADS and keys >= LONG_CACHE and queries <= FEW_QUERIES:
+        counts = {BALANCED_SPLITS}
     else:
         tiles = ceil_div(batch_heads, group) * ceil_div(queries * group, 2 * FEW_QUERIES)
         counts = {_at_most(min(waves * gpu.sms // tiles, keys // 128)) for waves in (0, 1, 2, 4)}
     return {"pack_gqa": packing, "splits": sorted(counts)}
+
+
+def as_mixed_batch(problem: Problem, sizes: Mapping[str, int]) -> Problem:
+    """Returns the problem that chooses a packed call's kernel.
+
+    Where a prefill is the longest sequence, the maxima look like those of training. But decodes beside it give a packed
+    K more rows than Q. The bound on the queries then drops below that on the keys, so that the batch is balanced.
+    """
+    if problem.page_size or not problem.causal or sizes["capacity"] <= sizes["total_q"]:
+        return problem
+    _, queries, keys, _ = problem.bucket
+    return replace(problem, seqlen_q=keys // 2) if queries >= keys >= MANY_KEYS and problem.batch > 1 else problem
 
 
 def is_decoding(problem: Problem) -> bool:

@@ -26,6 +26,7 @@ SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
 RAGGED_REGISTERS = 8  # for a sequence's lengths and offsets
 REREAD_HANDICAP = 2
 KV_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+BALANCED_SPLITS = 256  # over a cache, this further value gives each sequence splits by its own length
 
 
 class SmemLayout(NamedTuple):
@@ -219,13 +220,17 @@ class Variant(ABC):
     @property
     def split_counts(self) -> Sequence[int]:
         """Returns the values of `splits` that this variant's binary serves."""
-        counts = self.knobs.get("splits", (1,))
-        return [count for count in counts if replace(self, splits=count).splits_kv == self.splits_kv]
+        others = (replace(self, splits=count) for count in self.knobs.get("splits", (1,)))
+        return [
+            other.splits for other in others if (other.splits_kv, other.balances) == (self.splits_kv, self.balances)
+        ]
 
     @property
     def balances(self) -> bool:
         """Returns whether a first kernel chooses each tile's splits from the lengths, and lists them."""
-        return self.splits_kv and (self.spec.varlen or (self.spec.kvcache and self.spec.batch_invariant))
+        if self.spec.kvcache:
+            return self.splits_kv and (self.spec.batch_invariant or self.splits == BALANCED_SPLITS)
+        return self.splits_kv and self.spec.varlen
 
     @property
     def has_idle_tiles(self) -> bool:
@@ -328,6 +333,7 @@ class Variant(ABC):
         compiled = {knob: value for knob, value in self.config.items() if knob not in ("pack_gqa", "splits")}
         compiled |= {"pack_gqa": True} if self.pack_gqa else {}
         compiled |= {"split_kv": True} if self.splits_kv and not self.spec.kvcache else {}
+        compiled |= {"balanced": True} if self.splits == BALANCED_SPLITS else {}
         return f"{str(spec).replace('-g1-', '-').removesuffix('-g1')}; {describe(compiled)}; {self.target}"
 
     @property

@@ -18,6 +18,7 @@ from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
+from flashgen.kernels.splitting import as_mixed_batch
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.appending import APPEND_KV
@@ -148,7 +149,8 @@ class Dispatcher(ABC):
         device, cache = self.open(problem, request.gpu, request.options.get("device"))
         check_sm_margin(request.options.get("sm_margin", 0), device.gpu)
         capturing = example(device.is_capturing(request.stream))
-        choice = None if problem.empty else self.choose(_for_choosing(problem), device, cache, capturing)
+        typical = as_mixed_batch(problem, bound.sizes) if bound.function is VARLEN else problem
+        choice = None if problem.empty else self.choose(_for_choosing(typical), device, cache, capturing)
         if bound.appends_or_merges:
             with Worker(device.name) as worker:
                 require_checked_copies(device, cache, None if capturing else worker)

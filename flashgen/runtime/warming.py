@@ -16,6 +16,8 @@ from flashgen.runtime.dispatch import default_cache
 from flashgen.runtime.kernel import not_empty
 from flashgen.runtime.selection import Choice
 
+UNSUITED_HANDICAP = 2
+
 
 class PreloadedKernels:
     """Holds the loaded kernels of one class: those of its records, and the defaults of a few sizes.
@@ -58,11 +60,15 @@ class PreloadedKernels:
         if bucket not in self._picked and self._covers(bucket):
             winners, typical = rank_winners(self._records, problem, self._gpu), problem.rounded_up()
             tuned = (choice for winner in winners for choice in self._choices if choice.winner is winner)
-            self._picked[bucket] = next(tuned, None) or min(
-                self._defaults,
-                key=lambda choice: (not choice.variant.suits(typical), choice.variant.estimate(typical).ms),
-            )
+            self._picked[bucket] = next(tuned, None) or min(self._defaults, key=lambda choice: _cost(choice, typical))
         return self._picked.get(bucket)
+
+
+def _cost(choice: Choice, problem: Problem) -> tuple[bool, float]:
+    """Knobs that no default would have are only a handicap, or a decode's tile would serve a prefill for its splits.
+    But an invariant class keeps to its own number of splits, on which its bits depend."""
+    unsuited, ms = not choice.variant.suits(problem), choice.variant.estimate(problem).ms
+    return unsuited and problem.batch_invariant, ms * (UNSUITED_HANDICAP if unsuited else 1)
 
 
 def _limit(problem: Problem) -> Bucket:

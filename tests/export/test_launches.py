@@ -38,6 +38,7 @@ SERVING = [
     ({"splits": 8, "pack_gqa": True}, {"varlen": True, "page_size": 1, "window": (9, 5), "out_dtype": "fp32"}),
     ({**MMA, "splits": 16}, {"kvcache": True, "page_size": 8, "kv_dtype": "fp8", "batch_invariant": True}),
     ({"splits": 16}, {"varlen": True, "causal": True, "batch_invariant": True}),
+    ({**MMA, "splits": 256}, {"kvcache": True, "causal": True}),
 ]
 BACKWARD = [
     ({"splits": 4}, {"backward": True, "causal": True}),

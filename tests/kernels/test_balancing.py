@@ -14,7 +14,7 @@ from flashgen.emulator import Program, Stats
 from flashgen.gpus import GPUS, MIB
 from flashgen.kernels import Call, Strides, variants
 from flashgen.kernels.launch_info import param_structs, without_comments
-from flashgen.kernels.splitting import Balancing
+from flashgen.kernels.splitting import Balancing, as_mixed_batch
 from flashgen.problem import Problem
 from tests.kernels.features import BLOCK_N, DIM, problem_with, small_kernel
 from tests.kernels.scenes import Scene, offsets
@@ -27,6 +27,12 @@ MIXED = {
     "decodes first": [(1, 2**17), *[(1, int(keys)) for keys in RANDOM.integers(1, 4000, 300)], (1500, 1500)],
     "a chunk over a long cache": [(1, 30000), (1100, 2**15), (4, 9000), (0, 5), (1, 0), (1, 17)],
     "just over one tile for each SM": [(1, 16000)] * 17 + [(1025, 1025)],
+}
+LONGEST_PREFILL = [(1, 2048), *[(1, 50)] * 10, (1, 1900), (1100, 1100)]
+MAXIMA = {
+    "no maxima": {},
+    "exact maxima": {"max_seqlen_q": 1100, "max_seqlen_k": 2048},
+    "equal maxima": {"max_seqlen_q": 2048, "max_seqlen_k": 2048},
 }
 slow_gpus = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("a100", "rtx4090", "t4")]
 
@@ -85,6 +91,8 @@ def lists(monkeypatch):
             at = dict(zip(names, struct.unpack_from(f"{len(names)}Q", arguments[-1]), strict=True))
             length, large = memory.read(at["list_lengths"], 8).view(np.int32).tolist()
             tiles = memory.read(at["tile_list"], 48 * length).view(np.int32).reshape(-1, 12).tolist()
+            if "q_start" not in code:  # a cache's tiles have padding at the end in place of the two offsets
+                tiles = [[*tile[:6], 0, 0, *tile[6:10]] for tile in tiles]
             patterns = r"BLOCK_M = (\d+)", r"BLOCK_N = (\d+)", r"PACK = (\d+)", r"(\d+)\)\s+attention_forward"
             found.append(
                 Listed([Tile(*tile) for tile in tiles], large, *(int(re.search(p, code)[1]) for p in patterns))
@@ -104,15 +112,22 @@ def plan(lists, monkeypatch):
     )
     monkeypatch.setenv("FLASHGEN_VERIFY", "0")
 
-    def call(gpu, lengths):
+    def call(gpu, lengths, form="paged"):
         queries, keys = np.array(lengths, np.int32).T
         q, cache = (
             np.zeros(shape, np.float16) for shape in ((queries.sum(), HEADS, HEAD_DIM), (1, PAGE, KV_HEADS, HEAD_DIM))
         )
         table = np.zeros((len(lengths), TABLE_KEYS // PAGE), np.int32)
-        options = {"block_table": table, "seqused_k": keys, "max_seqlen_q": int(queries.max()), "causal": True}
-        flashgen.attention_varlen(q, cache, cache, offsets(queries), None, **options, device=f"emu:{gpu}")
-        return lists[-1]
+        options = {"causal": True, "device": f"emu:{gpu}"}
+        if form == "cache":
+            flashgen.attention_with_kvcache(q[:, None], cache, cache, block_table=table, cache_seqlens=keys, **options)
+        elif form == "paged":
+            options |= {"block_table": table, "seqused_k": keys, "max_seqlen_q": int(queries.max())}
+            flashgen.attention_varlen(q, cache, cache, offsets(queries), None, **options)
+        else:
+            k = np.zeros((keys.sum(), KV_HEADS, HEAD_DIM), np.float16)
+            flashgen.attention_varlen(q, k, k, offsets(queries), offsets(keys), **options, **MAXIMA[form])
+        return lists.pop()
 
     return call
 
@@ -129,6 +144,25 @@ def test_one_long_sequence_keeps_most_sms_busy(gpu, plan):
 @pytest.mark.parametrize("batch", MIXED)
 def test_no_sm_gets_much_more_than_its_share_of_a_mixed_batch(gpu, batch, plan):
     shares = plan(gpu, MIXED[batch]).shares(GPUS[gpu].sms)
+    assert shares.max() <= 1.5 * shares.mean()
+
+
+@pytest.mark.parametrize("gpu", ["h100", slow_gpus[0]])
+@pytest.mark.parametrize("form", ["paged", *MAXIMA])
+def test_a_batch_is_balanced_where_the_prefill_is_about_its_longest_sequence(gpu, form, plan):
+    shares = plan(gpu, LONGEST_PREFILL, form).shares(GPUS[gpu].sms)
+    assert shares.max() <= 1.5 * shares.mean()
+
+
+def test_a_batch_with_as_many_keys_as_queries_keeps_its_plain_kernel():
+    problem = Problem(batch=8, heads=HEADS, seqlen_q=4096, head_dim=HEAD_DIM, varlen=True, causal=True)
+    assert as_mixed_batch(problem, {"total_q": 20000, "capacity": 20000}) == problem
+
+
+@pytest.mark.parametrize("gpu", ["h100", *slow_gpus])
+def test_one_long_sequence_in_a_large_batch_over_a_cache_is_shared_out(gpu, plan):
+    shares = plan(gpu, [*[(1, 200)] * 63, (1, 2**17)], "cache").shares(GPUS[gpu].sms)
+    assert shares.sum() == KV_HEADS * (63 * 200 + 2**17)
     assert shares.max() <= 1.5 * shares.mean()
 
 

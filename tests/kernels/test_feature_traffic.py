@@ -9,7 +9,7 @@ import flashgen
 from flashgen.arithmetic import ceil_div
 from flashgen.compiler import Binary
 from flashgen.gpus import GPUS
-from flashgen.kernels import Call, Strides, default_variant
+from flashgen.kernels import default_variant
 from flashgen.problem import Problem
 from tests.kernels.features import (
     BLOCK_N,
@@ -107,8 +107,5 @@ def test_no_default_for_decoding_has_a_tile_too_short_for_that(gpu):
             batch=batch, heads=group, kv_heads=1, seqlen_q=tokens, seqlen_k=8192, head_dim=dim, kvcache=True
         )
         variant, _ = default_variant(problem, GPUS[gpu], lambda _: Binary("", "", "", b"", ""))
-        launch = variant.schedule(
-            problem, Call(dict.fromkeys(("q", "k", "v", "out"), Strides()), capacity=8192)
-        ).launches[0]
-        splits = next(scalar.value for scalar in launch.scalars if scalar.name == "splits")
-        assert launch.blocks // splits <= batch * ceil_div(group * tokens, 64), f"{problem}: {variant}"
+        tiles = group // variant.packed_heads * ceil_div(variant.packed_heads * tokens, variant.block_m)
+        assert tiles <= ceil_div(group * tokens, 64), f"{problem}: {variant}"

@@ -7,8 +7,10 @@ import pytest
 
 import flashgen
 from flashgen.checking.correctness import check_cases
+from flashgen.emulator import Program, Stats
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
+from flashgen.kernels.variant import BALANCED_SPLITS
 from flashgen.problem import Problem
 from tests.kernels.features import (
     BLOCK_N,
@@ -53,6 +55,13 @@ def test_a_dense_call_packs_heads_and_splits_keys_under_any_mask(target, mask_ax
 def test_a_balanced_batch_is_right_with_many_splits(target):
     scene = mixed([(1, 70 * BLOCK_N + 5), (0, 9), (45, 3 * BLOCK_N), (2, 0), (1, 1)])
     scene.check(small_kernel(target, scene.problem, **BALANCED))
+
+
+@on_tensor_cores
+def test_a_balanced_cache_passes_the_check(target):
+    variant = small_variant(target, problem_with("paged_kvcache", sinks=True, window=(9, 9)), splits=BALANCED_SPLITS)
+    assert variant.balances and variant.split_counts == [BALANCED_SPLITS]
+    assert check_cases(target.device(), variant, build(variant), "short") <= 1
 
 
 @pytest.mark.slow
@@ -167,3 +176,16 @@ def test_a_sequence_has_the_same_bits_in_any_batch(gpu, feature, monkeypatch):
         alone.q, alone.k, alone.v, alone.options = [whole.q[b]], [whole.k[b]], [whole.v[b]], whole.options
         for found, wanted in zip(alone.run(**options)[0], results, strict=True):
             np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.slow
+@on_standin(gpu="a100")
+def test_repeated_calls_with_lengths_on_the_device_balance_only_where_k_has_more_rows_than_q():
+    Program.run = lambda *_, **__: Stats()  # only the launches matter, and this process is the test's own
+    allocate = install_doubles()["torch"].allocate
+    for maxima in {}, {"max_seqlen_q": 1100, "max_seqlen_k": 1100}:
+        for step, more in enumerate([0] * 12 + [500] * 12 + [0, 500] * 3):
+            q, k = allocate((1200 + step, 2, DIM), np.float16), allocate((1200 + step + more, 1, DIM), np.float16)
+            ends = allocate((4,), np.int32)
+            flashgen.attention_varlen(q, k, k, ends, ends, causal=True, **maxima)
+            assert contexts()[0].launched[-1] == ("combine_splits" if more else "attention_forward")

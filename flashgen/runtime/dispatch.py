@@ -149,7 +149,9 @@ class Dispatcher(ABC):
         device, cache = self.open(problem, request.gpu, request.options.get("device"))
         check_sm_margin(request.options.get("sm_margin", 0), device.gpu)
         capturing = example(device.is_capturing(request.stream))
-        typical = as_mixed_batch(problem, bound.sizes) if bound.function is VARLEN else problem
+        # A workspace was sized by the kernel that `load` gives for the problem, and a balanced one may need more.
+        may_be_mixed = bound.function is VARLEN and "workspace" not in request.arrays
+        typical = as_mixed_batch(problem, bound.sizes) if may_be_mixed else problem
         choice = None if problem.empty else self.choose(_for_choosing(typical), device, cache, capturing)
         if bound.appends_or_merges:
             with Worker(device.name) as worker:

@@ -153,7 +153,8 @@ def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None, 
 def _built_variants(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins) -> list[Variant]:
     configs = (config for config in cache.built_configs(gpu.target) if pins.items() <= config.items())
     found = {variant for config in configs if (variant := stored_variant(problem, gpu, config))}
-    return sorted(found, key=lambda variant: (variant.estimate(problem).ms, str(variant)))
+    typical = problem.rounded_up()  # so that a bucket has one kernel, as batch invariance needs
+    return sorted(found, key=lambda variant: (variant.estimate(typical).ms, str(variant)))
 
 
 def _candidates(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None, records: Records) -> Iterator[Choice]:

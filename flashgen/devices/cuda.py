@@ -140,7 +140,8 @@ class CudaDevice(Device):
             self._functions[key] = function, max(allowed, launch.shared_bytes)
             if any(launch.counters.values()) and not self._counters:
                 self._counters = CounterPool(self._context)
-        launcher = make_launcher(self._context, function, launch, launch.dependent and self.gpu.capability >= 90)
+        dependent = self.gpu.capability >= 90 and bool(launch.dependent)  # it may be a traced condition
+        launcher = make_launcher(self._context, function, launch, dependent)
         return self._with_counters(launcher, launch) if any(launch.counters.values()) else launcher
 
     def _with_counters(self, launcher: Launcher, launch: Launch) -> Launcher:

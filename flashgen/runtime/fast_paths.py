@@ -54,7 +54,8 @@ def _can_compare(name: str, value: Any) -> bool:
     """Returns whether an equal value of the same type will always mean the same."""
     if type(value) in (tuple, list):
         return all(isinstance(item, _IMMUTABLE) for item in value)
-    return isinstance(value, _IMMUTABLE) or (name in OPTIONS and OPTIONS[name][0] is str)  # a dtype or a device
+    is_a_name = name in OPTIONS and OPTIONS[name][0] is str  # a dtype or a device
+    return isinstance(value, Hashable if is_a_name else _IMMUTABLE)
 
 
 def _is_same(trace: Trace, code: str, value: Any) -> str:
@@ -135,11 +136,11 @@ def _group_key(arguments: Arguments) -> Hashable:
         if value is None or name == "stream":
             continue
         key.append(name)
-        if shape := getattr(value, "shape", None):
+        if name in _LENGTHS and isinstance(value, int | np.integer):
+            key.append((int(value) - 1).bit_length())
+        elif isinstance(shape := getattr(value, "shape", None), tuple):  # the class np.float32 has a `shape` too
             key += [(size - 1).bit_length() for size in shape]
-        elif name in _LENGTHS:
-            key.append(int(value - 1).bit_length())
-        elif shape is None:
+        else:
             key.append(tuple(value) if type(value) is list else value)
     return tuple(key)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.call import FEWEST_SMS
@@ -114,8 +116,8 @@ def check_new_rows(forms: Forms, options: Mapping[str, Any], rows: tuple[int, ..
             raise ArgumentError(f"{name} is None: pass an array")
         check_dtype(name, forms, "k" if forms["k_cache"].dtype == FP8 else like)
         check_shape(name, forms, f"{meaning} for {name}_cache", (*rows, *forms[f"{name}_cache"].shape[2:]))
-        if quantises(forms) and options.get(f"{name}_descale") == 0:
-            raise ArgumentError(f"{name}_descale is 0{DIVIDES}")
+        if quantises(forms) and np.float32(options.get(f"{name}_descale", 1)) == 0:
+            raise ArgumentError(f"{name}_descale is 0 in fp32{DIVIDES}")
 
 
 def quantises(forms: Forms) -> bool:

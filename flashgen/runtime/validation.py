@@ -159,8 +159,10 @@ def output(forms: Forms, shape: tuple[int, ...], asked: str | None) -> TensorDes
     if asked is not None:
         allowed = [dtypes[asked]]
     if out and (tuple(out.shape) != shape or out.dtype not in allowed):
+        unrounded = ', or the call needs out_dtype="fp32"' * (out.dtype == "float32" and out.dtype not in allowed)
         raise ArgumentError(
-            f"out has shape {tuple(out.shape)} and dtype {out.dtype}: it must be {shape} and {' or '.join(allowed)}"
+            f"out has shape {tuple(out.shape)} and dtype {out.dtype}: "
+            f"it must be {shape} and {' or '.join(allowed)}{unrounded}"
         )
     return out or TensorDesc.compact(shape, allowed[0])
 

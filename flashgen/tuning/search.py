@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flashgen.cache import Trial, Winner
-from flashgen.checking import Verdict, Worker, stored_verdict, verify
+from flashgen.checking import Verdict, Worker, stored_verdict, verify, verify_copies
 from flashgen.compiler import Binary, nvrtc_version
 from flashgen.devices import Device
-from flashgen.errors import ArgumentError, DeviceMemoryError, KernelError
+from flashgen.errors import ArgumentError, DeviceError, DeviceMemoryError, KernelError
 from flashgen.gpus import GIB, Gpu
 from flashgen.kernels import Variant, default_variant, searched_families, stored_variant, variants
 from flashgen.kernels.copy import COPY_NAME, copy_source
@@ -77,8 +77,13 @@ class Search:
             default = self._try_defaults()[0]
             self._explore()
             winner, binary = self._choose_winner(default)
-        self._cache.build(copy_source(), self._gpu.target, COPY_NAME)  # a strict process cannot compile it
+        copies = self._cache.build(copy_source(), self._gpu.target, COPY_NAME)  # a strict process cannot compile it
         self._cache.store_with_kernel(winner, binary)
+        # A server appends too. With this verdict in its bundle, it has nothing left to check.
+        serves = self._problem.kvcache or self._problem.page_size
+        if serves and self._device.has_clock and not stored_verdict(self._cache, self._device, copies):
+            with contextlib.suppress(DeviceError):  # the first append then makes the check
+                verify_copies(self._worker, self._cache, self._device, copies)
         return winner
 
     def _study_name(self) -> str:

@@ -57,7 +57,11 @@ def test_every_field_of_a_problem_has_an_option(flashgen):
         **{"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 1, "seqlen_k": 4096, "head_dim": 576, "value_dim": 512},
         **{"dtype": "fp8", "causal": True, "window": [127, 0], "softcap": 50, "alibi": True, "sinks": True},
         **{"mask": None, "varlen": False, "kvcache": True, "page_size": 16, "backward": False},
+        **{"kv_dtype": None, "out_dtype": None, "shared_kv": False, "batch_invariant": False},
     }
+    serving = {"kv_dtype": "fp8", "out_dtype": "fp32", "shared_kv": True, "batch_invariant": True}
+    (found,) = flashgen("tune --dry-run --json --kv-dtype fp8 --out-dtype fp32 --shared-kv --batch-invariant").json
+    assert serving.items() <= found.items()
     assert flashgen(f"{line} --varlen").json[0]["varlen"] is True
     found = [(p["window"], p["mask"]) for p in flashgen(f"{line} --window -1:3,none --mask Bool,bias").json]
     assert found == [([-1, 3], "bool"), ([-1, 3], "bias"), (None, "bool"), (None, "bias")]

@@ -60,6 +60,7 @@ def image(flashgen, caches, tmp_path):
             verdict = dataclasses.asdict(Verdict(True, "full", checked_on))
             caches[0].store_check(caches[0].build_kernel(variant), GPU, checked_on, verdict)
             caches[0].store_winner(dataclasses.replace(winner(check=verdict), problem=problem, config=variant.config))
+        caches[0].store_check(caches[0].build(copy_source(), GPU.target, COPY_NAME), GPU, checked_on, verdict)
         for line in ("cache build", "cache prune --kernels", "cache export b.zip", "cache import b.zip --cache image"):
             assert flashgen(line).status == 0
         (tmp_path / "sitecustomize.py").write_text(READ_ONLY_WITH_NO_COMPILER)

@@ -26,7 +26,8 @@ def block_for_each_tile(variant):
 def only_launch(variant, problem, strides, **call):
     """`strides` are those of Q, K, V, the output and any mask."""
     named = dict(zip((*OPERANDS, "mask"), strides, strict=False))
-    (launch,) = variant.schedule(problem, Call(named, **call)).launches
+    scalars = {scalar.name: scalar.default for scalar in problem.spec.scalars}
+    (launch,) = variant.schedule(problem, Call(named, **{"scalars": scalars} | call)).launches
     return launch
 
 

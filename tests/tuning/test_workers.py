@@ -17,6 +17,7 @@ from flashgen.devices import open_device
 from flashgen.errors import DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
+from flashgen.kernels.copy import COPY_NAME, copy_source
 from flashgen.problem import Problem
 from flashgen.tuning import compiling, evaluators, trials
 from tests.cache.records import only
@@ -58,6 +59,15 @@ def test_one_warm_worker_serves_all_of_a_commands_searches(tmp_path, monkeypatch
     line = f"tune --heads 1 --seqlen 16 --head-dim 16,32 --trials 1 --device emu:t4 --cache {tmp_path}"
     assert cli.run(line.split()) == 0
     assert len(list(tmp_path.rglob("*.emulator"))) == 2 and [process.poll() for process in started] == [-9]
+
+
+@on_standin(gpu="t4", l2_bytes=4096)
+def test_tuning_a_cache_on_a_gpu_checks_the_append_too(tmp_path):
+    jobs.install()
+    decode = Problem(heads=1, seqlen_q=1, seqlen_k=16, head_dim=16, kvcache=True)
+    flashgen.tune(decode, device="cuda:0", trials=1, cache=tmp_path)
+    cache = Cache(tmp_path, strict=True)
+    assert cache.check(cache.build(copy_source(), "sm_75", COPY_NAME), GPUS["t4"], "hardware")["passed"]
 
 
 @on_standin(gpu="t4", l2_bytes=4096)

@@ -175,13 +175,7 @@ def test_hoppers_probes_pass_through_the_driver_and_name_a_difference():
         binary = compile_source(form.source, device.gpu.target)
         assert instructions.compare(device, form, binary).status == "ok", form.name
 
-    # The stand-in runs the cubin, and the emulator the PTX.
-    (form,) = (
-        form
-        for form in HOPPER_FORMS
-        if form.name == "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16, A and B transposed, 32-byte swizzle"
-    )
-    binary = compile_source(form.source, device.gpu.target)
-    cubin = compile_source(form.source.replace(*MISREADINGS[form.template]), device.gpu.target).cubin
+    # The stand-in runs the cubin, and the emulator the PTX. A wrong panel distance spares the first 16 columns.
+    cubin = compile_source(form.source.replace("32 * PANEL)", "8 * PANEL)"), device.gpu.target).cubin
     finding = instructions.compare(device, form, dataclasses.replace(binary, cubin=cubin))
     assert finding.status == "failed" and "word 8 of thread 0" in finding.detail

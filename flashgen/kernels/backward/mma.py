@@ -103,7 +103,7 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
     @property
     def _is_published(self) -> bool:
         """Returns whether the tile is FlashAttention-2's. The model is too coarse to overrule that by a little."""
-        roomy, tight = next(tiles for depth, tiles in _PUBLISHED_TILES.items() if self.depth <= depth)
+        roomy, tight = next((tiles for depth, tiles in _PUBLISHED_TILES.items() if self.depth <= depth), (None, None))
         return (self.block_m, self.block_n) == (roomy if self.gpu.sm.shared_per_block > 128 * KIB else tight)
 
     def work(self) -> Work:

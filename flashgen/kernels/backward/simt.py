@@ -17,12 +17,22 @@ from flashgen.kernels.params import Params
 from flashgen.kernels.simt import SimtVariant
 from flashgen.kernels.variant import Space
 from flashgen.launch import Launch, Schedule
-from flashgen.problem import Problem
+from flashgen.problem import AttentionSpec, Problem
+
+WIDE_DIM = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimtBackward(BackwardVariant, SimtVariant):
     space: ClassVar[Space] = {"block_m": (8, 16, 32, 64), "block_n": (8, 16, 32, 64), "warps": (2, 4, 8)}
+
+    @classmethod
+    def space_for(cls, spec: AttentionSpec) -> Space:
+        """At the widest head dims, only one warp's outer rows fit in Turing's shared memory."""
+        space = super().space_for(spec)
+        if max(spec.head_dim, spec.value_dim) <= WIDE_DIM:
+            return space
+        return {**space, "block_n": (4, *space["block_n"]), "warps": (1, *space["warps"])}
 
     @property
     def value_pitch(self) -> int:

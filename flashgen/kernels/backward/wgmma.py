@@ -53,6 +53,8 @@ class WgmmaBackward(TensorCoreBackward):
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
         if gpu.capability == 90 and spec.dtype == "tf32":
             return "its backward pass has fp16 and bf16; use the simt family"
+        if gpu.capability == 90 and max(spec.head_dim, spec.value_dim) > max(_PUBLISHED_TILES):
+            return f"its registers hold dK and dV only up to a head dim of {max(_PUBLISHED_TILES)}; use the mma family"
         return Wgmma.unsupported_reason(spec, gpu)
 
     @classmethod

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from flashgen.checking.backward.inputs import Given, expected_gradients, given_for
 from flashgen.checking.backward.layout import GradientBuffers, GradientRows
 from flashgen.checking.cases import cases
+from flashgen.checking.edits import ReferencedBinary
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import CaseBuffers, Guarded
 from flashgen.checking.levels import Level
-from flashgen.checking.reference import Arithmetic, expected
+from flashgen.checking.reference import Arithmetic, Bounded, error_ratio, expected
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import KernelError
@@ -28,7 +29,15 @@ class WorstError(NamedTuple):
     batch: int
     head: int
     row: int
-    gradient: str = ""
+    column: int
+    name: str  # of the result
+    expected: float
+    actual: float
+
+    def __str__(self) -> str:
+        size = "not finite" if np.isinf(self.ratio) else f"{self.ratio:.3g} times the tolerance"
+        place = f"{self.name}, batch {self.batch}, head {self.head}, row {self.row}, column {self.column}"
+        return f"the error in {place} is {size} (expected {self.expected:.7g}, got {self.actual:.7g})"
 
 
 @contextlib.contextmanager
@@ -82,22 +91,30 @@ def run_backward_case(
     return layout.gradients()
 
 
+def _worst_of(name: str, batch: int, head: int, expectation: Bounded, found: NDArray[Any]) -> WorstError:
+    ratios = error_ratio(found, *expectation)
+    at = np.unravel_index(ratios.argmax(), ratios.shape)
+    return WorstError(float(ratios[at]), batch, head, *map(int, at), name, expectation.exact[at], float(found[at]))
+
+
 def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmetic) -> WorstError:
     """Returns the worst error of a forward pass. Each sequence's O is (rows, heads, dim), and its LSE (heads, rows)."""
     errors = []
     for batch, head in np.ndindex(len(inputs.q), inputs.problem.heads):
         if len(inputs.q[batch]):
             exact = expected(inputs.problem, inputs.head(batch, head), arithmetic)
-            ratios = exact.error_ratios(out[batch][:, head], lse[batch][head])
-            errors.append(WorstError(float(ratios.max()), batch, head, int(ratios.argmax())))
+            exact_lse = Bounded(exact.lse[:, None], exact.lse_tolerance[:, None])
+            errors.append(_worst_of("O", batch, head, Bounded(exact.out, exact.out_tolerance), out[batch][:, head]))
+            errors.append(_worst_of("the LSE", batch, head, exact_lse, lse[batch][head, :, None]))
     return max(errors, key=lambda error: error.ratio)
 
 
 def worst_gradient_error(inputs: Inputs, given: list[Given], found: GradientRows, arithmetic: Arithmetic) -> WorstError:
-    errors = []
-    for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic):
-        if len(ratios := expectation.error_ratios(found[name][batch][:, head])):
-            errors.append(WorstError(float(ratios.max()), batch, head, int(ratios.argmax()), name))
+    errors = [
+        _worst_of(name, batch, head, expectation, found[name][batch][:, head])
+        for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic)
+        if expectation.exact.size
+    ]
     return max(errors, key=lambda error: error.ratio)
 
 
@@ -105,24 +122,28 @@ def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> 
     """Runs a case and returns its worst error. Raises KernelError if the kernel misbehaves."""
     inputs, arithmetic = case.inputs(), Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
     try:
-        if not case.problem.backward:
-            return worst_error(inputs, *run_case(device, variant, binary, case, inputs), arithmetic)
-        given = given_for(case, inputs)
-        found = run_backward_case(device, variant, binary, case, inputs, given)
-        return worst_gradient_error(inputs, given, found, arithmetic)
+        if case.problem.backward:
+            given = given_for(case, inputs)
+            found = run_backward_case(device, variant, binary, case, inputs, given)
+            return worst_gradient_error(inputs, given, found, arithmetic)
+        out, lse = run_case(device, variant, binary, case, inputs)
     except KernelError as error:
         raise KernelError(f"{error}, on {case}") from None
+    if not isinstance(binary, ReferencedBinary):
+        return worst_error(inputs, out, lse, arithmetic)
+    errors = (_worst_of("O", b, h, exact, out[b][:, h]) for (b, h), exact in binary.expected(case).items())
+    return max(errors, key=lambda error: error.ratio)
 
 
 def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> float:
     """Returns the worst ratio of error to tolerance. Raises KernelError if it is above 1, or the kernel misbehaves."""
-    worst, batch, head, row, gradient = case_error(device, variant, binary, case)
-    if worst > 1:
-        size = "not finite" if np.isinf(worst) else f"{worst:.3g} times the tolerance"
-        place = f"{gradient and f'{gradient}, '}batch {batch}, head {head}, row {row}"
-        raise KernelError(f"wrong result: the error in {place} is {size}, on {case}")
-    return worst
+    worst = case_error(device, variant, binary, case)
+    if worst.ratio > 1:
+        raise KernelError(f"wrong result: {worst}, on {case}")
+    return worst.ratio
 
 
 def check_cases(device: Device, variant: Variant, binary: Binary, level: Level) -> float:
+    if isinstance(binary, ReferencedBinary):  # the short check's scores are extreme, and saturate other functions
+        level = "full"
     return max(check_case(device, variant, binary, case) for case in cases(variant, level))

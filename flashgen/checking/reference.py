@@ -109,6 +109,18 @@ class Logits(NamedTuple):
     values: Floats  # -inf where the key is hidden
     error: Floats  # the most by which a kernel's fp32 value can differ
     derivative: Approximation | None  # of the keys' logits by their scaled scores; None if that is 1
+    judged: Any = True  # (rows, 1): false where a visible score is outside the domain of the user's function
+
+
+class Bounded(NamedTuple):
+    """Some rows of an exact result, and the error allowed in each element. An infinite one accepts anything."""
+
+    exact: Floats
+    tolerance: Floats
+
+    def error_ratios(self, actual: NDArray[Any]) -> Floats:
+        """Returns each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
+        return np.asarray(error_ratio(actual, self.exact, self.tolerance).max(axis=-1))
 
 
 class Expected(NamedTuple):
@@ -129,7 +141,7 @@ def error_ratio(actual: NDArray[Any], exact: Floats, tolerance: Floats) -> Float
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         actual = actual.astype(np.float64)
         ratio = np.where(actual == exact, 0, np.abs(actual - exact) / tolerance)
-    return np.where(np.isnan(ratio), np.inf, ratio)
+    return np.where(tolerance == np.inf, 0, np.where(np.isnan(ratio), np.inf, ratio))
 
 
 def diagonal(problem: Problem, seqlen_q: int, seqlen_k: int) -> int:
@@ -143,7 +155,7 @@ def hides(mask: NDArray[Any]) -> NDArray[np.bool_]:
 
 def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
     """Returns O and the LSE with their tolerances. The problem gives the features, and the head gives the lengths."""
-    logits, logit_error, _ = logits_of(problem, head, arithmetic.dtype)
+    logits, logit_error, *_ = logits_of(problem, head, arithmetic.dtype)
     visible = logits[:, :-1] > -np.inf
     v = np.concatenate([head.value_scale * head.v.astype(np.float64), np.zeros((1, head.v.shape[1]))])
     row_max, log_row_sum = max_and_log_sum(logits)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.backward.samples import GradientSamples
 from flashgen.checking.compact import BenchmarkInputs, sampled
+from flashgen.checking.edits import ReferencedBinary
 from flashgen.checking.forward_cases import problem_of, tile_tokens
 from flashgen.checking.inputs import with_features
 from flashgen.checking.layout import POISON
@@ -233,7 +234,8 @@ def oversubscribed_problem(variant: Variant) -> Problem:
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:
     """Compares sampled rows with float64, and requires the same bits on every repeat, which a race seldom gives.
 
-    A backward kernel runs with and without `deterministic`, and its dQ has to repeat only with it.
+    A backward kernel runs with and without `deterministic`, and its dQ has to repeat only with it. An edit
+    with its own reference has only to repeat.
     """
     worst = 0.0
     with DeviceArrays(device, BenchmarkInputs(problem, (variant.width, variant.value_width))) as workload:
@@ -242,7 +244,7 @@ def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Pro
             launcher, digests = workload.bind(variant, binary, deterministic), set[bytes]()
             for _ in range(repeats + 1):
                 workload.run_fresh(launcher)
-                if not digests or not deterministic:
+                if (not digests or not deterministic) and not isinstance(binary, ReferencedBinary):
                     worst = max(worst, workload.check_samples(variant))
                 digests.add(workload.digest(repeatable))
                 if len(digests) > 1:

@@ -3,7 +3,9 @@
 import dataclasses
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from flashgen.cache import Cache
 from flashgen.checking import Worker
@@ -13,7 +15,10 @@ from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
 from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error
+from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error, with_keys_split
+
+Reference = Callable[..., Any]
+REFERENCE_HINT = "If it is not meant to be softmax attention, give its mathematics with reference= or --reference"
 
 
 class _EditedBinary(Binary):
@@ -23,10 +28,17 @@ class _EditedBinary(Binary):
         return hashlib.sha256(self.cubin + self.source.encode()).hexdigest()
 
 
-def build_edit(edit: EditedSource, problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None) -> Choice:
-    """Returns the compiled source with the variant that launches it. It has not been checked yet."""
+def build_edit(
+    edit: EditedSource, problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None, reference: Reference | None = None
+) -> Choice:
+    """Returns the compiled source with the variant that launches it. It has not been checked yet, and any check of it
+    will compare it with the reference, if there is one."""
     variant, binary = edit.variant(problem, gpu, pins), _compile(edit, cache)
     variant = dataclasses.replace(variant, edit=variant.edit.compiled(binary.ptx))
+    if reference is not None:
+        from flashgen.checking.edits import with_reference  # it loads ml_dtypes, which running a kernel does not need
+
+        return Choice(variant, with_reference(binary, with_keys_split(variant), reference), "pinned")
     # Version 0.1 stored an edit's verdict by the cubin alone. A failure there stands until `verify` replaces it.
     verdicts = (cache.check(binary, gpu, executor) or {} for executor in ("hardware", "emulator"))
     failed = any(verdict.get("passed") is False for verdict in verdicts)
@@ -52,16 +64,22 @@ def _compile(edit: EditedSource, cache: Cache) -> Binary:
 
 
 def choose_edit(
-    source: str | os.PathLike[str], problem: Problem, device: Device, cache: Cache, config: Pins | None
+    source: str | os.PathLike[str],
+    problem: Problem,
+    device: Device,
+    cache: Cache,
+    config: Pins | None,
+    reference: Reference | None = None,
 ) -> Choice:
     """Returns the checked kernel of a file. The file is read on every call, so a process sees each new edit."""
     edit = EditedSource.read(source)
-    choice = build_edit(edit, problem, device.gpu, cache, None if config is None else parse_pins(config))
+    choice = build_edit(edit, problem, device.gpu, cache, None if config is None else parse_pins(config), reference)
     with Worker(device.name) as worker:
         reason = verification_error(choice, device, cache, worker)
     if reason is not None:
+        ending = " --reference FILE.py:NAME`" if reference else f"`. {REFERENCE_HINT}"
         raise KernelError(
             f"{edit.path} failed its check on {device.gpu.name}: {edit.located(reason)}. "
-            f"Correct it, and run `flashgen verify --source {edit.path}`"
+            f"Correct it, and run `flashgen verify --source {edit.path}{ending}"
         )
     return choice

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.backward.reference import Bounded, Shares, attend, exact_rows, finished, shares
+from flashgen.checking.backward.reference import Shares, attend, exact_rows, finished, shares
 from flashgen.checking.inputs import Case, Inputs
-from flashgen.checking.reference import Arithmetic, rounded
+from flashgen.checking.reference import Arithmetic, Bounded, rounded
 
 EDGE_GAIN = 8
 

@@ -14,11 +14,11 @@ from flashgen.checking.reference import (
     TINY,
     UNIT,
     Arithmetic,
+    Bounded,
     Floats,
     Head,
     Logits,
     dot_error,
-    error_ratio,
     logits_of,
     max_and_log_sum,
     product_error,
@@ -40,17 +40,6 @@ class Rows(NamedTuple):
     lse_error: Floats
     delta: Floats
     delta_error: Floats
-
-
-class Bounded(NamedTuple):
-    """Some rows of an exact gradient, and the error allowed in each element."""
-
-    exact: Floats
-    tolerance: Floats
-
-    def error_ratios(self, actual: NDArray[Any]) -> Floats:
-        """Returns each row's worst ratio of error to tolerance. Above 1 is wrong, and a NaN counts as infinite."""
-        return np.asarray(error_ratio(actual, self.exact, self.tolerance).max(axis=-1))
 
 
 class Sum(NamedTuple):

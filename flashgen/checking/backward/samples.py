@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.backward.reference import Bounded, Rows, Shares, Sum, finished, finite, row_sums, shares
+from flashgen.checking.backward.reference import Rows, Shares, Sum, finished, finite, row_sums, shares
 from flashgen.checking.compact import BenchmarkInputs, sampled
-from flashgen.checking.reference import UNIT, Arithmetic, Expected, Head
+from flashgen.checking.reference import UNIT, Arithmetic, Bounded, Expected, Head
 
 CHUNK_ELEMENTS = 2**24  # the most elements of O that the host holds at a time
 CHUNK_TOKENS = 2048

@@ -1,7 +1,8 @@
 """What is to be computed: a problem's sizes, its class and its size bucket."""
 
 import functools
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
@@ -9,10 +10,11 @@ from flashgen.errors import ArgumentError
 from flashgen.scalars import plain, shown, whole
 from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
+from flashgen.spec.capture import NOTHING, Capture, Function, parse_functions
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
 from flashgen.spec.dtypes import Dtypes, parse_dtypes
 from flashgen.spec.dtypes import parse_dtype as parse_dtype
-from flashgen.spec.features import FEATURES, OPTIONS
+from flashgen.spec.features import FEATURES, OPTIONS, UserFunction
 
 Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
@@ -20,10 +22,11 @@ Window = tuple[int, int]
 
 MAX_HEAD_DIM = 576
 MAX_VALUE_DIM = 512
-MAX_BACKWARD_DIM = 256
+MAX_BACKWARD_DIM = 512
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
 TYPICAL_BATCH, TYPICAL_QUERIES, TYPICAL_KEYS = 8, 512, 8192
+_FLAGS = [feature.field for feature in FEATURES.values() if feature.field != "dense_mask"]
 RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
 
 
@@ -66,8 +69,8 @@ def _flag(name: str, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)  # so that a class works out its arguments once
-def _spec(dtypes: tuple[str, str | None, str | None], *fields: Any) -> AttentionSpec:
-    return AttentionSpec(Dtypes.of(*dtypes), *fields)
+def _spec(dtypes: tuple[str, str | None, str | None], *rest: Any) -> AttentionSpec:
+    return AttentionSpec(Dtypes.of(*dtypes), *rest)
 
 
 class Bucket(NamedTuple):
@@ -94,6 +97,11 @@ class Problem:
     `kv_dtype="fp8"` puts an FP8 K and V under a 16-bit Q, and `out_dtype="fp32"` leaves the output unrounded. Both are
     None where they follow from `dtype`. With `shared_kv`, V is the first columns of K, as in latent attention. With
     `batch_invariant`, a sequence's result has the same bits whatever else is in the batch.
+
+    `score_mod` and `mask_mod` take functions, and hold their graphs. `capture` then keeps the functions and what they
+    read, so that tuning times with real values. It is neither compared nor stored. With `block_mask` a call
+    brings lists of blocks, and with `dense_mask` its `mask` differs from query to query. `bias_grad` and `alibi_grad`
+    ask a backward pass for the gradients of the bias and of the slopes.
     """
 
     batch: int
@@ -114,6 +122,14 @@ class Problem:
     kvcache: bool
     page_size: int | None
     backward: bool
+    score_mod: UserFunction | None
+    mask_mod: UserFunction | None
+    capture: Capture = field(compare=False, repr=False)
+    block_mask: bool
+    dense_mask: bool
+    dropout: float
+    bias_grad: bool
+    alibi_grad: bool
     kv_dtype: str | None
     out_dtype: str | None
     shared_kv: bool
@@ -140,6 +156,14 @@ class Problem:
         kvcache: bool = False,
         page_size: int | None = None,
         backward: bool = False,
+        score_mod: Function = None,
+        mask_mod: Function = None,
+        capture: Capture = NOTHING,
+        block_mask: bool = False,
+        dense_mask: bool = False,
+        dropout: float | None = 0.0,
+        bias_grad: bool = False,
+        alibi_grad: bool = False,
         kv_dtype: object = None,
         out_dtype: object = None,
         shared_kv: bool = False,
@@ -169,10 +193,20 @@ class Problem:
             kvcache=_flag("kvcache", kvcache),
             page_size=None if page_size is None else _size("page_size", page_size, 1, MAX_SIZE),
             backward=_flag("backward", backward),
+            score_mod=None,
+            mask_mod=None,
+            capture=NOTHING,
+            block_mask=block_mask is not False and _flag("block_mask", block_mask),
+            dense_mask=dense_mask is not False and _flag("dense_mask", dense_mask),
+            dropout=OPTIONS["dropout"].parse(dropout),
+            bias_grad=bias_grad is not False and _flag("bias_grad", bias_grad),
+            alibi_grad=alibi_grad is not False and _flag("alibi_grad", alibi_grad),
             **dtypes.overrides,
             shared_kv=_flag("shared_kv", shared_kv),
             batch_invariant=_flag("batch_invariant", batch_invariant),
         )
+        if score_mod is not None or mask_mod is not None or capture is not NOTHING:
+            vars(self).update(parse_functions({"score_mod": score_mod, "mask_mod": mask_mod}, capture, self.backward))
         self._check_together()
 
     def _check_together(self) -> None:
@@ -191,6 +225,16 @@ class Problem:
             raise ArgumentError(
                 "a mask does not combine with varlen or kvcache, whose lengths already hide the padding"
             )
+        if self.block_mask and ragged:
+            raise ArgumentError("block_mask is for one pair of lengths: with varlen or kvcache, use mask_mod alone")
+        if self.dense_mask and not self.mask:
+            raise ArgumentError("dense_mask describes a mask: give its kind too, 'bool' or 'bias'")
+        if self.dropout and (self.kvcache or self.page_size):
+            raise ArgumentError("dropout is for training, and a KV cache has no backward pass: leave dropout out")
+        if self.bias_grad and not (self.backward and self.mask == "bias"):
+            raise ArgumentError("bias_grad asks for the gradient of a bias: it needs backward, and mask='bias'")
+        if self.alibi_grad and not (self.backward and self.alibi):
+            raise ArgumentError("alibi_grad asks for the gradient of the slopes: it needs backward and alibi")
         if self.shared_kv and self.value_dim > self.head_dim:
             raise ArgumentError(f"with shared_kv, V is part of K: {self.value_dim} columns do not fit {self.head_dim}")
         if self.backward:
@@ -223,7 +267,18 @@ class Problem:
         sizes = self.head_dim, self.value_dim, self.heads // self.kv_heads
         layout = *layouts(self.varlen, self.kvcache, self.page_size), self.page_size
         dtypes, masks = (self.dtype, self.kv_dtype, self.out_dtype), (bool(self.causal), self.window is not None)
-        return _spec(dtypes, *sizes, *layout, *masks, (*tags,), self.backward, self.shared_kv, self.batch_invariant)
+        switches = self.backward, self.shared_kv, self.batch_invariant
+        return _spec(dtypes, *sizes, *layout, *masks, (*tags,), *switches, self.score_mod, self.mask_mod)
+
+    @property
+    def captured(self) -> Mapping[str, Any]:
+        """The arrays and numbers that the functions read when they were traced, on the host and by name."""
+        return self.capture.values
+
+    @property
+    def callables(self) -> Mapping[str, Callable[..., Any]]:
+        """The functions as the user wrote them, by field. A stored or pickled problem has only their graphs."""
+        return self.capture.callables
 
     @property
     def bucket(self) -> Bucket:
@@ -235,11 +290,16 @@ class Problem:
         sizes = batch * self.heads, seqlen_q, seqlen_k, span
         return Bucket(*(1 << max(size - 1, 0).bit_length() for size in sizes))
 
+    def as_dict(self) -> dict[str, Any]:
+        """Returns every field that is compared, as JSON can hold it and as the constructor takes it."""
+        values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+        return values | {f"{function.kind}_mod": function.to_json() for function in self.spec.functions}
+
     def to_json(self) -> dict[str, Any]:
         """Returns the fields for a stored file. One that the first release lacks is left out while it has its default,
         so that an older install still reads the file."""
-        defaults, fields = type(self).__init__.__kwdefaults__ or {}, enumerate(asdict(self).items())
-        return {name: value for place, (name, value) in fields if place < RELEASED_FIELDS or value != defaults[name]}
+        defaults, every = type(self).__init__.__kwdefaults__ or {}, enumerate(self.as_dict().items())
+        return {name: value for place, (name, value) in every if place < RELEASED_FIELDS or value != defaults[name]}
 
     def rounded_up(self) -> "Problem":
         """Returns the problem that stands for this one's class and bucket."""
@@ -326,8 +386,9 @@ class Problem:
             self.causal and ("causal top left" if self.causal == "top_left" else "causal"),
             self.window and f"window {self.window[0]}:{self.window[1]}",
             *(f"{name} {value:g}" for name in OPTIONS if (value := getattr(self, name))),
-            self.mask and f"{self.mask} mask",
-            *(name for name in (*FEATURES, "varlen", "kvcache", *SWITCHES) if getattr(self, name, None) is True),
+            self.mask and f"{'dense ' * self.dense_mask}{self.mask} mask",
+            *(f"{function.kind}_mod {function.digest}" for function in self.spec.functions),
+            *(name for name in (*_FLAGS, "varlen", "kvcache", *SWITCHES) if getattr(self, name) is True),
             self.page_size and f"pages of {self.page_size}",
         )
         return ", ".join(str(part) for part in parts if part)

@@ -38,7 +38,8 @@ class Winner:
     versions: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self), "problem": self.problem.to_json()}
+        plain = dataclasses.asdict(dataclasses.replace(self, problem=self.problem.to_json()))  # type: ignore[arg-type]
+        return {"format": FORMAT, **plain}
 
 
 def record_path(root: Path, winner: Winner) -> Path:

@@ -1,6 +1,5 @@
 """The `flashgen inspect` command."""
 
-import dataclasses
 import enum
 import json as jsonlib
 import sys
@@ -64,7 +63,7 @@ def inspect(
         data = choice.binary.cubin
     else:
         content = stats.collect(problem, choice, pinned) if emit is Emit.STATS else {emit.value: _code(emit, choice)}
-        about = {"problem": dataclasses.asdict(problem), "gpu": gpu.name, "config": choice.variant.config}
+        about = {"problem": problem.as_dict(), "gpu": gpu.name, "config": choice.variant.config}
         if json:
             text = jsonlib.dumps({**about, "origin": choice.origin, **content}, indent=1) + "\n"
         else:

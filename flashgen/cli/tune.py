@@ -1,7 +1,6 @@
 """The `flashgen tune` command."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -126,7 +125,7 @@ def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int |
 def _print_problems(reporter: "TuneReporter", json: bool) -> None:
     if json:
         problems = dict.fromkeys(problem for planned in reporter.plans.values() for problem in planned)
-        print_json([dataclasses.asdict(problem) for problem in problems])
+        print_json([problem.as_dict() for problem in problems])
         return
     for model, planned in reporter.plans.items():
         if len(reporter.plans) > 1:

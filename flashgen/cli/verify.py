@@ -49,7 +49,7 @@ class _CheckResult:
     timing: _EditTiming | None = None
 
     def to_json(self) -> dict[str, Any]:
-        about = {"problem": dataclasses.asdict(self.problem), "device": self.device, "config": self.variant.config}
+        about = {"problem": self.problem.as_dict(), "device": self.device, "config": self.variant.config}
         edited = {"source": self.source, "timing": self.timing and self.timing._asdict()} if self.source else {}
         return {**about, **dataclasses.asdict(self.verdict), **edited}
 

@@ -20,7 +20,11 @@ _STRUCTS = {
     "MaskStrides": StrideStruct(MaskStrides._fields, "in elements; 0 where the mask broadcasts"),
     "HeadStrides": StrideStruct(HeadStrides._fields, "for an array with one entry for each batch and head"),
 }
-_ELEMENTS = {"fp32": "float", "int32": "int", "bool": "unsigned char"}
+_ELEMENTS = {
+    **{"fp64": "double", "fp32": "float", "fp16": "unsigned short", "bf16": "unsigned short"},
+    **{"int64": "i64", "int32": "int", "int16": "short", "int8": "signed char"},
+    **dict.fromkeys(("uint8", "bool"), "unsigned char"),
+}
 SCALAR_CODES: dict[str, Literal["i", "q", "f"]] = {"int": "i", "i64": "q", "float": "f"}
 
 
@@ -110,7 +114,7 @@ def lse_shape(spec: AttentionSpec) -> str:
 def feature_buffers(spec: AttentionSpec) -> Iterator[Line]:
     for arg in *spec.feature_args, *spec.index_args:
         yield Line(_pointer(arg), arg.name, ", ".join(filter(None, (arg.about, "may be null" * arg.optional))))
-        if arg.name == "mask" and not spec.backward:
+        if arg.name == "mask" and not (spec.backward or spec.dense_mask):
             yield Line("int*", "mask_summary", "null unless the mask is the same for every row")
 
 
@@ -121,10 +125,19 @@ def _pointer(arg: TensorArg) -> str:
 
 def feature_strides(spec: AttentionSpec) -> Iterator[Line]:
     for arg in *spec.feature_args, *spec.index_args:
-        if arg.strides:
-            yield Line("i64" if arg.strides is TableStride else arg.strides.__name__, f"{arg.name}_stride")
-        if arg.name == "mask" and not spec.backward:
+        yield from strides_of(arg)
+        if arg.sized and arg.dims:
+            yield Line("int", " ".join(arg.dims))
+        if arg.name == "mask" and not (spec.backward or spec.dense_mask):
             yield Line("HeadStrides", "mask_summary_stride")
+
+
+def strides_of(arg: TensorArg) -> Iterator[Line]:
+    if arg.sized:  # a kernel multiplies the last two for each score, which takes one instruction in 32 bits
+        names = [f"{arg.name}_stride{axis}" for axis in range(len(arg.dims))]
+        yield from (Line(kind, " ".join(some)) for kind, some in (("i64", names[:-2]), ("int", names[-2:])) if some)
+    elif arg.strides:
+        yield Line("i64" if arg.strides is TableStride else arg.strides.__name__, f"{arg.name}_stride")
 
 
 def sizes(spec: AttentionSpec) -> Iterator[Line]:
@@ -138,7 +151,7 @@ def sizes(spec: AttentionSpec) -> Iterator[Line]:
         yield Line("int", "pages")
     if spec.window:
         yield Line("int", "window_left window_right", "how many keys a row sees on each side of its own")
-    yield from (Line("int", arg.name) for arg in spec.scalars if arg.type == "bool" and arg is not OUT_IS_FP16)
+    yield from (Line("int", arg.name) for arg in spec.scalars if arg.type != "float" and arg is not OUT_IS_FP16)
 
 
 def factors(spec: AttentionSpec, logits: bool) -> Iterator[Line]:

@@ -49,7 +49,7 @@ class TensorArg:
 
     name: str
     dims: tuple[str, ...]  # the name of each axis's size
-    dtype: str  # a precision, "int32" or "bool"
+    dtype: str  # a precision, "fp64", "bool", or an integer type as NumPy names it
     about: str = ""  # what it holds, for messages and for comments in generated code
     strides: Any = None  # which of the stride types above the kernel takes; without one the array is contiguous
     written: bool = False
@@ -60,6 +60,12 @@ class TensorArg:
     grad_kernel: str = ""  # if it has a gradient, the kernel that adds up the backward pass's partial sums of it
     keyword: str = ""  # the argument of `attention_with_kvcache` that it is, if that has another name
     c_name: str = ""  # its field in the exported C header, if that has another name
+    sized: bool = False  # whether it may have any shape, so that the kernel takes the size and stride of each axis
+    added_grad: bool = False  # whether a backward pass returns its gradient, which it adds up from those of the scores
+
+    @classmethod
+    def of_any_shape(cls, name: str, ndim: int, dtype: str, about: str = "", **traits: Any) -> "TensorArg":
+        return cls(name, tuple(f"{name}_size{axis}" for axis in range(ndim)), dtype, about, sized=True, **traits)
 
     @property
     def is_operand(self) -> bool:
@@ -69,10 +75,11 @@ class TensorArg:
     @property
     def gradient(self) -> "TensorArg":
         """The declaration of its gradient, which a backward pass writes."""
-        return TensorArg(f"d{self.name}", self.dims, self.dtype, strides=self.strides, written=True)
+        dtype = self.dtype if self.is_operand else "fp32"
+        return TensorArg(f"d{self.name}", self.dims, dtype, strides=self.strides, written=True, sized=self.sized)
 
     def shape(self, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
-        return tuple([sizes[dim] for dim in self.dims])
+        return tuple([1 if dim == "1" else sizes[dim] for dim in self.dims])
 
 
 @dataclass(frozen=True)
@@ -80,12 +87,13 @@ class ScalarArg:
     """One number of a call, which the kernel reads at run time."""
 
     name: str
-    type: Literal["float", "bool"]
+    type: Literal["float", "int", "bool"]
     default: float  # for a feature's option this is a typical value, since 0 turns the feature off
     about: str = ""
     low: float = -MAX_FACTOR
     high: float = MAX_FACTOR
     inverse: bool = False  # whether the kernel also gets 1 / value, as inverse_NAME
+    allowed: str = "positive and finite, or 0 for none"  # an option's range, in words
     only_for: tuple[str, ...] = ()  # the precisions of Q with which it exists, if not all
     # A number that is no option follows from a call's other arguments, in one of these two ways.
     tests_dtype: tuple[str, str] | None = None  # it is whether this array has this dtype, as NumPy names it
@@ -101,7 +109,7 @@ class ScalarArg:
         """Returns the value of a feature's option, with 0 for None."""
         number = 0.0 if value is None else real(self.name, value)
         if number != 0 and not self.low <= number <= self.high:
-            raise ArgumentError(f"{self.name} is {number}: it must be positive and finite, or 0 for none")
+            raise ArgumentError(f"{self.name} is {number}: it must be {self.allowed}")
         return number
 
 

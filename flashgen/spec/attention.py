@@ -1,7 +1,7 @@
 """A class of problems: what is compiled into its kernels, the arguments that they take, and its name."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 from flashgen.spec import args
 from flashgen.spec.args import KvLayout, QLayout, ScalarArg, Strides, TensorArg
 from flashgen.spec.dtypes import DTYPES, Dtypes
-from flashgen.spec.features import DESCALE, FEATURES, Feature
+from flashgen.spec.features import (
+    DESCALE,
+    FEATURES,
+    FUNCTION_FIELDS,
+    Feature,
+    UserFunction,
+    features_of,
+    with_gradients,
+)
 
 TYPICAL_WINDOW = 1023, 0
-SWITCHES = "backward", "shared_kv", "batch_invariant"  # the last fields of a class, which a Problem has too
+SWITCHES = "backward", "shared_kv", "batch_invariant"  # fields of a class that a Problem has too
 _NAME = re.compile(
     rf"({'|'.join(DTYPES)})-d(\d{{1,9}})(?:v(\d{{1,9}}))?-(causal|full)(?:-g(\d{{1,9}}))?(-window)?"
-    rf"((?:-(?:{'|'.join(FEATURES)}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?"
+    rf"((?:-(?:{'|'.join(FEATURES)}|(?:score|mask)[0-9a-f]{{1,64}}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?"
     r"(?:-kv(fp8))?(?:-out(fp32))?(-sharedkv)?(-invariant)?(-backward)?"
 )
 
@@ -34,6 +42,8 @@ class _Fields(NamedTuple):
     backward: bool
     shared_kv: bool = False  # whether V is the first columns of K, so that a kernel may read K alone
     batch_invariant: bool = False
+    score_mod: UserFunction | None = None
+    mask_mod: UserFunction | None = None
 
 
 def layouts(varlen: bool, kvcache: bool, page_size: int | None) -> tuple[QLayout, KvLayout]:
@@ -59,7 +69,11 @@ class AttentionSpec(_Fields):
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
-        return (*[FEATURES[tag] for tag in self.tags], *[DESCALE] * (self.dtypes.kv == "fp8"))
+        return (*features_of(self.tags, self.functions), *[DESCALE] * (self.dtypes.kv == "fp8"))
+
+    @cached_property
+    def functions(self) -> tuple[UserFunction, ...]:
+        return tuple(function for function in (self.score_mod, self.mask_mod) if function is not None)
 
     @cached_property
     def mask(self) -> str | None:
@@ -91,7 +105,7 @@ class AttentionSpec(_Fields):
         """Every array of a call, by name, in the order of the exported C struct."""
         found = [*self._operands()]
         for arg in self.feature_args:
-            found += [arg, arg.gradient] if arg.grad_kernel and self.backward else [arg]
+            found += [arg, arg.gradient] if self.backward and (arg.grad_kernel or arg.added_grad) else [arg]
         return {arg.name: arg for arg in (*found, *self.index_args)}
 
     @cached_property
@@ -106,8 +120,7 @@ class AttentionSpec(_Fields):
     @cached_property
     def feature_args(self) -> tuple[TensorArg, ...]:
         """The features' input arrays. The mask is first, because released structs have it there."""
-        every = (arg for feature in self.features for arg in feature.tensors)
-        return tuple(sorted(every, key=lambda arg: arg.name != "mask"))
+        return tuple(sorted(with_gradients(self.features), key=lambda arg: arg.name != "mask"))
 
     @cached_property
     def index_args(self) -> tuple[TensorArg, ...]:
@@ -118,8 +131,13 @@ class AttentionSpec(_Fields):
 
     @cached_property
     def summed_gradients(self) -> tuple[TensorArg, ...]:
-        """The features' arrays whose gradient a backward pass returns."""
+        """The features' arrays whose gradient a backward pass finds from partial sums, in one more kernel."""
         return tuple(arg for arg in self.feature_args if arg.grad_kernel)
+
+    @cached_property
+    def added_gradients(self) -> tuple[TensorArg, ...]:
+        """The features' arrays whose gradient is wanted, and is added up from the gradients of the scores."""
+        return tuple(arg for arg in self.feature_args if arg.added_grad)
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
@@ -162,7 +180,7 @@ class AttentionSpec(_Fields):
             "causal" if self.causal else "full",
             f"g{self.group}",
             "window" * self.window,
-            *self.tags,
+            *(feature.tag for feature in self.features),
             "varlen" * self.varlen,
             "kvcache" * self.kvcache,
             f"page{self.page_size}" if self.page_size else "",
@@ -174,24 +192,32 @@ class AttentionSpec(_Fields):
         return "-".join(filter(None, words))
 
     @classmethod
-    def parse(cls, name: str) -> "AttentionSpec":
-        """Returns the class of this name, or raises ValueError. A name may leave out a group of 1."""
+    def parse(cls, name: str, functions: Iterable[UserFunction] = ()) -> "AttentionSpec":
+        """Returns the class of this name, or raises ValueError. A name may leave out a group of 1. It has only the
+        digest of a function, which must be one of `functions`."""
         if not (match := _NAME.fullmatch(name)):
             raise ValueError(f"{name} names no class of problems")
         dtype, head_dim, value_dim, causal, group, window, tags, varlen, kvcache, page, *rest = match.groups()
         kv_dtype, out_dtype, shared_kv, batch_invariant, backward = rest
         page_size = int(page) if page else None
         sizes = int(head_dim), int(value_dim or head_dim), int(group or 1)
-        features = tuple(tag for tag in FEATURES if tag in tags.split("-"))
+        words, known = tags.split("-")[1:], {function.kind + function.digest: function for function in functions}
+        if unknown := [word for word in words if word not in FEATURES and word not in known]:
+            raise ValueError(f"{name} has the function {unknown[0]}, whose graph is not given")
+        features = tuple(tag for tag in FEATURES if tag in words)
+        named = {known[word].kind: known[word] for word in words if word in known}
         layout = layouts(bool(varlen), bool(kvcache), page_size)
         dtypes, masks = Dtypes.of(dtype, kv_dtype, out_dtype), (causal == "causal", bool(window))
         switches = bool(backward), bool(shared_kv), bool(batch_invariant)
-        return cls(dtypes, *sizes, *layout, page_size, *masks, features, *switches)
+        return cls(
+            dtypes, *sizes, *layout, page_size, *masks, features, *switches, named.get("score"), named.get("mask")
+        )
 
     def problem_fields(self) -> dict[str, Any]:
         """Returns the fields of a Problem of this class, without the batch, the head counts and the lengths. The
         window and the features' options have typical values."""
-        names = "dtype", "head_dim", "value_dim", "causal", "varlen", "kvcache", "page_size", *SWITCHES
+        names = ["dtype", "head_dim", "value_dim", "causal", "varlen", "kvcache", "page_size", *SWITCHES]
+        names += FUNCTION_FIELDS
         fields = {name: getattr(self, name) for name in (*names, *(feature.field for feature in FEATURES.values()))}
         fields |= {
             feature.field: feature.option.default * (feature in self.features)

@@ -1,11 +1,14 @@
 """The features of attention. Each is declared here once, and every other layer loops over the declarations."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from flashgen.spec import expr
 from flashgen.spec.args import HeadStrides, MaskStrides, ScalarArg, TensorArg
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Expr, inverse, load, scalar, tanh
+
+UserFunction = Any
 
 
 class ScoreMod(NamedTuple):
@@ -26,6 +29,7 @@ class Feature:
     option: ScalarArg | None = None  # a number that is both that field and a keyword of the public functions
     scalars: tuple[ScalarArg, ...] = ()  # numbers that follow from a call's other arguments
     score_mod: ScoreMod | None = None  # it gives the CUDA, the derivative, and the float64 value with its error bound
+    gradient_of: str = ""  # the array of another feature whose gradient it asks for
 
 
 _SCORES = "batch", "heads", "seqlen_q", "seqlen_k"
@@ -89,6 +93,30 @@ BIAS = Feature(
     # The costs are those of a dense bias, half of whose loads are in flight at a time.
     score_mod=ScoreMod(SCORE + expr.BIAS, instructions=17, registers=0.5),
 )
+# Without this one, a kernel is written for a mask that is the same for every query, although it serves any.
+DENSE_MASK = Feature("dense", "dense_mask")
+BLOCK_MASK = Feature(
+    "blocks",
+    "block_mask",
+    tensors=(
+        TensorArg.of_any_shape("kv_num_blocks", 3, "int32", "how many partial blocks each row of blocks has"),
+        TensorArg.of_any_shape("kv_indices", 4, "int32", "which those are"),
+        TensorArg.of_any_shape("full_kv_num_blocks", 3, "int32", "the same for full blocks", optional=True),
+        TensorArg.of_any_shape("full_kv_indices", 4, "int32", "which those are", optional=True),
+    ),
+    scalars=tuple(
+        ScalarArg(name, "int", 128, f"the {what} of a listed block", low=1, high=2**30, keyword=name)
+        for name, what in (("block_size_q", "queries"), ("block_size_kv", "keys"))
+    ),
+)
+DROPOUT = Feature(
+    "dropout",
+    "dropout",
+    tensors=(TensorArg("seed", ("1",), "int64", "dropout's seed", host_ok=True),),
+    option=ScalarArg("dropout", "float", 0.1, "the probability of dropping", low=0, high=1, allowed="from 0 to 1"),
+)
+BIAS_GRAD = Feature("dbias", "bias_grad", gradient_of="mask")
+ALIBI_GRAD = Feature("dalibi", "alibi_grad", gradient_of="alibi_slopes")
 # FP8 inputs turn this one on, so it has no word in a class's name and no field in a Problem.
 DESCALE = Feature(
     "",
@@ -102,9 +130,43 @@ DESCALE = Feature(
 
 # Features change a score, and appear in a class's name, in this order. The bias must be last, because a kernel adds it
 # when it applies the mask.
-FEATURES = {feature.tag: feature for feature in (SOFTCAP, ALIBI, SINKS, BOOL_MASK, BIAS)}
+_BEFORE_FUNCTIONS = SOFTCAP, ALIBI, SINKS
+_AFTER_FUNCTIONS = BOOL_MASK, BIAS, DENSE_MASK, BLOCK_MASK, DROPOUT, BIAS_GRAD, ALIBI_GRAD
+FEATURES = {feature.tag: feature for feature in (*_BEFORE_FUNCTIONS, *_AFTER_FUNCTIONS)}
+FUNCTION_FIELDS = {"score_mod": "score", "mask_mod": "mask"}  # the kind of function that each field of Problem holds
 
 OPTIONS = {feature.field: feature.option for feature in FEATURES.values() if feature.option}
 FEATURE_ARGS = {arg.name: arg for feature in (*FEATURES.values(), DESCALE) for arg in feature.tensors}
 DESCALES = tuple(arg.name for arg in DESCALE.tensors)
 DIFFERENTIABLE = "q", "k", "v", *(name for name, arg in FEATURE_ARGS.items() if arg.grad_kernel)
+
+
+def features_of(tags: tuple[str, ...], functions: tuple[UserFunction, ...]) -> tuple[Feature, ...]:
+    """Returns the features with these tags and those of a user's functions, in the order in which they apply."""
+    every = *_BEFORE_FUNCTIONS, *(own := [function_feature(function) for function in functions]), *_AFTER_FUNCTIONS
+    return tuple(feature for feature in every if feature.tag in tags or feature in own)
+
+
+def with_gradients(features: tuple[Feature, ...]) -> list[TensorArg]:
+    """Returns the features' arrays, marking those whose gradient one of the features asks for."""
+    wanted = {feature.gradient_of for feature in features}
+    every = (arg for feature in features for arg in feature.tensors)
+    return [replace(arg, added_grad=True) if arg.name in wanted else arg for arg in every]
+
+
+@functools.lru_cache(maxsize=256)
+def function_feature(function: UserFunction) -> Feature:
+    """Returns the feature that a user's function is. Its arguments are what the function captures."""
+    field = f"{function.kind}_mod"
+    about = f"read by {field}"
+    tensors = (TensorArg.of_any_shape(a.name, a.ndim, a.dtype, about, added_grad=a.grad) for a in function.arrays)
+    scalars = (_captured_scalar(one.name, one.type, about) for one in function.scalars)
+    instructions = sum(bool(node.args) for node in expr.nodes(function.expr))
+    score_mod = ScoreMod(function.expr, instructions) if function.kind == "score" else None
+    return Feature(function.kind + function.digest, field, (*tensors,), scalars=(*scalars,), score_mod=score_mod)
+
+
+def _captured_scalar(name: str, kind: str, about: str) -> ScalarArg:
+    if kind == "int":
+        return ScalarArg(name, "int", 1, about, low=-(2**31), high=2**31 - 1, keyword=name)
+    return ScalarArg(name, "float", 1.0, about, keyword=name)

@@ -94,7 +94,7 @@ REFUSALS = {
     "dlse is a float": {"dlse": 1.0},
     "deterministic is 'yes'": {"deterministic": "yes"},
     "fp8 has no backward pass": dict.fromkeys("qkv", zeros(*SHAPE, dtype=exact.FP8)),
-    "a head dim of 264 has no backward pass": {"v": zeros(2, 5, 2, 264)},
+    "a head dim of 520 has no backward pass": dict.fromkeys("qk", zeros(2, 5, 2, 520)),
     "seqused_k describes a packed batch": {"seqused_k": [5, 5]},
     "max_seqlen_q describes a packed batch": {"max_seqlen_q": 5},
     "cu_seqlens_k is None": PACKED,

@@ -41,7 +41,7 @@ def test_every_class_is_read_back_from_its_name_and_from_its_fields():
     assert "fp8-d64-full-g2-sinks-varlen-page16" in names
 
 
-@pytest.mark.parametrize("name", ["", "fp16", "fp64-d64-full", "fp16-d64-full-dropout", "fp16-d64-full-g1\n"])
+@pytest.mark.parametrize("name", ["", "fp16", "fp64-d64-full", "fp16-d64-full-rotary", "fp16-d64-full-g1\n"])
 def test_other_text_is_no_name(name):
     with pytest.raises(ValueError, match="names no class"):
         AttentionSpec.parse(name)

@@ -3,7 +3,17 @@
 import functools
 from collections.abc import Iterable, Iterator
 
-from flashgen.kernels.params import ORDER, Line, Params, factors, feature_buffers, feature_strides, lse_shape, sizes
+from flashgen.kernels.params import (
+    ORDER,
+    Line,
+    Params,
+    factors,
+    feature_buffers,
+    feature_strides,
+    lse_shape,
+    sizes,
+    strides_of,
+)
 from flashgen.spec.attention import AttentionSpec
 
 
@@ -33,9 +43,11 @@ def _lines(spec: AttentionSpec, inputs: str, scratch: Iterable[Line], order: Ite
     yield Line("const float*", "lse dlse", f"{lse_shape(spec)}; the second may be null")
     yield from feature_buffers(spec)
     yield from (Line("float*", f"{name} {name}_sums", "the gradient, and its partial sums") for name in summed)
+    yield from (Line("float*", arg.gradient.name, f"the gradient of {arg.name}") for arg in spec.added_gradients)
     yield from scratch
     yield Line("Strides", " ".join(f"{name}_stride" for name in f"{inputs} dq dk dv".split()))
     yield from feature_strides(spec)
+    yield from (line for arg in spec.added_gradients for line in strides_of(arg.gradient))
     yield from (Line("i64", f"{name}_batch_heads {name}_terms", "the shape of those partial sums") for name in summed)
     yield from order
     yield from sizes(spec)

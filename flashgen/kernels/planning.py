@@ -11,7 +11,7 @@ from typing import Any
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
 from flashgen.gpus import Gpu
 from flashgen.kernels import splitting
-from flashgen.kernels.call import Call
+from flashgen.kernels.call import Call, common_values
 from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
 from flashgen.kernels.variant import BALANCED_SPLITS, KV_SPLITS, SmemLayout, Space, Variant
@@ -19,7 +19,6 @@ from flashgen.launch import MAX_BLOCKS, Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.attention import AttentionSpec
-from flashgen.spec.features import OPTIONS
 
 ENTRY = "attention_forward"
 SMALLEST_FLOAT = 2.0**-149
@@ -198,39 +197,6 @@ def _tiling(variant: ForwardVariant, problem: Problem, call: Call) -> dict[str, 
 
 def scale_of(problem: Problem, call: Call) -> float:
     return 1 / math.sqrt(problem.head_dim) if call.scale is None else call.scale
-
-
-def common_values(spec: AttentionSpec, problem: Problem, call: Call) -> dict[str, Any]:
-    """Returns the values that depend on no kernel."""
-    values: dict[str, Any] = {
-        "heads": problem.heads,
-        "group": problem.heads // problem.kv_heads,
-        "seqlen_q": problem.seqlen_q,
-        "seqlen_k": problem.seqlen_k,
-        "diagonal": problem.diagonal,
-    }
-    for name, arg in spec.args.items():
-        if arg.strides:
-            values[f"{name}_stride"] = call.strides.get(name) or arg.strides()
-    for scalar in spec.scalars:
-        name = scalar.name
-        if name not in OPTIONS and name not in call.scalars:
-            raise KeyError(f"Call.scalars lacks {name}, which {spec} needs: derive it wherever a Call is made")
-        values[name] = getattr(problem, name) if name in OPTIONS else call.scalars[name]
-        if scalar.inverse:
-            values[f"inverse_{name}"] = 1 / values[name]
-    if spec.window:
-        values["window_left"], values["window_right"] = problem.reach
-    if spec.page_size:
-        values["block_table_stride"] = values["block_table_stride"].batch
-    if spec.ragged:
-        values |= {"total_q": call.total_q, "appended": call.appended, "pages": call.pages}
-        values |= {
-            "batch": problem.batch,
-            "capacity": minimum(call.capacity, MAX_SIZE),
-            "top_left": problem.causal == "top_left",
-        }
-    return values
 
 
 def _scale(variant: Variant, scale: float) -> dict[str, float]:

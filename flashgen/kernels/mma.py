@@ -81,7 +81,7 @@ class Mma(ForwardVariant, StridedVariant):
     @property
     def gathers_kv(self) -> bool:
         """A cache without pages is walked like a dense tensor, unless it may have dropped what left a window."""
-        return bool(self.spec.mask or self.spec.page_size or (self.spec.kvcache and self.spec.window))
+        return bool(self.summarises_mask or self.spec.page_size or (self.spec.kvcache and self.spec.window))
 
     @property
     def slices(self) -> int:
@@ -143,7 +143,9 @@ class Mma(ForwardVariant, StridedVariant):
     def shared_bytes(self) -> int:
         q, k, v, o = (tile.nbytes for tile in self.layouts.values())
         merged = (self.threads - self.threads // self.kv_warps) * (16 + 2 * self.warp_columns)
-        return max(q + self.stages * (k if self.spec.shared_kv else k + v), o + merged)
+        return max(
+            q + self.stages * (k if self.spec.shared_kv else k + v) + self.slices * self.bias_tile_bytes, o + merged
+        )
 
     @property
     def scores_per_thread(self) -> int:

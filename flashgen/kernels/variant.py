@@ -164,6 +164,27 @@ class Variant(ABC):
         return self.spec.backward
 
     @property
+    def block_sparse(self) -> bool:
+        """Returns whether earlier launches list the blocks that each tile visits."""
+        spec = self.spec
+        return bool(spec.mask_mod or spec.block_mask or (spec.dense_mask and spec.mask == "bool"))
+
+    @property
+    def summarises_mask(self) -> bool:
+        """Returns whether the kernel is made for a mask that is the same for every query. It reads any other slowly."""
+        return self.spec.mask is not None and not self.spec.dense_mask
+
+    @property
+    def dense_bias(self) -> bool:
+        """Returns whether the kernel is made for a bias that differs from query to query."""
+        return self.spec.dense_mask and self.spec.mask == "bias"
+
+    @property
+    def bias_tile_bytes(self) -> int:
+        """Returns the shared memory of all the warps' BiasTiles, if each score of a step has one word there."""
+        return 4 * self.block_m * self.block_n * (self.dense_bias and self.tensor_cores)
+
+    @property
     def bias_has_two_dtypes(self) -> bool:
         """Returns whether a call's bias may be either fp32 or of Q's type."""
         return self.spec.mask == "bias" and self.itemsize == 2
@@ -171,7 +192,7 @@ class Variant(ABC):
     @property
     def has_final_factor(self) -> bool:
         """Returns whether the epilogue does more to a row of O than divide it by its sum."""
-        return self.spec.sinks or self.has_descales
+        return self.spec.sinks or self.has_descales or self.spec.dropout
 
     @functools.cached_property
     def width(self) -> int:
@@ -195,17 +216,17 @@ class Variant(ABC):
     @property
     def masks_interior_tiles(self) -> bool:
         """Returns whether blocks of keys that need a mask can come after ones that do not."""
-        return self.spec.window or self.spec.mask is not None
+        return (self.spec.window or self.summarises_mask) and not self.block_sparse
 
     @property
     def variable_tile_cost(self) -> bool:
         """Returns whether tiles differ in how many keys they visit."""
-        return self.spec.causal or self.masks_interior_tiles or self.spec.ragged
+        return self.spec.causal or self.masks_interior_tiles or self.spec.ragged or self.block_sparse
 
     @property
     def gathers_kv(self) -> bool:
         """Returns whether the address of each row of K and V is looked up, and not found by stepping a pointer."""
-        return self.kv_loader == "pointers" and bool(self.spec.mask or self.spec.kvcache or self.spec.page_size)
+        return self.kv_loader == "pointers" and bool(self.summarises_mask or self.spec.kvcache or self.spec.page_size)
 
     @property
     def stores_by_tma(self) -> bool:
@@ -240,7 +261,7 @@ class Variant(ABC):
     @property
     def chains_launches(self) -> bool:
         """Returns whether the kernels of a call are programmatic dependent launches."""
-        several = self.splits_kv or self.spec.mask is not None or self.spec.backward
+        several = self.splits_kv or self.summarises_mask or self.block_sparse or self.spec.backward
         return several and self.gpu.capability >= 90
 
     @property

@@ -180,6 +180,8 @@ class Wgmma(HopperVariant):
         for name, nbytes in self._stage_bytes.items():
             offsets[name] = round_up(end, 1024)  # the swizzle's period
             end = offsets[name] + nbytes
+        if self.dense_bias:
+            offsets["bias"], end = end, end + self.bias_tile_bytes
         return {**offsets, "tile_info": end}
 
     @property
@@ -231,7 +233,7 @@ class Wgmma(HopperVariant):
             return None
         if self.consumers != 2:
             return _REGISTER_SPLITS[self.consumers][0]
-        busy_producer = self.transposes_v or self.spec.mask or not self.stores_by_tma
+        busy_producer = self.transposes_v or self.summarises_mask or self.block_sparse or not self.stores_by_tma
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property

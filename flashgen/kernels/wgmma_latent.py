@@ -106,7 +106,9 @@ class WgmmaLatent(HopperVariant):
         k = max(size["Q"], size["O"] * (1 if self.stages_o_in_turns else 2))
         v = k + self.stages * size["K"]
         p = v + self.stages * 2 * size["V"]
-        return {"k": k, "v": v, "p": p, "softmax": p + size["P"], "tile_info": p + size["P"] + SOFTMAX_STATE_BYTES}
+        softmax = p + size["P"]
+        bias = softmax + SOFTMAX_STATE_BYTES
+        return {"k": k, "v": v, "p": p, "softmax": softmax, "bias": bias, "tile_info": bias + 2 * self.bias_tile_bytes}
 
     @property
     def shared_bytes(self) -> int:

@@ -129,6 +129,7 @@ INSTRUCTION_PROBES = (
     InstructionProbe("red.global.add.f32", "float_atomic", "fp32", threads=64),
     InstructionProbe("red.global.add.v4.f32", "float_atomic", "fp32", threads=64, capabilities=range(90, 1000)),
     InstructionProbe("cp.async.cg.shared.global", "cp_async", capabilities=_FROM_AMPERE),
+    InstructionProbe("cp.async.ca.shared.global", "cp_async_word", capabilities=_FROM_AMPERE),
     InstructionProbe("ldmatrix.sync.aligned.m8n8.x4.shared.b16", "ldmatrix"),
     InstructionProbe("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "ldmatrix"),
     InstructionProbe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", "mma", "fp16", capabilities=range(75, 80)),

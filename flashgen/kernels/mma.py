@@ -167,6 +167,8 @@ class Mma(ForwardVariant, StridedVariant):
             return f"each of {self.warps} warps takes a multiple of 16 rows, so {rows} must divide block_m"
         if self.block_n % (keys := self.kv_warps * 32 // min(self.mma_itemsize, 2)):
             return f"{self.kv_warps} warps share the keys of {self.block_m} rows, so {keys} must divide block_n"
+        if self.stages > 2 and self.dense_bias:
+            return "waiting for a bias waits for the keys before it too, so with a dense bias, stages is at most 2"
         if self.stages > 1 and self.gpu.capability < 80:
             return f"{self.gpu.name} has no asynchronous copies, so stages must be 1"
         return super().infeasible_reason()
@@ -180,7 +182,7 @@ class Mma(ForwardVariant, StridedVariant):
         loaded, read = loaded * self.kv_itemsize, read * self.kv_itemsize
         read += 0 if self.q_in_registers else self.warps * self.warp_m * self.depth * self.mma_itemsize
         products = scores * channels * self.mma_itemsize / 4096 * (1 if self.gpu.capability >= 80 else 2)
-        softmax = (4.5 + self.score_mod.instructions) * scores / 32 + self.block_m * self.kv_warps
+        softmax = (4.5 + self.feature_instructions) * scores / 32 + self.block_m * self.kv_warps
         rescale = 0 if self.lazy_rescale else self.warps * self.warp_m * (self.warp_columns / 32 + 1)
         rounding = 3 * read / 128 if self.itemsize == 4 else 0
         copies = 3 * loaded / 512
@@ -190,8 +192,8 @@ class Mma(ForwardVariant, StridedVariant):
         return Work(
             product_clocks=scores * channels * self.mma_itemsize / self.gpu.mma_flops,
             instructions=instructions,
-            shared_bytes=read + loaded,
-            loaded_bytes=loaded,
+            shared_bytes=read + loaded + self.bias_tile_bytes,
+            loaded_bytes=loaded + self.bias_tile_bytes // 2,
             barriers=2 if self.stages == 1 else 1,
             lookahead=0 if self.gpu.capability < 80 else max(self.stages - 1, 0.5),
             stall_clocks=STALLS * instructions / self.warps if self.spec.kvcache or self.gathers_kv else 0,

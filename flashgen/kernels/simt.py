@@ -73,7 +73,7 @@ class Simt(ForwardVariant, SimtVariant):
         return Work(
             product_clocks=products * self.threads / self.gpu.sm.fma_lanes,
             instructions=self.warps
-            * (products + reads + 12 * copies + rows * ((14 + self.score_mod.instructions) * keys + columns + 20)),
+            * (products + reads + 12 * copies + rows * ((14 + self.feature_instructions) * keys + columns + 20)),
             shared_bytes=int(self.warps * (reads + copies) * 128),
             loaded_bytes=self.block_n * (self.width + self.value_width) * self.itemsize,
             barriers=2,

@@ -17,6 +17,7 @@ from flashgen.kernels.params import Params
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
 from flashgen.spec.dtypes import Dtypes
+from flashgen.spec.features import BIAS
 from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
@@ -24,6 +25,11 @@ Space = Mapping[str, Sequence[int]]  # the values that each knob may take
 
 SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
 RAGGED_REGISTERS = 8  # for a sequence's lengths and offsets
+SPARSE_REGISTERS = 8  # for a tile's list of blocks, and for what a mask function keeps of each row
+DROPOUT_REGISTERS = 8
+# These instructions for each score were counted in machine code.
+BIAS_TILE_INSTRUCTIONS = 4
+DROPOUT_INSTRUCTIONS, PACKED_DROPOUT_INSTRUCTIONS = 6.5, 10.5
 REREAD_HANDICAP = 2
 KV_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 BALANCED_SPLITS = 256  # over a cache, this further value gives each sequence splits by its own length
@@ -276,7 +282,18 @@ class Variant(ABC):
     @property
     def feature_registers(self) -> int:
         masks = 4 * bool(self.spec.mask) + 4 * self.spec.window + RAGGED_REGISTERS * self.spec.ragged
-        return self.score_mod.registers(self.scores_per_thread) + masks
+        masks += SPARSE_REGISTERS * self.block_sparse + DROPOUT_REGISTERS * self.spec.dropout
+        return self._costed_score_mod.registers(self.scores_per_thread) + masks
+
+    @property
+    def feature_instructions(self) -> float:
+        """Returns what the score modifiers and dropout add to each score."""
+        dropout = PACKED_DROPOUT_INSTRUCTIONS if self.packed_heads > 1 else DROPOUT_INSTRUCTIONS
+        return self._costed_score_mod.instructions + dropout * self.spec.dropout
+
+    @property
+    def _costed_score_mod(self) -> ComposedScoreMod:
+        return _with_bias_tiles(self.score_mod) if self.bias_tile_bytes else self.score_mod
 
     # What the knobs imply
 
@@ -409,6 +426,15 @@ class StridedVariant(Variant):
         estimate = super().estimate(problem, registers)
         rereads = (self.splits_kv or self.pack_gqa) and self.block_m < min(problem.seqlen_q * self.packed_heads, 64)
         return estimate._replace(ms=estimate.ms * REREAD_HANDICAP) if rereads else estimate
+
+
+@functools.cache
+def _with_bias_tiles(composed: ComposedScoreMod) -> ComposedScoreMod:
+    """Returns the same modifiers, with the costs of a bias that is read from shared memory."""
+    tiled = {"instructions": BIAS_TILE_INSTRUCTIONS, "registers": 0}
+    return replace(
+        composed, mods=tuple(mod._replace(**tiled) if mod == BIAS.score_mod else mod for mod in composed.mods)
+    )
 
 
 def describe(config: Mapping[str, object]) -> str:

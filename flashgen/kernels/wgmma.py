@@ -262,6 +262,11 @@ class Wgmma(HopperVariant):
         return Footprint(self.block_m, self.block_n, self.threads // 32, entry, self.shared_bytes)
 
     @property
+    def has_heavy_softmax(self) -> bool:
+        """Returns whether the work on the scores needs the registers or the shared memory of the longest tiles."""
+        return bool(self.spec.score_mod or self.spec.dropout or self.dense_bias)
+
+    @property
     def _departures(self) -> int:
         """Returns how many knobs differ from what FlashAttention's authors measured to be best. The model is too
         coarse to overrule them by a few percent, so each counts against a default, though not in a search."""
@@ -272,7 +277,7 @@ class Wgmma(HopperVariant):
             tile = (128, 128)  # the only one of its FP8 tiles that leaves room for the fp32 sums
         if self.splits_kv and self.consumers == 1:
             tile = None  # and for prefill
-        if self.variable_tile_cost and tile == (128, 176):
+        if (self.variable_tile_cost or self.has_heavy_softmax) and tile == (128, 176):
             tile = (128, 128)
         differences = (
             tile is not None and tile != (self.block_m, self.block_n),
@@ -300,13 +305,16 @@ class Wgmma(HopperVariant):
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
             product_clocks=scores * (self.depth + self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
-            instructions=(4.5 + 10 * polynomial + self.score_mod.instructions) * scores / 32
+            instructions=(4.5 + 10 * polynomial + self.feature_instructions) * scores / 32
             + rescale
             + self.paging_instructions
             + widening
             + 5 * self.block_m,
-            shared_bytes=self.consumers * self.layouts["Q"].nbytes + (self.consumers + 1) * loaded + converted,
-            loaded_bytes=landed // self.cluster,
+            shared_bytes=self.consumers * self.layouts["Q"].nbytes
+            + (self.consumers + 1) * loaded
+            + converted
+            + self.bias_tile_bytes,
+            loaded_bytes=landed // self.cluster + self.bias_tile_bytes // 2,  # a bias is taken to have 16 bits
             barriers=1 + self.slices,
             lookahead=self.stages - 1,
             stall_clocks=WIDENING_STALLS * widening / self.converting_warps,

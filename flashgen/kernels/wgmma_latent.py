@@ -133,7 +133,7 @@ class WgmmaLatent(HopperVariant):
         q, k, v, p = (self.layouts[name].nbytes for name in "QKVP")
         scores, loaded = self.block_m * self.block_n, k + 2 * v
         rescale = 0 if self.lazy_rescale else self.block_m * self.warp_columns / 16
-        softmax = (4.5 + self.score_mod.instructions) * scores / 32 + rescale
+        softmax = (4.5 + self.feature_instructions) * scores / 32 + rescale
         return Work(
             product_clocks=scores * (self.depth + 2 * self.warp_columns) * self.itemsize / self.gpu.sm.peak_flops,
             instructions=softmax + self.paging_instructions + 12 * self.block_m,

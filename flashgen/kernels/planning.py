@@ -11,6 +11,7 @@ from typing import Any
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
 from flashgen.gpus import Gpu
 from flashgen.kernels import splitting
+from flashgen.kernels.block_sparse import Sparsity, block_plan, sparsity_of, with_block_lists
 from flashgen.kernels.call import Call, common_values
 from flashgen.kernels.estimator import Grid, forward_grid
 from flashgen.kernels.params import Params, params_for
@@ -78,8 +79,12 @@ class ForwardVariant(Variant):
         return grid._replace(later_launches=2) if self.balances else grid
 
     @functools.cached_property
+    def sparsity(self) -> Sparsity:
+        return sparsity_of(self)
+
+    @functools.cached_property
     def params(self) -> Params:
-        return params_for(
+        params = params_for(
             self.spec,
             mapped=self.mapped,
             splits_kv=self.splits_kv,
@@ -87,16 +92,18 @@ class ForwardVariant(Variant):
             logits=self.scales_before_softmax,
             tile_counter=self.variable_tile_cost and self.kv_loader == "tma",
         )
+        return with_block_lists(params, self)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
-        values = _values(self, problem, call)
+        sparse = block_plan(self, problem, call)
+        values = _values(self, problem, call) | sparse.values
         tiles = named("all_tiles", values["batch_heads"] * values["list_capacity" if self.balances else "tiles"])
         refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
         buffers, scalars = self.params.buffers, self.params.scalars(values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
         counters = {"tile_counter": select(blocks < tiles, 4, 0)} if "tile_counter" in buffers else {}
         names = (*self.mapped, *buffers)
-        launches, scratch = [], {}
+        launches, scratch = [], dict(sparse.scratch)
 
         def add_helper(entry: str, blocks: int, threads: int, follows: bool) -> None:
             launches.append(
@@ -104,12 +111,16 @@ class ForwardVariant(Variant):
             )
 
         appends = self.spec.kvcache and call.appended != 0  # that launch comes just before these
-        entries = select(values["mask_stride"].row == 0, values["summary_entries"], 0) if problem.mask else 0
+        entries = select(values["mask_stride"].row == 0, values["summary_entries"], 0) if self.summarises_mask else 0
         if maybe_nonzero(entries):
             add_helper("summarise_mask", entries, 32, follows=False)
             scratch["mask_summary"] = 4 * entries
+        follows = appends | (entries != 0)
+        for entry, grid in sparse.grids.items():
+            add_helper(entry, *grid, follows=follows)
+            follows = True
         if self.balances:
-            add_helper("schedule_tiles", 1, self.balancing.threads, follows=appends)
+            add_helper("schedule_tiles", 1, self.balancing.threads, follows=follows)
             split_rows = values["partials"] // 2  # each has at least two results
             scratch["tile_list"] = self.balancing.tile_bytes * values["list_capacity"]
             scratch |= {"split_rows": 8 * split_rows, "list_lengths": 16}
@@ -120,7 +131,7 @@ class ForwardVariant(Variant):
         else:
             combines = select(values["splits"] > 1, problem.batch * problem.heads * problem.seqlen_q, 0)
             partials = combines * values["splits"]
-        dependent = self.chains_launches and (self.balances or appends | (entries != 0))
+        dependent = self.chains_launches and (self.balances or follows)
         launches.append(
             Launch(ENTRY, blocks, self.threads, self.shared_bytes, names, scalars, maps, 0, dependent, counters)
         )
@@ -167,7 +178,7 @@ def _values(variant: ForwardVariant, problem: Problem, call: Call) -> dict[str, 
         **_scale(variant, scale_of(problem, call)),
     }
     values["heads_per_l2_group"] = minimum(_heads_per_l2_group(variant, problem), values["batch_heads"])
-    if problem.mask:
+    if variant.summarises_mask:
         by_batch, by_head = values["mask_stride"].batch != 0, values["mask_stride"].head != 0
         key_tiles = named("key_tiles", ceil_div(problem.seqlen_k, variant.block_n))
         each = named("batch_entries", select(by_head, problem.heads // variant.packed_heads, 1) * key_tiles)
@@ -209,6 +220,7 @@ def _scale(variant: Variant, scale: float) -> dict[str, float]:
 
 
 def _heads_per_l2_group(variant: Variant, problem: Problem) -> int:
-    """Returns how many heads run together. Causal tiles differ in length, so those of many heads are sorted as one."""
+    """Returns how many heads run together. Where tiles differ in length, those of many heads are sorted as one."""
     kv_bytes = maximum(problem.seqlen_k, 1) * ((variant.width + variant.value_width) * variant.kv_itemsize)
-    return (fits_l2(variant, kv_bytes) if problem.causal else 1) * (variant.spec.group // variant.packed_heads)
+    sorts = problem.causal or variant.block_sparse
+    return (fits_l2(variant, kv_bytes) if sorts else 1) * (variant.spec.group // variant.packed_heads)

@@ -1,0 +1,178 @@
+"""The launches that find which tiles of a block-sparse call are empty, partial or full, and their scratch.
+
+templates/common/block_tiles.cuh.jinja describes the lists that they write. The C export runs this code, so it branches
+on sizes only through `flashgen.arithmetic`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from flashgen.arithmetic import ceil_div, maximum, minimum, named, select
+from flashgen.kernels.call import Call
+from flashgen.kernels.params import Line, Params
+from flashgen.kernels.variant import Variant
+from flashgen.launch import Launch, Scalar
+from flashgen.problem import MAX_SIZE, Problem
+from flashgen.spec import expr
+from flashgen.spec.args import HeadStrides, MaskStrides
+from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.features import BLOCK_MASK
+
+WARPS = 8  # in a block of each of these kernels
+UNROLLED_OPERATIONS = 24  # a longer mask_mod, or one that reads arrays, is applied in a loop that needs few registers
+
+
+class Sparsity(NamedTuple):
+    """What one kernel's block sparsity is made of. The templates read it as `cfg.sparsity`."""
+
+    tile_m: int  # the query rows of a tile that is classed
+    tile_n: int
+    has_function: bool
+    has_bits: bool  # whether a dense boolean mask is packed into bits
+    has_user_lists: bool
+    reads_batch: bool  # whether mask_mod does
+    reads_head: bool
+    unrolls_function: bool
+    lists_tiles: bool  # otherwise the main loop looks up the class of every tile
+    warps: int = WARPS
+
+    @property
+    def visits_scores(self) -> bool:
+        """Whether a tile's class may take a look at its scores. A user's lists have settled what mask_mod hides."""
+        return self.has_bits or (self.has_function and not self.has_user_lists)
+
+    @property
+    def classify_threads(self) -> int:
+        return 32 * self.warps if self.visits_scores else 32
+
+
+def sparsity_of(variant: Variant) -> Sparsity:
+    spec = variant.spec
+    nodes = list(expr.nodes(spec.mask_mod.expr)) if spec.mask_mod else []
+    indices = expr.leaf_names(spec.mask_mod.expr, "index") if spec.mask_mod else ()
+    is_short = sum(bool(node.args) for node in nodes) <= UNROLLED_OPERATIONS
+    lists_tiles = variant.tensor_cores or not spec.backward
+    side = max(variant.block_m, variant.block_n)  # two mirrored kernels share one table of square tiles
+    return Sparsity(
+        *((variant.block_m, variant.block_n) if lists_tiles else (side, side)),
+        has_function=bool(spec.mask_mod),
+        has_bits=spec.dense_mask and spec.mask == "bool",
+        has_user_lists=spec.block_mask,
+        reads_batch="b" in indices,
+        reads_head="h" in indices,
+        unrolls_function=bool(spec.mask_mod) and is_short and not (spec.mask_mod.arrays or spec.block_mask),
+        lists_tiles=lists_tiles,
+    )
+
+
+def with_block_lists(params: Params, variant: Variant) -> Params:
+    """Returns a kernel's parameter struct with the fields that its block sparsity needs, if it has any."""
+    if not variant.block_sparse:
+        return params
+    sparsity, backward = sparsity_of(variant), variant.spec.backward
+    buffers = [Line("uint2*", "tile_classes", "two bits for each tile, from classify_tiles")]
+    numbers = [
+        Line("int", "mask_batches mask_heads", "1 where all have the same tiles"),
+        Line("int", "outer_tiles inner_tiles classify_blocks", "see outer_tile; the last is for each outer tile"),
+    ]
+    if sparsity.lists_tiles:
+        buffers += (
+            Line("int2*" if backward else "int*", "block_lists", "the inner tiles that each outer tile visits"),
+            Line("int2*", "block_counts", "how many those are, and how many of them are full"),
+            Line("int*", "tile_order", "the outer tiles, longest first"),
+        )
+    if sparsity.has_bits:
+        buffers.append(Line("u32*", "mask_bits", "from pack_mask"))
+        numbers.append(Line("HeadStrides", "mask_bits_stride"))
+    if sparsity.has_user_lists:
+        buffers.append(Line("unsigned char*", "user_classes", "from read_user_lists"))
+        numbers.append(Line("int", "user_batches user_heads user_rows user_columns", "the shape of user_classes"))
+    end = sum(line.type.endswith("*") for line in params.lines)
+    return Params((*params.lines[:end], *buffers, *params.lines[end:], *numbers))
+
+
+class BlockPlan(NamedTuple):
+    """The part of a schedule that comes before a block-sparse kernel. For any other kernel it is empty."""
+
+    values: dict[str, Any]  # for the fields that `with_block_lists` adds
+    grids: dict[str, tuple[int, int]]  # the blocks and threads of each entry point, in order
+    scratch: dict[str, int]
+
+    def launches(self, buffers: tuple[str, ...], scalars: tuple[Scalar, ...]) -> list[Launch]:
+        return [Launch(entry, *grid, 0, buffers, scalars) for entry, grid in self.grids.items()]
+
+
+def block_plan(variant: Variant, problem: Problem, call: Call) -> BlockPlan:
+    plan = BlockPlan({}, {}, {})
+    if not variant.block_sparse:
+        return plan
+    spec, sparsity = variant.spec, sparsity_of(variant)
+    by_batch: Any = (sparsity.reads_batch or spec.kvcache) and not spec.varlen  # packed sequences count as one
+    by_head: Any = sparsity.reads_head
+    if sparsity.has_bits or (variant.summarises_mask and not spec.backward):
+        strides = call.strides.get("mask") or MaskStrides()
+        by_batch, by_head = by_batch | (strides.batch != 0), by_head | (strides.head != 0)
+        if sparsity.has_bits:
+            _plan_bits(plan, variant, problem, strides)
+    if sparsity.has_user_lists:
+        _plan_user_lists(plan, problem, call)
+        by_batch, by_head = by_batch | (plan.values["user_batches"] > 1), by_head | (plan.values["user_heads"] > 1)
+
+    batches = named("mask_batches", select(by_batch, problem.batch, 1))
+    heads = named("mask_heads", select(by_head, problem.heads // variant.packed_heads, 1))
+    outer, inner, stated_inner = _tile_counts(spec, problem, call, sparsity, variant.packed_heads)
+    lists = named("block_lists", batches * heads * outer)
+    blocks = named("classify_blocks", ceil_div(stated_inner, 32))
+    plan.values.update(
+        mask_batches=batches, mask_heads=heads, outer_tiles=outer, inner_tiles=inner, classify_blocks=blocks
+    )
+    plan.grids["classify_tiles"] = lists * blocks, sparsity.classify_threads
+    plan.scratch["tile_classes"] = 8 * lists * ceil_div(inner, 32)
+    if sparsity.lists_tiles:
+        plan.grids["list_blocks"] = ceil_div(lists, WARPS), 32 * WARPS
+        entry_bytes = 8 if spec.backward else 4
+        plan.scratch.update(block_lists=entry_bytes * lists * inner, block_counts=8 * lists, tile_order=4 * lists)
+    return plan
+
+
+def _tile_counts(
+    spec: AttentionSpec, problem: Problem, call: Call, sparsity: Sparsity, pack: int
+) -> tuple[int, int, int]:
+    """Returns a head's outer tiles, the most inner tiles that one can have, and those of the stated lengths.
+
+    A stated maximum may be wrong, so the room in a ragged batch follows from the buffers.
+    """
+    rows = call.total_q if spec.varlen else problem.seqlen_q, problem.seqlen_q
+    keys = minimum(call.capacity, MAX_SIZE) if spec.ragged else problem.seqlen_k, problem.seqlen_k
+    if spec.backward:
+        outer, (most, stated), side = ceil_div(keys[0], sparsity.tile_n), rows, sparsity.tile_m
+    else:
+        outer, (most, stated), side = ceil_div(rows[0] * pack, sparsity.tile_m), keys, sparsity.tile_n
+    outer = named("outer_tiles", outer + (problem.batch if spec.varlen else 0))
+    inner = named("inner_tiles", maximum(ceil_div(most, side), 1))
+    return outer, inner, minimum(maximum(ceil_div(stated, side), 1), inner) if spec.ragged else inner
+
+
+def _plan_bits(plan: BlockPlan, variant: Variant, problem: Problem, strides: MaskStrides) -> None:
+    """A word holds 32 columns of one row of the kernel's scores, and a warp packs 32 rows of words."""
+    rows, columns = problem.seqlen_q, problem.seqlen_k
+    if variant.transposes_scores:
+        rows, columns = columns, rows
+    by_batch, by_head = strides.batch != 0, strides.head != 0
+    batches, heads = select(by_batch, problem.batch, 1), select(by_head, problem.heads, 1)
+    words = named("mask_words", rows * ceil_div(columns, 32))
+    plan.values["mask_bits_stride"] = HeadStrides(select(by_batch, heads * words, 0), select(by_head, words, 0))
+    each = ceil_div(problem.seqlen_q, 32) * ceil_div(problem.seqlen_k, 32 * WARPS)
+    plan.grids["pack_mask"] = batches * heads * each, 32 * WARPS
+    plan.scratch["mask_bits"] = 4 * batches * heads * words
+
+
+def _plan_user_lists(plan: BlockPlan, problem: Problem, call: Call) -> None:
+    shapes = [call.shapes[arg.name] for arg in BLOCK_MASK.tensors if arg.name in call.shapes]
+    batches, heads = (functools.reduce(maximum, [shape[axis] for shape in shapes], 1) for axis in (0, 1))
+    rows = named("user_rows", ceil_div(problem.seqlen_q, call.scalars["block_size_q"]))
+    columns = named("user_columns", ceil_div(problem.seqlen_k, call.scalars["block_size_kv"]))
+    batches, heads = named("user_batches", batches), named("user_heads", heads)
+    plan.values.update(user_batches=batches, user_heads=heads, user_rows=rows, user_columns=columns)
+    plan.grids["read_user_lists"] = ceil_div(batches * heads * rows, WARPS), 32 * WARPS
+    plan.scratch["user_classes"] = batches * heads * rows * columns

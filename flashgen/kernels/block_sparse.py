@@ -13,13 +13,12 @@ from flashgen.kernels.params import Line, Params
 from flashgen.kernels.variant import Variant
 from flashgen.launch import Launch, Scalar
 from flashgen.problem import MAX_SIZE, Problem
-from flashgen.spec import expr
 from flashgen.spec.args import HeadStrides, MaskStrides
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.features import BLOCK_MASK
 
 WARPS = 8  # in a block of each of these kernels
-UNROLLED_OPERATIONS = 24  # a longer mask_mod, or one that reads arrays, is applied in a loop that needs few registers
+UNROLLED_INSTRUCTIONS = 12  # a longer mask_mod, or one that reads arrays, is applied in a loop that needs few registers
 
 
 class Sparsity(NamedTuple):
@@ -47,20 +46,18 @@ class Sparsity(NamedTuple):
 
 
 def sparsity_of(variant: Variant) -> Sparsity:
-    spec = variant.spec
-    nodes = list(expr.nodes(spec.mask_mod.expr)) if spec.mask_mod else []
-    indices = expr.leaf_names(spec.mask_mod.expr, "index") if spec.mask_mod else ()
-    is_short = sum(bool(node.args) for node in nodes) <= UNROLLED_OPERATIONS
+    spec, function = variant.spec, variant.spec.mask_mod
+    is_short = function is not None and function.instructions <= UNROLLED_INSTRUCTIONS and not function.arrays
     lists_tiles = variant.tensor_cores or not spec.backward
     side = max(variant.block_m, variant.block_n)  # two mirrored kernels share one table of square tiles
     return Sparsity(
         *((variant.block_m, variant.block_n) if lists_tiles else (side, side)),
-        has_function=bool(spec.mask_mod),
+        has_function=function is not None,
         has_bits=spec.dense_mask and spec.mask == "bool",
         has_user_lists=spec.block_mask,
-        reads_batch="b" in indices,
-        reads_head="h" in indices,
-        unrolls_function=bool(spec.mask_mod) and is_short and not (spec.mask_mod.arrays or spec.block_mask),
+        reads_batch=function is not None and function.reads("b"),
+        reads_head=function is not None and function.reads("h"),
+        unrolls_function=is_short and not spec.block_mask,
         lists_tiles=lists_tiles,
     )
 

@@ -27,6 +27,7 @@ SPARE_REGISTERS = 16  # beyond the need, for ptxas to schedule loads ahead
 RAGGED_REGISTERS = 8  # for a sequence's lengths and offsets
 SPARSE_REGISTERS = 8  # for a tile's list of blocks, and for what a mask function keeps of each row
 DROPOUT_REGISTERS = 8
+BIAS_TILE_REGISTERS = 0.2  # for each score that a thread holds
 # These instructions for each score were counted in machine code.
 BIAS_TILE_INSTRUCTIONS = 4
 DROPOUT_INSTRUCTIONS, PACKED_DROPOUT_INSTRUCTIONS = 6.5, 10.5
@@ -431,7 +432,7 @@ class StridedVariant(Variant):
 @functools.cache
 def _with_bias_tiles(composed: ComposedScoreMod) -> ComposedScoreMod:
     """Returns the same modifiers, with the costs of a bias that is read from shared memory."""
-    tiled = {"instructions": BIAS_TILE_INSTRUCTIONS, "registers": 0}
+    tiled = {"instructions": BIAS_TILE_INSTRUCTIONS, "registers": BIAS_TILE_REGISTERS}
     return replace(
         composed, mods=tuple(mod._replace(**tiled) if mod == BIAS.score_mod else mod for mod in composed.mods)
     )

@@ -81,7 +81,15 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         return self.warps
 
     @property
+    def score_warps(self) -> int:
+        return self.warps
+
+    @property
     def shared_bytes(self) -> int:
+        return self._bytes_without_bias + self.bias_tile_bytes
+
+    @property
+    def _bytes_without_bias(self) -> int:
         tiles = self.key_bytes + self.stages * (self.query_bytes + self.stats_bytes) + self.ds_bytes
         return tiles + self.work_info_bytes + 16
 
@@ -118,7 +126,7 @@ class MmaBackward(TensorCoreBackward, StridedVariant):
         return Work(
             product_clocks=2 * products / self.gpu.mma_flops,
             instructions=products / (2048 if self.gpu.capability >= 80 else 1024)
-            + ((6.5 + self.score_mod.instructions) * scores + self.dq_floats) / 32
+            + ((6.5 + self.feature_instructions) * scores + self.dq_floats) / 32
             + (read + 3 * self.query_bytes) / 512
             + 150 * self.warps,
             shared_bytes=read + self.query_bytes + self.ds_bytes,

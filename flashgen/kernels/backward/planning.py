@@ -3,21 +3,26 @@
 The C export runs this code and each family's `schedule`, so they branch on sizes only through `flashgen.arithmetic`.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, named, refuse, select
-from flashgen.kernels.call import Call
+from flashgen.kernels.backward import gradients
+from flashgen.kernels.backward.params import renormalises
+from flashgen.kernels.block_sparse import BlockPlan, Sparsity, sparsity_of
+from flashgen.kernels.call import Call, common_values
 from flashgen.kernels.estimator import Grid, backward_grid
-from flashgen.kernels.planning import common_values, scale_of, splits_for
+from flashgen.kernels.planning import scale_of, splits_for
 from flashgen.kernels.variant import Variant
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
 
 ENTRY = "attention_backward"
 SETUP_STEPS = 4  # assumed: loading K and V, and storing dK and dV, take as long as this many steps
+DROPOUT_INSTRUCTIONS = 3  # for each score, beyond the forward pass's: both P and dP are dropped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,26 @@ class BackwardVariant(Variant):
     """In every backward kernel a block keeps `block_n` keys, and steps through the queries `block_m` at a time."""
 
     huge_lse: ClassVar[float] = 2800.0  # about where the forward kernels take their exact form: 4096 in base 2
+    swamped_lse: ClassVar[float] = 2.0**20  # from here on, an LSE holds little or nothing of the log of its row's sum
+    gradient_threads: ClassVar[int] = gradients.THREADS
+
+    @property
+    def renormalises(self) -> bool:
+        """Returns whether a row of P is divided by its own sum where its LSE is huge."""
+        return renormalises(self.spec)
+
+    @functools.cached_property
+    def sparsity(self) -> Sparsity:
+        return sparsity_of(self)
+
+    @property
+    def gradient_terms(self) -> tuple[gradients.GradientTerm, ...]:
+        return gradients.terms_of(self.spec)
+
+    @property
+    def feature_instructions(self) -> float:
+        added = gradients.TERM_INSTRUCTIONS * (len(self.gradient_terms) + self.spec.bias_grad)
+        return super().feature_instructions + added + DROPOUT_INSTRUCTIONS * self.spec.dropout
 
     def _grid(self, problem: Problem) -> Grid:
         return backward_grid(problem, self.block_m, self.block_n, splits_used(self, problem))
@@ -37,9 +62,18 @@ class BackwardVariant(Variant):
             values |= {f"d{arg.name}_batch_heads": batch_heads, f"d{arg.name}_terms": terms}
         return values
 
-    def _chained(self, launches: Sequence[Launch], scratch: Mapping[str, int]) -> Schedule:
-        """Returns a schedule in which each launch after the first may start while the one before it ends."""
-        first, *later = launches
+    def _chained(
+        self, launches: Sequence[Launch], scratch: Mapping[str, int], blocks: BlockPlan, added: gradients.GradientPlan
+    ) -> Schedule:
+        """Returns a family's launches, between those for block sparsity and added gradients. Each after the first may
+        start while the one before it ends."""
+        buffers, scalars = self.params.buffers, launches[0].scalars
+
+        def of(grids: Mapping[str, int]) -> list[Launch]:
+            return [Launch(entry, count, gradients.THREADS, 0, buffers, scalars) for entry, count in grids.items()]
+
+        first, *later = *blocks.launches(buffers, scalars), *of(added.before), *launches, *of(added.after)
+        scratch = {**scratch, **blocks.scratch, **added.scratch}
         return Schedule((first, *(replace(launch, dependent=self.chains_launches) for launch in later)), scratch)
 
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flashgen.arithmetic import ceil_div
+from flashgen.kernels.backward.gradients import gradient_plan
 from flashgen.kernels.backward.params import simt_params
 from flashgen.kernels.backward.planning import ENTRY, BackwardVariant, tile_counts
+from flashgen.kernels.block_sparse import block_plan, with_block_lists
 from flashgen.kernels.call import Call
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.params import Params
@@ -70,7 +72,7 @@ class SimtBackward(BackwardVariant, SimtVariant):
         products = outer * (2 * inner * dims + sums * self.block_m)
         reads = (outer + inner) * dims / 2 + (1.5 * outer + sums) * self.block_m
         copies = 2 * self.block_m * (self.pitch + self.value_pitch) / self.threads
-        weights = 2 * (30 + self.score_mod.instructions) * outer * inner
+        weights = 2 * (30 + self.feature_instructions) * outer * inner
         return Work(
             product_clocks=products * self.threads / self.gpu.sm.fma_lanes,
             instructions=self.warps * (products + reads + 12 * copies + weights),
@@ -82,17 +84,18 @@ class SimtBackward(BackwardVariant, SimtVariant):
 
     @functools.cached_property
     def params(self) -> Params:
-        return simt_params(self.spec)
+        return with_block_lists(simt_params(self.spec), self)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         sequences, query_tiles, key_tiles = tile_counts(problem, call, self.block_n, self.block_n)
         rows, batch_heads = call.total_q if problem.varlen else problem.seqlen_q, sequences * problem.heads
         values = self._values(problem, call, batch_heads, rows) | {"query_tiles": query_tiles, "key_tiles": key_tiles}
-        buffers, scalars = self.params.buffers, self.params.scalars(values)
+        blocks, added = block_plan(self, problem, call), gradient_plan(self, problem, call, key_tiles, self.warps)
+        buffers, scalars = self.params.buffers, self.params.scalars(values | blocks.values | added.values)
         grids = {"query_gradients": batch_heads * query_tiles, ENTRY: sequences * problem.kv_heads * key_tiles}
         launches = [Launch(name, n, self.threads, self.shared_bytes, buffers, scalars) for name, n in grids.items()]
         scratch: dict[str, int] = {name: 4 * batch_heads * rows for name in ("delta", "renorm") if name in buffers}
         for arg in self.spec.summed_gradients:
             launches.append(Launch(arg.grad_kernel, problem.heads, 32, 0, buffers, scalars))
             scratch[f"d{arg.name}_sums"] = 4 * batch_heads * rows
-        return self._chained(launches, scratch)
+        return self._chained(launches, scratch, blocks, added)

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, round_up, select
+from flashgen.kernels.backward.gradients import gradient_plan, reads_raw_scores
 from flashgen.kernels.backward.params import tensor_core_params
 from flashgen.kernels.backward.planning import ENTRY, BackwardVariant, splits_used, tile_counts
+from flashgen.kernels.block_sparse import block_plan, with_block_lists
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Params
 from flashgen.kernels.planning import fits_l2
@@ -39,7 +41,6 @@ class TensorCoreBackward(BackwardVariant):
 
     loops_over_keys = False
     row_threads: ClassVar[int] = 256  # in a block of the small kernels around the main one
-    work_info_bytes: ClassVar[int] = 96  # room for the templates' WorkInfo
 
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
@@ -49,6 +50,16 @@ class TensorCoreBackward(BackwardVariant):
     @abstractmethod
     def dq_writers(self) -> int:
         """Returns how many parts of a block add to a tile of dQ, each with a semaphore of its own."""
+
+    @property
+    @abstractmethod
+    def score_warps(self) -> int:
+        """Returns how many warps of a block hold scores."""
+
+    @property
+    def work_info_bytes(self) -> int:
+        """Returns the room for the templates' WorkInfo."""
+        return 96 + 16 * (self.block_sparse + self.spec.dropout)
 
     @property
     def warps_add_dq(self) -> bool:
@@ -92,8 +103,23 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def stats_bytes(self) -> int:
         """Returns the size of the templates' RowStats."""
-        renorm_or_exact, arrays = self.block_m if self.spec.mask == "bias" else 1, len(self.score_mod.arrays)
-        return round_up(4 * (2 * self.block_m + renorm_or_exact + (1 + arrays if arrays else 0)), 16)
+        has_exact_flag, arrays = self.spec.mask != "bias" or self.dense_bias, len(self.score_mod.arrays)
+        floats = (2 + self.renormalises) * self.block_m + has_exact_flag + (1 + arrays if arrays else 0)
+        return round_up(4 * floats, 16)
+
+    @property
+    @abstractmethod
+    def _bytes_without_bias(self) -> int:
+        """Returns the shared memory that the kernel needs at least."""
+
+    @functools.cached_property
+    def bias_tile_bytes(self) -> int:
+        """Where the warps' BiasTiles do not fit, each thread reads a dense bias from global memory."""
+        if not self.dense_bias:
+            return 0
+        keys = self.block_n * self.slice_count if self.transposes_scores else 2 * round_up(self.block_n // 2, 16)
+        nbytes = 4 * self.queries * keys
+        return nbytes if self._bytes_without_bias + nbytes <= self.gpu.sm.shared_per_block else 0
 
     @property
     def dq_floats(self) -> int:
@@ -127,9 +153,11 @@ class TensorCoreBackward(BackwardVariant):
         return self.layouts["S"].nbytes * (1 if self.slice_count == 1 and self.transposes_scores else 2)
 
     def _tile_registers(self, threads: int) -> tuple[int, int]:
-        """Returns the registers that each of so many threads needs for dK and dV, and for S and dP."""
+        """Returns the registers that each of so many threads needs for dK and dV, and for S and dP. Added
+        gradients may need a copy of S, or a bias that comes from global memory half of one."""
         scores = self.queries * self.slice_count * self.block_n
-        return self.block_n * (self.depth + self.value_depth) // threads, 2 * scores // threads
+        halves = 4 + 2 * reads_raw_scores(self.spec) + (self.dense_bias and not self.bias_tile_bytes)
+        return self.block_n * (self.depth + self.value_depth) // threads, halves * scores // (2 * threads)
 
     @property
     def multiply_adds(self) -> int:
@@ -144,7 +172,8 @@ class TensorCoreBackward(BackwardVariant):
 
     @functools.cached_property
     def params(self) -> Params:
-        return tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.scales_before_softmax)
+        own = tensor_core_params(self.spec, kv_loader=self.kv_loader, logits=self.scales_before_softmax)
+        return with_block_lists(own, self)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
         sequences, query_tiles, tiles = tile_counts(problem, call, self.block_m, self.block_n)
@@ -159,7 +188,9 @@ class TensorCoreBackward(BackwardVariant):
             "query_tiles": query_tiles,
             "splits": splits,
         }
-        buffers, scalars = self.params.buffers, self.params.scalars(values)
+        lists = block_plan(self, problem, call)
+        added = gradient_plan(self, problem, call, tiles, splits * self.score_warps)
+        buffers, scalars = self.params.buffers, self.params.scalars(values | lists.values | added.values)
 
         def small(entry: str, count: int, threads: int = self.row_threads) -> Launch:
             return Launch(entry, count, threads, 0, buffers, scalars)
@@ -178,11 +209,12 @@ class TensorCoreBackward(BackwardVariant):
         if maybe_nonzero(ordered := call.deterministic):
             scratch["tile_counter"] = select(ordered, 4, 0)
             scratch["dq_semaphore"] = select(ordered, 4 * slots * self.dq_writers, 0)
-        return self._chained(launches, scratch)
+        return self._chained(launches, scratch, lists, added)
 
     def _heads_per_l2_group(self, problem: Problem) -> int:
-        """Returns how many KV heads run together: under a causal mask, as many as have their Q, dO and dQ in L2."""
-        if not problem.causal:
+        """Returns how many KV heads run together: under a causal or block-sparse mask, as many as have their Q, dO and
+        dQ in L2."""
+        if not (problem.causal or self.block_sparse):
             return 1
         row_bytes = (self.width + self.value_width) * self.itemsize + 4 * self.width
         return fits_l2(self, maximum(problem.seqlen_q, 1) * (problem.heads // problem.kv_heads) * row_bytes)

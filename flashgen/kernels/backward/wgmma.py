@@ -60,7 +60,8 @@ class WgmmaBackward(TensorCoreBackward):
     @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
-        return {**space, "overlap": (False,)} if score_mod_for(spec).has_derivative or spec.mask == "bias" else space
+        waits = score_mod_for(spec).has_derivative or (spec.mask == "bias" and not spec.dense_mask)
+        return {**space, "overlap": (False,)} if waits else space
 
     @property
     def threads(self) -> int:
@@ -113,28 +114,37 @@ class WgmmaBackward(TensorCoreBackward):
         return CONSUMERS * (1 if self.bulk_add else 4)
 
     @property
+    def score_warps(self) -> int:
+        return 4 * CONSUMERS
+
+    @property
     def scores_per_thread(self) -> int:
         return self.block_m * self.block_n // (128 * CONSUMERS)
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
         """Returns where each part of shared memory starts. K and V are first."""
-        return self._offsets_with(self.dout_stages)
+        return self._offsets_with(self.dout_stages, self.bias_tile_bytes)
 
     @functools.cached_property
     def dout_stages(self) -> int:
         """With a transposed dV, dO has a pipeline of its own, with as many stages as there is room for."""
         if self.transposes_scores:
             return self.stages
-        room = self.gpu.sm.shared_per_block - self.work_info_bytes
+        room = self.gpu.sm.shared_per_block - self.work_info_bytes - self.bias_tile_bytes
         return next((n for n in range(self.stages, 1, -1) if self._offsets_with(n)["work_info"] <= room), 1)
 
-    def _offsets_with(self, dout_stages: int) -> dict[str, int]:
+    @property
+    def _bytes_without_bias(self) -> int:
+        return self._offsets_with(self.stages if self.transposes_scores else 1)["work_info"] + self.work_info_bytes
+
+    def _offsets_with(self, dout_stages: int, bias_bytes: int = 0) -> dict[str, int]:
         after = {  # Each part comes after one of this size.
             "q": self.key_bytes,
             "ds": self.stages * self.layouts["Q"].nbytes + dout_stages * self.layouts["O"].nbytes,
             "dq": self.ds_bytes * (2 if self.transposes_scores else 1),
-            "stats": 4 * self.dq_floats * self.bulk_add,
+            "bias": 4 * self.dq_floats * self.bulk_add,
+            "stats": bias_bytes,
             "barriers": self.stages * self.stats_bytes,
             "work_info": BARRIER_BYTES,
         }
@@ -182,7 +192,7 @@ class WgmmaBackward(TensorCoreBackward):
         """Returns how many knobs differ from what FlashAttention-3's authors settled on."""
         widest = max(self.spec.head_dim, self.spec.value_dim)
         tile = next(tile for depth, tile in _PUBLISHED_TILES.items() if widest <= depth)
-        if tile == (80, 128) and (self.spec.causal or self.spec.window or self.score_mod):
+        if tile == (80, 128) and (self.spec.causal or self.spec.window or self.score_mod or self.block_sparse):
             tile = (64, 128)
         other_tile = tile is not None and tile != (self.block_m, self.block_n)
         return other_tile + (self.stages != 2) + (not self.bulk_add and widest <= 192) + self.l2_hints
@@ -201,7 +211,7 @@ class WgmmaBackward(TensorCoreBackward):
         read = 2 * CONSUMERS * self._operand_elements()
         return Work(
             product_clocks=2 * self.multiply_adds / self.gpu.sm.peak_flops,
-            instructions=(6 + self.score_mod.instructions) * self.block_m * self.block_n / 32 + 8 * 150,
+            instructions=(6 + self.feature_instructions) * self.block_m * self.block_n / 32 + 8 * 150,
             shared_bytes=read + self.query_bytes + self.ds_bytes + 8 * self.dq_floats,
             loaded_bytes=self.query_bytes + 8 * self.dq_floats,
             barriers=2,

@@ -8,15 +8,21 @@ from flashgen.spec import expr, lowering
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.expr import SCORE, CudaCode, Expr
 from flashgen.spec.features import BIAS, OPTIONS, ScoreMod
+from flashgen.spec.functions import UserFunction
 
 SCORE_MOD_REGISTERS = 12  # what a thread needs to have any modifier at all
 
 
 @dataclass(frozen=True)
 class ComposedScoreMod:
-    """Some modifiers, applied one after another. It is false if there are none."""
+    """Some modifiers, applied one after another. It is false if there are none.
+
+    Its expression and its costs cover them all. Its CUDA, and what that reads, leave out the user's function, which a
+    kernel calls on their result.
+    """
 
     mods: tuple[ScoreMod, ...]
+    function: UserFunction | None = None  # the user's, which is also one of `mods`
 
     def __bool__(self) -> bool:
         return bool(self.mods)
@@ -37,7 +43,7 @@ class ComposedScoreMod:
 
     @property
     def reads_indices(self) -> bool:
-        return bool(expr.leaf_names(self.expr, "index"))
+        return bool(expr.leaf_names(self._stages[-1], "index"))
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -59,7 +65,7 @@ class ComposedScoreMod:
 
     @property
     def has_tanh(self) -> bool:
-        return any(node.op == "tanh" for node in expr.nodes(self.expr))
+        return any(node.op == "tanh" for node in expr.nodes(self._stages[-1]))
 
     def cuda(self, with_derivative: bool = False, lowered: bool = False) -> CudaCode:
         """Returns code for the logit without the bias, which is its last result, after the derivative if asked.
@@ -67,14 +73,15 @@ class ComposedScoreMod:
         The backward pass recomputes a logit in several kernels, so its code is repeatable. So is lowered code, which
         is inlined once for each form of tanh. That leaves out the logit's factor, which `exponent_scale_cuda` has.
         """
+        *earlier, logit = self._stages
+        derivative = expr.derivative(logit)
         if lowered:
-            roots = *[lowering.lower(self.derivative)] * with_derivative, self._lowered[0]
+            roots = *[lowering.lower(derivative)] * with_derivative, self._lowered[0]
             calls = (x for node in expr.nodes(*roots) if node.op == "call" for x in (node, *node.args))
             return expr.to_cuda(*roots, named=calls, repeatable=True)
-        *earlier, logit = self._stages
         if not with_derivative:
             return expr.to_cuda(logit, named=earlier)
-        return expr.to_cuda(self.derivative, logit, named=(*earlier, self.derivative), repeatable=True)
+        return expr.to_cuda(derivative, logit, named=(*earlier, derivative), repeatable=True)
 
     @property
     def has_factor(self) -> bool:
@@ -86,17 +93,18 @@ class ComposedScoreMod:
         log2_e = expr.constant(1.44269504)
         return expr.to_cuda(self._lowered[1] * log2_e if self.has_factor else log2_e).results[0]
 
-    @property
+    @functools.cached_property
     def _stages(self) -> list[Expr]:
-        """The score, and what each modifier but the bias makes of it."""
-        exprs = (mod.expr for mod in self.mods if mod != BIAS.score_mod)
+        """The score, and what each modifier before the user's function and the bias makes of it."""
+        later = self.function.expr if self.function else None
+        exprs = (mod.expr for mod in self.mods if mod != BIAS.score_mod and mod.expr != later)
         return list(itertools.accumulate(exprs, expr.compose, initial=SCORE))
 
     @functools.cached_property
     def _lowered(self) -> tuple[Expr, Expr]:
-        """The lowered logit as a product, whose second factor is left to softmax. A bias needs the whole logit."""
+        """The lowered logit as a product, whose second factor is left to softmax. A later step needs all of it."""
         logit = lowering.lower(self._stages[-1])
-        if BIAS.score_mod in self.mods:
+        if self.function or BIAS.score_mod in self.mods:
             return logit, expr.ONE
         return lowering.split_factor(logit, [arg.name for arg in OPTIONS.values() if arg.low > 0])
 
@@ -109,4 +117,4 @@ class ComposedScoreMod:
 @functools.cache
 def score_mod_for(spec: AttentionSpec) -> ComposedScoreMod:
     """Returns the modifiers of the features that a class has, in the order in which they apply."""
-    return ComposedScoreMod(tuple(feature.score_mod for feature in spec.features if feature.score_mod))
+    return ComposedScoreMod(tuple(feature.score_mod for feature in spec.features if feature.score_mod), spec.score_mod)

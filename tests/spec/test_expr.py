@@ -66,6 +66,7 @@ def in_fp32(code, leaves):
         "fabsf": np.abs,
         "copysignf": np.copysign,
         "to_float": F32,
+        "where": np.where,
         "scaled_tanh": rounded(lambda y: 8 * np.tanh(y / 4)),
         "TANH_IN": F32(4),
         "TANH_OUT": F32(1 / 8),

@@ -1,0 +1,38 @@
+"""The typed expression graph of a score or mask function, which gives its CUDA, its derivatives, and its value with an
+error bound."""
+
+from flashgen.spec.expr.cuda import CudaCode, function_cuda, to_cuda
+from flashgen.spec.expr.derivatives import LoadGradient, derivative, gradients
+from flashgen.spec.expr.float64 import FP32_ULP, Approximation, evaluate, gather_indices
+from flashgen.spec.expr.graph import (
+    BIAS,
+    KV_IDX,
+    LANE,
+    ONE,
+    Q_IDX,
+    Q_POS,
+    SCORE,
+    ZERO,
+    B,
+    Expr,
+    H,
+    compose,
+    constant,
+    dependents,
+    exp,
+    inverse,
+    leaf_names,
+    load,
+    nodes,
+    offset_of,
+    scalar,
+    tanh,
+)
+from flashgen.spec.expr.ops import OPS
+
+__all__ = [
+    "BIAS", "FP32_ULP", "KV_IDX", "LANE", "ONE", "OPS", "Q_IDX", "Q_POS", "SCORE", "ZERO", "Approximation", "B",
+    "CudaCode", "Expr", "H", "LoadGradient", "compose", "constant", "dependents", "derivative", "evaluate", "exp",
+    "function_cuda", "gather_indices", "gradients", "inverse", "leaf_names", "load", "nodes", "offset_of", "scalar",
+    "tanh", "to_cuda",
+]  # fmt: skip

@@ -1,0 +1,230 @@
+"""The values of a trace, and the rules for their types.
+
+An integer has 32 bits where its bounds prove that it fits them, and otherwise 64. So a product of indices does not
+overflow, as it would in int32 tensors.
+"""
+
+import math
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from flashgen.errors import ArgumentError
+from flashgen.spec.expr import LANE, ONE, ZERO, Expr
+from flashgen.spec.expr.graph import is_position
+from flashgen.spec.functions import ELEMENT_TYPES, MAX_NDIM, MAX_NODES, MAX_ROW
+
+INT, LONG = 2**31, 2**63  # each type holds the integers from minus this up to, but not including, this
+FP32_OVERFLOW = 2.0**128 - 2.0**103  # this is the least number that rounds to infinity
+# The bounds of an array's elements. Those of int32 leave room for a few sums, past which eager int32 overflows too.
+_ELEMENT_BOUNDS = {
+    "int8": (-128, 127),
+    "uint8": (0, 255),
+    "int16": (-(2**15), 2**15 - 1),
+    "int32": (-(2**28), 2**28),
+    "int64": (-LONG, LONG - 1),
+}
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DTYPE_NAMES: dict[Any, str] = {}  # by a library's own object, which is slow to print
+
+
+class Untraceable(ArgumentError):
+    """The function did something that cannot become CUDA. `trace` adds the user's line to the message."""
+
+
+class Term(NamedTuple):
+    """One number for each score, or a short row of them."""
+
+    expr: Expr
+    low: int = 0  # these two bound an integer
+    high: int = 1
+    length: int = 0  # of a row, whose element LANE the expression gives; 0 for one number
+    from_array: bool = False  # whether it was computed from an array's elements, whose bounds may be assumed
+
+    @property
+    def type(self) -> str:
+        return self.expr.type
+
+
+Number = bool | int | float
+Operand = Term | Number
+
+
+class Tape:
+    """What one trace has captured. Its arrays and numbers are named by their places here."""
+
+    def __init__(self, kind: str, device: Any) -> None:
+        self.kind, self.device = kind, device
+        self.arrays: list[Any] = []
+        self.forms: list[tuple[int, str, bool]] = []  # each array's axes, its dtype, and whether it needs a gradient
+        self.numbers: list[int | float] = []
+        self.steps = 0
+        self.guards_gradients = False  # whether a backward pass may follow, which a custom one would be missing from
+
+    def place_of(self, array: Any) -> int:
+        for place, known in enumerate(self.arrays):
+            if known is array:
+                return place
+        shape, dtype = tuple(array.shape), dtype_name(array.dtype)
+        if dtype not in ELEMENT_TYPES:
+            raise Untraceable(f"a captured array has the dtype {dtype}: convert it to a signed integer or to float32")
+        if len(shape) > MAX_NDIM:
+            raise Untraceable(f"a captured array has {len(shape)} axes, and the limit is {MAX_NDIM}: merge some")
+        if not all(0 < size < INT for size in shape):
+            raise Untraceable(f"a captured array has the shape {shape}: each axis must have 1 to 2^31 - 1 elements")
+        self.arrays.append(array)
+        self.forms.append((len(shape), dtype, self.kind == "score" and getattr(array, "requires_grad", False) is True))
+        return len(self.arrays) - 1
+
+
+TAPE: ContextVar[Tape] = ContextVar("tape")
+
+
+def dtype_name(dtype: Any) -> str:
+    """Returns the project's name for a dtype of any library, or for one of Python's number types."""
+    if (name := _DTYPE_NAMES.get(dtype)) is None:
+        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        name = _DTYPE_NAMES[dtype] = _DTYPES.get(name, name)
+    return name
+
+
+def node(op: str, type: str, *args: Term, low: int = 0, high: int = 1, name: str = "") -> Term:
+    """Returns the term for an operation on terms of the right types."""
+    tape = TAPE.get()
+    tape.steps += 1
+    if tape.steps > 4 * MAX_NODES:
+        raise too_long()
+    length, from_array = 0, op == "gather"
+    for arg in args:
+        if arg.length and length and arg.length != length:
+            raise Untraceable(f"rows of {length} and {arg.length} elements are combined: give them one length")
+        length, from_array = length or arg.length, from_array or arg.from_array
+    return Term(Expr(op, tuple([arg.expr for arg in args]), name, type), low, high, length, from_array)
+
+
+def too_long() -> Untraceable:
+    return Untraceable(f"it has more than the limit of {MAX_NODES} operations: compute part of it into an array first")
+
+
+# Leaves
+
+
+def literal(value: Number) -> Term:
+    """Returns a number that is compiled into the kernel."""
+    if isinstance(value, bool | float):
+        return Term(Expr("constant", (), repr(value), "bool" if isinstance(value, bool) else "float"))
+    if not -LONG <= value < LONG:
+        raise Untraceable(f"an integer of {value.bit_length()} bits is used: it must fit int64")
+    return Term(Expr("constant", (), repr(value), "int" if -INT <= value < INT else "long"), value, value)
+
+
+def as_term(x: Operand) -> Term:
+    """Returns a term as it is, and a number as a run-time argument, unless no argument can hold it."""
+    if isinstance(x, Term):
+        return x
+    if isinstance(x, float) and not abs(x) < FP32_OVERFLOW:
+        if math.isnan(x):
+            raise Untraceable("a NaN is used as a number: use -inf to hide a score")
+        return literal(math.copysign(math.inf, x))
+    if isinstance(x, bool) or (isinstance(x, int) and not -INT < x < INT):
+        return literal(x)
+    numbers = TAPE.get().numbers
+    numbers.append(x)
+    if isinstance(x, float):
+        return Term(Expr("number", (), str(len(numbers) - 1)))
+    return Term(Expr("number", (), str(len(numbers) - 1), "int"), x, x)
+
+
+def lane(length: int) -> Term:
+    if length > MAX_ROW:
+        raise Untraceable(f"a row has {length} elements, and the limit is {MAX_ROW}: index that axis too")
+    return Term(LANE, 0, length - 1, length)
+
+
+def as_index(x: Operand) -> Term:
+    if type_of(x) not in ("int", "long"):
+        raise Untraceable(f"an index is a {type_of(x)}: convert it with .long() or .astype(int)")
+    x = as_term(x)
+    if x.expr.op == "widen":
+        return x._replace(expr=x.expr.args[0])
+    return node("saturate", "int", x, low=max(x.low, -INT), high=min(x.high, INT - 1)) if x.type == "long" else x
+
+
+def gather(array: Any, indices: list[Term]) -> Term:
+    tape = TAPE.get()
+    place = tape.place_of(array)
+    dtype = tape.forms[place][1]
+    low, high = _ELEMENT_BOUNDS.get(dtype, (0, 1))
+    return node("gather", ELEMENT_TYPES[dtype], *indices, low=low, high=high, name=str(place))
+
+
+# Casts
+
+
+def type_of(x: Operand) -> str:
+    if isinstance(x, Term):
+        return x.expr.type
+    return "bool" if isinstance(x, bool) else "int" if isinstance(x, int) else "float"
+
+
+def as_float(x: Operand) -> Term:
+    if not isinstance(x, Term):
+        return as_term(float(x))
+    if x.type == "float":
+        return x
+    if x.type == "bool":
+        return node("where", "float", x, Term(ONE), Term(ZERO))
+    op, args = x.expr.op, x.expr.args
+    if op == "widen":
+        return as_float(x._replace(expr=args[0]))
+    if op == "abs" and is_position(args[0]):  # a float's absolute value costs no instruction
+        return node("abs", "float", as_float(x._replace(expr=args[0])))
+    return node("convert", "float", x)
+
+
+def as_integer(x: Operand) -> Term:
+    if not isinstance(x, Term):
+        return as_term(int(x))
+    if x.type == "bool":
+        return node("where", "int", x, literal(1), literal(0))
+    return node("trunc", "long", x, low=-LONG, high=LONG - 1) if x.type == "float" else x
+
+
+def as_bool(x: Operand) -> Term:
+    if not isinstance(x, Term):
+        return literal(bool(x))
+    if x.type == "bool":
+        return x
+    return node("ne", "bool", x, Term(Expr("constant", (), "0.0" if x.type == "float" else "0", x.type)))
+
+
+def widened(x: Term) -> Term:
+    if x.type == "long":
+        return x
+    if x.expr.op == "constant":
+        return x._replace(expr=Expr("constant", (), x.expr.name, "long"))
+    return node("widen", "long", x, low=x.low, high=x.high)
+
+
+def narrowed(x: Term) -> Term:
+    """Returns the low 32 bits of an integer."""
+    if x.type == "int":
+        return x
+    low, high = (x.low, x.high) if x.low >= -INT and x.high < INT else (-INT, INT - 1)
+    return node("narrow", "int", x, low=low, high=high)
+
+
+def integer_node(op: str, low: int, high: int, *args: Term, condition: tuple[Term, ...] = ()) -> Term:
+    """Returns an operation on integers whose result has these bounds, in a type that holds it and its arguments."""
+    if low >= -INT and high < INT and all([arg.expr.type == "int" for arg in args]):  # noqa: C419
+        return node(op, "int", *condition, *args, low=low, high=high)
+    if low < -LONG or high >= LONG:
+        low, high = -LONG, LONG - 1
+    return node(op, "long", *condition, *map(widened, args), low=low, high=high)
+
+
+def alike(a: Operand, b: Operand) -> tuple[Term, Term]:
+    """Returns two operands in one type, which is a float or an integer."""
+    if "float" in (type_of(a), type_of(b)):
+        return as_float(a), as_float(b)
+    a, b = as_integer(a), as_integer(b)
+    return (a, b) if a.type == b.type else (widened(a), widened(b))

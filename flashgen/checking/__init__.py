@@ -11,6 +11,7 @@ from flashgen.checking.verdicts import (
     stored_failure,
     stored_verdict,
     verify,
+    verify_builder,
     verify_copies,
 )
 from flashgen.checking.worker import Hang, Worker, WorkerDied
@@ -29,5 +30,6 @@ __all__ = [
     "stored_failure",
     "stored_verdict",
     "verify",
+    "verify_builder",
     "verify_copies",
 ]

@@ -12,12 +12,13 @@ from flashgen.kernels import Variant
 
 def cases(variant: Variant, level: Level) -> list[Case]:
     generator = (BackwardCaseGenerator if variant.spec.backward else CaseGenerator)(variant)
-    short = [*generator.short_numerics(), *generator.short_features()]
+    short = [*generator.short_numerics(), *generator.short_features(), *generator.short_sparsity()]
     if level == "short":
         return short
     # A large group multiplies the work of every case, so it gets only the first few of each list.
     count = 3 if _tiles_per_token(variant) > 2 else None
-    return [*short, *islice(generator.more_numerics(), count), *islice(generator.more_features(), count)]
+    more = generator.more_numerics(), generator.more_features(), generator.more_sparsity()
+    return [*short, *(case for listed in more for case in islice(listed, count))]
 
 
 def _tiles_per_token(variant: Variant) -> int:

@@ -18,7 +18,7 @@ from flashgen.checking.levels import Level
 from flashgen.checking.reference import Arithmetic, Bounded, error_ratio, expected
 from flashgen.compiler import Binary
 from flashgen.devices import Device
-from flashgen.errors import KernelError
+from flashgen.errors import DeviceError, KernelError
 from flashgen.kernels import Variant
 
 Results = Sequence[NDArray[Any]]  # one array for each sequence
@@ -120,7 +120,8 @@ def worst_gradient_error(inputs: Inputs, given: list[Given], found: GradientRows
 
 def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> WorstError:
     """Runs a case and returns its worst error. Raises KernelError if the kernel misbehaves."""
-    inputs, arithmetic = case.inputs(), Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
+    inputs, outputs = binary.expected(case) if isinstance(binary, ReferencedBinary) else (case.inputs(), None)
+    arithmetic = Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
     try:
         if case.problem.backward:
             given = given_for(case, inputs)
@@ -129,9 +130,9 @@ def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> 
         out, lse = run_case(device, variant, binary, case, inputs)
     except KernelError as error:
         raise KernelError(f"{error}, on {case}") from None
-    if not isinstance(binary, ReferencedBinary):
+    if outputs is None:
         return worst_error(inputs, out, lse, arithmetic)
-    errors = (_worst_of("O", b, h, exact, out[b][:, h]) for (b, h), exact in binary.expected(case).items())
+    errors = (_worst_of("O", b, h, exact, out[b][:, h]) for (b, h), exact in outputs.items())
     return max(errors, key=lambda error: error.ratio)
 
 
@@ -146,4 +147,11 @@ def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> 
 def check_cases(device: Device, variant: Variant, binary: Binary, level: Level) -> float:
     if isinstance(binary, ReferencedBinary):  # the short check's scores are extreme, and saturate other functions
         level = "full"
-    return max(check_case(device, variant, binary, case) for case in cases(variant, level))
+    listed = cases(variant, level)
+    worst = max(check_case(device, variant, binary, case) for case in listed)
+    if variant.spec.functions and not any(case.inputs().telling for case in listed):
+        raise DeviceError(
+            f"the check found no values for which the functions of {variant.spec} leave a visible, finite score, so it "
+            "cannot judge the kernel: look for a mask that hides everything, or a score that is not a number"
+        )
+    return worst

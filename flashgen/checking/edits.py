@@ -39,9 +39,9 @@ EDIT_ULPS = 8  # the fp32 error allowed to the edit's own arithmetic, both befor
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ReferencedBinary(Binary):
-    """An edit's binary, with the results of the user's reference on each case of the full check."""
+    """An edit's binary, with the inputs and the reference's results for each case of the full check."""
 
-    outputs: Mapping[Case, Outputs] = dataclasses.field(compare=False)
+    outputs: Mapping[Case, tuple[Inputs, Outputs]] = dataclasses.field(compare=False)
     reference_digest: str
 
     @property
@@ -49,23 +49,23 @@ class ReferencedBinary(Binary):
         """Verdicts are stored by this, so a reference that gives other results is checked again."""
         return hashlib.sha256(self.cubin + (self.source + self.reference_digest).encode()).hexdigest()
 
-    def expected(self, case: Case) -> Outputs:
+    def expected(self, case: Case) -> tuple[Inputs, Outputs]:
         return self.outputs[dataclasses.replace(case, sm_margin=0)]
 
 
 def with_reference(binary: Binary, variant: Variant, reference: Callable[..., Any]) -> ReferencedBinary:
     """Runs the reference on the variant's cases. Raises ArgumentError if it cannot judge a kernel."""
-    if kind := next((name for name in ("backward", "sinks", "dropout") if getattr(variant.spec, name, False)), None):
+    if kind := next((name for name in ("backward", "sinks", "dropout") if getattr(variant.spec, name)), None):
         raise ArgumentError(f"a reference describes a forward pass without sinks or dropout, and this class has {kind}")
     extras, digest, outputs = _extras_of(reference), hashlib.sha256(), {}
     for case in cases(variant, "full"):
         inputs, arithmetic = case.inputs(), Arithmetic.of(case.problem.dtype, variant, case.features.fp8_out)
         pairs = [(b, h) for b, h in np.ndindex(len(inputs.q), case.problem.heads) if len(inputs.q[b])]
         found = {(b, h): _expected(reference, extras, inputs, b, h, arithmetic) for b, h in pairs}
-        outputs[dataclasses.replace(case, sm_margin=0)] = found
+        outputs[dataclasses.replace(case, sm_margin=0)] = inputs, found
         for exact, tolerance in found.values():
             digest.update(exact.tobytes() + tolerance.tobytes())
-    if not any((np.abs(exact) > 4 * bound).any() for found in outputs.values() for exact, bound in found.values()):
+    if not any((np.abs(exact) > 4 * bound).any() for _, found in outputs.values() for exact, bound in found.values()):
         raise ArgumentError(f"the reference returns only zeros and values that are not finite: {SIGNATURE}")
     return ReferencedBinary(**dataclasses.asdict(binary), outputs=outputs, reference_digest=digest.hexdigest())
 
@@ -123,7 +123,7 @@ def _expected(
         # A row is not judged where the reference has no answer, or one that the kernel's types cannot hold.
         fits = (peak < largest(NUMPY_TYPES[arithmetic.dtype])) & np.isfinite(tolerance) & np.isfinite(out)
         fits &= magnitude + tolerance < largest(NUMPY_TYPES[arithmetic.out_dtype])
-        fits &= logits.judged
+        fits &= logits.judged & ~np.broadcast_to(logits.doubtful, logits.values.shape).any(axis=1, keepdims=True)
     return Bounded(np.where(fits, out, 0), np.where(fits, tolerance, np.inf))
 
 

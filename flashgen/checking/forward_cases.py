@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from flashgen.checking.functions import compiled_reach
 from flashgen.checking.inputs import RAMP, Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
 from flashgen.kernels.splitting import balancing
@@ -15,6 +16,10 @@ LOOSE_CAP, TIGHT_CAP = 2.0**20, 2.5
 CAP_SHARES = 0.55, 0.9  # a polynomial alone serves a warp whose scores are all below 0.6 of the cap
 HAYSTACK_TILES = 12
 MANY_SPLITS = 35  # more than the combining kernel loads at once
+MANY_TILES = 35  # more than a warp lists at once
+MAX_TALL_TILES = 128
+DROPOUT = 0.3
+FAINT_DROPOUT = 2.0**-20  # it drops nothing, for a recipe that rests on one key or on terms that cancel
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
 
 
@@ -47,6 +52,7 @@ class CaseGenerator:
         # With this many keys, the tiles that need no mask wrap around the pipeline.
         self.wrapped = (variant.stages + 2) * self.n + (self.m if spec.causal else 0)
         self.has_features = bool(spec.window or spec.features or spec.ragged or variant.splits_kv)
+        self.has_patterns = bool(spec.functions or spec.block_mask or spec.dense_mask or spec.dropout)
 
     def case(
         self,
@@ -62,13 +68,14 @@ class CaseGenerator:
         sequences: Sequence[tuple[int, int]] = (),
         sms: int = 2,
         cap: float = 0,
+        dropout: float = DROPOUT,
         **forms: Any,
     ) -> Case:
         """`sizes` are the batch, heads and KV heads. A kernel that packs heads keeps its own group. Only a ragged
         class uses `sequences`, which lists the queries and keys of each. With few `sms` left to it, a persistent
         kernel has more tiles than blocks, and a balanced batch has long splits."""
         spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
-        features = FeatureInputs(tile=self.n, **forms)
+        features = FeatureInputs(tile=self.n, tile_rows=self.m, **{"block_size": (self.m, self.n)} | forms)
         lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in sequences if spec.ragged)
         if not spec.kvcache:
             features = features._replace(appended=0)
@@ -84,6 +91,7 @@ class CaseGenerator:
             causal=spec.causal and align,
             window=window if spec.window else None,
             softcap=spec.softcap * (cap or (TIGHT_CAP if features.strength else LOOSE_CAP)),
+            dropout=spec.dropout * (FAINT_DROPOUT if recipe in ("offset", "haystack") else dropout),
         )
         sm_margin = max(self.variant.gpu.sms - sms, 0)
         return Case(
@@ -150,6 +158,40 @@ class CaseGenerator:
             yield self.case("haystack", 2, HAYSTACK_TILES * n)
         if spec.softcap and self.variant.tensor_cores:
             yield from (self.case("rising", 1, n, cap=RAMP / share) for share in CAP_SHARES)
+
+    def short_sparsity(self) -> Iterator[Case]:
+        """Yields the cases of functions, block lists, dense masks and dropout, which need several tiles each way."""
+        spec, m, n = self.spec, self.m, self.n
+        if not self.has_patterns:
+            return
+        # With as many queries as keys, a function that looks back from its query also wraps around the pipeline.
+        keys = (self.variant.stages + 1) * n + 3
+        queries = min(max(keys, 2 * m + 1), (2 if spec.ragged else MANY_TILES) * m + 1)
+        yield self._tiled(queries, keys, mask_axes="qk", narrow_bias=True)
+        blocks = m // 2 + 3, n + n // 2 + 1  # no tile divides them
+        yield self._tiled(2 * m + 2, 2 * n + 5, sizes=(1, 2, 1), mask_axes="hqk", block_size=blocks, heads_first=True)
+        if spec.functions and spec.ragged:  # the first queries have negative indices
+            yield self.varied(m + 9, 2 * n, sequences=[(m + 9, 5), (2, 2 * n)])
+        if (reach := compiled_reach(spec)) >= min(queries, keys):
+            yield self.varied(self.few, reach + n + 1)
+            if not spec.ragged:
+                yield self.varied(min(reach, MAX_TALL_TILES * m) + 2, n + 1, align="top_left")
+
+    def more_sparsity(self) -> Iterator[Case]:
+        spec, m, n = self.spec, self.m, self.n
+        if not self.has_patterns:
+            return
+        blocks = 2 * m, 2 * n
+        yield self._tiled(2 * m + 1, 4 * n, sizes=(2, 1, 1), mask_axes="bkq", block_size=blocks, dropout=0.9)
+        yield self._tiled(3 * m, 2 * n, mask_axes="qk", block_size=(3, 5), aligned_mask=False, narrow_bias=True)
+        if spec.mask_mod or spec.block_mask or spec.dense_mask:
+            yield self._tiled(2, MANY_TILES * n + 1, mask_axes="qk", full_lists=False)
+            yield self._tiled(MANY_TILES * m + 1, min(n, 8) + 1, mask_axes="qk", align="top_left")
+        if spec.dropout:
+            yield self.varied(self.few, n + 1, dropout=1.0)
+
+    def _tiled(self, seqlen_q: int, seqlen_k: int, **options: Any) -> Case:
+        return self.varied(seqlen_q, seqlen_k, **{"tiled_mask": self.spec.dense_mask, "aligned_mask": True} | options)
 
     def more_features(self) -> Iterator[Case]:
         if not self.has_features:

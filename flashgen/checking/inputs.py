@@ -1,20 +1,24 @@
 """The inputs of the correctness check. Plain normal values hide most faults, so each recipe exposes some."""
 
+import functools
 import math
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.arithmetic import ceil_div
+from flashgen.checking.captured import invent
 from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
+from flashgen.checking.sparsity import FULL, PARTIAL, block_lists, random_classes, tiled_keeps
 from flashgen.problem import Problem
 from flashgen.spec.features import DESCALES, FEATURE_ARGS
 
 Recipe = Literal[
     "normal", "peaked", "outlier", "rising", "falling", "shifted", "far", "huge", "needle", "varied", "haystack",
-    "offset",
+    "offset", "positive",
 ]  # fmt: skip
 
 RAMP = 200  # of scaled score: its exponential overflows fp32
@@ -37,6 +41,11 @@ class FeatureInputs(NamedTuple):
     lengths_array: bool = False  # whether a ragged call is given `seqused_k`
     appended: int = 0
     spare_rows: int = 0  # of packed Q, past the last offset
+    tile_rows: int = 1  # the queries of a tile
+    tiled_mask: bool = False  # whether a dense mask has empty and full tiles
+    aligned_mask: bool = False  # whether its rows can be loaded as vectors
+    block_size: tuple[int, int] = (128, 128)  # of block lists, which broadcast along the axes that a mask would
+    full_lists: bool = True
 
 
 class Backward(NamedTuple):
@@ -60,14 +69,17 @@ class Inputs:
     v: list[NDArray[Any]]
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)  # of features, by buffer name; length 1 broadcasts
     value_scale: float = 1.0
+    scalars: dict[str, Any] = field(default_factory=dict)  # of the user's functions, and the block sizes
+    whole_dmask: bool = False  # whether the gradient of a bias has every axis, even where the bias broadcasts
+    telling: bool = True  # false if the user's functions hide every score, or leave no useful bound
 
     def head(self, batch: int, head: int) -> Head:
         q, kv = self.q[batch][:, head], head // self.problem.spec.group
         plain = Head(q, self.k[batch][:, kv], self.v[batch][:, kv], np.arange(len(q)), len(q), self.scale)
-        return with_features(plain._replace(value_scale=self.value_scale), self.arrays, batch, head, kv)
+        return with_features(plain._replace(value_scale=self.value_scale), self.arrays | self.scalars, batch, head, kv)
 
 
-def with_features(plain: Head, arrays: dict[str, NDArray[Any]], batch: int, head: int, kv_head: int) -> Head:
+def with_features(plain: Head, arrays: dict[str, Any], batch: int, head: int, kv_head: int) -> Head:
     """Returns the head with its part of each feature's array."""
 
     def pick(name: str, index: int, absent: Any) -> Any:
@@ -81,6 +93,9 @@ def with_features(plain: Head, arrays: dict[str, NDArray[Any]], batch: int, head
         mask=pick("mask", head, None),
         arrays={name: float(pick(name, head, 0)) for name in _PER_HEAD if name in arrays},
         sink=float(pick("sinks", head, -math.inf)),
+        batch=batch,
+        head=head,
+        values=arrays,
     )
 
 
@@ -101,6 +116,8 @@ class Case:
             parts.append("sequences " + " ".join(f"{queries}x{keys}" for queries, keys in self.uneven))
         if self.problem.mask:
             parts.append(f"mask axes {self.features.mask_axes}")
+        if self.problem.block_mask:
+            parts.append("blocks of {}x{}".format(*self.features.block_size))
         if self.problem.backward:
             parts.append(f"splits {self.backward.splits}")
             parts += [name for name in ("deterministic", "dlse") if getattr(self.backward, name)]
@@ -116,6 +133,10 @@ class Case:
         return self.uneven or ((self.problem.seqlen_q, self.problem.seqlen_k),) * self.problem.batch
 
     def inputs(self) -> Inputs:
+        return _with_captured_values(self) if self.problem.spec.functions else self._own_inputs()
+
+    def _own_inputs(self) -> Inputs:
+        """Returns everything but what the user's functions capture."""
         problem, random = self.problem, np.random.default_rng(self.seed)
         dtypes = problem.spec.dtypes
         dense = list(map(rounded, self._tensors(random), (dtypes.q, dtypes.kv, dtypes.kv)))
@@ -128,7 +149,9 @@ class Case:
             k.append(k[0][:0])
             v.append(v[0][:0])
         value_scale = 0.75 if dtypes.kv == "fp8" and self.features.strength else 1.0
-        return Inputs(problem, self.scale, q, k, v, _feature_arrays(problem, self.features, random), value_scale)
+        arrays = _feature_arrays(problem, self.features, random)
+        scalars = dict(zip(("block_size_q", "block_size_kv"), self.features.block_size, strict=True))
+        return Inputs(problem, self.scale, q, k, v, arrays, value_scale, scalars, self.backward.deterministic)
 
     def _tensors(self, random: np.random.Generator) -> list[NDArray[Any]]:
         """Returns Q, K and V as (batch, seq, heads, dim)."""
@@ -170,7 +193,27 @@ class Case:
                 v += 32
             case "haystack":
                 _haystack(q, k, v, self.scale)
+            case "positive":  # scores between 0 and 1, for a function such as a logarithm
+                q, k = (random.uniform(0.2, 1, (*x.shape[:-1], 1)) * random.uniform(0.5, 1, x.shape) for x in (q, k))
+                q *= 0.5 / (problem.head_dim * (self.scale or 1))
         return [q, k, v]
+
+
+@functools.lru_cache(maxsize=32)  # a search checks many kernels that have the same tiles
+def _with_captured_values(case: Case) -> Inputs:
+    """Returns a case's inputs with values for its functions. If no values bring its scores into the domain of
+    `score_mod`, it takes milder scores."""
+    problem, features, tries = case.problem, case.features, []
+    for recipe in dict.fromkeys((case.recipe, "normal", "positive")):
+        inputs = replace(case, recipe=recipe)._own_inputs()
+        heads = [inputs.head(b, h) for b, h in np.ndindex(problem.batch, problem.heads)]
+        tile = features.tile_rows, features.tile
+        found = invent(problem, heads, tile, np.random.default_rng(case.seed), at_work=bool(features.strength))
+        inputs = replace(inputs, arrays=inputs.arrays | found.arrays, scalars=inputs.scalars | found.scalars)
+        tries.append((found.undefined, replace(inputs, telling=found.telling)))
+        if not found.undefined:
+            break
+    return min(tries, key=lambda tried: tried[0])[1]
 
 
 def _haystack(q: NDArray[Any], k: NDArray[Any], v: NDArray[Any], scale: float) -> None:
@@ -208,15 +251,31 @@ def _feature_arrays(problem: Problem, features: FeatureInputs, random: np.random
         arrays[DESCALES[features.each_batch]][-1, -1] *= -1
         if not features.each_batch:
             arrays["v_descale"] = distinct(0.6, 1.4, problem.batch, 1)
+    if problem.dropout:
+        arrays["seed"] = random.integers(-(2**63), 2**63, 1)
+    if problem.block_mask:
+        arrays |= _block_lists(problem, features, random)
     return arrays
+
+
+def _block_lists(problem: Problem, features: FeatureInputs, random: np.random.Generator) -> dict[str, NDArray[Any]]:
+    outer = problem.batch if "b" in features.mask_axes else 1, problem.heads if "h" in features.mask_axes else 1
+    shape = *outer, *map(ceil_div, (problem.seqlen_q, problem.seqlen_k), features.block_size)
+    classes = random_classes(shape, random) if features.strength else random.choice([PARTIAL, FULL], shape)
+    if features.full_lists:
+        return dict(block_lists(classes, random))
+    lists = block_lists(np.minimum(classes, PARTIAL), random)
+    return {name: values for name, values in lists.items() if not name.startswith("full")}
 
 
 def _mask(problem: Problem, features: FeatureInputs, random: np.random.Generator) -> NDArray[Any]:
     sizes = problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k
     shape = tuple(size if axis in features.mask_axes else 1 for axis, size in zip(MASK_AXES, sizes, strict=True))
     keeps = random.random(shape) >= (0.25 if features.strength else 0)
-    special_rows = features.strength and shape[2] > 8
-    if special_rows:
+    special_rows = features.strength and shape[2] > 8 and not features.tiled_mask
+    if features.tiled_mask:
+        keeps = tiled_keeps(shape, (features.tile_rows, features.tile), random)
+    elif special_rows:
         keeps[:, :, 3] = False
         keeps[:, :, 4] = np.arange(shape[3]) == shape[3] // 2  # the first tile that it visits is wholly hidden
     elif features.strength and shape[2] == 1:

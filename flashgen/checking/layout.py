@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.arithmetic import ceil_div
+from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.inputs import MASK_AXES, Case, Inputs
 from flashgen.checking.reference import NUMPY_TYPES, diagonal, hides
 from flashgen.errors import KernelError
@@ -34,12 +34,19 @@ class Guarded:
         return cls((count,), dtype, (1,), count)
 
     @classmethod
-    def holding(cls, values: NDArray[Any], gap: int = 0, order: list[int] | None = None) -> "Guarded":
-        """Returns a copy with a gap after each axis. `order` lists those that do not broadcast, outermost first."""
+    def compact(cls, shape: tuple[int, ...], dtype: Any) -> "Guarded":
+        guarded = cls.holding(np.zeros(shape, dtype))
+        guarded.bytes[...] = POISON
+        return guarded
+
+    @classmethod
+    def holding(cls, values: NDArray[Any], gap: int = 0, order: list[int] | None = None, align: int = 1) -> "Guarded":
+        """Returns a copy with a gap after each axis, so that each outer stride is a multiple of `align`. `order` lists
+        the axes that do not broadcast, outermost first."""
         strides, span = [0] * values.ndim, 1
         for axis in reversed(range(values.ndim) if order is None else order):
             if values.shape[axis] > 1:
-                strides[axis], span = span, span * values.shape[axis] + gap
+                strides[axis], span = span, round_up(span * values.shape[axis] + gap, align)
         guarded = cls(values.shape, values.dtype, tuple(strides), span)
         guarded.values[...] = values
         return guarded
@@ -75,8 +82,12 @@ class CaseBuffers:
         self._lay_queries()
         self._lay_keys()
         for name, values in inputs.arrays.items():
-            order = [MASK_AXES.index(axis) for axis in features.mask_axes] if name == "mask" else None
-            self.buffers[name] = Guarded.holding(values, 3, order)
+            if name == "mask":
+                order = [MASK_AXES.index(axis) for axis in features.mask_axes]
+                self.buffers[name] = Guarded.holding(values, 3, order, 16 if features.aligned_mask else 1)
+            else:
+                transposed = case.heads_first and case.problem.spec.args[name].sized
+                self.buffers[name] = Guarded.holding(values, 3, [*range(values.ndim)][:: -1 if transposed else 1])
 
     @property
     def call(self) -> Call:
@@ -85,10 +96,12 @@ class CaseBuffers:
             "bias_is_fp32": mask is None or mask.itemsize == 4,
             "value_scale": self._inputs.value_scale,
             "out_is_fp16": case.features.fp8_out == "fp16",
+            **self._inputs.scalars,
         }
+        shapes = {name: values.shape for name, values in self._inputs.arrays.items()}
         strides = kernel_strides(case.problem.spec, {name: buffer.strides for name, buffer in self.buffers.items()})
-        deterministic, appended = case.backward.deterministic, case.features.appended
-        return Call(strides, case.scale, case.sm_margin, deterministic, scalars, appended=appended, **self._numbers)
+        numbers = self._numbers | {"appended": case.features.appended}
+        return Call(strides, case.scale, case.sm_margin, case.backward.deterministic, scalars, shapes, **numbers)
 
     def results(self) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
         """Returns each sequence's O as (rows, heads, dim), and its LSE as (heads, rows)."""
@@ -167,7 +180,7 @@ class CaseBuffers:
             tensor = self._tensor(name, *shape)
             for place, used, rows in zip(places, keys, sequences, strict=False):
                 tensor[place] = _widened(rows[used], tensor)
-            if problem.mask and "q" not in features.mask_axes:
+            if problem.mask and not problem.dense_mask and "q" not in features.mask_axes:
                 _poison(tensor, self._padding())
 
     def _first_key(self, batch: int) -> int:

@@ -12,9 +12,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.checking.functions import INDICES, Leaves, mask_outcome, outside_domain
+from flashgen.checking.sparsity import EMPTY, FULL, PARTIAL, listed_class
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
-from flashgen.spec.expr import BIAS, FP32_ULP, KV_IDX, Q_POS, SCORE, Approximation, evaluate
+from flashgen.spec.dropout import keep_mask, keep_scale
+from flashgen.spec.expr import BIAS, FP32_ULP, Q_POS, SCORE, Approximation, evaluate
+from flashgen.spec.features import OPTIONS
 from flashgen.spec.score_mods import score_mod_for
 
 Floats = NDArray[np.float64]
@@ -101,6 +105,21 @@ class Head(NamedTuple):
     sink: float = -math.inf
     value_scale: float = 1.0
     keys: NDArray[Any] | None = None  # if K and V hold only some keys, their indices; the problem then gives the length
+    batch: int = 0
+    head: int = 0
+    values: Mapping[str, Any] = {}  # the call's whole arrays and its numbers, for functions, block lists and dropout
+
+    @property
+    def key_indices(self) -> NDArray[Any]:
+        return np.arange(len(self.k)) if self.keys is None else self.keys
+
+
+class RawScores(NamedTuple):
+    """A head's scores before any modifier. Each array broadcasts to (rows, keys)."""
+
+    leaves: Leaves  # of the expressions
+    hidden: NDArray[np.bool_]  # by anything but a user's function
+    listed_full: Any  # whether a block list exempts the score from `mask_mod`
 
 
 class Logits(NamedTuple):
@@ -109,7 +128,9 @@ class Logits(NamedTuple):
     values: Floats  # -inf where the key is hidden
     error: Floats  # the most by which a kernel's fp32 value can differ
     derivative: Approximation | None  # of the keys' logits by their scaled scores; None if that is 1
-    judged: Any = True  # (rows, 1): false where a visible score is outside the domain of the user's function
+    judged: Any  # (rows, 1): false where a user's function leaves the row's result undefined, so that any passes
+    doubtful: Any  # where rounding decides whether `mask_mod` shows the key, which `values` then has
+    leaves: Leaves
 
 
 class Bounded(NamedTuple):
@@ -149,28 +170,36 @@ def diagonal(problem: Problem, seqlen_q: int, seqlen_k: int) -> int:
     return 0 if problem.causal == "top_left" else seqlen_k - seqlen_q
 
 
+def within_reach(problem: Problem, q_pos: NDArray[Any], kv_idx: NDArray[Any]) -> NDArray[np.bool_]:
+    """Returns which scores the causal mask and the window leave."""
+    left, right = problem.reach
+    return np.asarray((kv_idx - q_pos >= -left) & (kv_idx - q_pos <= right))
+
+
 def hides(mask: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(mask == 0 if mask.itemsize == 1 else mask.astype(np.float32) == -np.inf)
 
 
 def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
     """Returns O and the LSE with their tolerances. The problem gives the features, and the head gives the lengths."""
-    logits, logit_error, *_ = logits_of(problem, head, arithmetic.dtype)
+    logits, logit_error, _, judged, doubtful, _ = logits_of(problem, head, arithmetic.dtype)
     visible = logits[:, :-1] > -np.inf
     v = np.concatenate([head.value_scale * head.v.astype(np.float64), np.zeros((1, head.v.shape[1]))])
     row_max, log_row_sum = max_and_log_sum(logits)
     shifted = logits - row_max
     p = np.exp(shifted - log_row_sum)
-    out = p @ v
+    kept = np.pad(dropout_factors(problem, head), ((0, 0), (0, 1))) if problem.dropout else np.ones((1, len(v)))
+    out = (p * kept) @ v
     has_logit = (logits > -np.inf).any(axis=1)
     lse = np.where(has_logit, (row_max + log_row_sum)[:, 0], -np.inf)
 
     # Subtracting the maximum and taking the exponential add to each logit's error.
     exponent_error = logit_error + FP32_ULP * (4 - np.where(shifted > -np.inf, shifted, 0))
-    least_log_sum, most_log_sum = (np.add(*max_and_log_sum(shifted + sign * exponent_error)) for sign in (-1, 1))
+    least_log_sum = np.add(*max_and_log_sum(np.where(doubtful, -np.inf, shifted - exponent_error)))
+    most_log_sum = np.add(*max_and_log_sum(shifted + exponent_error))
     most_p = np.exp(np.minimum(shifted + exponent_error - least_log_sum, LARGEST_EXPONENT))
-    p_error = most_p * -np.expm1(-exponent_error)
-    from_scores = p_error @ np.abs(v) + p_error.sum(axis=1, keepdims=True) * np.abs(out)
+    p_error = most_p * np.where(doubtful, 1, -np.expm1(-exponent_error))
+    from_scores = (p_error * kept) @ np.abs(v) + p_error.sum(axis=1, keepdims=True) * np.abs(out)
 
     keys = visible.sum(axis=1, keepdims=True)
     summing = sum_error(keys, arithmetic.dtype)
@@ -180,12 +209,14 @@ def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
         max_error = np.where(p > 0, exponent_error, 0).max(axis=1, keepdims=True)
         p_rounding = np.minimum(p_rounding, np.expm1(np.minimum(exponent_error + max_error - shifted, 1)))
         p_rounding += FP8_SUM_ULP * arithmetic.flush * (1 + 2 / _ACCUMULATORS["fp8"].depth)
-    from_rounding = (p * (p_rounding + UNIT[arithmetic.out_dtype] + summing)) @ np.abs(v)
+    from_rounding = (p * kept * (p_rounding + UNIT[arithmetic.out_dtype] + summing)) @ np.abs(v)
 
-    from_underflow = TINY[arithmetic.dtype] * (visible @ np.abs(v[:-1])) / np.exp(log_row_sum)
+    from_underflow = TINY[arithmetic.dtype] * ((visible * kept[:, :-1]) @ np.abs(v[:-1])) / np.exp(log_row_sum)
     out_tolerance = from_scores + from_rounding + from_underflow + TINY[arithmetic.out_dtype]
-    lse_tolerance = most_log_sum - log_row_sum + summing + 4 * FP32_ULP * (np.abs(row_max) + log_row_sum + 2)
-    return Expected(out, out_tolerance * (keys > 0), lse, lse_tolerance[:, 0] * has_logit)
+    from_logits = np.maximum(most_log_sum - log_row_sum, log_row_sum - least_log_sum)
+    lse_tolerance = from_logits + summing + 4 * FP32_ULP * (np.abs(row_max) + log_row_sum + 2)
+    out_tolerance = np.where(judged, out_tolerance * (keys > 0), np.inf)
+    return Expected(out, out_tolerance, lse, np.where(judged, lse_tolerance * has_logit[:, None], np.inf)[:, 0])
 
 
 def sum_error(terms: NDArray[Any], dtype: str) -> Floats:
@@ -208,37 +239,69 @@ def max_and_log_sum(exponents: Floats) -> tuple[Floats, Floats]:
     return row_max, np.log(np.maximum(np.exp(exponents - row_max).sum(axis=1, keepdims=True), 1))
 
 
-def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
-    """Returns the scores after scaling, the score modifiers and the masks, for Q and K of this precision."""
-    q, k = head.q.astype(np.float64), head.k.astype(np.float64)
-    kv_idx, seqlen_k = (np.arange(len(k)), len(k)) if head.keys is None else (head.keys, problem.seqlen_k)
-    q_pos = (head.rows + diagonal(problem, head.seqlen_q, seqlen_k))[:, None]
-    left, right = problem.reach
-    hidden = (kv_idx - q_pos < -left) | (kv_idx - q_pos > right)
+def unmodified(problem: Problem, head: Head, dtype: str) -> RawScores:
+    """Returns what the score modifiers and `mask_mod` start from, for Q and K of this precision."""
+    q, k, rows = head.q.astype(np.float64), head.k.astype(np.float64), head.rows[:, None]
+    kv_idx, seqlen_k = head.key_indices, len(k) if head.keys is None else problem.seqlen_k
+    q_pos = rows + diagonal(problem, head.seqlen_q, seqlen_k)
+    hidden = ~within_reach(problem, q_pos, kv_idx)
     if head.mask is not None:
         hidden |= hides(head.mask)
+    listed = listed_class(head.values, head.batch, head.head, rows, kv_idx) if problem.block_mask else PARTIAL
+    hidden |= listed == EMPTY
 
-    score_mod = score_mod_for(problem.spec)
+    indices = head.batch, head.head, rows + (seqlen_k - head.seqlen_q) * problem.spec.ragged, kv_idx
     leaves = {
         SCORE.name: Approximation(head.scale * (q @ k.T), abs(head.scale) * product_error(q, k, dtype)),
         Q_POS.name: Approximation(q_pos),
-        KV_IDX.name: Approximation(kv_idx),
-        **{name: Approximation(getattr(problem, name)) for name in score_mod.scalars},
-        **{name: Approximation(head.arrays[name]) for name in score_mod.arrays},
+        **{name: Approximation(np.asarray(index)) for name, index in zip(INDICES, indices, strict=True)},
+        **{name: Approximation(getattr(problem, name)) for name in OPTIONS},
+        **{name: Approximation(value) for name, value in (*head.values.items(), *head.arrays.items())},
     }
     if problem.mask == "bias":
         leaves[BIAS.name] = Approximation(0.0 if head.mask is None else np.where(hidden, 0, head.mask.astype(float)))
-    (logits, error), derivative = evaluate(score_mod.expr, score_mod.derivative, leaves=leaves)
-    if problem.kvcache:  # split-KV weighs the splits by their LSEs, which are rounded
-        error = error + 2 * FP32_ULP * (np.abs(logits) + math.log1p(len(k)))
+    return RawScores(leaves, hidden, listed == FULL)
 
-    sink = np.full((len(q), 1), head.sink)
+
+def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
+    """Returns the scores after scaling, the score modifiers and the masks, for Q and K of this precision."""
+    leaves, hidden, listed_full = unmodified(problem, head, dtype)
+    score_mod, doubtful, judged = score_mod_for(problem.spec), np.False_, np.True_
+    if problem.mask_mod:
+        hides_too, doubtful = mask_outcome(problem.mask_mod, leaves, listed_full)
+        hidden = hidden | hides_too
+    with np.errstate(all="ignore"):
+        logit, derivative = evaluate(score_mod.expr, score_mod.derivative, leaves=leaves)
+    if problem.score_mod:
+        outside = ~hidden & outside_domain(logit, derivative if problem.backward else None)
+        judged = ~outside.any(axis=1, keepdims=True)
+        hidden = hidden | (logit.value == -np.inf) | ~judged
+        derivative = Approximation(*(np.where(hidden, 0, x) for x in derivative))
+    logits, error = logit
+    if problem.kvcache:  # split-KV weighs the splits by their LSEs, which are rounded
+        error = error + 2 * FP32_ULP * (np.abs(logits) + math.log1p(len(head.k)))
+
+    sink = np.full((len(head.q), 1), head.sink)
     sink_error = 2 * FP32_ULP * np.abs(np.where(sink > -np.inf, sink, 0))
+    if doubtful.any():  # a row needs one key that is surely visible
+        judged = judged & ((~hidden & ~doubtful).any(axis=1, keepdims=True) | hidden.all(axis=1, keepdims=True))
+        doubtful = np.pad(doubtful & ~hidden, ((0, 0), (0, 1)))
     return Logits(
         np.hstack([np.where(hidden, -np.inf, logits), sink]),
         np.hstack([np.where(hidden, 0, error), sink_error]),
         derivative if score_mod.has_derivative else None,
+        judged,
+        doubtful,
+        leaves,
     )
+
+
+def dropout_factors(problem: Problem, head: Head) -> Any:
+    """Returns what multiplies each weight, as (rows, keys): 0 or 1 / (1 - p), or without dropout the number 1."""
+    if not problem.dropout:
+        return 1.0
+    places = head.batch, head.head, head.rows[:, None], head.key_indices
+    return keep_scale(problem.dropout) * keep_mask(int(head.values["seed"][0]), problem.dropout, *places)
 
 
 def product_error(q: Floats, k: Floats, dtype: str) -> Floats:

@@ -13,6 +13,7 @@ from flashgen.devices import Device
 from flashgen.errors import KernelError
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
+from flashgen.spec.functions import UserFunction
 
 CHECK_VERSION = 2  # raise it when the check catches more, which outdates every stored verdict
 REPEATS = 4
@@ -127,6 +128,21 @@ def _run_copies(device: Device, binary: Binary) -> float:
     from flashgen.checking.copies import check_copies  # late, as in `run_check`
 
     return check_copies(device, binary)
+
+
+def verify_builder(
+    worker: Worker, cache: CheckStore, device: Device, binary: Binary, function: UserFunction
+) -> Verdict:
+    """Does the same for the kernels that build a block mask from a function."""
+    return _judge(
+        lambda: worker.run_retrying(deadline(device), _run_builder, binary, function), cache, device, binary, "short"
+    )
+
+
+def _run_builder(device: Device, binary: Binary, function: UserFunction) -> float:
+    from flashgen.checking.block_masks import check_builder  # late, as in `run_check`
+
+    return check_builder(device, binary, function)
 
 
 def _judge(check: Callable[[], float], cache: CheckStore, device: Device, binary: Binary, level: Level) -> Verdict:

@@ -16,7 +16,6 @@ from flashgen.checking.backward.samples import GradientSamples
 from flashgen.checking.compact import BenchmarkInputs, sampled
 from flashgen.checking.edits import ReferencedBinary
 from flashgen.checking.forward_cases import problem_of, tile_tokens
-from flashgen.checking.inputs import with_features
 from flashgen.checking.layout import POISON
 from flashgen.checking.reference import Arithmetic, Expected, Head, expected, rounded
 from flashgen.compiler import Binary, compile_source
@@ -61,7 +60,7 @@ class DeviceArrays:
                 for i, call in enumerate(self.calls):
                     call.append(at + i * step)
                 if (values := (self._pools | compact.small).get(name)) is not None:
-                    device.upload(at, values.view(np.uint8).ravel()[: array.nbytes])
+                    device.upload(at, values.ravel().view(np.uint8)[: array.nbytes])
                     self._repeat(at, values.nbytes, array.nbytes)
                     self._repeat(at, step, step * copies)
             if problem.backward:
@@ -76,7 +75,7 @@ class DeviceArrays:
 
     def bind(self, variant: Variant, binary: Binary, deterministic: bool = False) -> Launcher:
         """Returns a launcher that takes a stream and the addresses in one of `calls`."""
-        problem = replace(self.compact.problem, backward=variant.spec.backward)
+        problem = self.compact.problem if variant.spec.backward else _forward_of(self.compact.problem)
         schedule = variant.schedule(problem, replace(self.compact.call, deterministic=deterministic))
         run = schedule.bind(
             lambda launch: self._device.bind(binary, launch), [*schedule.counters, *self.compact.arrays]
@@ -111,10 +110,7 @@ class DeviceArrays:
         places = compact.key_rows(batch, kv_head, keys)
         q = self.pooled("q", compact.query_rows(batch, head, rows))
         plain = Head(q, self.pooled("k", places), self.pooled("v", places), rows, problem.seqlen_q, compact.scale)
-        whole = with_features(plain, compact.small, batch, head, kv_head)
-        if keys is None:
-            return whole
-        return whole._replace(keys=keys, mask=None if whole.mask is None else whole.mask[:, keys])
+        return compact.with_features(plain._replace(keys=keys), batch, head)
 
     def expected(self, batch: int, head: int, rows: NDArray[Any], variant: Variant | None = None) -> Expected:
         """Returns the exact O and LSE of some rows of a head, with the tolerance of the variant, or of any kernel."""
@@ -194,7 +190,7 @@ class DeviceArrays:
 
     def _run_forward(self) -> None:
         """Fills O and the LSE with the `simt` family, which takes rows of any width and uses no tensor cores."""
-        forward = variants(replace(self.compact.problem, backward=False), self._device.gpu, {"family": "simt"})[0]
+        forward = variants(_forward_of(self.compact.problem), self._device.gpu, {"family": "simt"})[0]
         self._device.fill(self.address("out"), np.uint8(0), self.compact.arrays["out"].nbytes)
         self.bind(forward, _compiled(forward.source, forward.target))(0, *self.calls[0])
         for name in "out", "lse":
@@ -220,6 +216,10 @@ class DeviceArrays:
 _compiled = functools.cache(compile_source)
 
 
+def _forward_of(problem: Problem) -> Problem:
+    return replace(problem, backward=False, bias_grad=False, alibi_grad=False)
+
+
 def oversubscribed_problem(variant: Variant) -> Problem:
     """Returns a problem with more blocks than the GPU holds at once, which exposes races and stale shared memory."""
     blocks, steps = variant.gpu.sms * (variant.blocks_per_sm + 1), variant.stages + 1
@@ -234,13 +234,16 @@ def oversubscribed_problem(variant: Variant) -> Problem:
 def check_at_size(device: Device, variant: Variant, binary: Binary, problem: Problem, repeats: int) -> float:
     """Compares sampled rows with float64, and requires the same bits on every repeat, which a race seldom gives.
 
-    A backward kernel runs with and without `deterministic`, and its dQ has to repeat only with it. An edit
-    with its own reference has only to repeat.
+    A backward kernel runs with and without `deterministic`, and its dQ and added gradients have to repeat only with
+    it. An edit with its own reference has only to repeat.
     """
     worst = 0.0
     with DeviceArrays(device, BenchmarkInputs(problem, (variant.width, variant.value_width))) as workload:
         for deterministic in (False, True) if problem.backward else (True,):
-            repeatable = [name for name in workload.compact.outputs if deterministic or name != "dq"]
+            if deterministic and problem.backward and not workload.compact.can_be_deterministic:
+                continue
+            unordered = () if deterministic else ("dq", *(arg.gradient.name for arg in problem.spec.added_gradients))
+            repeatable = [name for name in workload.compact.outputs if name not in unordered]
             launcher, digests = workload.bind(variant, binary, deterministic), set[bytes]()
             for _ in range(repeats + 1):
                 workload.run_fresh(launcher)

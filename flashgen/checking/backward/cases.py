@@ -6,6 +6,7 @@ from typing import Any
 
 from flashgen.arithmetic import ceil_div, round_up
 from flashgen.checking.forward_cases import CaseGenerator
+from flashgen.checking.functions import captured_gradients_repeat
 from flashgen.checking.inputs import Backward, Case, Recipe
 from flashgen.kernels import Variant
 
@@ -28,7 +29,9 @@ class BackwardCaseGenerator(CaseGenerator):
         turn, self._count = self._count, self._count + 1
         form = Backward(self.m, splits=(1, 2, 1, 3, 1)[turn % 5], deterministic=turn % 2 == 0, dlse=turn % 3 != 1)
         case = super().case(recipe, seqlen_q, seqlen_k, **options)
-        return replace(case, sm_margin=0, backward=form._replace(**backward or {}))
+        form = form._replace(**backward or {})
+        deterministic = form.deterministic and captured_gradients_repeat(self.spec)
+        return replace(case, sm_margin=0, backward=form._replace(deterministic=deterministic))
 
     def short_numerics(self) -> Iterator[Case]:
         m, n = self.m, self.n

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.checking.backward.added import added_gradient
 from flashgen.checking.backward.reference import Shares, attend, exact_rows, finished, shares
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.reference import Arithmetic, Bounded, rounded
@@ -20,6 +21,13 @@ class Given(NamedTuple):
     out: NDArray[Any]
     lse: NDArray[Any]  # (heads, rows)
     dlse: NDArray[Any]
+
+
+def gradient_shape(inputs: Inputs, name: str) -> tuple[int, ...]:
+    """Returns the shape of the gradient of a feature's array. A bias may be a view that broadcasts without its own."""
+    problem = inputs.problem
+    whole = problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k
+    return whole if name == "mask" and inputs.whole_dmask else inputs.arrays[name].shape
 
 
 def given_for(case: Case, inputs: Inputs) -> list[Given]:
@@ -68,3 +76,6 @@ def expected_gradients(
                 yield gradient(name, batch, h // group, [(batch, h + member) for member in range(group)])
         for arg in problem.spec.summed_gradients if batch == 0 else ():
             yield gradient(arg.gradient.name, 0, h, [(sequence, h) for sequence in range(len(given))])
+    for arg in problem.spec.added_gradients:
+        heads = ((inputs.head(*pair), part) for pair, part in parts.items())
+        yield arg.gradient.name, 0, 0, added_gradient(arg.name, gradient_shape(inputs, arg.name), heads)

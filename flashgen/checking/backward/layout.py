@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.backward.inputs import Given
+from flashgen.checking.backward.inputs import Given, gradient_shape
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import CaseBuffers, Guarded
 from flashgen.errors import KernelError
@@ -29,6 +29,8 @@ class GradientBuffers(CaseBuffers):
                 into[...] = getattr(sequence, name)
         for arg in problem.spec.summed_gradients:
             self.buffers[arg.gradient.name] = Guarded.blank(math.prod(arg.shape(vars(problem))), np.float32)
+        for arg in problem.spec.added_gradients:
+            self.buffers[arg.gradient.name] = Guarded.compact(gradient_shape(inputs, arg.name), np.float32)
 
     def gradients(self) -> GradientRows:
         """Returns the gradients, or raises KernelError if a row that belongs to no sequence is not zero."""
@@ -37,7 +39,8 @@ class GradientBuffers(CaseBuffers):
         for name in self.outputs:
             values = self.buffers[name].take_values("output")
             if not problem.spec.args[name].is_operand:
-                found[name] = [values.reshape(1, -1, 1)]
+                summed = any(name == arg.gradient.name for arg in problem.spec.summed_gradients)
+                found[name] = [values.reshape((1, -1, 1) if summed else (-1, 1, *(1, *values.shape)[-1:]))]
                 continue
             values = values[..., : problem.value_dim if name == "dv" else problem.head_dim]
             if not problem.varlen:

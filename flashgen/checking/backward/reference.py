@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.checking.functions import Read, reads
 from flashgen.checking.reference import (
     LARGEST_EXPONENT,
+    NUMPY_TYPES,
     TINY,
     UNIT,
     Arithmetic,
@@ -19,6 +21,8 @@ from flashgen.checking.reference import (
     Head,
     Logits,
     dot_error,
+    dropout_factors,
+    largest,
     logits_of,
     max_and_log_sum,
     product_error,
@@ -58,6 +62,8 @@ class Shares(NamedTuple):
     dk: Sum
     dv: Sum
     dsinks: Sum  # (1, 1)
+    dlogits: Floats  # (3, rows, keys): the logits' gradients, their errors, and which of them count
+    reads: list[Read]  # of the arrays whose gradients are added up from those
 
 
 def attend(problem: Problem, head: Head) -> tuple[Floats, Floats]:
@@ -69,7 +75,7 @@ def attend(problem: Problem, head: Head) -> tuple[Floats, Floats]:
 def _forward(problem: Problem, head: Head) -> tuple[Floats, Floats, Floats]:
     logits = logits_of(problem, head, "fp32").values
     row_max, log_row_sum = max_and_log_sum(logits)
-    out = np.exp(logits[:, :-1] - row_max - log_row_sum) @ head.v.astype(np.float64)
+    out = np.exp(logits[:, :-1] - row_max - log_row_sum) * dropout_factors(problem, head) @ head.v.astype(np.float64)
     return out, np.where((logits > -np.inf).any(axis=1, keepdims=True), row_max, -np.inf), log_row_sum
 
 
@@ -108,12 +114,17 @@ def shares(problem: Problem, head: Head, rows: Rows, arithmetic: Arithmetic) -> 
     def with_sink(scores: Floats, value: float) -> Floats:
         return np.pad(np.broadcast_to(scores, (len(q), len(k))), ((0, 0), (0, 1)), constant_values=value)
 
-    dp_minus_delta = with_sink(rows.dout @ v.T, 0) - rows.delta
-    dp_error = with_sink(product_error(rows.dout, v, dtype), 0) + rows.delta_error
-    ds, ds_error = _multiply(p, p_error, dp_minus_delta, dp_error + FP32_ULP * np.abs(dp_minus_delta))
+    dp, dp_error, kept_p = with_sink(rows.dout @ v.T, 0), with_sink(product_error(rows.dout, v, dtype), 0), (p, p_error)
+    if problem.dropout:
+        kept = with_sink(dropout_factors(problem, head), 0)
+        dp, dp_error = multiply(dp, dp_error, kept, FP32_ULP * kept)
+        kept_p = multiply(p, p_error + TINY[dtype], kept, FP32_ULP * kept)  # P may be rounded before it is scaled
+    dp_minus_delta = dp - rows.delta
+    ds, ds_error = multiply(p, p_error, dp_minus_delta, dp_error + rows.delta_error + FP32_ULP * np.abs(dp_minus_delta))
+    dlogits = np.stack([ds, ds_error, visible])[..., :-1]
     if logits.derivative is not None:
         derivative, derivative_error = logits.derivative
-        ds, ds_error = _multiply(ds, ds_error, with_sink(derivative, 1), with_sink(derivative_error, 0))
+        ds, ds_error = multiply(ds, ds_error, with_sink(derivative, 1), with_sink(derivative_error, 0))
 
     def as_operand(values: Floats, error: Floats) -> Floats:
         error = error + UNIT[dtype] * (np.abs(values) + error) + TINY[dtype]
@@ -121,12 +132,17 @@ def shares(problem: Problem, head: Head, rows: Rows, arithmetic: Arithmetic) -> 
 
     ds_operand = as_operand(ds, ds_error)
     sink = np.stack([ds, ds_error * visible, visible])[..., -1:]
-    return Shares(
-        _gemm(ds_operand, k),
-        _gemm(ds_operand.mT, q),
-        _gemm(as_operand(p, p_error).mT, rows.dout),
-        _gemm(sink.mT, np.ones((len(q), 1))),
-    )
+    dq, dk, dv = _gemm(ds_operand, k), _gemm(ds_operand.mT, q), _gemm(as_operand(*kept_p).mT, rows.dout)
+    dsinks = _gemm(sink.mT, np.ones((len(q), 1)))
+    if problem.spec.functions or problem.dropout:
+        # A row that has no defined result, or whose dS overflows, spoils its own dQ and every sum over the rows.
+        fits = (np.abs(ds_operand[0]) < largest(NUMPY_TYPES[dtype]) / 2).all(axis=1, keepdims=True)
+        spoilt = ~(logits.judged & fits & np.isfinite(rows.delta))
+        dq = dq._replace(error=np.where(spoilt, np.inf, dq.error))
+        if spoilt.any():
+            dk, dv, dsinks = (x._replace(error=np.full_like(x.error, np.inf)) for x in (dk, dv, dsinks))
+            dlogits[1:] = np.inf
+    return Shares(dq, dk, dv, dsinks, dlogits, reads(problem.spec, logits.leaves))
 
 
 def _probabilities(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats, Floats]:
@@ -134,17 +150,18 @@ def _probabilities(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats
     shifted, lse = logits.values - rows.row_max, np.abs(rows.row_max + rows.log_row_sum)
     log_p = shifted - rows.log_row_sum
     exponent_error = logits.error + rows.lse_error + FP32_ULP * (4 - finite(log_p) + 2 * lse)
-    if problem.mask == "bias":  # rows with a huge LSE are divided by their own sum
+    if problem.mask == "bias":
         exponent_error = np.where((lse > ABSORBING_BIAS) & (shifted == 0), 4 * FP32_ULP, exponent_error)
+    if problem.mask == "bias" or problem.score_mod:  # rows with a huge LSE are divided by their own sum
         terms = np.isfinite(log_p).sum(axis=1, keepdims=True)
         row_sum_error = np.add(*max_and_log_sum(log_p + exponent_error)) + sum_error(terms, "fp32")
         exponent_error += np.where(lse > HUGE_LSE[0], np.abs(row_sum_error), 0)
     p = np.exp(log_p)
     most_p = np.exp(np.minimum(log_p + exponent_error, np.where(lse > HUGE_LSE[1], 0, LARGEST_EXPONENT)))
-    return p, np.maximum(most_p - p, p * -np.expm1(-exponent_error)) + TINY["fp32"]
+    return p, np.maximum(most_p - p, p * np.where(logits.doubtful, 1, -np.expm1(-exponent_error))) + TINY["fp32"]
 
 
-def _multiply(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> tuple[Floats, Floats]:
+def multiply(a: Floats, a_error: Floats, b: Floats, b_error: Floats) -> tuple[Floats, Floats]:
     """Returns a product, and its error in fp32."""
     error = a_error * (np.abs(b) + b_error) + np.abs(a) * b_error
     return a * b, error + FP32_ULP * (np.abs(a * b) + error)
@@ -157,10 +174,13 @@ def _gemm(factors: Floats, values: Floats) -> Sum:
 
 
 def finished(name: str, sums: Sequence[Sum], scale: float, arithmetic: Arithmetic) -> Bounded:
-    """Returns the gradient that these sums add up to, in any order. An element with no term must be exactly 0."""
+    """Returns the gradient that these sums add up to, in any order. An element with no term must be exactly 0.
+    One whose terms are undefined, or which overflows its type, may be anything."""
     scale = scale if name in ("dq", "dk") else 1
     dtype, out_dtype, _ = Arithmetic.of("fp32") if name == "dsinks" else arithmetic
     exact, error, magnitude, terms = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
+    undefined = np.isinf(error) | (np.abs(scale * exact) > largest(NUMPY_TYPES[out_dtype]))
+    error = np.where(undefined, 0, error)
     error = abs(scale) * (error + sum_error(terms, dtype) * (magnitude + error) + terms * TINY["fp32"])
     error += UNIT[out_dtype] * (np.abs(scale * exact) + error) + TINY[out_dtype]
-    return Bounded(scale * exact, error * (terms > 0))
+    return Bounded(scale * exact, np.where(undefined, np.inf, error * (terms > 0)))

@@ -1,0 +1,96 @@
+"""Random values for the arrays and numbers that a function captures, of the kinds that real functions have."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flashgen.checking.reference import NUMPY_TYPES
+from flashgen.spec.expr import KV_IDX, LANE, Q_IDX, B, Expr, H, nodes
+from flashgen.spec.functions import CapturedArray, CapturedScalar, UserFunction
+
+MAX_ELEMENTS = 2**16  # of one array; an index past its end reads its last element
+
+
+def stored_as(values: Any, dtype: str) -> NDArray[Any]:
+    """Returns an array in the type that a TensorArg names."""
+    return np.array(values, NUMPY_TYPES.get(dtype) or {"fp64": np.float64}.get(dtype, dtype), order="C")
+
+
+class Proposals:
+    """Draws values for one function. `extents` has the count of each index, and `tile` a tile's queries and keys."""
+
+    def __init__(
+        self, function: UserFunction, extents: Mapping[Expr, int], tile: tuple[int, int], random: np.random.Generator
+    ) -> None:
+        self._function, self._extents, self._tile, self._random = function, extents, tile, random
+        self._length = max(extents[Q_IDX], extents[KV_IDX])
+        self._order = nodes(function.expr)
+
+    def draw(self, captured: CapturedArray | CapturedScalar) -> Any:
+        if isinstance(captured, CapturedArray):
+            return self._array(captured)
+        example = self._function.examples[captured.name]
+        return self._integer(example) if captured.type == "int" else float(np.float32(self._float(example)))
+
+    def some_of(self, captured: Sequence[CapturedArray | CapturedScalar]) -> list[CapturedArray | CapturedScalar]:
+        """Returns none of them half of the time, and otherwise one or more."""
+        return [self._pick(*captured) for _ in range(self._random.geometric(0.5) - 1)]
+
+    def _pick(self, *choices: Any) -> Any:
+        return choices[self._random.integers(len(choices))]
+
+    def _integer(self, example: int) -> int:
+        random, length = self._random, self._length
+        at_edge = self._pick(*self._tile) * random.integers(1, 3) + random.integers(-2, 2)
+        small, within = random.integers(1, 9), random.integers(length) + 1
+        shrunk = example >> max(example.bit_length() - int(random.integers(2, length.bit_length() + 3)), 0)
+        return int(self._pick(example, shrunk, shrunk, small, -small, within, -within, at_edge, 2 * length, 0, 1))
+
+    def _float(self, example: float) -> float:
+        random = self._random
+        size = 2 ** random.uniform(*self._pick((-2, 2), (-12, 12)))
+        near = math.copysign(size, example)
+        return float(self._pick(example, example / (1 + size), near, near, -near, near / self._length, 1, 0))
+
+    def _array(self, array: CapturedArray) -> NDArray[Any]:
+        shape = [self._size(array, axis) for axis in range(array.ndim)]
+        while math.prod(shape) > MAX_ELEMENTS:
+            shape[int(np.argmax(shape))] = max(shape) * 3 // 4
+        shares = self._pattern(shape)
+        if array.type == "bool":
+            return stored_as(shares < self._pick(0.25, 0.5, 0.75, 1), array.dtype)
+        if array.type == "float":
+            size = self._pick(1, 2, 4, 2 ** self._random.uniform(-8, 8), 4 / self._length, self._length)
+            low = self._pick(-1, -1, 0.25, 0)
+            return stored_as(self._pick(1, 1, -1) * min(size, 2**14) * (low + (1 - low) * shares), array.dtype)
+        high = self._pick(2, 3, 5, 17, self._length // 4 + 2, self._length + 2)
+        low, limits = self._pick(0, 0, 1, -1, -high), np.iinfo(array.dtype)
+        return stored_as(np.clip(np.floor(low + (high - low) * shares), limits.min, limits.max), array.dtype)
+
+    def _size(self, array: CapturedArray, axis: int) -> int:
+        """Returns an axis's length. Where the graph shows how far its index goes, it is often a little too short."""
+        indices = [node.args[axis] for node in self._order if node.op == "gather" and node.name == array.name]
+        example = int(self._function.examples[array.name][axis])
+        if LANE in indices:
+            return example
+        if all(index in (B, H) for index in indices):
+            return max(map(self._extents.__getitem__, indices))
+        if all(index in self._extents for index in indices):
+            return max(max(map(self._extents.__getitem__, indices)) - int(self._pick(0, 1, 3)), 1)
+        return int(self._pick(min(example, 4 * self._length), 5, 19, self._length, max(2 * self._length - 4, 1)))
+
+    def _pattern(self, shape: list[int]) -> NDArray[Any]:
+        """Returns numbers from 0 to 1: independent, or in runs as labels are, and perhaps rising as offsets are."""
+        random, run = self._random, self._pick(1, 1, 3.3, 1.3 * max(self._tile), self._length / 3.3)
+        runs = [max(run, 1) if size > 8 else 1 for size in shape]
+        coarse = [
+            ((np.arange(size) + random.random() * run) // run).astype(int)
+            for size, run in zip(shape, runs, strict=True)
+        ]
+        shares = np.asarray(random.random([places[-1] + 1 for places in coarse]))
+        if shape and random.random() < 0.4:
+            shares = np.sort(shares, axis=int(np.argmax(shape)))
+        return np.asarray(shares[np.ix_(*coarse)])

@@ -19,10 +19,12 @@ from flashgen.problem import Causal, Problem
 from flashgen.runtime import edits, selection
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.bind import function_for
-from flashgen.runtime.dispatch import DISPATCHERS, Gradients
+from flashgen.runtime.dispatch import DISPATCHERS
+from flashgen.runtime.gradients import Gradients
 from flashgen.runtime.kernel import Kernel, not_empty
 from flashgen.runtime.merging import merge_arguments
 from flashgen.runtime.preparing import prepare_function
+from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.torch_internals import in_forward_ad, is_plain_eager, is_traced
 from flashgen.runtime.warming import preload
 from flashgen.scalars import shown
@@ -55,6 +57,11 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
+    dropout: float | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
     precision: str | None = None,
@@ -84,6 +91,12 @@ def attention(
         softcap: turns each scaled score s into softcap * tanh(s / softcap).
         alibi_slopes: (heads,) or (batch, heads). A logit loses its slope times the key's distance from the query.
         sinks: (heads,), one more logit in each row's softmax, with no value.
+        score_mod: `(score, b, h, q_idx, kv_idx)` returns the logit of a scaled score, as in FlexAttention. It follows
+            softcap and ALiBi, and precedes a bias. It may index the arrays that it captures, which autograd follows.
+        mask_mod: `(b, h, q_idx, kv_idx)` returns whether to keep the key. Tiles that it hides are never loaded.
+        block_mask: from `flashgen.block_mask`, or PyTorch's `BlockMask`. It brings its own `mask_mod`.
+        dropout: the probability with which each weight is dropped after the softmax.
+        seed: dropout's, as an int or an array of one int64. PyTorch's generator draws it if it is left out.
         return_lse: also return each row's natural log-sum-exp, as float32 (batch, heads, seqlen_q).
         deterministic: makes the gradients that PyTorch's autograd takes of this call repeat bit for bit.
         precision: "tf32" lets float32 arrays use the tensor cores.
@@ -106,6 +119,9 @@ def attention(
         args["deterministic"] = deterministic
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
     _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
+    if score_mod is not None or mask_mod is not None or block_mask is not None or dropout is not None:
+        masks = {"mask_mod": mask_mod, "block_mask": block_mask}
+        args = _with_programmable(args, {"score_mod": score_mod, **masks, "dropout": dropout, "seed": seed})
     return _call("attention", args)
 
 
@@ -126,6 +142,10 @@ def attention_varlen(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    dropout: float | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
     precision: str | None = None,
@@ -149,6 +169,7 @@ def attention_varlen(
         max_seqlen_q, max_seqlen_k: the longest sequence's lengths. They only steer the choice of kernel.
         block_table: (batch, pages for each sequence).
         seqused_k: how many keys each sequence has.
+        score_mod, mask_mod: `b` is the sequence, and its query i has the index i + its keys - its queries.
 
     The other options are those of `attention`.
     """
@@ -158,6 +179,10 @@ def attention_varlen(
         args["deterministic"] = deterministic
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
     _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
+    if score_mod is not None or mask_mod is not None or dropout is not None:
+        args = _with_programmable(
+            args, {"score_mod": score_mod, "mask_mod": mask_mod, "dropout": dropout, "seed": seed}
+        )
     return _call("attention_varlen", args)
 
 
@@ -180,6 +205,8 @@ def attention_with_kvcache(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     precision: str | None = None,
     q_descale: Any = None,
@@ -208,6 +235,7 @@ def attention_with_kvcache(
             Otherwise every query is at cache_seqlens.
         rotary_interleaved: pairs the columns 2i and 2i + 1. False pairs i and i + rotary_dim / 2.
         rotary_seqlens: the positions to count from in place of `cache_seqlens`.
+        score_mod, mask_mod: `b` is the sequence, and its query i has the index i + its keys - its queries.
 
     The other options are those of `attention`.
     """
@@ -219,6 +247,8 @@ def attention_with_kvcache(
         args["rotary_interleaved"], args["rotary_seqlens"] = rotary_interleaved, rotary_seqlens
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
     _add_forward_options(args, return_lse, q_descale, k_descale, v_descale, out_dtype, batch_invariant, sm_margin, out)
+    if score_mod is not None or mask_mod is not None:
+        args = _with_programmable(args, {"score_mod": score_mod, "mask_mod": mask_mod})
     return _call("attention_with_kvcache", args)
 
 
@@ -288,6 +318,14 @@ def attention_backward(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
+    dropout: float | None = None,
+    seed: Any = None,
+    bias_grad: bool = False,
+    alibi_grad: bool = False,
+    captured_grad: bool = False,
     precision: str | None = None,
     workspace: Any = None,
     stream: Any = None,
@@ -298,10 +336,13 @@ def attention_backward(
     Args:
         dout: the gradient of that call's output.
         q, k, v, out, lse: its inputs, and what it returned with `return_lse=True`.
-        deterministic: sums dQ in a fixed order, so that it repeats bit for bit as the other gradients always do.
+        deterministic: sums dQ in a fixed order, so that every gradient repeats bit for bit. Where one cannot, as for
+            a bias that broadcasts, the call is refused.
         dlse: the gradient of its LSE, if that was used.
+        bias_grad, alibi_grad, captured_grad: also return the gradient of a float `mask` as `dbias`, that of the slopes
+            as `dalibi_slopes`, and those of the arrays that `score_mod` reads as `captured`.
 
-    Give the other options the values that they had in that call.
+    Give the other options the values that they had in that call. With dropout, `seed` is required.
     """
     args = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "dlse": dlse, "mask": mask}
     args |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
@@ -311,6 +352,12 @@ def attention_backward(
     if deterministic is not False:
         args["deterministic"] = deterministic
     _add_shared_options(args, causal, scale, window, softcap, alibi_slopes, sinks, precision, workspace, stream, device)
+    if bias_grad is not False or alibi_grad is not False:
+        args["bias_grad"], args["alibi_grad"] = bias_grad, alibi_grad
+    has_functions = score_mod is not None or mask_mod is not None or captured_grad is not False
+    if has_functions or block_mask is not None or dropout is not None:
+        functions = {"score_mod": score_mod, "mask_mod": mask_mod, "captured_grad": captured_grad}
+        args = _with_programmable(args, {**functions, "block_mask": block_mask, "dropout": dropout, "seed": seed})
     gradients: Gradients = _call("attention_backward", args)
     return gradients
 
@@ -339,15 +386,23 @@ def load(
     device: Any = None,
     config: Mapping[str, Any] | None = None,
     source: str | os.PathLike[str] | None = None,
+    reference: Callable[..., Any] | None = None,
     cache: Cache | str | os.PathLike[str] | None = None,
 ) -> Kernel:
     """Returns the best kernel on hand for the problem, the one that `config` pins, or the edited `.cu` file at
-    `source`. It never starts a search."""
+    `source`. It never starts a search.
+
+    Args:
+        reference: what an edit that is no longer softmax attention is checked against. `reference(scores, v)` returns
+            one head's output in float64. The scores are (queries, keys), scaled, and -inf where they are hidden.
+    """
     if not isinstance(problem, Problem):
         raise ArgumentError(f"problem is a {type(problem).__name__}: pass a flashgen.Problem")
+    if reference is not None and source is None:
+        raise ArgumentError("reference= is what an edited kernel is checked against: pass source= too")
     opened, store = _open(device, cache)
     wanted = not_empty(problem), opened, store, config
-    choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted)
+    choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted, reference)
     if not store.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
         selection.copy_binary(opened, store)
     return Kernel(problem, choice, opened, store, inspect.signature(globals()[function_for(problem).name]).parameters)
@@ -440,6 +495,14 @@ def _add_forward_options(
         args["sm_margin"] = sm_margin
     if out is not None:
         args["out"] = out
+
+
+def _with_programmable(args: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Adds functions, a block mask and dropout. Autograd and the ops must see the tensors that these stand for."""
+    torch: Any = sys.modules.get("torch")
+    if isinstance(args["q"], getattr(torch, "Tensor", ())):
+        return expand(args | given, not torch.compiler.is_dynamo_compiling())
+    return Unexpanded(args | given)
 
 
 def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:

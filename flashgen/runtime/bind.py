@@ -19,6 +19,7 @@ PACKED_AXES = "total", "heads", "head_dim"
 PAGED_AXES = "pages", "page_size", "kv_heads", "head_dim"
 # The array whose presence turns on each of these fields of a Problem.
 _SWITCHES = {f.field: f.tensors[0].name for f in features.FEATURES.values() if f.tensors and not f.option}
+_PROBLEM_OPTIONS = {*features.FUNCTION_FIELDS, "bias_grad", "alibi_grad"}  # other options that are fields of it
 
 Sizes = dict[str, int]  # by the names in `TensorArg.dims`; the lengths of ragged sequences are upper bounds
 
@@ -109,6 +110,10 @@ def bind_call(
     for name in features.OPTIONS:
         fields[name] = options.get(name)
     fields["mask"] = None if "mask" not in forms else "bool" if forms["mask"].dtype == "bool" else "bias"
+    if "mask" in forms:  # either class reads any mask, so a kernel that is already chosen keeps its own
+        fields["dense_mask"] = served.dense_mask if served else _differs_by_query(forms["mask"])
+    for name in options.keys() & _PROBLEM_OPTIONS:
+        fields[name] = options[name]
     out_shape = (*q.shape[:-1], v.shape[-1])
     if function is not BACKWARD:
         outputs = {"out": validation.output(forms, out_shape, options.get("out_dtype"))}
@@ -138,6 +143,8 @@ def bind_call(
     )
     spec = problem.spec
     validation.check_features(spec, sizes, forms, options)
+    if spec.functions:
+        validation.check_functions(sizes, forms, options)
     scale = options.get("scale", problem.head_dim**-0.5) * options.get("q_descale", 1) * options.get("k_descale", 1)
     options["scale"] = parse_factor("scale times the descales", scale)
     if problem.backward:
@@ -151,6 +158,10 @@ def bind_call(
     for name in bound.written:
         validation.check_writable(name, forms[name])
     return bound
+
+
+def _differs_by_query(mask: TensorDesc) -> bool:
+    return len(mask.shape) > 1 and bool(mask.steps[-2] != 0)
 
 
 def _is_packed(forms: Mapping[str, TensorDesc], options: Mapping[str, Any]) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flashgen.arithmetic import ceil_div
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import TensorRef
+from flashgen.runtime.arrays.base import numpy_dtype
 from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.overlap import caches_overlap, check_rows_apart
-from flashgen.runtime.request import SMALL_ARRAYS
+from flashgen.runtime.request import SMALL_ARRAYS, without_repeats
 from flashgen.runtime.validation import DIVIDES, quantises
 from flashgen.spec.features import FEATURE_ARGS
 
@@ -24,7 +26,7 @@ def check_contents(
     """Returns the problem's two lengths, lowered to the bucket of the longest sequence where that can be seen."""
     problem, sizes, options = bound.problem, bound.sizes, bound.options
     for name, values in host_arrays.items():
-        if SMALL_ARRAYS[name] == "float32":
+        if SMALL_ARRAYS.get(name) == "float32":
             _check_numbers(name, values)
             if name in ("k_descale", "v_descale") and quantises(bound.forms):
                 _refuse(name, values, values.astype(np.float32) == 0, DIVIDES)
@@ -32,6 +34,8 @@ def check_contents(
         _check_slots(host_arrays["slots"], sizes["capacity"], arrays)
     if "slots" in bound.forms:
         return 0, 0
+    if problem.block_mask:
+        _check_block_lists(host_arrays, ceil_div(problem.seqlen_k, options["block_size_kv"]))
     queries = None
     if "cu_seqlens_q" in host_arrays:
         queries = _lengths_between("cu_seqlens_q", host_arrays["cu_seqlens_q"], sizes["total_q"])
@@ -48,10 +52,12 @@ def check_contents(
     )
 
 
-def for_the_device(values: Values) -> Values:
+def for_the_device(name: str, values: Values) -> Values:
     """Returns the values as the kernels read them. An unused entry may be too large, and must not wrap into range."""
-    if values.dtype == np.float64:
-        return values.astype(np.float32, order="C")
+    if name not in SMALL_ARRAYS:
+        return np.asarray(without_repeats(values), numpy_dtype(values.dtype.name), order="C")
+    if SMALL_ARRAYS[name] != "int32":
+        return values.astype(SMALL_ARRAYS[name], order="C")
     return np.maximum(np.minimum(values, 2**31 - 1), -1).astype(np.int32, order="C")
 
 
@@ -119,6 +125,17 @@ def _check_pages(bound: BoundCall, table: Values, keys: Values, queries: Values 
         used = used & (starts + page_size > first.reshape(-1, 1))
     reason = f", and the cache has {pages} pages: every entry that a sequence uses must name one of them"
     _refuse("block_table", table, used & ((table < 0) | (table >= pages)), reason)
+
+
+def _check_block_lists(host_arrays: Mapping[str, Values], blocks: int) -> None:
+    for count_name, name in ("kv_num_blocks", "kv_indices"), ("full_kv_num_blocks", "full_kv_indices"):
+        if count_name in host_arrays and name in host_arrays:
+            counts, indices = host_arrays[count_name], host_arrays[name]
+            width = indices.shape[-1]
+            reason = f", and a row of {name} has {width} entries: count from 0 to that many"
+            _refuse(f"block_mask.{count_name}", counts, (counts < 0) | (counts > width), reason)
+            wrong = (np.arange(width) < counts[..., None]) & ((indices < 0) | (indices >= blocks))
+            _refuse(f"block_mask.{name}", indices, wrong, f", and the keys have {blocks} blocks: list only those")
 
 
 def _check_slots(slots: Values, capacity: int, arrays: Mapping[str, TensorRef]) -> None:

@@ -11,7 +11,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from flashgen.cache import Cache
 from flashgen.checking import Worker
@@ -28,9 +28,11 @@ from flashgen.runtime.contents import check_contents
 from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
 from flashgen.runtime.fast_paths import FastPaths
+from flashgen.runtime.gradients import as_gradients
 from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.prepared import PreparedCall, prepare_call
+from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
 from flashgen.runtime.torch_internals import DYNAMO_MODULE
@@ -43,15 +45,6 @@ _CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
 # Every call reads a variable. `os.environ` passes each change on to the C library, and is over twice as slow to read.
 _getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
 _getenv.restype = ctypes.c_char_p
-
-
-class Gradients(NamedTuple):
-    """The results of a backward pass. Each has the shape of its input. `dsinks` is float32, or None without sinks."""
-
-    dq: Any
-    dk: Any
-    dv: Any
-    dsinks: Any = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,6 +82,8 @@ class Dispatcher(ABC):
         """Runs the function on arguments that are given by name. One that is None counts as left out."""
         if DYNAMO_MODULE in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
             return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
+        if type(arguments) is Unexpanded:
+            arguments = expand(arguments)
         fast_paths = self._fast_paths
         if (result := fast_paths.latest(arguments)) is MISS and (result := fast_paths.call(arguments)) is MISS:
             return_lse, plans = _wants_lse(arguments), self.plans_made
@@ -121,7 +116,7 @@ class Dispatcher(ABC):
     def _run(self, plan: PreparedCall, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> Any:
         results = (run_on_host if request.gpu is None else run_on_gpu)(plan, request, arguments, return_lse)
         if self.function is BACKWARD:
-            return Gradients(*results)
+            return as_gradients(plan.allocated, results)
         return tuple(results) if return_lse else results[0] if results else None
 
     @fork_guard()
@@ -131,7 +126,8 @@ class Dispatcher(ABC):
         if "workspace" in request.arrays:
             check_workspace(request.arrays["workspace"].form, on_host=request.gpu is None)
         if request.gpu is None:
-            bound = bound._replace(forms={name: uploaded_form(name, form) for name, form in bound.forms.items()})
+            uploaded = {name: uploaded_form(name, bound.forms[name]) for name in request.arrays}
+            bound = bound._replace(forms={**bound.forms, **uploaded})
         return _PlanCacheEntry(bound, pairs_to_check(request.arrays, (*bound.written, "workspace")), {})
 
     def _plan_from(self, entry: _PlanCacheEntry, request: Request) -> PreparedCall:
@@ -153,6 +149,8 @@ class Dispatcher(ABC):
         may_be_mixed = bound.function is VARLEN and "workspace" not in request.arrays
         typical = as_mixed_batch(problem, bound.sizes) if may_be_mixed else problem
         choice = None if problem.empty else self.choose(_for_choosing(typical), device, cache, capturing)
+        if choice and choice.variant.spec.dense_mask != problem.dense_mask:
+            problem = dataclasses.replace(problem, dense_mask=not problem.dense_mask)
         if bound.appends_or_merges:
             with Worker(device.name) as worker:
                 require_checked_copies(device, cache, None if capturing else worker)
@@ -205,8 +203,7 @@ class BestKernel(Dispatcher):
         return open_device(name), default_cache()
 
     def choose(self, problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
-        choose = selection.choose_for_shared_kv if problem.shared_kv else selection.choose
-        return choose(problem, device, cache, capturing=capturing)
+        return selection.choose_for_call(problem, device, cache, capturing)
 
 
 DISPATCHERS = {

@@ -13,8 +13,9 @@ from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc, TensorRef, numpy_dtype
 from flashgen.runtime.contents import for_the_device
+from flashgen.runtime.options import CAPTURED_ARRAYS
 from flashgen.runtime.prepared import PreparedCall
-from flashgen.runtime.request import Request
+from flashgen.runtime.request import Request, spoken
 
 # Arrays that a stream may still be using, where their library does not know of that stream and would reuse their
 # memory as soon as they were dropped. Each call releases those whose work is done.
@@ -26,7 +27,7 @@ def _stored_shape(name: str, form: TensorDesc) -> tuple[int, ...]:
     """Returns a host array's shape on the device. A mask is never expanded, so its repeated axes have length 1."""
     if name != "mask":
         return tuple(form.shape)
-    return tuple(size if stride else min(size, 1) for size, stride in zip(form.shape, form.strides, strict=True))
+    return form.stored_shape
 
 
 def uploaded_form(name: str, form: TensorDesc) -> TensorDesc:
@@ -135,21 +136,26 @@ def workspace_address(prepared: PreparedCall, request: Request) -> int:
 
 
 def _check_uploads(request: Request, device: Device) -> None:
-    """Refuses a host array during capture, as no replay would see it change. A single number joins the graph."""
-    name = next((name for name, values in request.host_arrays.items() if values.ndim), None)
+    """Refuses a host array during capture, as no replay would see it change. A single number joins the graph,
+    unless a function reads it from an array."""
+    arrays = (name for name, values in request.host_arrays.items() if values.ndim or name in CAPTURED_ARRAYS)
+    name = next(arrays, None)
     if name and device.is_capturing(request.stream):
-        raise ArgumentError(f"{name} is on the host, which a captured graph cannot read: move it to the GPU first")
+        raise ArgumentError(
+            f"{spoken(name)} is on the host, which a captured graph cannot read: move it to the GPU first"
+        )
 
 
 def _launch(prepared: PreparedCall, request: Request, scratch: int, addresses: list[int]) -> None:
     scratch += -scratch % ALIGNMENT
     for name, offset, size in prepared.uploads:
-        values = for_the_device(request.host_arrays[name])
+        values = for_the_device(name, request.host_arrays[name])
         addresses.append(scratch + offset)
         if size and values.ndim:
             prepared.device.upload(scratch + offset, values, request.stream)
-        elif size:  # unlike an upload, this does not wait for the stream
-            prepared.device.fill(scratch + offset, values.flat[0], size, request.stream)
+        elif size:  # unlike an upload, this does not wait for the stream; a number of 64 bits is alone, and takes two
+            for index, word in enumerate(values.reshape(1).view(f"u{min(values.itemsize, 4)}")):
+                prepared.device.fill(scratch + offset + 4 * index, word, size, request.stream)
     prepared.run(request.stream, scratch, *addresses)
 
 

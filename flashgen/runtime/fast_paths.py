@@ -17,8 +17,9 @@ from flashgen.forks import fork_guard
 from flashgen.runtime import execution
 from flashgen.runtime.arrays import Library
 from flashgen.runtime.arrays.traced import TRACED
-from flashgen.runtime.options import OPTIONS, stream_handle
+from flashgen.runtime.options import CAPTURED_NUMBERS, OPTIONS, stream_handle
 from flashgen.runtime.request import Request
+from flashgen.spec.functions import UserFunction
 from flashgen.tracing import MISS, NeedsValue, Trace
 
 Arguments = Mapping[str, Any]
@@ -31,7 +32,8 @@ CALLS_FOR_A_PLAN = 8  # what a call counts as, if it had to be planned
 MAX_GROUPS = 1024
 MAX_PATHS = 16  # in one group
 _LENGTHS = frozenset(name for name, (plain, _) in OPTIONS.items() if plain is int)
-_IMMUTABLE = bool, int, float, str, type(None), np.generic
+_NOT_IN_KEY = CAPTURED_NUMBERS | {"stream"}
+_IMMUTABLE = bool, int, float, str, type(None), np.generic, UserFunction
 
 
 class Parameters(NamedTuple):
@@ -76,7 +78,9 @@ def trace_call(
     parameters: Callable[[Trace], Parameters],
     varying: Set[Hashable] = frozenset(),
 ) -> FastPath | None:
-    """Returns the fast path for calls like this one, whose `varying` numbers may differ, or None if there is none."""
+    """Returns the fast path for calls like this one, whose `varying` numbers may differ, or None if there is none.
+    The numbers that a function captures may always differ."""
+    varying = {*varying, *((name, 0) for name in arguments if name in CAPTURED_NUMBERS)}
     while True:
         try:
             return _trace_once(ordinary, request, arguments, parameters, varying)
@@ -109,8 +113,8 @@ def _trace_once(
         elif name == "stream" and value is not None:
             stream = trace.text(library.current_stream(request.gpu))
             trace.require(f"{trace.text(stream_handle)}({code}) == {stream}")
-        elif (name, 0) in varying and type(value) is int:
-            trace.require(f"type({code}) is int")
+        elif (name, 0) in varying and type(value) in (int, float):
+            trace.require(f"type({code}) is {type(value).__name__}")
             traced[name] = trace.read(code, value, (name, 0))
         else:
             trace.require(_is_same(trace, code, value))
@@ -133,7 +137,7 @@ def _group_key(arguments: Arguments) -> Hashable:
     """Returns the key of a call's group. It need not be exact, as each fast path has its own guards."""
     key: list[Any] = [Cache.generation]
     for name, value in arguments.items():
-        if value is None or name == "stream":
+        if value is None or name in _NOT_IN_KEY:
             continue
         key.append(name)
         if name in _LENGTHS and isinstance(value, int | np.integer):

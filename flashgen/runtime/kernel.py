@@ -11,6 +11,7 @@ from flashgen.kernels.variant import Config
 from flashgen.problem import Problem
 from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import Dispatcher
+from flashgen.runtime.programmable import KEYWORDS, Unexpanded, expand, for_planning, own_mask_mod
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
 from flashgen.spec.features import OPTIONS
@@ -69,6 +70,8 @@ class Kernel:
             "causal": problem.causal,
             **{name: getattr(problem, name) or None for name in ("window", "out_dtype", "batch_invariant", *OPTIONS)},
         }
+        self._defaults |= {name: True for name in ("bias_grad", "alibi_grad") if getattr(problem, name)}
+        self._programmable = bool(problem.spec.functions or problem.block_mask or problem.dropout)
         self._names = set(parameters) - {"device"}
 
     @property
@@ -78,13 +81,14 @@ class Kernel:
     def __call__(self, *tensors: Any, **options: Any) -> Any:
         """Takes the arguments of `attention`, `attention_varlen`, `attention_with_kvcache` or `attention_backward`,
         whichever serves its problem, except `device`. Options that a `Problem` has, such as `causal`, default to the
-        problem's. It records no gradients, and refuses a tensor that requires them."""
+        problem's, and its functions are traced again for their present values. It records no gradients, and refuses a
+        tensor that requires them."""
         return self._dispatcher.call(self._arguments(tensors, options))
 
     def workspace_bytes(self, *tensors: Any, **options: Any) -> int:
         """Returns the scratch memory that the same call needs: for split-KV, a tile counter, a mask's summary, the
         sums of a backward pass, host arrays, and copies of the arrays that the kernel cannot address."""
-        return self._dispatcher.plan(Request(self._arguments(tensors, options))).scratch_bytes
+        return self._dispatcher.plan(Request(expand(for_planning(self._arguments(tensors, options))))).scratch_bytes
 
     def _arguments(self, tensors: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
         function = self._dispatcher.function
@@ -98,7 +102,18 @@ class Kernel:
         for name, default in self._defaults.items():
             if arguments.get(name) is None:
                 arguments[name] = default
+        if self._programmable or (options and not KEYWORDS.isdisjoint(options)):
+            return self._with_functions(arguments)
         return arguments
+
+    def _with_functions(self, arguments: dict[str, Any]) -> Unexpanded:
+        problem, has_mask_mod = self.problem, own_mask_mod(arguments.get("block_mask")) is not None
+        for name in ("score_mod",) if has_mask_mod else ("score_mod", "mask_mod"):
+            if arguments.get(name) is None:
+                arguments[name] = problem.callables.get(name, getattr(problem, name))
+        if problem.backward and problem.score_mod:
+            arguments.setdefault("captured_grad", problem.score_mod)
+        return Unexpanded(arguments)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.problem.spec} on {self.device}: {self._variant} ({self.origin})>"

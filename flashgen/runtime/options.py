@@ -12,11 +12,18 @@ from flashgen.scalars import plain, real, shown, spelled, whole
 from flashgen.spec import features
 from flashgen.spec.args import MAX_FACTOR
 from flashgen.spec.dtypes import parse_dtype
+from flashgen.spec.functions import MAX_ARRAYS, MAX_SCALARS, UserFunction
 
 # Where each layout keeps its (batch, row, head, column) axes.
 AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3)}
 # For streams that lack `__cuda_stream__`: older PyTorch's, older CuPy's, and a generic `torch.Stream`.
 _HANDLE_ATTRIBUTES = "cuda_stream", "ptr", "native_handle"
+_KINDS = features.FUNCTION_FIELDS.values()
+# Every name that a traced function can give to what it captures.
+CAPTURED_ARRAYS = frozenset(f"{kind}_array{index}" for kind in _KINDS for index in range(MAX_ARRAYS))
+CAPTURED_NUMBERS = frozenset(f"{kind}_scalar{index}" for kind in _KINDS for index in range(MAX_SCALARS))
+BLOCK_LISTS = tuple(arg.name for arg in features.BLOCK_MASK.tensors)
+BLOCK_NUMBERS = "block_size_q", "block_size_kv", "block_seqlen_q", "block_seqlen_k"  # the lengths that it was made for
 
 
 def stream_handle(stream: Any) -> int:
@@ -66,16 +73,24 @@ def _parse_device(device: Any) -> str:
     return "cuda" if spelled(device) == "cuda" else device_name(device)
 
 
+def _as_traced(value: Any) -> Any:
+    """A function's graph and its numbers come from the tracer, which has checked them."""
+    return value
+
+
+_FLAGS = "deterministic", "batch_invariant", "rotary_interleaved", "bias_grad", "alibi_grad", "captured_grad"
 # A value of the type beside its parser goes into the key as it is, and is checked only when the key is new.
 OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "causal": (bool, parse_causal),
     "window": (None, parse_window),
     **{name: (float, arg.parse) for name, arg in features.OPTIONS.items()},
-    **{name: (bool, partial(_parse_flag, name)) for name in ("deterministic", "batch_invariant", "rotary_interleaved")},
+    **{name: (bool, partial(_parse_flag, name)) for name in _FLAGS},
     "layout": (str, _parse_layout),
     "precision": (str, _parse_precision),
     "out_dtype": (str, _parse_precision),
     "device": (str, _parse_device),
     **{name: (float, partial(parse_factor, name)) for name in ("scale", *features.DESCALES)},
-    **{name: (int, partial(whole, name)) for name in ("sm_margin", "max_seqlen_q", "max_seqlen_k")},
+    **{name: (int, partial(whole, name)) for name in ("sm_margin", "max_seqlen_q", "max_seqlen_k", *BLOCK_NUMBERS)},
+    **dict.fromkeys(features.FUNCTION_FIELDS, (UserFunction, _as_traced)),
+    **dict.fromkeys(CAPTURED_NUMBERS, (float, _as_traced)),
 }

@@ -17,8 +17,9 @@ from flashgen.launch import Launch, Schedule
 from flashgen.runtime.appending import plan_append_before_attention
 from flashgen.runtime.arrays.base import ALIGNMENT, TensorDesc
 from flashgen.runtime.bind import BoundCall
+from flashgen.runtime.request import spoken
 from flashgen.runtime.selection import Choice, copy_binary
-from flashgen.runtime.views import view_of
+from flashgen.runtime.views import element_strides, view_of
 from flashgen.spec.args import HeadStrides
 from flashgen.spec.dtypes import storage_of
 from flashgen.spec.features import OPTIONS
@@ -59,8 +60,8 @@ def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache:
         run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
     uploads = []
     for name in bound.host_arrays:
-        uploads.append(Upload(name, used, forms[name].size))
-        used += round_up(4 * forms[name].size, ALIGNMENT)
+        uploads.append(Upload(name, used, size := math.prod(forms[name].stored_shape)))
+        used += round_up(forms[name].itemsize * size, ALIGNMENT)
     allocated = {name: forms[name] for name in bound.allocated}
     fills_out = bool(bound.outputs) and not allocated
     return PreparedCall(
@@ -87,7 +88,9 @@ class _PlanBuilder:
         for keyword, form in bound.forms.items():
             name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
             self._given[name] = name
-            if name in spec.args:
+            if name in spec.args and spec.args[name].sized:
+                self._forms[name], self._views[name] = form, View(form.shape, element_strides(spoken(name), form))
+            elif name in spec.args:
                 self._forms[name], self._views[name] = form, view_of(keyword, form, bound.axes)
         self._scratch: dict[str, int] = {}
 
@@ -99,7 +102,8 @@ class _PlanBuilder:
         outputs: list[Launch] = []
         for name, form in self._forms.items():
             arg = self._spec.args[name]
-            width = "appended" not in arg.dims and widths.get(arg.dims[-1])  # the append takes any strides
+            # The append takes any strides.
+            width = arg.is_operand and "appended" not in arg.dims and widths[arg.dims[-1]]
             if name == "q" and "rotary_cos" in self._bound.forms:
                 self._stage(name, variant.width, form.dtype)  # the append makes this copy, and rotates it
             elif width and not _addressable(self._views[name], form, width, variant):
@@ -178,7 +182,7 @@ class _PlanBuilder:
         launches = []
         for name, form in self._forms.items():
             arg = self._spec.args[name]
-            if arg.host_ok and form.size:
+            if arg.host_ok and form.size and not arg.sized:
                 width, step, dtype = self._views[name].shape[-1], self._views[name].strides[-1], storage_of(arg.dtype)
                 if form.dtype != dtype or not (step == 1 or width == 1 or arg.strides is HeadStrides):
                     launches.append(self._stage(name, width, dtype))
@@ -202,6 +206,7 @@ class _PlanBuilder:
             sm_margin=options.get("sm_margin", 0),
             deterministic=options.get("deterministic", False),
             scalars={arg.name: arg.derived(dtypes, options) for arg in self._spec.scalars if arg.name not in OPTIONS},
+            shapes={name: view.shape for name, view in self._views.items() if self._spec.args[name].sized},
             total_q=sizes["total_q"],
             capacity=sizes["capacity"],
             appended=sizes["appended"],

@@ -11,21 +11,33 @@ from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Library, TensorDesc, TensorRef, library_of
 from flashgen.runtime.arrays.base import ITEMSIZES
-from flashgen.runtime.options import OPTIONS, stream_handle
+from flashgen.runtime.options import BLOCK_LISTS, CAPTURED_ARRAYS, CAPTURED_NUMBERS, OPTIONS, stream_handle
+from flashgen.scalars import shown
 from flashgen.spec.args import APPEND_ARGS, INDEX_ARGS
 from flashgen.spec.dtypes import storage_of
 from flashgen.spec.features import FEATURE_ARGS
+from flashgen.tracing import computed
 
 _ARGS = *INDEX_ARGS, *APPEND_ARGS, *FEATURE_ARGS.values()
 _DECLARED = {name: arg for arg in _ARGS for name in (arg.name, arg.keyword) if name}
 # These may be on the host wherever q is. Each has the dtype that the kernels read it as.
-SMALL_ARRAYS = {name: storage_of(arg.dtype) for name, arg in _DECLARED.items() if arg.host_ok}
-ARRAYS = frozenset(("q", "k", "v", "k_cache", "v_cache", "out", "dout", "lse", "dlse", "workspace", *_DECLARED))
+SMALL_ARRAYS = {name: storage_of(arg.dtype) for name, arg in _DECLARED.items() if arg.host_ok or name in BLOCK_LISTS}
+_HOST_OK = CAPTURED_ARRAYS.union(SMALL_ARRAYS)  # a captured array keeps its own dtype
+ARRAYS = CAPTURED_ARRAYS.union(
+    ("q", "k", "v", "k_cache", "v_cache", "out", "dout", "lse", "dlse", "workspace"), _DECLARED
+)
 PLAIN_VALUES = list, tuple, range, int, float, np.generic
 
 
 def is_array(name: str) -> bool:
     return name in ARRAYS or name[-1] == "]"  # or one of a list, such as outs[0]
+
+
+def spoken(name: str) -> str:
+    """Returns what a message calls an array. The caller never sees the names of those that a function captures."""
+    if name in CAPTURED_ARRAYS:
+        return f"an array that {name.partition('_')[0]}_mod reads"
+    return f"block_mask.{name}" if name in BLOCK_LISTS else name
 
 
 def place(gpu: int | None) -> str:
@@ -63,7 +75,7 @@ class Request:
             if is_array(name):
                 # The usual array is like q in type and place, and that is quick to see.
                 like_q = value is q or (type(value) is type(q) and library.gpu(name, value) == gpu)
-                if name in SMALL_ARRAYS and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
+                if name in _HOST_OK and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
                     key += name, self._take_from_host(name, value)
                     continue
                 if not like_q:
@@ -77,7 +89,8 @@ class Request:
                         library_of(name, value).describe_tensor(name, value, None, 0)
                     value = parse(value)
                 self.options[name] = value
-                key += name, value
+                # A function can tell 0.0 from -0.0, which are equal.
+                key += name, computed(repr, value) if name in CAPTURED_NUMBERS else value
         if "dout" in self.arrays and library.wants_determinism() and not self.options.get("deterministic"):
             self.options["deterministic"] = True
             key.append("deterministic")
@@ -91,10 +104,11 @@ class Request:
         if name in OPTIONS and isinstance(value, numbers.Real):
             self.options[name] = OPTIONS[name][1](value)
             return self.options[name]
-        self.host_arrays[name] = host_values(name, value)
-        return self.host_arrays[name].shape
+        self.host_arrays[name] = values = host_values(name, value)
+        return _uploaded_form(name, values) if name in CAPTURED_ARRAYS else values.shape
 
     def _check_beside(self, leader: str, name: str, array: Any) -> None:
+        name = spoken(name)
         library = library_of(name, array)
         if library is not self.library:
             raise ArgumentError(
@@ -110,9 +124,7 @@ class Request:
     @property
     def forms(self) -> dict[str, TensorDesc]:
         """The descriptions of the caller's arrays, and then of the host's small arrays as the device gets them."""
-        host_arrays = {
-            name: TensorDesc.compact(values.shape, SMALL_ARRAYS[name]) for name, values in self.host_arrays.items()
-        }
+        host_arrays = {name: _uploaded_form(name, values) for name, values in self.host_arrays.items()}
         return {name: operand.form for name, operand in self.arrays.items()} | host_arrays
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
@@ -120,12 +132,29 @@ class Request:
         return self.library.empty(self._like, shape, dtype, device, self.stream)
 
 
+def without_repeats(values: NDArray[Any]) -> NDArray[Any]:
+    """Returns the view that has only the first element along each broadcast axis."""
+    index: Any = (*(slice(None if stride else 1) for stride in values.strides), ...)
+    return values[index]  # type: ignore[no-any-return]
+
+
+def _uploaded_form(name: str, values: NDArray[Any]) -> TensorDesc:
+    if name not in CAPTURED_ARRAYS:
+        return TensorDesc.compact(values.shape, SMALL_ARRAYS[name])
+    stored = TensorDesc.compact(without_repeats(values).shape, values.dtype.name)
+    return stored._replace(shape=values.shape, strides=stored.steps)
+
+
 def _is_on_a_gpu(name: str, value: Any) -> bool:
     return not isinstance(value, PLAIN_VALUES) and library_of(name, value).gpu(name, value) is not None
 
 
 def host_values(name: str, value: Any) -> NDArray[Any]:
-    """Returns a copy, so that what is checked is what runs. It has 64 bits, so that a wrong value is not cut short."""
+    """Returns a copy, so that what is checked is what runs. It has 64 bits, so that a wrong value is not cut short.
+    Any values are right for a captured array, so of that it returns a view."""
+    is_number = isinstance(value, int | float | np.generic)
+    if name == "seed" and is_number and np.array(value).dtype.kind not in "iu":
+        raise ArgumentError(f"seed is {shown(value)}: pass a whole number of at most 64 bits")
     if isinstance(value, PLAIN_VALUES):
         try:
             values = np.array(value)
@@ -133,15 +162,17 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
             raise ArgumentError(f"{name} is no regular list of numbers: give every row the same length") from None
         dtype = values.dtype.name
     else:
-        library = library_of(name, value)
-        operand = library.describe_tensor(name, value, None, 0)
+        library = library_of(spoken(name), value)
+        operand = library.describe_tensor(spoken(name), value, None, 0)
         dtype = operand.form.dtype
         values = library.host_view(operand) if dtype in ITEMSIZES else np.empty(1, object)
 
+    if name in CAPTURED_ARRAYS:
+        return values
     whole = values.dtype.kind in "iu"
     if SMALL_ARRAYS[name] == "float32":
         if whole or (dtype in ITEMSIZES and "float" in dtype):
             return values.astype(np.float64)
     elif whole or not values.size:  # an empty list has no type
-        return (np.minimum(values, 2**63 - 1) if dtype == "uint64" else values).astype(np.int64)
-    raise ArgumentError(f"{name} has dtype {dtype}: convert it to {SMALL_ARRAYS[name]}")
+        return (np.minimum(values, 2**63 - 1) if dtype == "uint64" and name != "seed" else values).astype(np.int64)
+    raise ArgumentError(f"{spoken(name)} has dtype {dtype}: convert it to {SMALL_ARRAYS[name]}")

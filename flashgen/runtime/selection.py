@@ -81,16 +81,39 @@ def choose_for_shared_kv(problem: Problem, device: Device, cache: Cache, capturi
     """A kernel for a separate V is right for a shared one too. It serves if only its class was warmed up, tuned
     or built."""
     separate = replace(problem, shared_kv=False)
-    ready = [(Cache.generation, _place(device, cache), one.spec) in REGISTRY.preloaded for one in (problem, separate)]
+    ready = [_is_preloaded(one, device, cache) for one in (problem, separate)]
     if not any(ready):
         ready = [_was_tuned(one, device, cache) for one in (problem, separate)]
-    first, second = (separate, problem) if ready == [False, True] else (problem, separate)
+    in_order = (separate, problem) if ready == [False, True] else (problem, separate)
+    return _first_built(*in_order, lambda one: _choose_for_mask(one, device, cache, capturing))
+
+
+def choose_for_call(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
+    """Returns the kernel of the problem's class, or of another class that is right for its calls too."""
+    return (choose_for_shared_kv if problem.shared_kv else _choose_for_mask)(problem, device, cache, capturing)
+
+
+def _choose_for_mask(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
+    """A kernel reads any mask, with `dense_mask` or without. The other class serves if only it was warmed up or
+    built."""
+    if not problem.mask:
+        return choose(problem, device, cache, capturing=capturing)
+    both = problem, replace(problem, dense_mask=not problem.dense_mask)
+    first, second = sorted(both, key=lambda one: not _is_preloaded(one, device, cache))
+    return _first_built(first, second, lambda one: choose(one, device, cache, capturing=capturing))
+
+
+def _first_built(first: Problem, second: Problem, choose_one: Callable[[Problem], Choice]) -> Choice:
     try:
-        return choose(first, device, cache, capturing=capturing)
+        return choose_one(first)
     except CacheError:
         with contextlib.suppress(CacheError):
-            return choose(second, device, cache, capturing=capturing)
+            return choose_one(second)
         raise
+
+
+def _is_preloaded(problem: Problem, device: Device, cache: Cache) -> bool:
+    return (Cache.generation, _place(device, cache), problem.spec) in REGISTRY.preloaded
 
 
 def _was_tuned(problem: Problem, device: Device, cache: Cache) -> bool:

@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from flashgen.arithmetic import ceil_div
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
 from flashgen.kernels.call import FEWEST_SMS
 from flashgen.kernels.copy import CHUNK, CONVERSIONS
 from flashgen.problem import MAX_SIZE
 from flashgen.runtime.arrays import TensorDesc
+from flashgen.runtime.options import BLOCK_LISTS
 from flashgen.runtime.overlap import overlaps_itself
-from flashgen.runtime.request import SMALL_ARRAYS
+from flashgen.runtime.request import SMALL_ARRAYS, spoken
 from flashgen.scalars import shown
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.dtypes import DTYPES, PRECISIONS, storage_of
-from flashgen.spec.features import FEATURE_ARGS
+from flashgen.spec.features import FEATURE_ARGS, FUNCTION_FIELDS
+from flashgen.spec.functions import MAX_INDEX
 
 Forms = Mapping[str, TensorDesc]
 FP8 = DTYPES["fp8"].storage
@@ -93,8 +96,12 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
                 f"mask has dtype {forms['mask'].dtype}: "
                 f"convert it to bool, where True keeps a key, or to {' or '.join(biases)} for a bias"
             )
+    if spec.dropout:
+        _check_seed(forms)
+    if spec.block_mask:
+        _check_block_mask(sizes, forms, options)
     for name, arg in FEATURE_ARGS.items():
-        if name not in forms and name not in options:
+        if (name not in forms and name not in options) or arg.sized or name == "seed":
             continue
         # Any other feature is turned on by its array.
         if not spec.takes(name):
@@ -105,8 +112,60 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
         else:
             check_shape(name, forms, arg.about, *((shape[1:], shape, (1, *shape[1:])) if arg.strides else [shape]))
     for name, form in forms.items():
-        if name in SMALL_ARRAYS and CONVERSIONS.get(form.dtype, form.dtype) != SMALL_ARRAYS[name]:
-            raise ArgumentError(f"{name} has dtype {form.dtype}: convert it to {SMALL_ARRAYS[name]}")
+        converted = None if name in BLOCK_LISTS else CONVERSIONS.get(form.dtype)
+        if name in SMALL_ARRAYS and SMALL_ARRAYS[name] not in (form.dtype, converted):
+            raise ArgumentError(f"{spoken(name)} has dtype {form.dtype}: convert it to {SMALL_ARRAYS[name]}")
+
+
+def check_functions(sizes: Mapping[str, int], forms: Forms, options: Mapping[str, Any]) -> None:
+    """Checks that the functions have all that they read, and that their indices stay in range."""
+    for name in "batch", "heads", "seqlen_q", "seqlen_k", "total_q", "capacity":
+        if sizes[name] > MAX_INDEX:
+            raise ArgumentError(
+                f"{name} is {sizes[name]}, and a function's indices stop at {MAX_INDEX}: split the call"
+            )
+    for name, kind in FUNCTION_FIELDS.items():
+        if not (function := options.get(name)):
+            continue
+        found = {key: (len(form.shape), form.dtype) for key, form in forms.items()}
+        arrays = all(found.get(one.name) == (one.ndim, storage_of(one.dtype)) for one in function.arrays)
+        if function.kind != kind or not arrays or any(one.name not in options for one in function.scalars):
+            raise ArgumentError(f"{name} is a graph without the values that it reads: pass the function as {name}=")
+
+
+def _check_seed(forms: Forms) -> None:
+    if "seed" not in forms:
+        source = "the one that the forward call had" if "dout" in forms else "a new int for each step"
+        raise ArgumentError(f"dropout needs a seed: pass seed=, {source}")
+    if forms["seed"].size != 1:
+        raise ArgumentError(f"seed has shape {tuple(forms['seed'].shape)}: pass an int, or an array of one int64")
+
+
+def _check_block_mask(sizes: Mapping[str, int], forms: Forms, options: Mapping[str, Any]) -> None:
+    lengths = sizes["seqlen_q"], sizes["seqlen_k"]
+    made_for = options.get("block_seqlen_q", lengths[0]), options.get("block_seqlen_k", lengths[1])
+    if made_for != lengths:
+        raise ArgumentError(
+            f"block_mask was made for {made_for[0]} queries and {made_for[1]} keys, and the call has {lengths[0]} and "
+            f"{lengths[1]}: make a block mask for these lengths"
+        )
+    block = options["block_size_q"], options["block_size_kv"]
+    if not all(1 <= size <= MAX_SIZE for size in block):
+        raise ArgumentError(f"block_mask.BLOCK_SIZE is {shown(block)}: each size must be from 1 to {MAX_SIZE}")
+    batch, heads, rows = sizes["batch"], sizes["heads"], ceil_div(lengths[0], block[0])
+    for counts, indices in BLOCK_LISTS[:2], BLOCK_LISTS[2:]:
+        if (counts in forms) != (indices in forms):
+            raise ArgumentError(f"block_mask has only one of {counts} and {indices}: give it both")
+        if counts not in forms:
+            continue
+        shape, listed = tuple(forms[counts].shape), tuple(forms[indices].shape)
+        if len(shape) != 3 or shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2] != rows:
+            raise ArgumentError(
+                f"block_mask.{counts} has shape {shape}, and the call has a batch of {batch}, {heads} heads and {rows} "
+                "blocks of queries: make a block mask for those, or with 1 for the batch or the heads"
+            )
+        if listed[:-1] != shape:
+            raise ArgumentError(f"block_mask.{indices} has shape {listed}: it needs a list for each of {shape} counts")
 
 
 def check_new_rows(forms: Forms, options: Mapping[str, Any], rows: tuple[int, ...], meaning: str, like: str) -> None:

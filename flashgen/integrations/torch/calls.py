@@ -13,8 +13,9 @@ from flashgen.integrations.torch.autograd import attach_gradients, check_differe
 from flashgen.integrations.torch.engine_ops import APPEND_NAMES, append_kv_op, merge_states_op
 from flashgen.integrations.torch.ops import run_op
 from flashgen.runtime.arrays import Library
-from flashgen.runtime.dispatch import DISPATCHERS, Gradients
+from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.fast_paths import FastPaths
+from flashgen.runtime.gradients import Gradients
 from flashgen.runtime.options import OPTIONS
 from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, Request, host_values
 from flashgen.runtime.torch_internals import (

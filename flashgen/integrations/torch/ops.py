@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flashgen.runtime.dispatch import DISPATCHERS
-from flashgen.runtime.options import OPTIONS
+from flashgen.runtime.options import BLOCK_LISTS, OPTIONS
 from flashgen.runtime.request import ARRAYS
 from flashgen.spec import features
 
@@ -14,7 +14,7 @@ Arguments = Mapping[str, Any]
 
 _SCHEMA_TYPES = {str: "str", int: "SymInt", float: "float", bool: "bool"}
 _TYPES = {
-    **{name: _SCHEMA_TYPES[plain] for name, (plain, _) in OPTIONS.items() if plain},
+    **{name: _SCHEMA_TYPES[plain] for name, (plain, _) in OPTIONS.items() if plain in _SCHEMA_TYPES},
     **dict.fromkeys(ARRAYS, "Tensor"),
     "causal": "str",
     "window": "SymInt[]",
@@ -23,7 +23,8 @@ _TYPES = {
 _SCORES = "causal scale window softcap alibi_slopes sinks"
 _OUTPUT = "precision q_descale k_descale v_descale out_dtype sm_margin device batch_invariant"
 _RELEASED = f"mask {_SCORES} {_OUTPUT}".split()
-_LATER = [name for name in (*features.OPTIONS, *features.FEATURE_ARGS) if name not in _RELEASED]
+_PROGRAMMABLE = "dropout", "seed", *BLOCK_LISTS
+_LATER = [name for name in (*features.OPTIONS, *features.FEATURE_ARGS) if name not in (*_RELEASED, *_PROGRAMMABLE)]
 
 
 def _define(function: str, optional: str, name: str = "", mutated: Collection[str] = ()) -> tuple[Any, tuple[str, ...]]:
@@ -96,4 +97,5 @@ OPS = {
 
 def run_op(name: str, arguments: Arguments) -> Any:
     op, names = OPS[name]
+    assert all(arguments.get(key) is None for key in (*_PROGRAMMABLE, *features.FUNCTION_FIELDS))
     return op(*[arguments.get(name) for name in names])

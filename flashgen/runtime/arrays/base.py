@@ -51,6 +51,11 @@ class TensorDesc(NamedTuple):
         return tuple([stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)])
 
     @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape without the repeats of a broadcast axis."""
+        return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple([step * self.stride_unit for step in self.steps])
 

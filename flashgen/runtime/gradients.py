@@ -1,0 +1,65 @@
+"""The results of a backward pass."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from flashgen.tracing import performer
+
+
+class Gradients(NamedTuple):
+    """The results of a backward pass. Each has the shape of its input. `dsinks` is float32, or None without sinks.
+
+    It unpacks into these four. `dbias`, `dalibi_slopes` and `captured` are attributes only.
+    """
+
+    dq: Any
+    dk: Any
+    dv: Any
+    dsinks: Any = None
+
+    @property
+    def dbias(self) -> Any:
+        """The float32 gradient of a float `mask`, or None without `bias_grad=True`."""
+        return self._later().get("dmask")
+
+    @property
+    def dalibi_slopes(self) -> Any:
+        """The float32 gradient of the slopes, or None without `alibi_grad=True`."""
+        return self._later().get("dalibi_slopes")
+
+    @property
+    def captured(self) -> tuple[Any, ...]:
+        """With `captured_grad=True`, the float32 gradient of each array of floats that `score_mod` reads, in the order
+        in which it first reads them. Otherwise it is empty."""
+        return tuple(value for name, value in self._later().items() if name.startswith("dscore_array"))
+
+    def _later(self) -> dict[str, Any]:
+        return {}
+
+
+class _MoreGradients(Gradients):
+    """A named tuple holds nothing beside its fields, and a subclass can."""
+
+    def _later(self) -> dict[str, Any]:
+        return vars(self)
+
+
+def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
+    """Returns the results that have these names, which are those of `AttentionSpec.outputs`."""
+    names = tuple(names)
+    if names == Gradients._fields[: len(names)]:
+        return Gradients(*results)
+    gradients: Gradients = performer(results[0])(_with_more, names, *results)
+    return gradients
+
+
+def _with_more(names: tuple[str, ...], *results: Any) -> Gradients:
+    named = dict(zip(names, results, strict=True))
+    gradients = _MoreGradients(*[named.pop(name, None) for name in Gradients._fields])
+    vars(gradients).update(named)
+    return gradients
+
+
+def gradient_of(gradients: Gradients, name: str) -> Any:
+    """Returns the gradient of the input of this name."""
+    return getattr(gradients, f"d{name}") if f"d{name}" in Gradients._fields else gradients._later()[f"d{name}"]

@@ -1,4 +1,4 @@
-"""Block-sparse calls, launched straight from their schedules so that a test sees the scratch and each launch's traffic."""
+"""Block-sparse calls, launched straight from their schedules so that a test sees the scratch and the traffic."""
 
 import dataclasses
 import functools
@@ -45,10 +45,9 @@ def launch(variant, problem, arrays, scalars=None, seed=None, **call):
         arrays["out"] = np.full((*q.shape[:-1], problem.value_dim), np.nan, TYPES[problem.dtype])
         arrays["lse"] = np.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), np.nan, np.float32)
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
-    steps = {
-        name: [step // x.itemsize * (size > 1 or name not in ("mask",)) for step, size in zip(x.strides, x.shape)]
-        for name, x in arrays.items()
-    }
+    steps = {name: [step // x.itemsize for step in x.strides] for name, x in arrays.items()}
+    if "mask" in arrays:
+        steps["mask"] = [step * (size > 1) for step, size in zip(steps["mask"], arrays["mask"].shape, strict=True)]
     shapes = {name: x.shape for name, x in arrays.items() if spec.args[name].sized}
     scalars = {scalar.name: scalar.default for scalar in spec.scalars} | scalars
     schedule = variant.schedule(problem, Call(kernel_strides(spec, steps), scalars=scalars, shapes=shapes, **call))

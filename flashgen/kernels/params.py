@@ -21,7 +21,7 @@ _STRUCTS = {
     "HeadStrides": StrideStruct(HeadStrides._fields, "for an array with one entry for each batch and head"),
 }
 _ELEMENTS = {
-    **{"fp64": "double", "fp32": "float", "fp16": "unsigned short", "bf16": "unsigned short"},
+    **{"float64": "double", "fp32": "float", "fp16": "unsigned short", "bf16": "unsigned short"},
     **{"int64": "i64", "int32": "int", "int16": "short", "int8": "signed char"},
     **dict.fromkeys(("uint8", "bool"), "unsigned char"),
 }

@@ -10,11 +10,12 @@ from flashgen.errors import ArgumentError
 from flashgen.scalars import plain, shown, whole
 from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
-from flashgen.spec.capture import NOTHING, Capture, Function, parse_functions
+from flashgen.spec.capture import Capture, Function, digest_of, parse_functions
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
 from flashgen.spec.dtypes import Dtypes, parse_dtypes
 from flashgen.spec.dtypes import parse_dtype as parse_dtype
-from flashgen.spec.features import FEATURES, OPTIONS, UserFunction
+from flashgen.spec.features import FEATURES, FUNCTION_FIELDS, OPTIONS
+from flashgen.spec.functions import MAX_INDEX, UserFunction
 
 Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
@@ -26,7 +27,7 @@ MAX_BACKWARD_DIM = 512
 MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
 TYPICAL_BATCH, TYPICAL_QUERIES, TYPICAL_KEYS = 8, 512, 8192
-_FLAGS = [feature.field for feature in FEATURES.values() if feature.field != "dense_mask"]
+_FLAGS = [feature.field for feature in FEATURES.values() if feature.field != "dense_mask"] + ["captured_grad"]
 RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
 
 
@@ -99,9 +100,10 @@ class Problem:
     `batch_invariant`, a sequence's result has the same bits whatever else is in the batch.
 
     `score_mod` and `mask_mod` take functions, and hold their graphs. `capture` then keeps the functions and what they
-    read, so that tuning times with real values. It is neither compared nor stored. With `block_mask` a call
-    brings lists of blocks, and with `dense_mask` its `mask` differs from query to query. `bias_grad` and `alibi_grad`
-    ask a backward pass for the gradients of the bias and of the slopes.
+    read, so that tuning times with real values. It is neither compared nor stored. With `block_mask`
+    a call brings lists of blocks, and with `dense_mask` its `mask` differs from query to query. `bias_grad` and
+    `alibi_grad` ask a backward pass for the gradients of the bias and of the slopes. `captured_grad` asks for those of
+    all that `score_mod` reads, and without it a tensor's `requires_grad` decides.
     """
 
     batch: int
@@ -124,7 +126,7 @@ class Problem:
     backward: bool
     score_mod: UserFunction | None
     mask_mod: UserFunction | None
-    capture: Capture = field(compare=False, repr=False)
+    capture: Capture | None = field(compare=False, repr=False)
     block_mask: bool
     dense_mask: bool
     dropout: float
@@ -158,12 +160,13 @@ class Problem:
         backward: bool = False,
         score_mod: Function = None,
         mask_mod: Function = None,
-        capture: Capture = NOTHING,
+        capture: Capture | None = None,
         block_mask: bool = False,
         dense_mask: bool = False,
         dropout: float | None = 0.0,
         bias_grad: bool = False,
         alibi_grad: bool = False,
+        captured_grad: bool = False,
         kv_dtype: object = None,
         out_dtype: object = None,
         shared_kv: bool = False,
@@ -195,7 +198,7 @@ class Problem:
             backward=_flag("backward", backward),
             score_mod=None,
             mask_mod=None,
-            capture=NOTHING,
+            capture=None,
             block_mask=block_mask is not False and _flag("block_mask", block_mask),
             dense_mask=dense_mask is not False and _flag("dense_mask", dense_mask),
             dropout=OPTIONS["dropout"].parse(dropout),
@@ -205,8 +208,14 @@ class Problem:
             shared_kv=_flag("shared_kv", shared_kv),
             batch_invariant=_flag("batch_invariant", batch_invariant),
         )
-        if score_mod is not None or mask_mod is not None or capture is not NOTHING:
-            vars(self).update(parse_functions({"score_mod": score_mod, "mask_mod": mask_mod}, capture, self.backward))
+        if score_mod is not None or mask_mod is not None or captured_grad is not False:
+            functions, every_grad = (
+                {"score_mod": score_mod, "mask_mod": mask_mod},
+                _flag("captured_grad", captured_grad),
+            )
+            vars(self).update(parse_functions(functions, capture, self.backward, every_grad))
+            if every_grad and not self.captured_grad:
+                raise ArgumentError("captured_grad needs backward, and a score_mod that reads an array of floats")
         self._check_together()
 
     def _check_together(self) -> None:
@@ -248,6 +257,10 @@ class Problem:
         packed = self.seqlen_q * (self.heads // self.kv_heads) if self.kvcache else 0
         too_large = (rows > MAX_ROWS) | (maximum(self.batch * self.heads, packed) > MAX_SIZE)
         refuse(too_large, "no GPU can hold this problem ({}): use a smaller batch, head count or length", self)
+        if self.score_mod or self.mask_mod:
+            most = maximum(maximum(self.batch, self.heads), maximum(self.seqlen_q, self.seqlen_k))
+            message = "a function's indices go to {}, and a batch, a head count or a length is {}: split the call"
+            refuse(most > MAX_INDEX, message + ", or state the longest sequence" * self.varlen, MAX_INDEX, most)
 
     def _check_backward(self) -> None:
         if self.kvcache or self.page_size:
@@ -273,12 +286,33 @@ class Problem:
     @property
     def captured(self) -> Mapping[str, Any]:
         """The arrays and numbers that the functions read when they were traced, on the host and by name."""
-        return self.capture.values
+        return self.capture.values if self.capture else {}
 
     @property
     def callables(self) -> Mapping[str, Callable[..., Any]]:
         """The functions as the user wrote them, by field. A stored or pickled problem has only their graphs."""
-        return self.capture.callables
+        return self.capture.callables if self.capture else {}
+
+    @property
+    def examples(self) -> Mapping[str, Any]:
+        """The value of each such number and the shape of each such array, which a stored problem has too."""
+        functions = filter(None, (self.score_mod, self.mask_mod))
+        return {name: example for function in functions for name, example in function.examples.items()}
+
+    @property
+    def values_digest(self) -> str:
+        """A hash of what is known of those values, since they decide how many tiles are skipped. It may be empty."""
+        return digest_of({**self.examples, **self.captured})
+
+    @property
+    def captured_grad(self) -> bool:
+        """Whether the gradient of any array that `score_mod` reads is wanted."""
+        return self.score_mod is not None and any(array.grad for array in self.score_mod.arrays)
+
+    @property
+    def sparse(self) -> bool:
+        """Whether values decide which tiles are skipped. `flops` and `traffic` count those tiles too."""
+        return self.mask_mod is not None or self.block_mask or (self.dense_mask and self.mask == "bool")
 
     @property
     def bucket(self) -> Bucket:
@@ -293,7 +327,7 @@ class Problem:
     def as_dict(self) -> dict[str, Any]:
         """Returns every field that is compared, as JSON can hold it and as the constructor takes it."""
         values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
-        return values | {f"{function.kind}_mod": function.to_json() for function in self.spec.functions}
+        return values | {name: values[name].to_json() for name in FUNCTION_FIELDS if values[name]}
 
     def to_json(self) -> dict[str, Any]:
         """Returns the fields for a stored file. One that the first release lacks is left out while it has its default,

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 from flashgen.cache import files
 from flashgen.gpus import Gpu
-from flashgen.problem import Problem
+from flashgen.problem import RELEASED_FIELDS, Problem
 from flashgen.reading import parse_json
 
-FORMAT = 1
+FORMAT = 2  # a record that the first release can use says 1, and that release leaves any other alone
+RELEASED_BACKWARD_DIM = 256
 
 Origin = Literal["measured", "estimated"]
 
@@ -38,8 +39,11 @@ class Winner:
     versions: dict[str, str]
 
     def to_json(self) -> dict[str, Any]:
-        plain = dataclasses.asdict(dataclasses.replace(self, problem=self.problem.to_json()))  # type: ignore[arg-type]
-        return {"format": FORMAT, **plain}
+        problem = self.problem.to_json()
+        widest = max(self.problem.head_dim, self.problem.value_dim)
+        is_new = len(problem) > RELEASED_FIELDS or (self.problem.backward and widest > RELEASED_BACKWARD_DIM)
+        plain = dataclasses.asdict(dataclasses.replace(self, problem=problem))  # type: ignore[arg-type]
+        return {"format": FORMAT if is_new else 1, **plain}
 
 
 def record_path(root: Path, winner: Winner) -> Path:

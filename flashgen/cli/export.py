@@ -9,7 +9,7 @@ import typer
 from flashgen import checking
 from flashgen.cache import Cache
 from flashgen.cli import parsing
-from flashgen.cli.edits import SourceOption, device_for, problems_for
+from flashgen.cli.edits import ReferenceOption, SourceOption, device_for, problems_for, reference_for, with_functions
 from flashgen.cli.options import (
     CacheOption,
     DeviceOption,
@@ -26,7 +26,7 @@ from flashgen.export import Folder, bundle, check_name, exported_for
 from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.edits import build_edit
+from flashgen.runtime.edits import REFERENCE_HINT, build_edit
 from flashgen.runtime.selection import Choice, copy_binary, look_up, with_keys_split
 from flashgen.spec.features import OPTIONS
 from flashgen.version import __version__
@@ -39,6 +39,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Several exports may share one.")],
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that you wrote or edited.")] = False,
     source: SourceOption = None,
+    reference: ReferenceOption = None,
     pins: SetOption = None,
     device: DeviceOption = None,
     cache: CacheOption = None,
@@ -46,14 +47,18 @@ def export(
 ) -> None:
     """Write a kernel as CUDA, a cubin, and a C launcher that needs only the driver."""
     check_name(name)
+    function = reference_for(source, reference)
     edit, store, knobs = EditedSource.read(source) if source else None, Cache(cache), parsing.pins(pins)
     opened = open_device(device_for(edit, device) if edit else chosen_device(device))
     (problem, *others), knobs = (
-        _problems_and_pins(edit, options, opened.gpu, knobs) if edit else (options.problems(opened.gpu), knobs)
+        _problems_and_pins(edit, options, opened.gpu, store, knobs) if edit else (options.problems(opened.gpu), knobs)
     )
     if others:
         raise ArgumentError("export writes one kernel: give one value for each option, not a list")
-    choice = build_edit(edit, problem, opened.gpu, store, knobs) if edit else look_up(problem, opened.gpu, store, knobs)
+    if edit:
+        choice = build_edit(edit, problem, opened.gpu, store, knobs, function)
+    else:
+        choice = look_up(problem, opened.gpu, store, knobs)
     variant, folder = choice.variant, Folder(output.expanduser(), name, force, source)
     files = bundle(name, variant, problem, choice.binary, copy_binary(opened, store))
     folder.check(files)
@@ -62,6 +67,7 @@ def export(
     if not verdict.passed:
         reason = edit.located(verdict.reason) if edit else verdict.reason
         remedy = f"correct {edit.path}" if edit else "pin another kernel with --set, and please report this"
+        remedy += f". {REFERENCE_HINT}" if edit and not function else ""
         raise KernelError(
             f"nothing was exported, because `{variant}` failed the correctness check ({reason}): {remedy}"
         )
@@ -90,7 +96,7 @@ def export(
 
 
 def _problems_and_pins(
-    edit: EditedSource, options: ProblemOptions, gpu: Gpu, pins: dict[str, object]
+    edit: EditedSource, options: ProblemOptions, gpu: Gpu, cache: Cache, pins: dict[str, object]
 ) -> tuple[list[Problem], dict[str, object]]:
     """The problem becomes the launcher's defaults, so the user must give the window and each feature's option."""
     if not options.values() and (earlier := exported_for(Path(edit.path))):
@@ -101,7 +107,7 @@ def _problems_and_pins(
         raise ArgumentError(
             f"{edit.path} does not hold the value that the launcher needs: give {' and '.join(missing)}"
         )
-    return problems_for(edit, options, gpu), pins
+    return problems_for(edit, with_functions(edit, options, cache), gpu), pins
 
 
 def _full_check(choice: Choice, problem: Problem, device: Device, cache: Cache) -> checking.Verdict:

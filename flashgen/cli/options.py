@@ -5,20 +5,23 @@ import inspect
 import itertools
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from flashgen.cache import Cache
 from flashgen.cli import parsing
+from flashgen.cli.functions import find_function
 from flashgen.cli.output import note
 from flashgen.devices import device_name, gpu_count, open_device
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GPUS, Gpu
 from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem, parse_dtype, parse_window
-from flashgen.spec.features import OPTIONS
+from flashgen.spec.capture import Function, parse_function
+from flashgen.spec.features import FUNCTION_FIELDS, OPTIONS
 
 MAX_PROBLEMS = 1000
 FALLBACK_DEVICE = "emu:h100"
@@ -66,6 +69,10 @@ def _problem_option(help_text: str, metavar: str = "N") -> Any:
     return typer.Option(help=help_text, metavar=metavar, rich_help_panel="Problem (comma lists multiply; 8k is 8192)")
 
 
+def _function_option(signature: str) -> Any:
+    return _problem_option(f"A function of ({signature}), or its digest from `flashgen list`.", "FILE.py:NAME")
+
+
 # How to read one item of each option that takes a list. The other options are switches.
 _PARSERS: dict[str, Callable[[str, str], object]] = {
     **dict.fromkeys(("batch", "heads", "kv_heads", "seqlen", "seqlen_k", "head_dim", "value_dim"), parsing.size),
@@ -98,18 +105,30 @@ class ProblemOptions:
     alibi: Annotated[bool | None, _problem_option("Lower each score by its distance.", "")] = None
     sinks: Annotated[bool | None, _problem_option("One more logit a head, with no value.", "")] = None
     mask: Annotated[str | None, _problem_option("bool, or bias for one that is added.", "KIND")] = None
+    dense_mask: Annotated[bool | None, _problem_option("--mask differs from query to query.", "")] = None
+    score_mod: Annotated[str | None, _function_option("score, b, h, q_idx, kv_idx")] = None
+    mask_mod: Annotated[str | None, _function_option("b, h, q_idx, kv_idx")] = None
+    block_mask: Annotated[bool | None, _problem_option("The call brings lists of blocks.", "")] = None
+    dropout: Annotated[str | None, _problem_option("The probability of dropping, such as 0.1.", "P")] = None
     varlen: Annotated[bool | None, _problem_option("Packed sequences: the lengths are the longest.", "")] = None
     kvcache: Annotated[bool | None, _problem_option("Decoding over a KV cache.", "")] = None
     page_size: Annotated[str | None, _problem_option("Keys in a page, with --kvcache or --varlen.")] = None
     shared_kv: Annotated[bool | None, _problem_option("V is the first columns of K (latent attention).", "")] = None
     batch_invariant: Annotated[bool | None, _problem_option("The same bits, whatever else is batched.", "")] = None
     backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.", "")] = None
+    bias_grad: Annotated[bool | None, _problem_option("Also the gradient of --mask bias.", "")] = None
+    alibi_grad: Annotated[bool | None, _problem_option("Also the gradient of ALiBi's slopes.", "")] = None
+    captured_grad: Annotated[bool | None, _problem_option("Also those of what --score-mod reads.", "")] = None
+    # This is no option. It holds what `score_mod` and `mask_mod` name, which may take a file or the cache.
+    functions: Mapping[str, list[Function]] = field(default_factory=dict)
 
     def values(self) -> dict[str, list[Any]]:
         """Returns the values given for each of Problem's fields."""
         given: dict[str, list[Any]] = {}
         for option, value in vars(self).items():
-            if option in _PARSERS and value is not None:
+            if option == "functions":
+                given |= value  # in place of their text
+            elif option in _PARSERS and value is not None:
                 parsed = (_PARSERS[option]("--" + option.replace("_", "-"), item) for item in parsing.items(value))
                 given["seqlen_q" if option == "seqlen" else option] = list(dict.fromkeys(parsed))
             elif value is not None:
@@ -142,18 +161,31 @@ class ProblemOptions:
         if "window" in given:  # a Problem drops the side that its causal mask hides
             given["window"] = [parse_window(window, problem.causal) for window in given["window"]]
         dtypes = problem.spec.dtypes
-        fields = vars(problem) | {"kv_dtype": dtypes.kv, "out_dtype": dtypes.out}
-        return all(fields[field] in values for field, values in given.items())
+        fields = vars(problem) | {
+            "kv_dtype": dtypes.kv,
+            "out_dtype": dtypes.out,
+            "captured_grad": problem.captured_grad,
+        }
+        for name in self.functions:  # a function matches whichever gradients are wanted
+            given[name] = [one and parse_function(name, one)[0].without_gradients() for one in given[name]]
+            fields[name] = fields[name] and fields[name].without_gradients()
+        return all(fields[name] in values for name, values in given.items())
 
 
 def with_problem_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command every problem option, in place of its first parameter, which receives them together."""
-    shared = inspect.signature(ProblemOptions).parameters
+    shared = {name: one for name, one in inspect.signature(ProblemOptions).parameters.items() if name != "functions"}
     _, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
-        command(ProblemOptions(**{name: options.pop(name) for name in shared}), **options)
+        given = {name: options.pop(name) for name in shared}
+        functions = {
+            name: [find_function(name, item, Cache(options["cache"])) for item in parsing.items(given[name])]
+            for name in FUNCTION_FIELDS
+            if given[name] is not None
+        }
+        command(ProblemOptions(**given, functions=functions), **options)
 
     parameters = [*own, *shared.values()]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

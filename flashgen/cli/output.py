@@ -29,7 +29,8 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
 
 def speed(problem: Problem, time_ms: float, origin: str) -> str:
     """Formats a time and its rate, always with whether it was measured or estimated."""
-    return f"{time_ms:.4g} ms, {problem.flops / time_ms / 1e9:.3g} TFLOP/s ({origin})"
+    counted = " counting skipped tiles" if problem.sparse else ""
+    return f"{time_ms:.4g} ms, {problem.flops / time_ms / 1e9:.3g} TFLOP/s{counted} ({origin})"
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -76,7 +76,9 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
         lines["main loop"] = (
             f"{loop['per_score']:.2f} instructions per score, {loop['instructions']} in all (a count, no speed)"
         )
-        if problem.mask:
+        if problem.sparse:
+            lines["main loop"] += ", for a tile that the masks leave whole"
+        elif problem.mask and not problem.dense_mask:
             lines["main loop"] += ", with a dense mask; key padding takes fewer"
         elif problem.window:
             lines["main loop"] += ", only for tiles that the window leaves unchanged"
@@ -89,7 +91,9 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
         lines["stall cycles"] = f"{loop['stall_cycles']} in the main loop (the least that a warp's step takes)"
         lines["instruction mix"] = ", ".join(f"{opcode} {count}" for opcode, count in loop["mix"].items())
     lines["time"] = f"{speed(problem, estimate['ms'], 'estimated')}, bound by {estimate['bound']}"
-    if problem.mask:
+    if problem.sparse:
+        lines["time"] += ", if no tile is skipped"
+    elif problem.mask:
         lines["time"] += ", with a dense mask" if problem.mask == "bias" else ", with key padding"
     if estimate["gb_per_s"] is not None:
         lines["bandwidth"] = f"{estimate['gb_per_s']:.0f} GB/s (estimated)"

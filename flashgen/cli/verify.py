@@ -9,7 +9,15 @@ import typer
 from flashgen import checking
 from flashgen.cache import Cache
 from flashgen.cli import parsing
-from flashgen.cli.edits import SourceOption, device_for, emulator_for, problems_for
+from flashgen.cli.edits import (
+    ReferenceOption,
+    SourceOption,
+    device_for,
+    emulator_for,
+    problems_for,
+    reference_for,
+    with_functions,
+)
 from flashgen.cli.listing import winners_on_hand
 from flashgen.cli.options import (
     CacheOption,
@@ -29,7 +37,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.edits import build_edit
+from flashgen.runtime.edits import REFERENCE_HINT, Reference, build_edit
 from flashgen.runtime.selection import Choice, look_up, with_keys_split
 
 
@@ -76,6 +84,7 @@ def verify(
         bool, typer.Option("--all", help="Check every winner in your cache that matches the options.")
     ] = False,
     source: SourceOption = None,
+    reference: ReferenceOption = None,
     pins: SetOption = None,
     device: DeviceOption = None,
     cache: CacheOption = None,
@@ -87,8 +96,9 @@ def verify(
             f"--all checks the stored winners as they are: leave out {'--set' if pins else '--source'} or --all"
         )
     store, knobs = Cache(cache, strict=False if source else None), parsing.pins(pins)
+    function = reference_for(source, reference)
     if source:
-        checks = _check_edit(EditedSource.read(source), store, options, device, knobs)
+        checks = _check_edit(EditedSource.read(source), store, options, device, knobs, function)
     elif everything:
         checks = _check_stored_winners(store, options, device)
     else:
@@ -104,7 +114,8 @@ def verify(
         note(f"No winners to verify in {store.path}.")
     if failed := sum(not check.verdict.passed for check in results):
         if source:
-            raise KernelError(f"{source} failed the correctness check: correct it, and verify it again")
+            hint = "" if function else f". {REFERENCE_HINT}"
+            raise KernelError(f"{source} failed the correctness check: correct it, and verify it again{hint}")
         raise KernelError(
             f"{failed} of {len(results)} kernels failed the correctness check and will not be used: "
             "please report this, with the file from `flashgen doctor --report FILE`"
@@ -118,14 +129,19 @@ def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: 
 
 
 def _check_edit(
-    edit: EditedSource, cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
+    edit: EditedSource,
+    cache: Cache,
+    options: ProblemOptions,
+    device: str | None,
+    pins: dict[str, object],
+    reference: Reference | None,
 ) -> Iterator[_CheckResult]:
     """The emulator runs first even where there is a GPU, because only it reports line numbers and finds races that
     happen to give the right result."""
     name = device_for(edit, device)
     opened = open_device(name)
-    problems = problems_for(edit, options, opened.gpu)
-    jobs = [(problem, build_edit(edit, problem, opened.gpu, cache, pins)) for problem in problems]
+    problems = problems_for(edit, with_functions(edit, options, cache), opened.gpu)
+    jobs = [(problem, build_edit(edit, problem, opened.gpu, cache, pins, reference)) for problem in problems]
 
     def check(on: str, problem: Problem, choice: Choice) -> _CheckResult:
         variant, binary = choice.variant, choice.binary

@@ -8,8 +8,8 @@ from flashgen.export.program import CProgram
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
-from flashgen.spec.args import MAX_FACTOR
-from flashgen.spec.features import OPTIONS
+from flashgen.spec.args import MAX_FACTOR, TensorArg
+from flashgen.spec.features import BLOCK_MASK, OPTIONS
 
 _MAX_SMS, _MAX_L2_BYTES, _MAX_INT64 = 2**16, 2**40, 2**63 - 1
 
@@ -28,7 +28,11 @@ class _RunTimeProblem(Problem):
     """A Problem whose sizes are symbols. It skips the constructor's checks, which need numbers."""
 
     def __init__(self, example: Problem, **symbols: Any) -> None:
-        vars(self).update(vars(example), **symbols)
+        vars(self).update(vars(example), **symbols, _spec=example.spec)
+
+    @property
+    def spec(self) -> AttentionSpec:
+        return vars(self)["_spec"]  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
         return "these sizes"
@@ -51,6 +55,9 @@ class Arguments:
         self.sizes: dict[str, Any] = {"head_dim": variant.width, "value_dim": variant.value_width}  # of arrays' axes
         self.problem = _RunTimeProblem(example, **self._sizes(example), **self._options(example))
         self._switches(example)
+        self._captured_sizes(example)
+        self._block_lists(example)
+        self.summed = {arg.gradient.name: self._summed_axes(arg) for arg in self.spec.added_gradients if arg.strides}
 
     def _field(self, name: str, kind: Type, low: float, high: float, default: object, comment: str = "") -> Any:
         self.fields.append(CField(name, kind, low, high, default, comment))
@@ -133,7 +140,9 @@ class Arguments:
             if arg.type == "bool":
                 self.scalars[arg.name] = self._switch(arg.name, bool(arg.default), arg.about)
             elif arg.name not in OPTIONS:
-                self.scalars[arg.name] = self._field(arg.name, "double", arg.low, arg.high, arg.default, arg.about)
+                default = example.examples.get(arg.name, arg.default)
+                kind: Type = "int64_t" if arg.type == "int" else "double"
+                self.scalars[arg.name] = self._field(arg.name, kind, arg.low, arg.high, default, arg.about)
         if example.backward:
             self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
         else:
@@ -141,6 +150,30 @@ class Arguments:
             comment = "ignored: this kernel holds no SM for longer than a tile" if ignored else "SMs to leave free"
             self.numbers["sm_margin"] = self._count("sm_margin", 0, comment, low=0)
             self.fields[-1] = self.fields[-1]._replace(last=ignored or not _had_sm_margin(self.spec))
+
+    def _captured_sizes(self, example: Problem) -> None:
+        for name, shape in example.examples.items():
+            if name in self.spec.args:
+                for dim, size in zip(self.spec.args[name].dims, shape, strict=True):
+                    self._count(dim, size, low=1)
+
+    def _block_lists(self, example: Problem) -> None:
+        if not self.spec.block_mask:
+            return
+        batch = select(self._switch("lists_by_batch", False, "otherwise the batch shares them"), self.sizes["batch"], 1)
+        heads = select(self._switch("lists_by_head", False, "otherwise the heads share them"), self.sizes["heads"], 1)
+        rows = ceil_div(self.sizes["seqlen_q"], self.scalars["block_size_q"])
+        most = ceil_div(example.seqlen_k, next(int(x.default) for x in self.spec.scalars if x.name == "block_size_kv"))
+        width = self._count("list_width", most, "entries in a row of kv_indices, and of full_kv_indices", low=0)
+        for arg in BLOCK_MASK.tensors:
+            self.sizes.update(zip(arg.dims, (batch, heads, rows, width), strict=False))
+
+    def _summed_axes(self, arg: TensorArg) -> list[Any]:
+        """Returns, for each axis of a gradient, the switch by which it has one entry that holds the sum."""
+        name = f"d{arg.c_name or arg.name}"
+        return [
+            self._switch(f"{name}_sums_{axis}", False, "that axis then has one entry") for axis in arg.strides._fields
+        ]
 
     def check_together(self) -> None:
         """Adds the checks that involve several fields."""

@@ -1,5 +1,6 @@
 """The arrays that a C caller passes. Their fields, their checks and the example's buffers come from here."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from flashgen.spec.args import HeadStrides, MaskStrides, Strides, TableStride, T
 from flashgen.spec.dtypes import ITEMSIZE
 
 MAX_STRIDE = 2**48  # elements, of either sign
-ELEMENT_BYTES = {**ITEMSIZE, "int32": 4, "bool": 1}
+ELEMENT_BYTES = {**ITEMSIZE, "float64": 8, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1}
+_C_TYPES = {"float64": "double", "fp32": "float", "bool": "uint8_t", "fp16": "void", "bf16": "void"}
+MAX_RANK = 4  # of an array in the launcher's checks
 _STRIDE_TYPES: dict[tuple[str, ...], str] = {
     Strides._fields: "strides",
     MaskStrides._fields: "mask_strides",
@@ -23,7 +26,7 @@ class CArray(NamedTuple):
     """One array of the C struct. `axes` are the fields of its strides, outermost first; later axes are contiguous."""
 
     name: str
-    element: str  # a precision, "int32" or "bool"
+    element: str  # as in `TensorArg.dtype`
     shape: tuple[Any, ...]
     comment: str
     axes: tuple[str, ...]
@@ -32,6 +35,15 @@ class CArray(NamedTuple):
     required: Any
     itemsize: Any
     view_of: str | None = None  # the array whose address and strides it must have
+
+    @property
+    def c_type(self) -> str:
+        return "void" if self.tensor or self.name == "mask" else _C_TYPES.get(self.element, f"{self.element}_t")
+
+    @property
+    def checked_shape(self) -> tuple[Any, ...]:
+        """Its shape for the launcher's checks. Only a contiguous array has no axis, or more than those take."""
+        return self.shape if 0 < len(self.shape) <= MAX_RANK else (math.prod(self.shape),)
 
     @property
     def stride_field(self) -> str:
@@ -65,12 +77,15 @@ class Arrays(dict[str, CArray]):
         self._add_conditions()
 
     def _declare(self, arg: TensorArg) -> CArray:
-        fields = arg.strides._fields if arg.strides else ()
+        shape, summed = arg.shape(self._arguments.sizes), self._arguments.summed.get(arg.name)
+        if summed:  # such a gradient is contiguous
+            shape = tuple(select(switch, 1, size) for switch, size in zip(summed, shape, strict=True))
+        fields = arg.strides._fields if arg.strides and not summed else ()
         axes = ("",) if arg.strides is TableStride else fields[1 - len(arg.dims) :] if arg.is_operand else fields
         return CArray(
             name=arg.c_name or arg.name,
             element=arg.dtype,
-            shape=arg.shape(self._arguments.sizes),
+            shape=shape,
             comment=arg.about,
             axes=axes,
             tensor=arg.is_operand,
@@ -90,6 +105,10 @@ class Arrays(dict[str, CArray]):
             change("mask", itemsize=select(arguments.scalars["bias_is_fp32"], 4, 2))
         if "out_is_fp16" in arguments.scalars:
             change("out", comment="fp16 with out_is_fp16")
+        if spec.block_mask:
+            for name, other in itertools.permutations(("full_kv_num_blocks", "full_kv_indices")):
+                given = arguments.program.given(f"a->{other} != NULL", "bool", False, True)
+                change(name, required=given, comment=f"{self[name].comment}; NULL if {other} is")
         if spec.kvcache:
             appends = arguments.sizes["appended"] > 0
             change("k", written=appends)
@@ -117,6 +136,17 @@ class Arrays(dict[str, CArray]):
         return View((1, *self[name].shape)[-4:], (*self.strides(name), 1))
 
     def call(self) -> Call:
-        args = self._spec.args
-        strides = {name: args[name].strides(*self.strides(name)) for name in self if args[name].strides}
-        return Call(strides, scalars=self._arguments.scalars, **self._arguments.numbers)
+        strides: dict[str, Any] = {}
+        for name, array in self.items():
+            arg = self._spec.args[name]
+            if arg.sized:
+                strides[name] = _compact_strides(array.shape)
+            elif arg.strides:
+                strides[name] = arg.strides(*(self.strides(name) if array.axes else _compact_strides(array.shape)))
+        shapes = {name: array.shape for name, array in self.items() if self._spec.args[name].sized}
+        return Call(strides, scalars=self._arguments.scalars, shapes=shapes, **self._arguments.numbers)
+
+
+def _compact_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the strides of a contiguous array. That of an axis of length 1 is 0, as in a call from Python."""
+    return tuple(select(size > 1, math.prod(shape[axis + 1 :]), 0) for axis, size in enumerate(shape))

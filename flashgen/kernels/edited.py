@@ -33,7 +33,7 @@ from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
 from flashgen.reading import PastLimit, read_bytes
 from flashgen.scalars import shown
-from flashgen.spec.attention import AttentionSpec
+from flashgen.spec.attention import AttentionSpec, digests_in
 
 _SUMMARY = re.compile(
     r"\b(?P<spec>\w+-d\d[\w-]{1,200}); "
@@ -52,7 +52,7 @@ class EditedSource:
     path: str
     text: str
     spec_name: str  # as the file spells it
-    spec: AttentionSpec  # as it is compiled in: with padded head dims, and a group of 1 unless it is packed
+    spec: AttentionSpec  # as it is compiled in: with padded head dims, a group of 1 unless it is packed, no functions
     config: Mapping[str, object]
     target: str
 
@@ -75,6 +75,11 @@ class EditedSource:
         config = {"family": summary["family"], **values}
         return cls(name, text, summary["spec"], spec, config, summary["target"])
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """The digests of its functions, by their fields. Their graphs come with the problem."""
+        return digests_in(self.spec_name)
+
     def runs_on(self, gpu: Gpu) -> bool:
         """Returns whether the GPU has the target's compute capability: a B200 runs both sm_100 and sm_100a."""
         return self.target.rstrip("af") == f"sm_{gpu.capability}"
@@ -89,14 +94,18 @@ class EditedSource:
         family = family_table(self.spec).get(str(self.config["family"]))
         if family is None:
             raise ArgumentError(f"{self.path}: there is no kernel family {shown(self.config['family'])}: {REMEDY}")
-        if problem.backward != self.spec.backward:
+        if problem.backward != self.spec.backward or self.digests != digests_in(str(problem.spec)):
             raise self._other_class(problem)
         knobs, launch = self._knobs(family, problem), self._launch()
         if launch.info.smem_bytes > gpu.sm.shared_per_block:
             raise ArgumentError(f"{self.path} needs more shared memory than {gpu.name} gives a block: {REMEDY}")
         variant = edited_variant(family, {"gpu": gpu, "spec": problem.spec, **knobs, "edit": launch})
         if self.spec != problem.spec._replace(
-            head_dim=variant.width, value_dim=variant.value_width, group=variant.packed_heads
+            head_dim=variant.width,
+            value_dim=variant.value_width,
+            group=variant.packed_heads,
+            score_mod=None,
+            mask_mod=None,
         ):
             raise self._other_class(problem)
         splits = self._splits(variant, pins or {})

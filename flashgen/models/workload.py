@@ -13,6 +13,8 @@ from flashgen.problem import MAX_BACKWARD_DIM, Problem
 LENGTHS = (512, 2048, 8192, 32768)
 
 _SHAPE = ("heads", "kv_heads", "head_dim", "value_dim", "softcap", "alibi", "sinks")
+_FUNCTIONS = "score_mod", "mask_mod"  # like the shape, these are for the language model alone
+_PREFILL = "block_mask", "dropout", "alibi_grad", "captured_grad"
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
 def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the phase and fields of a layer's problems: each prefill and then each decode, or each backward pass."""
     shape = {field: getattr(layer, field) for field in (*_SHAPE, "causal", "window")}
+    asked = {} if layer.tower else chosen
+    shape |= {field: asked[field] for field in _FUNCTIONS if field in asked}
     only_decode = bool(chosen.get("kvcache"))
     lengths = _lengths(layer, None if only_decode else chosen.get("seqlen_q"), chosen.get("seqlen_k"), notes)
     if layer.bias:
@@ -104,6 +108,9 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
     prefill = shape | {
         "causal": layer.causal and (chosen.get("causal") or True),
         "mask": "bias" if layer.bias else chosen.get("mask"),
+        "dense_mask": layer.bias or chosen.get("dense_mask", False),
+        "bias_grad": chosen.get("bias_grad", layer.bias and chosen.get("backward", False)),
+        **{field: asked[field] for field in _PREFILL if field in asked},
         "varlen": varlen,
         "page_size": chosen.get("page_size") if varlen and layer.decodes else None,
         "kv_dtype": chosen.get("kv_dtype") if layer.decodes else None,

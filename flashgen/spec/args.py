@@ -49,7 +49,7 @@ class TensorArg:
 
     name: str
     dims: tuple[str, ...]  # the name of each axis's size
-    dtype: str  # a precision, "fp64", "bool", or an integer type as NumPy names it
+    dtype: str  # a precision, "float64", "bool", or an integer type as NumPy names it
     about: str = ""  # what it holds, for messages and for comments in generated code
     strides: Any = None  # which of the stride types above the kernel takes; without one the array is contiguous
     written: bool = False
@@ -76,7 +76,10 @@ class TensorArg:
     def gradient(self) -> "TensorArg":
         """The declaration of its gradient, which a backward pass writes."""
         dtype = self.dtype if self.is_operand else "fp32"
-        return TensorArg(f"d{self.name}", self.dims, dtype, strides=self.strides, written=True, sized=self.sized)
+        c_name = f"d{self.c_name}" if self.c_name and not self.is_operand else ""
+        return TensorArg(
+            f"d{self.name}", self.dims, dtype, strides=self.strides, written=True, sized=self.sized, c_name=c_name
+        )
 
     def shape(self, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple([1 if dim == "1" else sizes[dim] for dim in self.dims])

@@ -1,7 +1,7 @@
 """A class of problems: what is compiled into its kernels, the arguments that they take, and its name."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,16 +14,17 @@ from flashgen.spec.features import (
     FEATURES,
     FUNCTION_FIELDS,
     Feature,
-    UserFunction,
     features_of,
     with_gradients,
 )
+from flashgen.spec.functions import UserFunction
 
 TYPICAL_WINDOW = 1023, 0
 SWITCHES = "backward", "shared_kv", "batch_invariant"  # fields of a class that a Problem has too
+_DIGEST = re.compile(r"-(score|mask)([0-9a-f]{6,64})\b")
 _NAME = re.compile(
     rf"({'|'.join(DTYPES)})-d(\d{{1,9}})(?:v(\d{{1,9}}))?-(causal|full)(?:-g(\d{{1,9}}))?(-window)?"
-    rf"((?:-(?:{'|'.join(FEATURES)}|(?:score|mask)[0-9a-f]{{1,64}}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?"
+    rf"((?:-(?:{'|'.join(FEATURES)}))*)(-varlen)?(-kvcache)?(?:-page(\d{{1,9}}))?"
     r"(?:-kv(fp8))?(?:-out(fp32))?(-sharedkv)?(-invariant)?(-backward)?"
 )
 
@@ -50,6 +51,11 @@ def layouts(varlen: bool, kvcache: bool, page_size: int | None) -> tuple[QLayout
     """Returns the layouts of Q and of K and V that these fields of a Problem stand for."""
     rows: QLayout = "varlen" if varlen else "dense"
     return rows, "paged" if page_size else "cache" if kvcache else rows
+
+
+def digests_in(name: str) -> dict[str, str]:
+    """Returns the digest of each function that a class's name has, by its field."""
+    return {f"{kind}_mod": digest for kind, digest in _DIGEST.findall(name)}
 
 
 class AttentionSpec(_Fields):
@@ -192,26 +198,20 @@ class AttentionSpec(_Fields):
         return "-".join(filter(None, words))
 
     @classmethod
-    def parse(cls, name: str, functions: Iterable[UserFunction] = ()) -> "AttentionSpec":
+    def parse(cls, name: str) -> "AttentionSpec":
         """Returns the class of this name, or raises ValueError. A name may leave out a group of 1. It has only the
-        digest of a function, which must be one of `functions`."""
-        if not (match := _NAME.fullmatch(name)):
+        digests of any functions, so the result lacks those."""
+        if not (match := _NAME.fullmatch(_DIGEST.sub("", name))):
             raise ValueError(f"{name} names no class of problems")
         dtype, head_dim, value_dim, causal, group, window, tags, varlen, kvcache, page, *rest = match.groups()
         kv_dtype, out_dtype, shared_kv, batch_invariant, backward = rest
         page_size = int(page) if page else None
         sizes = int(head_dim), int(value_dim or head_dim), int(group or 1)
-        words, known = tags.split("-")[1:], {function.kind + function.digest: function for function in functions}
-        if unknown := [word for word in words if word not in FEATURES and word not in known]:
-            raise ValueError(f"{name} has the function {unknown[0]}, whose graph is not given")
-        features = tuple(tag for tag in FEATURES if tag in words)
-        named = {known[word].kind: known[word] for word in words if word in known}
+        features = tuple(tag for tag in FEATURES if tag in tags.split("-"))
         layout = layouts(bool(varlen), bool(kvcache), page_size)
         dtypes, masks = Dtypes.of(dtype, kv_dtype, out_dtype), (causal == "causal", bool(window))
         switches = bool(backward), bool(shared_kv), bool(batch_invariant)
-        return cls(
-            dtypes, *sizes, *layout, page_size, *masks, features, *switches, named.get("score"), named.get("mask")
-        )
+        return cls(dtypes, *sizes, *layout, page_size, *masks, features, *switches)
 
     def problem_fields(self) -> dict[str, Any]:
         """Returns the fields of a Problem of this class, without the batch, the head counts and the lengths. The

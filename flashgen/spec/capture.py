@@ -1,68 +1,86 @@
 """What a Problem makes of a user's functions: their graphs, and beside those the functions and what they read."""
 
+import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flashgen.errors import ArgumentError
 from flashgen.scalars import shown
-from flashgen.spec.features import FUNCTION_FIELDS, UserFunction
+from flashgen.spec.features import FUNCTION_FIELDS
+from flashgen.spec.functions import UserFunction
+from flashgen.spec.tracer import trace
 
-Function = Callable[..., Any] | UserFunction | Mapping[str, Any] | None  # as written, as traced, or as JSON
+HASHED_ELEMENTS = 2**18
+
+Function = Callable[..., Any] | UserFunction | dict[str, Any] | None  # as written, as traced, or as JSON
 
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """The part of a problem's functions that no graph holds. A copy or a pickle has the values but no user code."""
+    """The part of a problem's functions that no graph holds. A pickle has the values, and no user code."""
 
-    values: Mapping[str, Any] = field(default_factory=dict)  # NumPy arrays and numbers, by the graphs' names
-    callables: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by the field of Problem
+    values: Mapping[str, Any]  # NumPy arrays and numbers, by the graphs' names
+    callables: Mapping[str, Callable[..., Any]]  # by the field of Problem
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return (Capture, (dict(self.values),)) if self.values else (_nothing, ())
-
-
-NOTHING = Capture()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Capture, (self.values, {})
 
 
-def _nothing() -> Capture:
-    return NOTHING
+def digest_of(values: Mapping[str, Any]) -> str:
+    """Returns a hash of numbers, shapes and arrays, or "" if there are none. It samples a large array evenly."""
+    found = hashlib.sha256()
+    for name, value in sorted(values.items()):
+        array = np.asarray(value)
+        step = max(array.size // HASHED_ELEMENTS, 1) | 1  # odd, so that it meets every column of most arrays
+        found.update(f"{name} {array.shape}".encode() + array.flat[::step].tobytes())
+    return found.hexdigest()[:12] if values else ""
 
 
-def parse_functions(given: Mapping[str, Function], earlier: Capture, backward: bool) -> dict[str, Any]:
-    """Returns the fields `score_mod`, `mask_mod` and `capture` of a Problem."""
-    from flashgen.spec.functions import UserFunction
-    from flashgen.spec.tracer import trace
+def parse_function(name: str, function: Function) -> tuple[UserFunction, Mapping[str, Any] | None]:
+    """Returns the graph for the field of this name, and what the function read if it was traced just now."""
+    kind, values = FUNCTION_FIELDS[name], None
+    if isinstance(function, UserFunction):
+        graph = function
+    elif isinstance(function, dict):
+        graph = UserFunction.from_json(function)
+    elif callable(function):
+        graph, values = trace(function, kind)
+    else:
+        raise ArgumentError(f"{name} is {shown(function)}: pass a function, or None")
+    if graph.kind != kind:
+        raise ArgumentError(f"{name} is the graph of a {graph.kind} function: pass it as {graph.kind}_mod")
+    return graph, values
 
-    if not isinstance(earlier, Capture):
+
+def parse_functions(given: Mapping[str, Any], earlier: object, backward: bool, every_grad: bool) -> dict[str, Any]:
+    """Returns the fields `score_mod`, `mask_mod` and `capture` of a Problem. `earlier` is what `replace` passes on."""
+    if not isinstance(earlier, Capture | None):
         raise ArgumentError(f"capture is {shown(earlier)}: leave it out, since tracing a function fills it in")
-    found: dict[str, Any] = dict.fromkeys(given)
+    graphs: dict[str, Any] = dict.fromkeys(given)
     values, callables = {}, {}
     for name, function in given.items():
         if function is None:
             continue
-        kind = FUNCTION_FIELDS[name]
-        if isinstance(function, UserFunction):
-            graph, read = function, earlier.values
-            callables |= {name: earlier.callables[name]} if name in earlier.callables else {}
-        elif isinstance(function, Mapping):
-            try:
-                graph, read = UserFunction.from_json(function), {}
-            except ValueError as error:
-                raise ArgumentError(f"{name} is not a function's graph ({error}): pass the function") from None
-        elif callable(function):
-            graph, read = trace(function, kind)
+        graph, read = parse_function(name, function)
+        if read is not None:
+            values |= {key: value if np.isscalar(value) else _on_host(value) for key, value in read.items()}
             callables[name] = function
-        else:
-            raise ArgumentError(f"{name} is {shown(function)}: pass a function, or None")
-        if graph.kind != kind:
-            raise ArgumentError(f"{name} is the graph of a {graph.kind} function: pass it as {graph.kind}_mod")
-        found[name] = graph if backward else graph.without_gradients()
-        values |= {one.name: _on_host(read[one.name]) for one in graph.arrays if one.name in read}
-        values |= {one.name: read[one.name] for one in graph.scalars if one.name in read}
-    return found | {"capture": Capture(values, callables) if values or callables else NOTHING}
+        elif earlier and _same_call(graph, earlier.values):
+            values |= {key: earlier.values[key] for key in graph.examples}
+            callables |= {name: earlier.callables[name]} if name in earlier.callables else {}
+        if not backward:
+            graph = graph.without_gradients()
+        graphs[name] = graph.with_gradients() if backward and every_grad else graph
+    return graphs | {"capture": Capture(values, callables) if values or callables else None}
+
+
+def _same_call(graph: UserFunction, values: Mapping[str, Any]) -> bool:
+    """Returns whether these are the values that the graph was traced with, as far as its examples tell."""
+    known = {name: value.shape if isinstance(value, np.ndarray) else value for name, value in values.items()}
+    return all(known.get(name) == example for name, example in graph.examples.items())
 
 
 def _on_host(array: Any) -> Any:

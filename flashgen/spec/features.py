@@ -2,13 +2,12 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flashgen.spec import expr
 from flashgen.spec.args import HeadStrides, MaskStrides, ScalarArg, TensorArg
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Expr, inverse, load, scalar, tanh
-
-UserFunction = Any
+from flashgen.spec.functions import UserFunction
 
 
 class ScoreMod(NamedTuple):
@@ -32,6 +31,7 @@ class Feature:
     gradient_of: str = ""  # the array of another feature whose gradient it asks for
 
 
+_MAX_FP32 = (2 - 2.0**-23) * 2.0**127
 _SCORES = "batch", "heads", "seqlen_q", "seqlen_k"
 
 SOFTCAP = Feature(
@@ -133,7 +133,8 @@ DESCALE = Feature(
 _BEFORE_FUNCTIONS = SOFTCAP, ALIBI, SINKS
 _AFTER_FUNCTIONS = BOOL_MASK, BIAS, DENSE_MASK, BLOCK_MASK, DROPOUT, BIAS_GRAD, ALIBI_GRAD
 FEATURES = {feature.tag: feature for feature in (*_BEFORE_FUNCTIONS, *_AFTER_FUNCTIONS)}
-FUNCTION_FIELDS = {"score_mod": "score", "mask_mod": "mask"}  # the kind of function that each field of Problem holds
+# The kind of function that each of these fields of Problem holds.
+FUNCTION_FIELDS = {"score_mod": "score", "mask_mod": "mask"}
 
 OPTIONS = {feature.field: feature.option for feature in FEATURES.values() if feature.option}
 FEATURE_ARGS = {arg.name: arg for feature in (*FEATURES.values(), DESCALE) for arg in feature.tensors}
@@ -161,12 +162,11 @@ def function_feature(function: UserFunction) -> Feature:
     about = f"read by {field}"
     tensors = (TensorArg.of_any_shape(a.name, a.ndim, a.dtype, about, added_grad=a.grad) for a in function.arrays)
     scalars = (_captured_scalar(one.name, one.type, about) for one in function.scalars)
-    instructions = sum(bool(node.args) for node in expr.nodes(function.expr))
-    score_mod = ScoreMod(function.expr, instructions) if function.kind == "score" else None
+    score_mod = ScoreMod(function.expr, function.instructions, function.registers) if function.kind == "score" else None
     return Feature(function.kind + function.digest, field, (*tensors,), scalars=(*scalars,), score_mod=score_mod)
 
 
 def _captured_scalar(name: str, kind: str, about: str) -> ScalarArg:
     if kind == "int":
         return ScalarArg(name, "int", 1, about, low=-(2**31), high=2**31 - 1, keyword=name)
-    return ScalarArg(name, "float", 1.0, about, keyword=name)
+    return ScalarArg(name, "float", 1.0, about, low=-_MAX_FP32, high=_MAX_FP32, keyword=name)

@@ -78,7 +78,8 @@ class TimingEvaluator(Evaluator):
     _slowest_check_seconds = 0.0
 
     def stamp(self, variant: Variant) -> str:
-        return f"gate{CHECK_VERSION}-timer{timer.METHOD['version']}"
+        values = self.problem.values_digest
+        return f"gate{CHECK_VERSION}-timer{timer.METHOD['version']}" + (f"-values{values}" if values else "")
 
     def trial(self, variant: Variant, binary: Binary, best_ms: float = math.inf) -> float:
         inherited = self.worker.running

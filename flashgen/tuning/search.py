@@ -89,7 +89,7 @@ class Search:
     def _study_name(self) -> str:
         """Returns a name whose hash changes when the logged trials lapse, so that a study's times are comparable."""
         keys = [self._runner.key(family.variants[0]) for family in self._space.families.values()]
-        digits = hashlib.sha256(repr((self._problem, self._runner.serial, keys)).encode()).hexdigest()[:8]
+        digits = hashlib.sha256(repr((self._problem.to_json(), self._runner.serial, keys)).encode()).hexdigest()[:8]
         return f"{self._problem} on {self._gpu.name}, {self._evaluator.origin} ms ({digits})"
 
     def _try_defaults(self) -> list[Variant]:

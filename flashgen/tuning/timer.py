@@ -25,6 +25,7 @@ MIN_SPAN_MS = 0.05
 TRIAL_SECONDS = 0.04
 LONG_MS = 50.0  # launches this long vary little
 EARLY_STOP_RATIO = 1.5  # timing stops early for a trial that takes this many times the best
+SAMPLED_SHARE = 0.25  # a sparse problem's work is counted from a few rows, and may be only this share of that
 BOOST = 1.3  # how far a clock can be above its published figure
 COMPARISON_SECONDS = 10.0
 COMPARISON_PRECISION = 0.005
@@ -59,16 +60,17 @@ def rotating_workload(device: Device, compact: BenchmarkInputs) -> DeviceArrays:
     return DeviceArrays(device, compact, 1 if size > 4 * l2 else min(math.ceil(2 * l2 / size) + 1, MAX_COPIES))
 
 
-_workloads: dict[tuple[Device, Problem, Widths], DeviceArrays] = {}
+_workloads: dict[tuple[Device, Problem, str, Widths], DeviceArrays] = {}
 
 
 def _workload(device: Device, problem: Problem, widths: Widths) -> DeviceArrays:
     """Returns a problem's buffers, which all of its trials share until the final ranking or the next problem."""
-    if any(held[:2] != (device, problem) for held in _workloads):
+    key = device, problem, problem.values_digest, widths
+    if any(held[:3] != key[:3] for held in _workloads):
         _free_workloads()
-    if (device, problem, widths) not in _workloads:
-        _workloads[device, problem, widths] = rotating_workload(device, BenchmarkInputs(problem, widths))
-    return _workloads[device, problem, widths]
+    if key not in _workloads:
+        _workloads[key] = rotating_workload(device, BenchmarkInputs(problem, widths))
+    return _workloads[key]
 
 
 def _free_workloads() -> None:
@@ -102,9 +104,10 @@ def _stopwatch(device: Device, variant: Variant, binary: Binary, problem: Proble
     return stopwatch
 
 
-def _require_possible(ms: float, device: Device, problem: Problem) -> float:
-    gpu = device.gpu
-    fastest_ms = problem.flops / (gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz * 1e6 * BOOST)
+def _require_possible(ms: float, device: Device, inputs: BenchmarkInputs) -> float:
+    gpu, problem = device.gpu, inputs.problem
+    flops = inputs.flops * (SAMPLED_SHARE if problem.sparse else 1)
+    fastest_ms = flops / (gpu.peak_flops(problem.dtype) * gpu.sms * gpu.clock_ghz * 1e6 * BOOST)
     if ms <= fastest_ms:
         raise ImpossibleTime(f"its time of {ms:.4g} ms is beyond the GPU's peak, so it cannot have done the work")
     return ms
@@ -118,15 +121,17 @@ def time_trial(device: Device, variant: Variant, binary: Binary, problem: Proble
     wanted = 10 if samples[-1] < LONG_MS else 3
     while min(samples) < EARLY_STOP_RATIO * best_ms and (len(samples) < wanted or time.monotonic() < end):
         samples.append(stopwatch().ms)
-    _workload(device, problem, (variant.width, variant.value_width)).check_samples(variant)
-    return _require_possible(statistics.median(samples), device, problem)
+    workload = _workload(device, problem, (variant.width, variant.value_width))
+    workload.check_samples(variant)
+    return _require_possible(statistics.median(samples), device, workload.compact)
 
 
 def time_finalists(device: Device, candidates: Sequence[tuple[Variant, Binary]], problem: Problem) -> Comparison:
     """Times the finalists against each other, because the best of many single timings is partly luck."""
     result = interleave([_stopwatch(device, variant, binary, problem) for variant, binary in candidates])
+    inputs = next(iter(_workloads.values())).compact
     _free_workloads()  # the correctness check needs the memory
-    _require_possible(min(result.times_ms), device, problem)
+    _require_possible(min(result.times_ms), device, inputs)
     return result
 
 

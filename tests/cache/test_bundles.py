@@ -94,10 +94,10 @@ def test_of_two_measurements_the_longer_search_stands(theirs, ours, move, trials
 def test_a_record_of_a_newer_format_is_left_untouched(theirs, ours, move):
     fill(theirs)
     ours.store_winner(winner())
-    only(ours.path, "*.json").write_text('{"format": 2}')
+    only(ours.path, "*.json").write_text('{"format": 3}')
     with pytest.warns(FlashgenWarning, match="newer flashgen"):
         assert move(replace=True)["winners"] == {"skipped": 1}
-    assert only(ours.path, "*.json").read_text() == '{"format": 2}'
+    assert only(ours.path, "*.json").read_text() == '{"format": 3}'
 
 
 def test_import_mends_damage_and_adds_new_trials(theirs, ours, move):

@@ -5,7 +5,7 @@ import json
 from flashgen import resources
 from flashgen.cache import Cache, Trial, layout, winners
 from flashgen.gpus import GPUS
-from flashgen.problem import Problem
+from flashgen.problem import RELEASED_FIELDS, Problem
 
 OLD_LOG = """\
 {"config": {"block_m": 32}, "key": "ab gate2-timer1", "outcome": "ok", "time_ms": 1.5, "reason": ""}
@@ -21,7 +21,8 @@ def test_every_shipped_record_opens_whole_under_its_own_name_without_the_newer_f
         if not fields["problem"].pop("backward", False):
             record = winners.parse(json.dumps(fields).encode())
             reread = json.loads(winners.encode(record))
-            assert reread["problem"].pop("backward") is False and reread == fields
+            assert reread["problem"].pop("backward") is False and reread | {"format": fields["format"]} == fields
+            assert reread["format"] == 1 or len(fields["problem"]) >= RELEASED_FIELDS
             assert winners.record_path(resources.TUNED, record) == path and record == winners.load(path)
 
 

@@ -92,12 +92,12 @@ def test_an_estimate_never_replaces_a_measurement(cache):
 def test_a_record_of_a_newer_format_is_left_untouched(cache):
     cache.store_winner(winner())
     path = only(cache.path, "*.json")
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 3}')
     with pytest.warns(FlashgenWarning, match="newer flashgen"):
         assert cache.winners_for(PROBLEM, GPU) == []
     with pytest.warns(FlashgenWarning, match="not stored"):
         cache.store_winner(winner())
-    assert path.read_text() == '{"format": 2}'
+    assert path.read_text() == '{"format": 3}'
 
 
 @pytest.mark.parametrize(

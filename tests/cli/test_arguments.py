@@ -58,6 +58,8 @@ def test_every_field_of_a_problem_has_an_option(flashgen):
         **{"dtype": "fp8", "causal": True, "window": [127, 0], "softcap": 50, "alibi": True, "sinks": True},
         **{"mask": None, "varlen": False, "kvcache": True, "page_size": 16, "backward": False},
         **{"kv_dtype": None, "out_dtype": None, "shared_kv": False, "batch_invariant": False},
+        **{"score_mod": None, "mask_mod": None, "block_mask": False, "dense_mask": False, "dropout": 0},
+        **{"bias_grad": False, "alibi_grad": False},
     }
     serving = {"kv_dtype": "fp8", "out_dtype": "fp32", "shared_kv": True, "batch_invariant": True}
     (found,) = flashgen("tune --dry-run --json --kv-dtype fp8 --out-dtype fp32 --shared-kv --batch-invariant").json
@@ -99,7 +101,7 @@ MISTAKES = {
     "tune --varlen --mask bool": "does not combine",
     "tune --backward --kvcache": "a KV cache has no backward pass",
     "inspect --backward --dtype fp8": "train in bf16",
-    "verify --backward --head-dim 320": "the most is 256",
+    "verify --backward --head-dim 576 --value-dim 64": "the most is 512",
     "tune --tensor-parallel 2": "add --model",
     "tune --model config.json --tensor-parallel 0": "--tensor-parallel",
     "tune --model config.json": "cannot read config.json",

@@ -54,7 +54,21 @@ def test_backward_takes_the_prefill_shapes_and_leaves_out_what_has_no_gradients(
     found = problems(read(DEEPSEEK), seqlen_q=64, backward=True, varlen=True)
     assert fields(found, "backward", "varlen", "kvcache", "head_dim", "value_dim") == [(True, True, False, 192, 128)]
     work = workload(read(GEMMA_4 | {"global_head_dim": 512}), [{"seqlen_q": 64, "backward": True}], has_bf16=True)
-    assert fields(work.problems, "head_dim", "window") == [(256, (1023, 0))] and said(work, "layers are left out")
+    assert fields(work.problems, "head_dim", "window") == [(256, (1023, 0)), (512, None)]
+
+
+def test_a_learned_bias_is_dense_and_gets_its_gradient(read):
+    found = problems(read(T5), seqlen_q=64, backward=True, dropout=0.1)
+    assert set(fields(found, "mask", "dense_mask", "bias_grad", "dropout")) == {
+        ("bias", True, True, 0.1),
+        (None, False, False, 0.1),
+    }
+    assert not any(problem.dense_mask for problem in problems(read(T5), seqlen_q=64) if problem.seqlen_q == 1)
+
+
+def test_a_function_reaches_prefill_and_decoding(read):
+    found = problems(read(LLAMA), seqlen_q=64, mask_mod=lambda b, h, q_idx, kv_idx: q_idx - kv_idx < 9, dropout=0.1)
+    assert [(bool(problem.mask_mod), problem.dropout) for problem in found] == [(True, 0.1), (True, 0)]
 
 
 def test_overrides_correct_the_language_model_and_leave_towers_alone(read):
@@ -106,7 +120,7 @@ def test_tensor_parallelism_keeps_the_latent_head_and_a_tower_that_it_cannot_div
         ({"model_type": "bert"}, 1, {"kvcache": True}, "does not decode"),
         (LLAMA, 1, {"kvcache": True, "varlen": True}, "leave one out"),
         (LLAMA, 1, {"backward": True, "page_size": 16}, "leave out --backward"),
-        (LLAMA, 1, {"backward": True, "head_dim": 512}, "every layer's head dim is over 256"),
+        (LLAMA, 1, {"backward": True, "head_dim": 576}, "every layer's head dim is over 512"),
     ],
 )
 def test_refusals(read, file, ways, chosen, words):

@@ -113,12 +113,12 @@ def lse_shape(spec: AttentionSpec) -> str:
 
 def feature_buffers(spec: AttentionSpec) -> Iterator[Line]:
     for arg in *spec.feature_args, *spec.index_args:
-        yield Line(_pointer(arg), arg.name, ", ".join(filter(None, (arg.about, "may be null" * arg.optional))))
+        yield Line(pointer_type(arg), arg.name, ", ".join(filter(None, (arg.about, "may be null" * arg.optional))))
         if arg.name == "mask" and not (spec.backward or spec.dense_mask):
             yield Line("int*", "mask_summary", "null unless the mask is the same for every row")
 
 
-def _pointer(arg: TensorArg) -> str:
+def pointer_type(arg: TensorArg) -> str:
     is_bias = arg.name == "mask" and arg.dtype != "bool"  # its type is chosen at run time
     return f"const {'void' if is_bias else _ELEMENTS[arg.dtype]}*"
 

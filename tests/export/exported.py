@@ -11,7 +11,7 @@ import numpy as np
 from flashgen.checking.reference import NUMPY_TYPES
 
 STRICT = "-Wall", "-Wextra", "-Wshadow", "-pedantic", "-Werror"
-DTYPES = {**NUMPY_TYPES, "int32": np.int32, "bool": np.bool_}
+DTYPES = {**NUMPY_TYPES, **{name: np.dtype(name).type for name in ("float64", "int64", "int32", "uint8", "bool")}}
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double, "bool": ctypes.c_bool, "size_t": ctypes.c_size_t}
 
 

@@ -78,12 +78,13 @@ class CFunction:
         copies += () if filled else self._clear_gradients() if example.backward else self._clear()
         # A caller's workspace may hold anything, so counters lie there and are cleared before the first launch.
         counters = schedule.counters
-        self.fills += [Fill(name, 0, ceil_div(nbytes, 4)) for name, nbytes in counters.items()]
         schedule = Schedule(schedule.launches, {**schedule.scratch, **counters})
         sizes = [named(f"{name}_bytes", size) for name, size in schedule.scratch.items()]
         *offsets, total = schedule.offsets()
+        self._variables = {name: self.program.variable(name) for name in schedule.scratch}
+        self.fills += [Fill(self._variables[name], 0, ceil_div(nbytes, 4)) for name, nbytes in counters.items()]
         self.scratch = {
-            name: (named(f"{name}_offset", offset), size)
+            self._variables[name]: (named(f"{name}_offset", offset), size)
             for name, offset, size in zip(schedule.scratch, offsets, sizes, strict=True)
         }
         self.workspace_bytes = named("workspace_bytes", total)
@@ -143,7 +144,7 @@ class CFunction:
     def _pointer(self, buffer: str) -> str:
         if buffer in self._arrays:
             return f"a->{self._arrays[buffer].name}"
-        return buffer if buffer in self.scratch else "NULL"
+        return self._variables.get(buffer, "NULL")
 
     def _step(self, launch: Launch, own: bool) -> CLaunch:
         pointers = [*map(self._pointer, launch.buffers)]

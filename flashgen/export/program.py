@@ -46,9 +46,13 @@ class CProgram:
 
     def name(self, symbol: Symbol, name: str) -> None:
         if symbol.operands and not symbol.name:
-            numbered = (f"{name}_{number}" for number in range(2, len(self._names) + 3))
-            symbol.name = next(free for free in (name, *numbered) if free not in self._names)
-            self._names.add(symbol.name)
+            symbol.name = self.variable(name)
+
+    def variable(self, name: str) -> str:
+        """Returns a name for a new variable: this one, with a number if it is taken."""
+        numbered = (f"{name}_{number}" for number in range(2, len(self._names) + 3))
+        self._names.add(free := next(free for free in (name, *numbered) if free not in self._names))
+        return free
 
     # The operations of flashgen.arithmetic
 

@@ -160,20 +160,20 @@ class Arguments:
     def _block_lists(self, example: Problem) -> None:
         if not self.spec.block_mask:
             return
-        batch = select(self._switch("lists_by_batch", False, "otherwise the batch shares them"), self.sizes["batch"], 1)
-        heads = select(self._switch("lists_by_head", False, "otherwise the heads share them"), self.sizes["heads"], 1)
-        rows = ceil_div(self.sizes["seqlen_q"], self.scalars["block_size_q"])
-        most = ceil_div(example.seqlen_k, next(int(x.default) for x in self.spec.scalars if x.name == "block_size_kv"))
-        width = self._count("list_width", most, "entries in a row of kv_indices, and of full_kv_indices", low=0)
+        block_q, block_kv = (int(arg.default) for arg in BLOCK_MASK.scalars)
+        shape = (
+            self._count("list_batch", 1, "the batch, or 1 if all sequences share their lists of blocks", low=1),
+            self._count("list_heads", 1, "likewise", low=1),
+            self._count("list_rows", ceil_div(example.seqlen_q, block_q), "seqlen_q / block_size_q, rounded up"),
+            self._count("list_width", ceil_div(example.seqlen_k, block_kv), "the entries of one list", low=0),
+        )
         for arg in BLOCK_MASK.tensors:
-            self.sizes.update(zip(arg.dims, (batch, heads, rows, width), strict=False))
+            self.sizes.update(zip(arg.dims, shape, strict=False))
 
     def _summed_axes(self, arg: TensorArg) -> list[Any]:
         """Returns, for each axis of a gradient, the switch by which it has one entry that holds the sum."""
         name = f"d{arg.c_name or arg.name}"
-        return [
-            self._switch(f"{name}_sums_{axis}", False, "that axis then has one entry") for axis in arg.strides._fields
-        ]
+        return [self._switch(f"{name}_sums_{axis}", False, "") for axis in arg.strides._fields]
 
     def check_together(self) -> None:
         """Adds the checks that involve several fields."""
@@ -188,6 +188,12 @@ class Arguments:
         if "appended" in numbers:
             rows, capacity = numbers["appended"], numbers["capacity"]
             refuse(rows > capacity, "appended is {}, and a sequence's cache holds {} rows", rows, capacity)
+        if self.spec.block_mask:
+            for name in "batch", "heads":
+                given, size = self.sizes[f"list_{name}"], self.sizes[name]
+                refuse((given != 1) & (given != size), f"list_{name} is {{}}: it must be 1 or {{}}", given, size)
+            given, rows = self.sizes["list_rows"], ceil_div(problem.seqlen_q, self.scalars["block_size_q"])
+            refuse(given != rows, "list_rows is {}, and the queries fill {} rows of blocks", given, rows)
         problem.check_size()
 
 

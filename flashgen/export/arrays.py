@@ -34,6 +34,7 @@ class CArray(NamedTuple):
     written: Any
     required: Any
     itemsize: Any
+    full_shape: tuple[Any, ...]  # which the header states; a gradient that sums an axis has one entry along it
     view_of: str | None = None  # the array whose address and strides it must have
 
     @property
@@ -86,12 +87,13 @@ class Arrays(dict[str, CArray]):
             name=arg.c_name or arg.name,
             element=arg.dtype,
             shape=shape,
-            comment=arg.about,
+            comment="with 1 for each axis that it sums" if summed else arg.about,
             axes=axes,
             tensor=arg.is_operand,
             written=arg.written,
             required=not arg.optional,
             itemsize=ELEMENT_BYTES[arg.dtype],
+            full_shape=arg.shape(self._arguments.sizes),
         )
 
     def _add_conditions(self) -> None:
@@ -108,7 +110,7 @@ class Arrays(dict[str, CArray]):
         if spec.block_mask:
             for name, other in itertools.permutations(("full_kv_num_blocks", "full_kv_indices")):
                 given = arguments.program.given(f"a->{other} != NULL", "bool", False, True)
-                change(name, required=given, comment=f"{self[name].comment}; NULL if {other} is")
+                change(name, required=given, comment=f"NULL if {other} is")
         if spec.kvcache:
             appends = arguments.sizes["appended"] > 0
             change("k", written=appends)

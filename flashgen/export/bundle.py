@@ -10,7 +10,7 @@ from flashgen.errors import ArgumentError
 from flashgen.export.arguments import Arguments
 from flashgen.export.arrays import ELEMENT_BYTES, MAX_STRIDE, Arrays, CArray
 from flashgen.export.launcher import CFunction, addressable
-from flashgen.export.program import expression, factor
+from flashgen.export.program import factor
 from flashgen.export.symbols import HUGE
 from flashgen.kernels import Variant
 from flashgen.launch import SCRATCH_ALIGNMENT
@@ -96,7 +96,7 @@ def _words(cubin: bytes) -> list[str]:
 
 def _shape(array: CArray) -> str:
     """Returns the array's shape for a comment in the header."""
-    sizes = (expression(size).replace("a->", "") for size in array.shape)
+    sizes = (factor(size).strip("()").replace("a->", "") for size in array.full_shape)
     return ", ".join(sizes) or "1"
 
 

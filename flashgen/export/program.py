@@ -105,11 +105,6 @@ class CProgram:
         return _STATEMENT.sub(resolve, caller())
 
 
-def expression(value: Any) -> str:
-    """Returns the C text of a value that needs no variable."""
-    return _text(value, Level.CHOICE, {})
-
-
 def factor(value: Any) -> str:
     """Returns the C text of a value that needs no variable, parenthesised for use in a product."""
     return _text(value, Level.PRODUCT, {})

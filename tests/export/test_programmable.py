@@ -103,7 +103,7 @@ def forward(pins, tmp_path):
     block_mask = SimpleNamespace(**lists, BLOCK_SIZE=(16, 24), seq_lengths=None, mask_mod=None)
     options = {"block_mask": block_mask, "dropout": 0.25, "seed": 2**40 + 7, "return_lse": True}
     expected = dict(zip(("o", "lse"), kernel(*tensors.values(), **functions, **options), strict=True))
-    fields = {"lists_by_batch": True, "list_width": 2, "block_size_q": 16, "block_size_kv": 24}
+    fields = {"list_batch": BATCH, "list_rows": 3, "list_width": 2, "block_size_q": 16, "block_size_kv": 24}
     for name, found in call_c(library, values | lists, expected, **fields).items():
         assert found.tobytes() == expected[name].tobytes() and found.any(), name
 
@@ -160,6 +160,8 @@ def test_a_bad_argument_of_these_features_is_named_and_queues_nothing(tmp_path):
         ("score_array0_size1", 0, "ARGUMENT", "score_array0_size1 is 0"),
         ("mask_scalar0", 2**31, "ARGUMENT", "mask_scalar0 is 2147483648"),
         ("block_size_q", 0, "ARGUMENT", "block_size_q is 0"),
+        ("list_heads", 3, "ARGUMENT", "list_heads is 3: it must be 1 or 4"),
+        ("seqlen_q", 129, "ARGUMENT", "list_rows is 1, and the queries fill 2"),
         ("seqlen_k", 2**24 + 1, "TOO_LARGE", "indices go to 16777216"),
         ("score_array1", None, "NULL_POINTER", "score_array1 is NULL"),
         ("mask_array0", 2**40 + 4, "LAYOUT", "mask_array0 must be aligned to 8 bytes"),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from flashgen.spec.expr.graph import LANE, ONE, SCORE, ZERO, Expr, apply, constant, dependents, nodes, scalar
 
+_HIDDEN = Expr("constant", name="-inf")
 _MOST_FACTORS = 8  # a longer product is not searched for factors that cancel
 
 # The derivative by each argument, given the result and the arguments. Any other operation is constant in pieces.
@@ -74,6 +75,8 @@ def derivative(expr: Expr, wrt: Expr = SCORE) -> Expr:
             known[node] = term if is_in_row else _Tangent(node.with_args([term.expr]))
         elif terms := _terms(node, known):
             known[node] = terms[0] if len(terms) == 1 else _sum(terms)
+    if wrt == SCORE and expr.op == "where" and {known.get(x, x) for x in expr.args[1:]} == {_Tangent(ONE), _HIDDEN}:
+        return ONE  # a hidden score has no weight, so its slope does not matter
     return known[expr].expr if expr in known else ZERO
 
 

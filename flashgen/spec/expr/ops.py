@@ -37,7 +37,7 @@ OPS = {
     "tanh": Op("f>f", "tanhf({})", "tanh", 2.5, 16),
     "exp": Op("f>f", "expf({})", "exp", 2.5, 8),
     "exp2": Op("f>f", "exp2f({})", "exp2", 2.5, 4),
-    "expm1": Op("f>f", "expm1f({})", "expm1", 4.5, 22),  # CUDA's 1 ulp, and the most that its ex2.approx may add
+    "expm1": Op("f>f", "expm1f({})", "expm1", 7.5, 22),  # subtracting 1 can triple its ex2.approx's 2 ulps
     "log": Op("f>f", "logf({})", "log", 1.5, 24),
     "log2": Op("f>f", "log2f({})", "log2", 1.5, 26),
     "log1p": Op("f>f", "log1pf({})", "log1p", 1.5, 28),

@@ -14,11 +14,18 @@ from flashgen.spec.tracer.terms import TAPE, Tape, Term, Untraceable
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "self": "input"}
 _PLAIN = frozenset((int, float, bool, str, type(None)))
+_REMEMBERED_TYPES, _MOST_RESULTS = _PLAIN | {Term}, 4096
+# By an operation and the very values of its operands: its result, and the numbers that it put on the tape.
+_RESULTS: dict[Any, tuple[Term, list[Any]]] = {}
 
 
 def is_array(x: Any) -> bool:
     """Returns whether this is an array of any library, and not one of NumPy's scalars."""
     return hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__")
+
+
+class _NoAttribute(Untraceable, AttributeError):
+    """This keeps `hasattr` working on a traced value."""
 
 
 class Traced:
@@ -35,6 +42,8 @@ class Traced:
         name, kwargs = operation_name(func), kwargs or {}
         if name == "getitem":
             return captured(args[0])[args[1]]
+        if name == "embedding" and kwargs.get("padding_idx") is None and kwargs.get("max_norm") is None:
+            return captured(args[1])[args[0]]
         if name == "where" and type(func) is MethodDescriptorType:  # this is Tensor.where(x, condition, y)
             return call(name, *args[1:2], args[0], *args[2:], **kwargs)
         if name.startswith("r") and (name[1:] in _BINARY or name == "rdiv"):
@@ -50,8 +59,10 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ("item", "tolist", "numpy"):
+            return self._refuse_conversion
         if name not in OPERATIONS:
-            self._refuse_conversion() if name in ("item", "tolist", "numpy") else _refuse_call(f".{name}")
+            raise _NoAttribute(_why_untraceable(f".{name}"))
         return lambda *args, **kwargs: call(name, self, *args, **kwargs)
 
     def where(self, condition: Any, other: Any) -> Any:
@@ -195,7 +206,9 @@ class Captured(Traced):
         return terms.gather(self._array, indices)
 
     def __getitem__(self, index: Any) -> Any:
-        given = [x for x in (index if isinstance(index, tuple) else (index,)) if x is not None]
+        given = [x for x in (index if type(index) is tuple else (index,)) if x is not None]
+        if len(given) == len(self._indices) == len(self.shape) and all(map(_is_int32, given)):
+            return Value(terms.gather(self._array, [x.term() for x in given]), TAPE.get())
         free = [axis for axis, known in enumerate(self._indices) if known is None]
         for at, x in enumerate(given):
             if x is Ellipsis:
@@ -205,7 +218,7 @@ class Captured(Traced):
             raise Untraceable(f"an array of shape {self.shape} has {len(given)} indices: give it at most {len(free)}")
         array, indices, tape = self._array, list(self._indices), TAPE.get()
         for axis, x in zip(free, given, strict=False):
-            if isinstance(x, slice):
+            if type(x) is slice:
                 array = array if _keeps_all(x) else array[(*[slice(None)] * axis, x)]
                 continue
             x, size = operand(x), array.shape[axis]
@@ -232,9 +245,11 @@ def original(array: Any) -> Any:
 def operand(x: Any) -> Any:
     """Returns a term for a traced value or an array, and a Python number for any other number."""
     kind = type(x)
+    if kind is Value:
+        return x.term()
     if kind in _PLAIN:
         return x
-    if issubclass(kind, Traced):
+    if kind is Captured:
         return x.term()
     if is_array(x):
         return x.item() if _is_host_number(x) else captured(x).term()
@@ -249,6 +264,11 @@ def _is_host_number(array: Any) -> bool:
     """Returns whether this is a 0-d CPU tensor in a call on a GPU, which PyTorch too reads as a number."""
     on_gpu = getattr(TAPE.get().device, "type", None) == "cuda"
     return on_gpu and getattr(array, "is_cpu", False) and not array.shape and not array.requires_grad
+
+
+def _is_int32(index: Any) -> bool:
+    """Returns whether an index is of the commonest kind, which needs no conversion."""
+    return type(index) is Value and index._term.expr.type == "int"
 
 
 def _keeps_all(index: Any) -> bool:
@@ -268,22 +288,39 @@ def operation_name(func: Any) -> str:
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     if (function := OPERATIONS.get(name)) is None:
-        _refuse_call(name)
+        raise Untraceable(_why_untraceable(name))
     if (tape := TAPE.get(None)) is None:
         raise Untraceable("a traced value is used after its function has returned: keep none of them")
+    tape.count_step()
     if kwargs:
         kwargs = {_KEYWORDS.get(key, key): operand(value) for key, value in kwargs.items()}
     try:
-        return Value(function(*map(operand, args), **kwargs), tape)
-    except (TypeError, AttributeError) as error:
+        return Value(_result(function, tape, [*map(operand, args)], kwargs), tape)
+    except (TypeError, AttributeError, KeyError) as error:
         given = ", ".join([*map(shown, args), *(f"{key}=..." for key in kwargs)])
         raise Untraceable(f"{name}({given}) cannot be traced: pass only traced values, arrays and numbers") from error
 
 
-def _refuse_call(name: str) -> NoReturn:
+def _result(function: Callable[..., Term], tape: Tape, args: list[Any], kwargs: dict[str, Any]) -> Term:
+    """Returns an operation's result, which is remembered, since the next call's trace is likely to need it again."""
+    given, first = (*args, *kwargs.values()), len(tape.numbers)
+    kinds = (*map(type, given),)
+    if not _REMEMBERED_TYPES.issuperset(kinds):
+        return function(*args, **kwargs)
+    if known := _RESULTS.get(key := (function, first, given, kinds, *kwargs)):
+        tape.numbers += known[1]
+        return known[0]
+    if len(_RESULTS) >= _MOST_RESULTS:
+        _RESULTS.clear()
+    result = function(*args, **kwargs)
+    _RESULTS[key] = result, tape.numbers[first:]
+    return result
+
+
+def _why_untraceable(name: str) -> str:
     if name.endswith("_") or name == "setitem" or (name[:1] == "i" and name[1:] in _BINARY):
-        raise Untraceable(f"`{name}` changes an array in place: compute a new value, as in x = x + y")
-    raise Untraceable(
+        return f"`{name}` changes an array in place: compute a new value, as in x = x + y"
+    return (
         f"`{name}` cannot be traced: write it with arithmetic, comparisons, `where` and indexing, "
         "or compute it into an array outside the function"
     )

@@ -1,7 +1,7 @@
 """What a traced function may call, by its name in PyTorch, in NumPy or in Python's `operator`.
 
 Each takes terms and plain numbers, and names its parameters as PyTorch does. A number becomes a run-time argument,
-except where compiling it in saves many instructions: an integer divisor, a shift, a bit mask, or a small exponent.
+except where compiling it in saves many instructions: a small divisor or exponent, a shift, or a bit mask.
 """
 
 import functools
@@ -25,6 +25,7 @@ from flashgen.spec.tracer.terms import (
     as_term,
     dtype_name,
     integer_node,
+    lane,
     literal,
     narrowed,
     node,
@@ -34,6 +35,7 @@ from flashgen.spec.tracer.terms import (
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 _MOST_MULTIPLIED = 16  # a power up to this one is computed by multiplying
+_LARGEST_FIXED_DIVISOR = 512  # a larger one is likely to be a length, which must not need a kernel of its own
 _Function = Callable[..., Term]
 
 
@@ -54,7 +56,7 @@ def _has_float(*operands: Operand) -> bool:
 
 
 def _compiled_in(x: Operand) -> Term:
-    return as_integer(x) if isinstance(x, Term) else literal(int(x))
+    return as_integer(x) if isinstance(x, Term) else literal(math.trunc(x))
 
 
 def _monotonic(op: str, function: Callable[[int, int], int], a: Operand, b: Operand) -> Term:
@@ -135,7 +137,11 @@ def _require_nonzero(divisor: Operand) -> None:
 
 
 def _is_power_of_two(x: Operand) -> bool:
-    return isinstance(x, int) and x > 0 and x & (x - 1) == 0
+    return isinstance(x, int) and 0 < x <= _LARGEST_FIXED_DIVISOR and x & (x - 1) == 0
+
+
+def _divisor(x: Operand) -> Term:
+    return _compiled_in(x) if isinstance(x, int) and abs(x) <= _LARGEST_FIXED_DIVISOR else as_integer(x)
 
 
 @_named("floordiv floor_divide")
@@ -145,7 +151,7 @@ def floor_divide(input: Operand, other: Operand) -> Term:
         return floor(divide(input, other))
     if isinstance(other, int) and _is_power_of_two(other):
         return right_shift(input, other.bit_length() - 1)
-    a, b = as_integer(input), _compiled_in(other)
+    a, b = as_integer(input), _divisor(other)
     if b.low > 0:
         return _monotonic("floordiv", operator.floordiv, a, b)
     return integer_node("floordiv", -max(-a.low, a.high), max(-a.low, a.high), a, b)
@@ -158,7 +164,7 @@ def remainder(input: Operand, other: Operand) -> Term:
         return sub(input, mul(other, floor_divide(input, other)))
     if isinstance(other, int) and _is_power_of_two(other):
         return bitwise_and(as_integer(input), other - 1)
-    a, b = as_integer(input), _compiled_in(other)
+    a, b = as_integer(input), _divisor(other)
     return integer_node("mod", min(b.low + 1, 0), max(b.high - 1, 0), a, b)
 
 
@@ -190,7 +196,7 @@ def power(input: Operand, exponent: Operand) -> Term:
 
 def _multiplied(base: Term, count: int) -> Term:
     if count < 2:
-        return base if count else literal(1.0 if base.type == "float" else 1)
+        return base if count else full_like(base, True)
     half = _multiplied(base, count // 2)
     return mul(mul(half, half), base) if count % 2 else mul(half, half)
 
@@ -310,6 +316,9 @@ right_shift = _named("rshift right_shift bitwise_right_shift")(lambda x, n: _shi
 
 
 def _compare(op: str, input: Operand, other: Operand) -> Term:
+    if op in ("eq", "ne") and _are_bools(input, other):
+        differ = _bits("xor", input, other)
+        return logical_not(differ) if op == "eq" else differ
     return node(op, "bool", *alike(input, other))
 
 
@@ -347,7 +356,7 @@ _named("masked_fill")(lambda input, mask, value: where(mask, value, input))
 def _reduce(op: str, row: Term, dim: int | None) -> Term:
     if dim not in (None, 0, -1):
         raise Untraceable(f"a reduction runs over axis {dim}, and a row has only one: use dim=-1")
-    if not row.length or LANE not in nodes(row.expr):
+    if not row.length:
         return row
     if any(x.op in REDUCTIONS for x in nodes(row.expr)):
         raise Untraceable("one reduction is inside another: compute the inner one into an array first")
@@ -383,7 +392,7 @@ def element(row: Term, index: Operand) -> Term:
 
 def _extreme(pair: _Function) -> _Function:
     def extreme(input: Term, other: Operand | None = None) -> Term:
-        if other is None or not isinstance(other, Term):  # PyTorch would take a number for an axis
+        if other is None or (isinstance(input, Term) and input.length and isinstance(other, int)):  # that is an axis
             raise Untraceable("min or max over a row is not supported: for two values use minimum, maximum or clamp")
         return pair(input, other)
 
@@ -436,15 +445,22 @@ def to(input: Operand, *targets: Any, dtype: Any = None, device: Any = None, non
 
 @_named("full_like")
 def full_like(input: Term, fill_value: Operand, dtype: Any = None, device: Any = None) -> Term:
-    return cast(fill_value, input.type if dtype is None else dtype)
+    value = cast(fill_value, input.type if dtype is None else dtype)
+    return where(_compare("ge", lane(input.length), literal(0)), value, value) if input.length else value
+
+
+def _new_full(input: Term, size: Any, fill_value: Operand, dtype: Any = None, device: Any = None) -> Term:
+    if any(length != 1 for length in (size if isinstance(size, tuple | list) else (size,))):
+        raise Untraceable("it makes an array of several elements: make that outside the function")
+    return full_like(input._replace(length=0), fill_value, dtype)
 
 
 _named("zeros_like")(lambda input, dtype=None, device=None: full_like(input, False, dtype))
 _named("ones_like")(lambda input, dtype=None, device=None: full_like(input, True, dtype))
-_named("new_zeros")(lambda input, size, dtype=None, device=None: full_like(input, False, dtype))
-_named("new_ones")(lambda input, size, dtype=None, device=None: full_like(input, True, dtype))
-_named("new_full")(lambda input, size, fill_value, dtype=None, device=None: full_like(input, fill_value, dtype))
-_named("new_tensor")(full_like)
-_named("pos positive clone copy contiguous cpu cuda squeeze unsqueeze expand_dims view_as expand_as")(
+_named("new_zeros")(lambda input, size, dtype=None, device=None: _new_full(input, size, False, dtype))
+_named("new_ones")(lambda input, size, dtype=None, device=None: _new_full(input, size, True, dtype))
+_named("new_tensor")(lambda input, data, dtype=None, device=None: _new_full(input, (), data, dtype))
+_named("new_full")(_new_full)
+_named("pos positive clone copy contiguous cpu cuda squeeze unsqueeze expand_dims view_as")(
     lambda input, *unused, **options: as_term(input)
 )

@@ -23,6 +23,7 @@ _ELEMENT_BOUNDS = {
     "int32": (-(2**28), 2**28),
     "int64": (-LONG, LONG - 1),
 }
+_NUMBER_TYPES = {bool: "bool", int: "int", float: "float"}
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_NAMES: dict[Any, str] = {}  # by a library's own object, which is slow to print
 
@@ -38,7 +39,7 @@ class Term(NamedTuple):
     low: int = 0  # these two bound an integer
     high: int = 1
     length: int = 0  # of a row, whose element LANE the expression gives; 0 for one number
-    from_array: bool = False  # whether it was computed from an array's elements, whose bounds may be assumed
+    from_array: bool = False  # whether it comes from an int32 or int64 array, whose bounds are assumed or unknown
 
     @property
     def type(self) -> str:
@@ -57,8 +58,13 @@ class Tape:
         self.arrays: list[Any] = []
         self.forms: list[tuple[int, str, bool]] = []  # each array's axes, its dtype, and whether it needs a gradient
         self.numbers: list[int | float] = []
-        self.steps = 0
+        self.steps = 0  # the operations and reads so far
         self.guards_gradients = False  # whether a backward pass may follow, which a custom one would be missing from
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.steps > 4 * MAX_NODES:
+            raise too_long()
 
     def place_of(self, array: Any) -> int:
         for place, known in enumerate(self.arrays):
@@ -89,11 +95,7 @@ def dtype_name(dtype: Any) -> str:
 
 def node(op: str, type: str, *args: Term, low: int = 0, high: int = 1, name: str = "") -> Term:
     """Returns the term for an operation on terms of the right types."""
-    tape = TAPE.get()
-    tape.steps += 1
-    if tape.steps > 4 * MAX_NODES:
-        raise too_long()
-    length, from_array = 0, op == "gather"
+    length, from_array = 0, False
     for arg in args:
         if arg.length and length and arg.length != length:
             raise Untraceable(f"rows of {length} and {arg.length} elements are combined: give them one length")
@@ -121,7 +123,7 @@ def as_term(x: Operand) -> Term:
     """Returns a term as it is, and a number as a run-time argument, unless no argument can hold it."""
     if isinstance(x, Term):
         return x
-    if isinstance(x, float) and not abs(x) < FP32_OVERFLOW:
+    if type_of(x) == "float" and not abs(x) < FP32_OVERFLOW:
         if math.isnan(x):
             raise Untraceable("a NaN is used as a number: use -inf to hide a score")
         return literal(math.copysign(math.inf, x))
@@ -151,10 +153,12 @@ def as_index(x: Operand) -> Term:
 
 def gather(array: Any, indices: list[Term]) -> Term:
     tape = TAPE.get()
+    tape.count_step()
     place = tape.place_of(array)
     dtype = tape.forms[place][1]
     low, high = _ELEMENT_BOUNDS.get(dtype, (0, 1))
-    return node("gather", ELEMENT_TYPES[dtype], *indices, low=low, high=high, name=str(place))
+    expr, _, _, length, _ = node("gather", ELEMENT_TYPES[dtype], *indices, name=str(place))
+    return Term(expr, low, high, length, dtype in ("int32", "int64"))
 
 
 # Casts
@@ -163,12 +167,12 @@ def gather(array: Any, indices: list[Term]) -> Term:
 def type_of(x: Operand) -> str:
     if isinstance(x, Term):
         return x.expr.type
-    return "bool" if isinstance(x, bool) else "int" if isinstance(x, int) else "float"
+    return _NUMBER_TYPES[type(x)]
 
 
 def as_float(x: Operand) -> Term:
     if not isinstance(x, Term):
-        return as_term(float(x))
+        return as_term(x * 1.0)
     if x.type == "float":
         return x
     if x.type == "bool":
@@ -183,7 +187,7 @@ def as_float(x: Operand) -> Term:
 
 def as_integer(x: Operand) -> Term:
     if not isinstance(x, Term):
-        return as_term(int(x))
+        return as_term(math.trunc(x))
     if x.type == "bool":
         return node("where", "int", x, literal(1), literal(0))
     return node("trunc", "long", x, low=-LONG, high=LONG - 1) if x.type == "float" else x
@@ -191,7 +195,7 @@ def as_integer(x: Operand) -> Term:
 
 def as_bool(x: Operand) -> Term:
     if not isinstance(x, Term):
-        return literal(bool(x))
+        return literal(x * 1.0 != 0)
     if x.type == "bool":
         return x
     return node("ne", "bool", x, Term(Expr("constant", (), "0.0" if x.type == "float" else "0", x.type)))

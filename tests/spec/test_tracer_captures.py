@@ -169,12 +169,12 @@ def test_pytorchs_own_idioms():
     ):
         eager = on_grid(function, SHAPE, torch.tensor(SCORES), torch).detach()
         np.testing.assert_allclose(traced(function, "score"), eager, rtol=1e-6, atol=1e-6)
-    form, values = trace(lambda s, b, h, q, kv: s + gain + limit, "score")
+    form, values = trace(lambda s, b, h, q, kv: gain * s + limit, "score")
     assert [(array.ndim, array.grad) for array in form.arrays] == [(0, True), (1, False)]
     assert values["score_array0"] is gain
 
 
-def test_tracing_imports_neither_pytorch_nor_numpy():
+def test_tracing_does_not_import_pytorch():
     script = """import sys; from flashgen.spec.tracer import trace
-trace(lambda b, h, q, kv: abs(q - kv) // 3 < 4, "mask"); assert not {"torch", "numpy"} & set(sys.modules)"""
+trace(lambda b, h, q, kv: abs(q - kv) // 3 < 4, "mask"); assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True)

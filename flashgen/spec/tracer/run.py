@@ -107,13 +107,13 @@ def _form(kind: str, root: Expr, forms: tuple[tuple[int, str, bool], ...]) -> _F
             return args[1] + args[0]  # a product on the right becomes an FMA
         return node.with_args(args)
 
-    arrays: dict[int, CapturedArray] = {}
+    places = sorted({int(node.name) for node in order if node.op == "gather"})  # in the order of their first reads
+    arrays = {place: CapturedArray(f"{kind}_array{at}", *forms[place]) for at, place in enumerate(places)}
     scalars: dict[tuple[int, bool], CapturedScalar] = {}
 
     def name(node: Expr, args: tuple[Expr, ...]) -> Expr:
         if node.op == "gather":
-            array = CapturedArray(f"{kind}_array{len(arrays)}", *forms[int(node.name)])
-            return Expr("gather", args, arrays.setdefault(int(node.name), array).name, node.type)
+            return Expr("gather", args, arrays[int(node.name)].name, node.type)
         if node.op in ("number", "inverse"):
             scalar = CapturedScalar(f"{kind}_scalar{len(scalars)}", node.type)
             scalars[int(node.name), node.op == "inverse"] = scalar

@@ -16,6 +16,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import Call, variants
 from flashgen.kernels.call import kernel_strides
 from flashgen.spec.dropout import keep_mask, keep_scale
+from flashgen.spec.tracer import trace
 from tests.kernels import targets
 
 KERNELS = {
@@ -65,8 +66,6 @@ class Scene:
         self.captured, functions = {}, {}
         for kind, function in ("score", self.score_mod and self.score_mod(*self.tables)), ("mask", self.mask_mod):
             if function:
-                from flashgen.spec.tracer import trace
-
                 graph, values = trace(function, kind)
                 learned = [name for name, value in values.items() if any(value is table for table in self.tables)]
                 functions[f"{kind}_mod"] = graph.with_gradients(learned)

@@ -12,6 +12,7 @@ from flashgen.kernels.call import Call
 from flashgen.kernels.params import Line
 from flashgen.kernels.variant import Variant
 from flashgen.problem import Problem
+from flashgen.spec import expr
 from flashgen.spec.args import TensorArg
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.score_mods import score_mod_for
@@ -25,13 +26,19 @@ class GradientTerm(NamedTuple):
     """One read of an array whose gradient is wanted, and what the element that it reads depends on."""
 
     gradient: str
+    roots: tuple[expr.Expr, ...]  # the logit's derivative by the element, and then a captured element's offset
+    count: int  # the elements that one score reads, which are several in a sum over a row
     by_query: bool
     by_key: bool
 
     @property
     def by_head(self) -> bool:
         """Whether all the scores of a head read the same element."""
-        return not (self.by_query or self.by_key)
+        return not (self.by_query or self.by_key) and self.count == 1
+
+    @property
+    def cuda(self) -> expr.CudaCode:
+        return expr.function_cuda(*self.roots)
 
     def by_row(self, transposed: bool) -> bool:
         """Whether the element depends on the row of a kernel's scores."""
@@ -41,13 +48,20 @@ class GradientTerm(NamedTuple):
 @functools.cache
 def terms_of(spec: AttentionSpec) -> tuple[GradientTerm, ...]:
     """Returns the terms of every added gradient but the bias's. Those by head come first."""
-    return (GradientTerm("dalibi_slopes", False, False),) * spec.alibi_grad
+    terms = []
+    for load, factor, count in expr.gradients(score_mod_for(spec).expr, [arg.name for arg in spec.added_gradients]):
+        read = set(expr.nodes(*load.args))
+        by_query, by_key = (bool(read & {expr.SCORE, index}) for index in (expr.Q_IDX, expr.KV_IDX))
+        roots = (factor, expr.offset_of(load)) if load.op == "gather" else (factor,)
+        terms.append(GradientTerm(f"d{load.name}", roots, count, by_query, by_key))
+    return tuple(sorted(terms, key=lambda term: not term.by_head))
 
 
 @functools.cache
 def reads_raw_scores(spec: AttentionSpec) -> bool:
     """Returns whether S is still needed once P is known."""
-    return bool(spec.added_gradients) and score_mod_for(spec).has_derivative
+    roots = score_mod_for(spec).derivative, *(root for term in terms_of(spec) for root in term.roots)
+    return bool(spec.added_gradients) and expr.SCORE in expr.nodes(*roots)
 
 
 def _head_terms(spec: AttentionSpec) -> int:
@@ -88,7 +102,7 @@ def gradient_plan(variant: Variant, problem: Problem, call: Call, key_tiles: int
     if not all(term.by_head for term in terms_of(spec)):
         refuse(
             call.deterministic != 0,
-            "the gradient of an array that score_mod indexes by query, key or score is summed in no fixed order: "
+            "the gradient of an array that score_mod indexes by more than b and h is summed in no fixed order: "
             "turn deterministic off, detach the array, or pass its values as a bias with an element for each score",
         )
     if spec.bias_grad:

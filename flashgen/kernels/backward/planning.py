@@ -19,6 +19,7 @@ from flashgen.kernels.planning import scale_of, splits_for
 from flashgen.kernels.variant import Variant
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import MAX_SIZE, Problem
+from flashgen.spec.expr import CudaCode, function_cuda
 
 ENTRY = "attention_backward"
 SETUP_STEPS = 4  # assumed: loading K and V, and storing dK and dV, take as long as this many steps
@@ -47,8 +48,13 @@ class BackwardVariant(Variant):
         return gradients.terms_of(self.spec)
 
     @property
+    def derivative_cuda(self) -> CudaCode:
+        """Returns code for the logit's derivative alone, which is applied after any added gradients."""
+        return function_cuda(self.score_mod.derivative)
+
+    @property
     def feature_instructions(self) -> float:
-        added = gradients.TERM_INSTRUCTIONS * (len(self.gradient_terms) + self.spec.bias_grad)
+        added = gradients.TERM_INSTRUCTIONS * (sum(term.count for term in self.gradient_terms) + self.spec.bias_grad)
         return super().feature_instructions + added + DROPOUT_INSTRUCTIONS * self.spec.dropout
 
     def _grid(self, problem: Problem) -> Grid:

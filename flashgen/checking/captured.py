@@ -44,6 +44,7 @@ class _Points(NamedTuple):
     row: NDArray[Any]  # numbered through all heads
     tile: NDArray[Any]
     corner: NDArray[Any]  # whether it is one of its tile's four
+    whole: NDArray[Any]  # whether its tile has all of its rows and keys
     listed_full: NDArray[Any]
 
     def only(self, chosen: NDArray[Any]) -> "_Points":
@@ -106,14 +107,16 @@ def _points(problem: Problem, heads: Sequence[Head], tile: tuple[int, int]) -> _
         edge_row = ((rows + 1) % tile[0] <= 1) | (rows == head.seqlen_q - 1)
         edge_key = ((keys + 1) % tile[1] <= 1) | (keys == len(keys) - 1)
         places = first_row + np.arange(len(rows))[:, None], first_tile + rows // tile[0] * across + keys // tile[1]
-        fields = *places, edge_row & edge_key, listed_full, leaves[SCORE.name].error, *(leaves[x].value for x in names)
+        whole = (rows < head.seqlen_q // tile[0] * tile[0]) & (keys < len(keys) // tile[1] * tile[1])
+        fields = [*places, edge_row & edge_key, whole, listed_full, leaves[SCORE.name].error]
+        fields += [leaves[name].value for name in names]
         parts.append([np.broadcast_to(field, hidden.shape)[~hidden] for field in fields])
         first_row, first_tile = first_row + len(rows), first_tile + (head.seqlen_q // tile[0] + 1) * across
-    row, tiles, corner, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
+    row, tiles, corner, whole, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
     found = {name: leaves[name] for name in score_mod_for(problem.spec).scalars} | {BIAS.name: Approximation(0.0)}
     found |= {name: Approximation(value) for name, value in zip(names, values, strict=True)}
     found[SCORE.name] = Approximation(values[0], score_error)
-    return _Points(found, row, tiles, corner, listed_full)
+    return _Points(found, row, tiles, corner, whole, listed_full)
 
 
 def _sampled(points: _Points, random: np.random.Generator) -> NDArray[np.bool_]:
@@ -163,11 +166,12 @@ def _rate_mask(root: Expr, points: _Points, values: Values, at_work: bool) -> fl
     if not at_work or not keeps.any():
         return float(keeps.mean() or _coverage(root, known, values) - 2)
     scores, seen, corners = (np.bincount(points.tile, x) for x in (None, keeps, keeps & points.corner))
-    unseen_corners, several = np.bincount(points.tile, ~keeps & points.corner), scores > 4
+    unseen_corners = np.bincount(points.tile, ~keeps & points.corner)
+    counts = np.bincount(points.tile, points.whole | ~points.whole.any()) > 4  # a kernel masks the others anyway
     kinds = seen == 0, seen == scores, (seen > 0) & (seen < scores)
     # An off-by-one error in a tile's class shows only where one corner differs from the rest of the tile.
     touched = (seen == 1) & (corners == 1), (seen == scores - 1) & (unseen_corners == 1)
-    variety = sum((kind & several).any() for kind in kinds) + sum((kind & several).any() for kind in touched) / 4
+    variety = sum(2 * (kind & counts).any() for kind in kinds) + sum((kind & counts).any() for kind in touched) / 2
     return float(variety + 2 * min(keeps.mean() / 0.3, 1) + 6 * _coverage(root, known, values))
 
 

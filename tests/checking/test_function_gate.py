@@ -1,0 +1,111 @@
+"""The short check against real kernels with a fault planted in a function, a tile's class, dropout or a gradient."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from flashgen.checking.correctness import check_cases
+from flashgen.checking.forward_cases import problem_of
+from flashgen.checking.workload import check_at_size
+from flashgen.compiler import compile_source
+from flashgen.devices import open_device
+from flashgen.errors import KernelError
+from flashgen.gpus import GPUS
+from flashgen.kernels import variants
+from flashgen.problem import Problem
+from flashgen.spec.tracer import trace
+
+DOCUMENTS, TABLE, GAINS, SHIFT = np.arange(64) // 9, np.ones((2, 64), np.float32), np.ones(2, np.float32), 4
+
+
+def document(b, h, q_idx, kv_idx):
+    return (DOCUMENTS[q_idx] == DOCUMENTS[kv_idx]) & (q_idx >= kv_idx)
+
+
+def shifted_windows(b, h, q_idx, kv_idx):
+    """As it is traced, no operand is negative."""
+    return (q_idx + SHIFT) // 8 == (kv_idx + SHIFT) // 8
+
+
+def learned(score, b, h, q_idx, kv_idx):
+    return score * GAINS[h] + TABLE[h, q_idx - kv_idx]
+
+
+CLASSES = {
+    "document": {"mask_mod": document},
+    "windows": {"mask_mod": shifted_windows, "score_mod": learned},
+    "listed": {"block_mask": True, "mask": "bool", "dense_mask": True},
+    "dropout": {"dropout": 0.1, "backward": True},
+    "learned": {"score_mod": trace(learned, "score")[0].with_gradients(), "backward": True},
+    "bias": {
+        "mask": "bias",
+        "dense_mask": True,
+        "alibi": True,
+        "backward": True,
+        "bias_grad": True,
+        "alibi_grad": True,
+    },
+}
+BY_RANGES = "truth.all ? FULL : truth.any ? PARTIAL : EMPTY"
+
+# The class, the text to replace, and what takes its place.
+FAULTS = {
+    "a partial tile taken for full": ("document", BY_RANGES, "truth.any ? FULL : EMPTY"),
+    "a truncating //": ("windows", "quotient - ((quotient * b != a) & ((a ^ b) < 0))", "quotient"),
+    "other dropout bits than the forward pass has": ("dropout", "round < 7", "round < 6"),
+    "a captured gradient that loses a term": ("learned", "to == offset ? sum + term : term", "term"),
+}
+SLOW_FAULTS = {
+    "a partial tile taken for empty": ("document", BY_RANGES, "truth.all ? FULL : EMPTY"),
+    "a tile classed without its last query": (
+        "document",
+        "Range(at.first_q, at.last_q)",
+        "Range(at.first_q, max(at.first_q, at.last_q - 1))",
+    ),
+    "a tile classed without its first key": (
+        "document",
+        "Range(at.first_kv, at.last_kv)",
+        "Range(min(at.first_kv + 1, at.last_kv), at.last_kv)",
+    ),
+    "a read past an array": ("document", "min((u32)i, (u32)size - 1)", "min((u32)i, (u32)size)"),
+    "an index that does not wrap": ("windows", "i < 0 ? max(i + size, 0) : i", "max(i, 0)"),
+    "the first head's table": ("windows", "* p.score_array1_stride0", "* 0"),
+    "a tile classed by its first listed block": ("listed", "found = join(found, class_of(h, query, n))", ""),
+    "a tile classed without its last key's bit": ("listed", "at.last_key + 1 - 32 * w", "at.last_key - 32 * w"),
+    "the first sequence's dropout bits": ("dropout", "mixed.x + batch", "mixed.x"),
+    "half of the seed": ("dropout", "(u32)(seed >> 32)", "0u"),
+    "a captured gradient from half a warp": ("learned", "step < 32; step *= 2) x +=", "step < 16; step *= 2) x +="),
+    "the slopes' gradient from half a warp": ("bias", "step < 32; step *= 2) x +=", "step < 16; step *= 2) x +="),
+    "a broadcast bias's gradient stored and not added": ("bias", "if (p.dmask_is_full) add_bias", "if (true) add_bias"),
+}
+
+
+@functools.cache
+def kernel(name):
+    """Small, so that it compiles fast, and in bf16, whose tolerance is the widest."""
+    problem = Problem(heads=2, seqlen_q=4096, head_dim=16, dtype="bf16", **CLASSES[name])
+    pins = {"family": "mma", "block_m": 32, "block_n": 32, "warps": 2, "stages": 2}
+    return variants(problem, GPUS["a100"], pins | ({} if problem.backward else {"splits": 1, "pack_gqa": False}))[0]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("windows", "learned"))) for name in CLASSES]
+)
+def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
+    variant, device = kernel(name), open_device("emu:a100")
+    binary = compile_source(variant.source, variant.target)
+    assert 0.01 < check_cases(device, variant, binary, "short" if name == "learned" else "full") <= 1
+    problem = problem_of(variant.spec, batch=2, heads=2, seqlen_q=35, seqlen_k=41)
+    assert 0 < check_at_size(device, variant, binary, problem, 1) <= 1
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_FAULTS)])
+def test_the_short_check_rejects(fault):
+    name, old, new = (FAULTS | SLOW_FAULTS)[fault]
+    variant = kernel(name)
+    planted = old in variant.source
+    assert planted, "the template has changed"
+    binary = compile_source(variant.source.replace(old, new), variant.target)
+    with pytest.raises(KernelError, match="wrong result"):
+        check_cases(open_device("emu:a100"), variant, binary, "short")

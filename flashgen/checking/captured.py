@@ -18,15 +18,15 @@ from flashgen.checking.reference import Head, unmodified
 from flashgen.problem import Problem
 from flashgen.spec import expr
 from flashgen.spec.expr import BIAS, KV_IDX, Q_IDX, Q_POS, SCORE, Approximation, B, Expr, H, evaluate
-from flashgen.spec.expr.graph import outside_reductions
+from flashgen.spec.expr.graph import outside_reductions, rewrite
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.score_mods import score_mod_for
 
 Values = dict[str, Any]
 
 SAMPLE = 600  # the scores on which the search rates values, beside the corners of tiles
-STEPS_PER_VALUE, MAX_STEPS = 14, 160
-NODE_BUDGET = 6000  # the most nodes that one search evaluates
+FEWEST_STEPS, STEPS_PER_VALUE, MAX_STEPS = 40, 10, 160
+NODE_BUDGET = 3000  # the most nodes that one search evaluates
 USEFUL_ERROR = 2.0**-4  # of a logit; a row with a greater one shows little
 
 
@@ -43,7 +43,7 @@ class _Points(NamedTuple):
     leaves: dict[str, Approximation]
     row: NDArray[Any]  # numbered through all heads
     tile: NDArray[Any]
-    corner: NDArray[Any]  # whether it is one of its tile's four
+    edges: NDArray[Any]  # a bit for each edge of its tile that it lies on: first row, last row, first key, last key
     whole: NDArray[Any]  # whether its tile has all of its rows and keys
     listed_full: NDArray[Any]
 
@@ -104,26 +104,28 @@ def _points(problem: Problem, heads: Sequence[Head], tile: tuple[int, int]) -> _
         leaves, hidden, listed_full = unmodified(problem, head, problem.spec.dtypes.mma)
         rows, keys = head.rows[:, None], head.key_indices
         across = len(keys) // tile[1] + 1
-        edge_row = ((rows + 1) % tile[0] <= 1) | (rows == head.seqlen_q - 1)
-        edge_key = ((keys + 1) % tile[1] <= 1) | (keys == len(keys) - 1)
+        edges = (
+            (rows % tile[0] == 0) + 2 * (~rows % tile[0] == 0) + 4 * (keys % tile[1] == 0) + 8 * (~keys % tile[1] == 0)
+        )
         places = first_row + np.arange(len(rows))[:, None], first_tile + rows // tile[0] * across + keys // tile[1]
         whole = (rows < head.seqlen_q // tile[0] * tile[0]) & (keys < len(keys) // tile[1] * tile[1])
-        fields = [*places, edge_row & edge_key, whole, listed_full, leaves[SCORE.name].error]
+        fields = [*places, edges, whole, listed_full, leaves[SCORE.name].error]
         fields += [leaves[name].value for name in names]
         parts.append([np.broadcast_to(field, hidden.shape)[~hidden] for field in fields])
         first_row, first_tile = first_row + len(rows), first_tile + (head.seqlen_q // tile[0] + 1) * across
-    row, tiles, corner, whole, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
+    row, tiles, edges, whole, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
     found = {name: leaves[name] for name in score_mod_for(problem.spec).scalars} | {BIAS.name: Approximation(0.0)}
     found |= {name: Approximation(value) for name, value in zip(names, values, strict=True)}
     found[SCORE.name] = Approximation(values[0], score_error)
-    return _Points(found, row, tiles, corner, whole, listed_full)
+    return _Points(found, row, tiles, edges, whole, listed_full)
 
 
 def _sampled(points: _Points, random: np.random.Generator) -> NDArray[np.bool_]:
     """Returns which points to rate on: some of all, of the corners, and of those that are close to the diagonal."""
     close = np.abs(points.leaves[Q_IDX.name].value - points.leaves[KV_IDX.name].value) <= 2
     draws, chosen = random.random(len(close)), np.zeros_like(close)
-    for kind, count in (~chosen, SAMPLE), (points.corner, SAMPLE // 2), (close, SAMPLE // 6):
+    corner = (points.edges & 3 > 0) & (points.edges > 3)
+    for kind, count in (~chosen, SAMPLE), (corner, SAMPLE // 2), (close, SAMPLE // 6):
         chosen |= kind & (draws * kind.sum() < count)
     return chosen
 
@@ -131,22 +133,21 @@ def _sampled(points: _Points, random: np.random.Generator) -> NDArray[np.bool_]:
 def _search(
     function: UserFunction, proposals: Proposals, rate: Callable[[Values], float], start: Values | None, thorough: bool
 ) -> Values:
-    """Returns the best values that it finds, by changing one or two at a time. It starts from the traced numbers."""
+    """Returns the best values that it finds, by changing a few at a time. It starts from the traced numbers."""
     captured = *function.arrays, *function.scalars
     best = start or {one.name: proposals.draw(one) for one in function.arrays}
     best = {one.name: function.examples[one.name] for one in function.scalars} | best
     order, loops = outside_reductions(function.expr)
     size = len(order) + sum(int(node.name) * len(loop) for node, loop in loops.items())
-    steps = min(STEPS_PER_VALUE * len(captured), MAX_STEPS, NODE_BUDGET // size + len(captured)) // (
-        1 if thorough else 2
+    steps = min(FEWEST_STEPS + STEPS_PER_VALUE * len(captured), MAX_STEPS, NODE_BUDGET // size + len(captured)) // (
+        1 if thorough else 3
     )
     with np.errstate(all="ignore"):
         rating = rate(best)
         for step in range(MAX_STEPS if captured else 0):
             if step >= steps and rating >= 0:  # a negative rating is outside the domain, or has nothing visible
                 break
-            changed = {captured[step % len(captured)], *proposals.some_of(captured)}
-            tried = best | {one.name: proposals.draw(one) for one in captured if one in changed}
+            tried = best | proposals.change(captured[step % len(captured)])
             if (new := rate(tried)) >= rating:
                 best, rating = tried, new
     return best
@@ -165,14 +166,17 @@ def _rate_mask(root: Expr, points: _Points, values: Values, at_work: bool) -> fl
     keeps = keeps & ~doubtful
     if not at_work or not keeps.any():
         return float(keeps.mean() or _coverage(root, known, values) - 2)
-    scores, seen, corners = (np.bincount(points.tile, x) for x in (None, keeps, keeps & points.corner))
-    unseen_corners = np.bincount(points.tile, ~keeps & points.corner)
-    counts = np.bincount(points.tile, points.whole | ~points.whole.any()) > 4  # a kernel masks the others anyway
-    kinds = seen == 0, seen == scores, (seen > 0) & (seen < scores)
-    # An off-by-one error in a tile's class shows only where one corner differs from the rest of the tile.
-    touched = (seen == 1) & (corners == 1), (seen == scores - 1) & (unseen_corners == 1)
-    variety = sum(2 * (kind & counts).any() for kind in kinds) + sum((kind & counts).any() for kind in touched) / 2
-    return float(variety + 2 * min(keeps.mean() / 0.3, 1) + 6 * _coverage(root, known, values))
+    counted = np.bincount(points.tile, points.whole | ~points.whole.any()) > 4  # a kernel masks the others anyway
+
+    def classes(chosen: Any) -> NDArray[Any]:
+        shown, hidden = (np.bincount(points.tile, chosen & x)[counted] > 0 for x in (keeps, ~keeps))
+        return np.asarray(2 * shown + hidden)
+
+    # An off-by-one error in classing shows only in a tile whose class rests on one of its edges.
+    whole = classes(True)
+    edges = sum((classes(points.edges & 1 << edge == 0) != whole).any() for edge in range(4))
+    variety = 2 * len(np.unique(whole)) + edges / 2 + 2 * min(keeps.mean() / 0.3, 1)
+    return float(variety + 6 * _coverage(root, known, values) + 2 * _sensitivity(root, known, points, values))
 
 
 def _rate_score(roots: Sequence[Expr], points: _Points, values: Values, at_work: bool) -> float:
@@ -195,7 +199,8 @@ def _rate_score(roots: Sequence[Expr], points: _Points, values: Values, at_work:
         *(np.abs(known[x].value).mean() for x in roots[1:]),
     )
     balance = sum(1 / (1 + abs(math.log2(size + 2.0**-30)) / 2) for size in np.nan_to_num(sizes))
-    return float(6 * min(tight.mean() / 0.7, 1) + 2 * balance + 6 * _coverage(roots[0], known, values))
+    variety = 6 * _coverage(roots[0], known, values) + _sensitivity(roots[0], known, points, values)
+    return float(6 * min(tight.mean() / 0.7, 1) + 2 * balance + variety)
 
 
 def _coverage(root: Expr, known: Mapping[Expr, Approximation], values: Values) -> float:
@@ -222,3 +227,29 @@ def _events(node: Expr, known: Mapping[Expr, Approximation], values: Values) -> 
     elif node.op in ("add", "sub") and node.type == "float":  # neither term drowns the other
         sizes = [float(np.abs(x).mean()) for x in args]
         yield 1.0 * (16 * min(sizes) > max(sizes))
+
+
+def _sensitivity(root: Expr, known: Mapping[Expr, Approximation], points: _Points, values: Values) -> float:
+    """Returns how many of three misreadings change the result: division that truncates, an index that does not wrap,
+    and one that is not clamped."""
+    truncated: dict[Expr, Any] = {}
+    unwrapped: dict[Expr, Any] = {}
+    unclamped: dict[Expr, Any] = {}
+    for node in known:
+        args = [known[arg].value for arg in node.args if arg in known]
+        if node.op in ("floordiv", "mod"):
+            remainder = np.fmod(*args)
+            truncated[node] = remainder if node.op == "mod" else (args[0] - remainder) // args[1]
+        elif node.op == "gather" and args:
+            array = values[node.name]
+            unwrapped[node] = array[tuple(np.clip(i, 0, size - 1) for i, size in zip(args, array.shape, strict=True))]
+            unclamped[node] = array[tuple(map(np.mod, args, array.shape))]
+    total = 0.0
+    for misread in truncated, unwrapped, unclamped:
+        if changed := [node for node, value in misread.items() if np.any(value != known[node].value)]:
+            leaves = {node: Expr("number", (), f"misread{at}", node.type) for at, node in enumerate(changed)}
+            wrong = rewrite(root, lambda node, args: leaves.get(node, node.with_args(args)))  # noqa: B023
+            given = points.given(values | {leaf.name: misread[node] for node, leaf in leaves.items()})
+            differs = np.abs(1.0 * evaluate(wrong, leaves=given)[0].value - known[root].value) > USEFUL_ERROR
+            total += min(float(np.mean(differs)) * 50, 1)
+    return total

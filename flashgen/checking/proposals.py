@@ -1,7 +1,7 @@
 """Random values for the arrays and numbers that a function captures, of the kinds that real functions have."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,17 @@ class Proposals:
         example = self._function.examples[captured.name]
         return self._integer(example) if captured.type == "int" else float(np.float32(self._float(example)))
 
-    def some_of(self, captured: Sequence[CapturedArray | CapturedScalar]) -> list[CapturedArray | CapturedScalar]:
-        """Returns none of them half of the time, and otherwise one or more."""
-        return [self._pick(*captured) for _ in range(self._random.geometric(0.5) - 1)]
+    def change(self, captured: CapturedArray | CapturedScalar) -> dict[str, Any]:
+        """Returns a new value for this one, and half of the time for some others too. Numbers that were traced with one
+        value often stand for one variable, so they mostly change together."""
+        function, values = self._function, {}
+        others = [self._pick(*function.arrays, *function.scalars) for _ in range(self._random.geometric(0.5) - 1)]
+        for one in *others, captured:
+            values[one.name] = value = self.draw(one)
+            if isinstance(one, CapturedScalar) and self._random.random() < 0.7:
+                traced = one.type, function.examples[one.name]
+                values |= {x.name: value for x in function.scalars if (x.type, function.examples[x.name]) == traced}
+        return values
 
     def _pick(self, *choices: Any) -> Any:
         return choices[self._random.integers(len(choices))]
@@ -61,7 +69,7 @@ class Proposals:
             shape[int(np.argmax(shape))] = max(shape) * 3 // 4
         shares = self._pattern(shape)
         if array.type == "bool":
-            return stored_as(shares < self._pick(0.25, 0.5, 0.75, 1), array.dtype)
+            return stored_as(shares < self._pick(0.02, 0.25, 0.5, 0.75, 1), array.dtype)
         if array.type == "float":
             size = self._pick(1, 2, 4, 2 ** self._random.uniform(-8, 8), 4 / self._length, self._length)
             low = self._pick(-1, -1, 0.25, 0)
@@ -84,13 +92,19 @@ class Proposals:
 
     def _pattern(self, shape: list[int]) -> NDArray[Any]:
         """Returns numbers from 0 to 1: independent, or in runs as labels are, and perhaps rising as offsets are."""
-        random, run = self._random, self._pick(1, 1, 3.3, 1.3 * max(self._tile), self._length / 3.3)
-        runs = [max(run, 1) if size > 8 else 1 for size in shape]
-        coarse = [
-            ((np.arange(size) + random.random() * run) // run).astype(int)
-            for size, run in zip(shape, runs, strict=True)
-        ]
-        shares = np.asarray(random.random([places[-1] + 1 for places in coarse]))
+        random, run = self._random, self._pick(1, 1, 3.3, 1.3 * max(self._tile), 0, 0)
+
+        def places(size: int) -> NDArray[Any]:
+            if size <= 8:
+                return np.arange(size)
+            if run:
+                return ((np.arange(size) + random.random() * run) // run).astype(int)
+            tile, count = self._pick(*self._tile), random.integers(1, 4)  # a few runs, which end beside a tile's edge
+            ends = tile * random.integers(size // tile + 1, size=count) + random.choice([-1, 1], count)
+            return np.searchsorted(np.sort(ends), np.arange(size), "right")
+
+        coarse = list(map(places, shape))
+        shares = np.asarray(random.random([each[-1] + 1 for each in coarse]))
         if shape and random.random() < 0.4:
             shares = np.sort(shares, axis=int(np.argmax(shape)))
         return np.asarray(shares[np.ix_(*coarse)])

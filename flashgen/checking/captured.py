@@ -33,7 +33,9 @@ USEFUL_ERROR = 2.0**-4  # of a logit; a row with a greater one shows little
 class Invention(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     scalars: dict[str, Any]
-    undefined: float  # the share of the visible scores that are outside the score function's domain
+    undefined: (
+        float  # the share of the visible scores that are outside the score function's domain; 1 if most are loose
+    )
     telling: bool  # whether some row has two visible scores, and a useful bound on all of them
 
 
@@ -89,6 +91,8 @@ def invent(
                 break
             chosen[random.choice(np.flatnonzero(outside), SAMPLE // 10)] = True
         values, undefined = values | (best or {}), float(outside.sum() / max(len(outside), 1))
+        blurred = ~np.less(logit.error, USEFUL_ERROR + 16 * points.leaves[SCORE.name].error)
+        undefined = 1.0 if 2 * blurred.sum() > len(outside) else undefined
         useful = useful & (logit.value > -np.inf)
         loose = outside | ~points.spread(np.less(logit.error, USEFUL_ERROR)) | (problem.backward and outside.any())
 

@@ -283,7 +283,9 @@ def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
 
     sink = np.full((len(head.q), 1), head.sink)
     sink_error = 2 * FP32_ULP * np.abs(np.where(sink > -np.inf, sink, 0))
-    if doubtful.any():  # a row needs one key that is surely visible
+    if not doubtful.any():
+        doubtful = np.False_
+    else:  # a row needs one key that is surely visible
         judged = judged & ((~hidden & ~doubtful).any(axis=1, keepdims=True) | hidden.all(axis=1, keepdims=True))
         doubtful = np.pad(doubtful & ~hidden, ((0, 0), (0, 1)))
     return Logits(

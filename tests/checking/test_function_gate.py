@@ -25,7 +25,7 @@ def document(b, h, q_idx, kv_idx):
 
 def shifted_windows(b, h, q_idx, kv_idx):
     """As it is traced, no operand is negative."""
-    return (q_idx + SHIFT) // 8 == (kv_idx + SHIFT) // 8
+    return (q_idx + SHIFT) // 6 == (kv_idx + SHIFT) // 6
 
 
 def learned(score, b, h, q_idx, kv_idx):
@@ -34,8 +34,14 @@ def learned(score, b, h, q_idx, kv_idx):
 
 CLASSES = {
     "document": {"mask_mod": document},
-    "windows": {"mask_mod": shifted_windows, "score_mod": learned},
-    "listed": {"block_mask": True, "mask": "bool", "dense_mask": True},
+    "window": {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx - kv_idx < SHIFT},
+    "shifted": {"mask_mod": shifted_windows, "score_mod": learned},
+    "listed": {
+        "block_mask": True,
+        "mask_mod": lambda b, h, q_idx, kv_idx: q_idx - kv_idx < SHIFT,
+        "mask": "bool",
+        "dense_mask": True,
+    },
     "dropout": {"dropout": 0.1, "backward": True},
     "learned": {"score_mod": trace(learned, "score")[0].with_gradients(), "backward": True},
     "bias": {
@@ -52,7 +58,7 @@ BY_RANGES = "truth.all ? FULL : truth.any ? PARTIAL : EMPTY"
 # The class, the text to replace, and what takes its place.
 FAULTS = {
     "a partial tile taken for full": ("document", BY_RANGES, "truth.any ? FULL : EMPTY"),
-    "a truncating //": ("windows", "quotient - ((quotient * b != a) & ((a ^ b) < 0))", "quotient"),
+    "a truncating //": ("shifted", "quotient - ((quotient * b != a) & ((a ^ b) < 0))", "quotient"),
     "other dropout bits than the forward pass has": ("dropout", "round < 7", "round < 6"),
     "a captured gradient that loses a term": ("learned", "to == offset ? sum + term : term", "term"),
 }
@@ -64,13 +70,13 @@ SLOW_FAULTS = {
         "Range(at.first_q, max(at.first_q, at.last_q - 1))",
     ),
     "a tile classed without its first key": (
-        "document",
+        "window",
         "Range(at.first_kv, at.last_kv)",
         "Range(min(at.first_kv + 1, at.last_kv), at.last_kv)",
     ),
     "a read past an array": ("document", "min((u32)i, (u32)size - 1)", "min((u32)i, (u32)size)"),
-    "an index that does not wrap": ("windows", "i < 0 ? max(i + size, 0) : i", "max(i, 0)"),
-    "the first head's table": ("windows", "* p.score_array1_stride0", "* 0"),
+    "an index that does not wrap": ("shifted", "i < 0 ? max(i + size, 0) : i", "max(i, 0)"),
+    "the first head's table": ("shifted", "* p.score_array1_stride0", "* 0"),
     "a tile classed by its first listed block": ("listed", "found = join(found, class_of(h, query, n))", ""),
     "a tile classed without its last key's bit": ("listed", "at.last_key + 1 - 32 * w", "at.last_key - 32 * w"),
     "the first sequence's dropout bits": ("dropout", "mixed.x + batch", "mixed.x"),
@@ -90,7 +96,7 @@ def kernel(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("windows", "learned"))) for name in CLASSES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("shifted", "learned"))) for name in CLASSES]
 )
 def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
     variant, device = kernel(name), open_device("emu:a100")

@@ -126,7 +126,8 @@ def test_invented_values_keep_every_score_inside_the_domain(name):
 
 def test_only_the_rows_that_leave_the_domain_accept_anything():
     problem = Problem(heads=1, seqlen_q=6, seqlen_k=3, head_dim=4, score_mod=lambda s, b, h, q, k: s + 1 / (q - k))
-    exact = expected(problem, Case("normal", problem, 1.0).inputs().head(0, 0), FP16)
+    inputs = dataclasses.replace(Case("normal", problem, 1.0).inputs(), scalars=dict(problem.captured))
+    exact = expected(problem, inputs.head(0, 0), FP16)
     assert exact.error_ratios(np.full((6, 4), np.nan), np.full(6, np.nan)).tolist() == [0] * 3 + [np.inf] * 3
 
 
@@ -165,7 +166,7 @@ MISREADINGS = {
         np,
         "floor_divide",
         truncating(np.floor_divide),
-        lambda b, h, q, k: (k + OFFSET) // 8 == (q + OFFSET) // 8,
+        lambda b, h, q, k: (k + OFFSET) // 6 == (q + OFFSET) // 6,
     ),
     "no wrap": (float64, "_wrap", lambda i, size: np.clip(i, 0, size - 1), lambda b, h, q, k: TABLE[k + OFFSET] > 3),
     "no clamp": (float64, "_wrap", np.mod, lambda b, h, q, k: TABLE[k] > TABLE[q]),

@@ -135,14 +135,23 @@ def shares(problem: Problem, head: Head, rows: Rows, arithmetic: Arithmetic) -> 
     dq, dk, dv = _gemm(ds_operand, k), _gemm(ds_operand.mT, q), _gemm(as_operand(*kept_p).mT, rows.dout)
     dsinks = _gemm(sink.mT, np.ones((len(q), 1)))
     if problem.spec.functions or problem.dropout:
-        # A row that has no defined result, or whose dS overflows, spoils its own dQ and every sum over the rows.
-        fits = (np.abs(ds_operand[0]) < largest(NUMPY_TYPES[dtype]) / 2).all(axis=1, keepdims=True)
+        # A row that has no defined result, or that may overflow, spoils its own dQ and every sum over the rows.
+        most = np.maximum(
+            (np.abs(ds_operand[0]) + ds_operand[1]).max(axis=1, keepdims=True, initial=0),
+            _most(dq, head.scale).max(axis=1, keepdims=True),
+        )
+        most = np.maximum(most, problem.spec.group * _most(dk, head.scale).max(initial=0))
+        fits = (most < largest(NUMPY_TYPES[problem.dtype])) | (not (problem.score_mod or problem.dropout))
         spoilt = ~(logits.judged & fits & np.isfinite(rows.delta))
         dq = dq._replace(error=np.where(spoilt, np.inf, dq.error))
         if spoilt.any():
             dk, dv, dsinks = (x._replace(error=np.full_like(x.error, np.inf)) for x in (dk, dv, dsinks))
             dlogits[1:] = np.inf
     return Shares(dq, dk, dv, dsinks, dlogits, reads(problem.spec, logits.leaves))
+
+
+def _most(total: Sum, scale: float) -> Floats:
+    return np.asarray(abs(scale) * (np.abs(total.exact) + total.error))
 
 
 def _probabilities(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats, Floats]:
@@ -175,11 +184,11 @@ def _gemm(factors: Floats, values: Floats) -> Sum:
 
 def finished(name: str, sums: Sequence[Sum], scale: float, arithmetic: Arithmetic) -> Bounded:
     """Returns the gradient that these sums add up to, in any order. An element with no term must be exactly 0.
-    One whose terms are undefined, or which overflows its type, may be anything."""
+    One whose terms are undefined may be anything."""
     scale = scale if name in ("dq", "dk") else 1
     dtype, out_dtype, _ = Arithmetic.of("fp32") if name == "dsinks" else arithmetic
     exact, error, magnitude, terms = (np.sum(parts, axis=0) for parts in zip(*sums, strict=True))
-    undefined = np.isinf(error) | (np.abs(scale * exact) > largest(NUMPY_TYPES[out_dtype]))
+    undefined = np.isinf(error)
     error = np.where(undefined, 0, error)
     error = abs(scale) * (error + sum_error(terms, dtype) * (magnitude + error) + terms * TINY["fp32"])
     error += UNIT[out_dtype] * (np.abs(scale * exact) + error) + TINY[out_dtype]

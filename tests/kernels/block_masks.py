@@ -1,6 +1,5 @@
 """Block-sparse calls, launched straight from their schedules so that a test sees the scratch and the traffic."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -32,8 +31,8 @@ def kernel(problem, gpu, family, **knobs):
     return variants(problem, GPUS[gpu], {"family": family, **usual, **knobs})[0]
 
 
-def launch(variant, problem, arrays, scalars=None, seed=None, **call):
-    """Runs every launch of the call. The output and the LSE are added to `arrays` if they are not there."""
+def launch(variant, problem, arrays, scalars=None, seed=None, only_lists=False, **call):
+    """Runs the call's launches, or with `only_lists` those that come before the attention kernels."""
     spec, device = problem.spec, DEVICES[variant.gpu.name]
     arrays, scalars = dict(arrays), dict(scalars or {})
     for name, value in problem.captured.items():
@@ -60,7 +59,9 @@ def launch(variant, problem, arrays, scalars=None, seed=None, **call):
     stats, binary, device.seed = {}, _compiled(variant.source, variant.target), seed
     for one in schedule.launches:
         device.bind(binary, one)(0, *[addresses.get(name, 0) for name in one.buffers])
-        stats[one.entry] = dataclasses.replace(device.stats)
+        stats[one.entry] = device.stats
+        if only_lists and one.entry == "list_blocks":
+            break
     for name, address in addresses.items():
         if name in spec.outputs or name in schedule.scratch:
             device.download(address, arrays[name])

@@ -144,10 +144,10 @@ def test_range_analysis_spares_visiting_the_scores_and_lists_spare_what_it_leave
     def never(b, h, q_idx, kv_idx):
         return (q_idx + kv_idx) % 2 == (q_idx + kv_idx + 1) % 2
 
-    one_for_each_score = 512 * 4096 // 32
-    assert instructions(never) > one_for_each_score
-    assert instructions(FUNCTIONS["sliding_window"]) < one_for_each_score / 3
-    assert instructions(never, **lists_of(np.eye(4, 32, dtype=int)[None, None])) < one_for_each_score / 3
+    visiting = instructions(never)
+    assert visiting > 512 * 4096 // 32
+    assert instructions(FUNCTIONS["sliding_window"]) < visiting / 10
+    assert instructions(never, **lists_of(np.eye(4, 32, dtype=int)[None, None])) < visiting / 10
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -1,6 +1,7 @@
 """What is to be computed: a problem's sizes, its class and its size bucket."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
@@ -63,10 +64,21 @@ def parse_window(window: Any, causal: Causal = False) -> Window | None:
 
 
 def _flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     value = plain(name, value)
     if getattr(value, "ndim", 0) or value not in (False, True):
         raise ArgumentError(f"{name} is {shown(value)}: in a Problem it is True or False")
     return bool(value)
+
+
+_feature_fields = operator.attrgetter(*(feature.field for feature in FEATURES.values()))
+
+
+@functools.cache
+def _tags(mask: Mask, *switches: bool) -> tuple[str, ...]:
+    every = zip(FEATURES.values(), switches, strict=True)
+    return tuple(feature.tag for feature, on in every if on and (feature.field != "mask" or feature.tag == mask))
 
 
 @functools.lru_cache(maxsize=256)  # so that a class works out its arguments once
@@ -199,11 +211,11 @@ class Problem:
             score_mod=None,
             mask_mod=None,
             capture=None,
-            block_mask=block_mask is not False and _flag("block_mask", block_mask),
-            dense_mask=dense_mask is not False and _flag("dense_mask", dense_mask),
+            block_mask=_flag("block_mask", block_mask),
+            dense_mask=_flag("dense_mask", dense_mask),
             dropout=OPTIONS["dropout"].parse(dropout),
-            bias_grad=bias_grad is not False and _flag("bias_grad", bias_grad),
-            alibi_grad=alibi_grad is not False and _flag("alibi_grad", alibi_grad),
+            bias_grad=_flag("bias_grad", bias_grad),
+            alibi_grad=_flag("alibi_grad", alibi_grad),
             **dtypes.overrides,
             shared_kv=_flag("shared_kv", shared_kv),
             batch_invariant=_flag("batch_invariant", batch_invariant),
@@ -275,13 +287,12 @@ class Problem:
 
     @property
     def spec(self) -> AttentionSpec:
-        values = vars(self)
-        tags = [tag for tag, f in FEATURES.items() if (on := values[f.field]) and (f.field != "mask" or on == tag)]
+        tags = _tags(self.mask, *map(bool, _feature_fields(self)))
         sizes = self.head_dim, self.value_dim, self.heads // self.kv_heads
         layout = *layouts(self.varlen, self.kvcache, self.page_size), self.page_size
         dtypes, masks = (self.dtype, self.kv_dtype, self.out_dtype), (bool(self.causal), self.window is not None)
         switches = self.backward, self.shared_kv, self.batch_invariant
-        return _spec(dtypes, *sizes, *layout, *masks, (*tags,), *switches, self.score_mod, self.mask_mod)
+        return _spec(dtypes, *sizes, *layout, *masks, tags, *switches, self.score_mod, self.mask_mod)
 
     @property
     def captured(self) -> Mapping[str, Any]:

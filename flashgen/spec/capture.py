@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from flashgen.errors import ArgumentError
 from flashgen.scalars import shown
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import UserFunction
-from flashgen.spec.tracer import trace
 
 HASHED_ELEMENTS = 2**18
 
@@ -31,6 +28,8 @@ class Capture:
 
 def digest_of(values: Mapping[str, Any]) -> str:
     """Returns a hash of numbers, shapes and arrays, or "" if there are none. It samples a large array evenly."""
+    import numpy as np
+
     found = hashlib.sha256()
     for name, value in sorted(values.items()):
         array = np.asarray(value)
@@ -47,6 +46,8 @@ def parse_function(name: str, function: Function) -> tuple[UserFunction, Mapping
     elif isinstance(function, dict):
         graph = UserFunction.from_json(function)
     elif callable(function):
+        from flashgen.spec.tracer import trace  # `import flashgen` stays quick without it
+
         graph, values = trace(function, kind)
     else:
         raise ArgumentError(f"{name} is {shown(function)}: pass a function, or None")
@@ -66,7 +67,7 @@ def parse_functions(given: Mapping[str, Any], earlier: object, backward: bool, e
             continue
         graph, read = parse_function(name, function)
         if read is not None:
-            values |= {key: value if np.isscalar(value) else _on_host(value) for key, value in read.items()}
+            values |= {key: value if isinstance(value, int | float) else _on_host(value) for key, value in read.items()}
             callables[name] = function
         elif earlier and _same_call(graph, earlier.values):
             values |= {key: earlier.values[key] for key in graph.examples}
@@ -79,12 +80,14 @@ def parse_functions(given: Mapping[str, Any], earlier: object, backward: bool, e
 
 def _same_call(graph: UserFunction, values: Mapping[str, Any]) -> bool:
     """Returns whether these are the values that the graph was traced with, as far as its examples tell."""
-    known = {name: value.shape if isinstance(value, np.ndarray) else value for name, value in values.items()}
+    known = {name: getattr(value, "shape", value) for name, value in values.items()}
     return all(known.get(name) == example for name, example in graph.examples.items())
 
 
 def _on_host(array: Any) -> Any:
     """Returns an array of NumPy, PyTorch, CuPy or JAX as NumPy's. PyTorch's bfloat16 becomes float32."""
+    import numpy as np
+
     if hasattr(array, "detach"):
         array = array.detach().cpu()
         return (array.float() if str(array.dtype) == "torch.bfloat16" else array).numpy()

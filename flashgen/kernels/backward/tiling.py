@@ -59,7 +59,7 @@ class TensorCoreBackward(BackwardVariant):
     @property
     def work_info_bytes(self) -> int:
         """Returns the room for the templates' WorkInfo."""
-        return 96 + 16 * (self.block_sparse + self.spec.dropout)
+        return 96 + 32 * self.block_sparse + 16 * self.spec.dropout
 
     @property
     def warps_add_dq(self) -> bool:

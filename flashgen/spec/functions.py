@@ -13,6 +13,7 @@ from flashgen.errors import ArgumentError
 from flashgen.scalars import shown
 from flashgen.spec import expr
 from flashgen.spec.expr import KV_IDX, LANE, OPS, Q_IDX, SCORE, B, CudaCode, Expr, H, dependents, nodes
+from flashgen.spec.expr.derivatives import partials
 from flashgen.spec.expr.graph import REDUCTIONS, is_position, outside_reductions
 from flashgen.spec.expr.ops import TYPE_LETTERS
 from flashgen.spec.expr.ranges import over_ranges
@@ -122,9 +123,8 @@ class UserFunction:
     @property
     def operations(self) -> frozenset[str]:
         """The operations in the function and in its derivatives, so that a source holds only the helpers it needs."""
-        loads = expr.gradients(self.expr, [array.name for array in self.arrays if array.grad])
-        roots = self.expr, expr.derivative(self.expr), *(load.factor for load in loads)
-        return frozenset(node.op for node in nodes(*roots))
+        order = nodes(self.expr)
+        return frozenset(node.op for node in nodes(*order, *(x for node in order for x in partials(node))))
 
     @property
     def has_longs(self) -> bool:
@@ -198,8 +198,10 @@ def _may_be_negative(node: Expr, args: list[bool]) -> bool:
     """Returns whether an integer can be negative, given that for its arguments."""
     if node.op == "constant":
         return node.name.startswith("-")
-    if node.op in ("floordiv", "shr", "min", "widen", "saturate"):
+    if node.op in ("floordiv", "shr", "min", "where", "widen", "saturate"):
         return any(args)
+    if node.op == "abs" or node.type == "bool":
+        return False
     if node.op in ("max", "and"):
         return all(args)
     return args[1] if node.op == "mod" else node not in (B, H, KV_IDX, LANE)

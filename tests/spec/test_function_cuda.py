@@ -105,7 +105,7 @@ def random_mask(seed):
     return lambda _, h, q, kv, read=lambda i: TABLE[i]: compare(a(h, q, kv, read), b(h, q, kv, read))
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)], ids=str)
 def test_integers_have_pythons_meaning(seeds):
     functions = {f"f{seed}": random_mask(seed) for seed in seeds}
     kernels, points = Kernels(functions, "mask"), random_points(0, -LENGTH)

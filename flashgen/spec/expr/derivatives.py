@@ -59,7 +59,8 @@ class LoadGradient(NamedTuple):
 
     load: Expr
     factor: Expr
-    count: int  # inside a reduction, the load and the factor read LANE, which runs up to this; otherwise it is 1
+    # Inside a reduction, the load and the factor read LANE, which runs up to this. Otherwise it is 1.
+    count: int  # type: ignore[assignment]
 
 
 def derivative(expr: Expr, wrt: Expr = SCORE) -> Expr:
@@ -90,6 +91,11 @@ def gradients(expr: Expr, names: Collection[str]) -> list[LoadGradient]:
     return [gradient for gradient in found if gradient.factor != ZERO]
 
 
+def partials(node: Expr) -> tuple[Expr, ...]:
+    """Returns a smooth operation's derivative by each of its arguments, and nothing for any other node."""
+    return _PARTIALS[node.op](node, *node.args) if node.op in _PARTIALS and node.type == "float" else ()
+
+
 def _terms(node: Expr, known: dict[Expr, _Tangent]) -> list[_Tangent]:
     """Returns what each argument adds to a node's derivative."""
     if node.op in ("where", "min", "max"):  # a tie takes the first argument, which makes clamp and relu PyTorch's
@@ -100,7 +106,7 @@ def _terms(node: Expr, known: dict[Expr, _Tangent]) -> list[_Tangent]:
         return [side.only_if(taken) for side, taken in ((a, first), (b, _bool("not", first))) if side]
     if node.op not in _PARTIALS:
         return []
-    pairs = zip(node.args, _PARTIALS[node.op](node, *node.args), strict=True)
+    pairs = zip(node.args, partials(node), strict=True)
     terms = [
         _Tangent(_product(known[arg].value, partial), known[arg].condition) for arg, partial in pairs if arg in known
     ]

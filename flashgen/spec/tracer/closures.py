@@ -83,7 +83,7 @@ class _StandIn:
 def _stand_in(array: Any) -> Any:
     if hasattr(type(array), "__torch_function__"):
         return array
-    if not isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if not issubclass(type(array), getattr(sys.modules.get("numpy"), "ndarray", ())):
         return _StandIn(array)
     view = array.view(_numpy_stand_in())
     view.source = array
@@ -176,7 +176,8 @@ class _Copier:
 
     def _instance(self, x: Any, names: frozenset[str], levels: int) -> Any:
         """Copies an object with all of its attributes, and with the members of its class that the code names."""
-        kind, members = type(x), {}
+        kind = type(x)
+        members: dict[str, Any] = {}
         for owner in reversed(kind.__mro__):
             members |= {} if _is_of_library(owner) else dict(vars(owner))
         slots = [name for name, member in members.items() if type(member) is types.MemberDescriptorType]

@@ -12,6 +12,11 @@ from flashgen.spec.tracer.operations import OPERATIONS, element
 from flashgen.spec.tracer.terms import TAPE, Tape, Term, Untraceable
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+# torch.compile reports `traced < tensor` as `tensor > traced`. Both orders must give one form, and so one kernel.
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
+    name: name
+    for name in ("add", "mul", "eq", "ne", "matmul", "and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor")
+}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "self": "input"}
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 _REMEMBERED_TYPES, _MOST_RESULTS = _PLAIN | {Term}, 4096
@@ -48,6 +53,8 @@ class Traced:
             return call(name, *args[1:2], args[0], *args[2:], **kwargs)
         if name.startswith("r") and (name[1:] in _BINARY or name == "rdiv"):
             return call(name[1:], *reversed(args), **kwargs)
+        if name in _MIRRORED and len(args) == 2 and not kwargs and not issubclass(type(args[0]), Traced):
+            return call(_MIRRORED[name], args[1], args[0])
         return call(name, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -170,6 +170,8 @@ class CaseGenerator:
         yield self._tiled(queries, keys, mask_axes="qk", narrow_bias=True)
         blocks = m // 2 + 3, n + n // 2 + 1  # no tile divides them
         yield self._tiled(2 * m + 2, 2 * n + 5, sizes=(1, 2, 1), mask_axes="hqk", block_size=blocks, heads_first=True)
+        if spec.dense_mask and spec.mask == "bias":  # some rows hold the largest floats
+            yield self.varied(9, n + 1, mask_axes="qk", aligned_mask=True)
         if spec.functions and spec.ragged:  # the first queries have negative indices
             yield self.varied(m + 9, 2 * n, sequences=[(m + 9, 5), (2, 2 * n)])
         if (reach := compiled_reach(spec)) >= min(queries, keys):

@@ -95,13 +95,12 @@ def kernel(name):
     return variants(problem, GPUS["a100"], pins | ({} if problem.backward else {"splits": 1, "pack_gqa": False}))[0]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("shifted", "learned"))) for name in CLASSES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLASSES)
 def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
     variant, device = kernel(name), open_device("emu:a100")
     binary = compile_source(variant.source, variant.target)
-    assert 0.01 < check_cases(device, variant, binary, "short" if name == "learned" else "full") <= 1
+    assert 0.01 < check_cases(device, variant, binary, "full") <= 1
     problem = problem_of(variant.spec, batch=2, heads=2, seqlen_q=35, seqlen_k=41)
     assert 0 < check_at_size(device, variant, binary, problem, 1) <= 1
 

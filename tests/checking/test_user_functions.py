@@ -17,7 +17,7 @@ QUERIES, KEYS, DIM = 200, 264, 32
 FAMILIES = {"h100": "wgmma", "a100": "mma"}
 # Each mask shares its kernels with a score function, while there are any.
 PAIRS = [*itertools.zip_longest(user_functions.masks(), reversed(user_functions.score_mods()))]
-QUICK = [("h100", "document", "dense_bias")]
+QUICK = [("h100", "stripes", "alibi_table"), ("a100", "document", "relative_bias")]
 
 
 def functions(mask, score, learned=False):

@@ -172,7 +172,7 @@ def test_pytorchs_own_idioms():
     form, values = trace(lambda s, b, h, q, kv: gain * s + limit, "score")
     assert [(array.ndim, array.grad) for array in form.arrays] == [(0, True), (1, False)]
     assert values["score_array0"] is gain
-    assert trace(lambda b, h, q, kv: limit < q, "mask")[0] == trace(lambda b, h, q, kv: q > limit, "mask")[0]
+    assert trace(lambda b, h, q, kv: limit < 2 * q, "mask")[0] == trace(lambda b, h, q, kv: q * 2 > limit, "mask")[0]
 
 
 def test_tracing_does_not_import_pytorch():

@@ -12,7 +12,7 @@ from flashgen.spec.tracer.operations import OPERATIONS, element
 from flashgen.spec.tracer.terms import TAPE, Tape, Term, Untraceable
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
-# torch.compile reports `traced < tensor` as `tensor > traced`. Both orders must give one form, and so one kernel.
+# torch.compile may swap the sides of these, as in `2 * x`. Both orders must give one form, and so one kernel.
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
     name: name
     for name in ("add", "mul", "eq", "ne", "matmul", "and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor")
@@ -53,8 +53,6 @@ class Traced:
             return call(name, *args[1:2], args[0], *args[2:], **kwargs)
         if name.startswith("r") and (name[1:] in _BINARY or name == "rdiv"):
             return call(name[1:], *reversed(args), **kwargs)
-        if name in _MIRRORED and len(args) == 2 and not kwargs and not issubclass(type(args[0]), Traced):
-            return call(_MIRRORED[name], args[1], args[0])
         return call(name, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -294,6 +292,8 @@ def operation_name(func: Any) -> str:
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
+    if name in _MIRRORED and len(args) == 2 and type(args[0]) is not Value and type(args[1]) is Value:
+        name, args = _MIRRORED[name], args[::-1]
     if (function := OPERATIONS.get(name)) is None:
         raise Untraceable(_why_untraceable(name))
     if (tape := TAPE.get(None)) is None:

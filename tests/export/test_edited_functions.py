@@ -14,6 +14,7 @@ from flashgen.kernels import variants
 from flashgen.kernels.edited import EditedSource
 from tests.spec.test_problem_functions import SIZES, documents, everything, scaled
 
+TILE = {"block_m": 64, "block_n": 64}
 BACKWARD = replace(everything(), softcap=5, window=(9, 3), head_dim=64, value_dim=64)  # with the longest of names
 FORWARD = replace(BACKWARD, backward=False, bias_grad=False, alibi_grad=False, mask="bool")
 
@@ -22,7 +23,7 @@ FORWARD = replace(BACKWARD, backward=False, bias_grad=False, alibi_grad=False, m
 @pytest.mark.parametrize("problem", [FORWARD, BACKWARD], ids=["forward", "backward"])
 def test_an_edit_is_launched_as_its_original_is(problem, family, tmp_path):
     gpu, path = GPUS["h100"], tmp_path / "k.cu"
-    original = variants(problem, gpu, {"family": family})[0]
+    original = variants(problem, gpu, {"family": family} | ({} if family == "simt" else TILE))[0]
     path.write_text(original.source + "// edited\n")
     edit = EditedSource.read(path)
     variant = edit.variant(problem, gpu, {"splits": original.splits} if "splits" in original.config else {})

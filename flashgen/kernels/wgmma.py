@@ -18,6 +18,7 @@ NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P fro
 SHORTEST_BOX = 16  # rows; with fewer, TMA is assumed to be slower than cp.async
 WIDENING_INSTRUCTIONS = {"fp16": 15, "bf16": 39}  # for each chunk of a thread, counted in machine code
 WIDENING_STALLS = 2  # for each of those instructions
+SHORTEST_HEAVY_STEP = 96  # keys; with fewer, a bias's or a function's fixed work in each step weighs too much
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
 
@@ -210,8 +211,10 @@ class Wgmma(HopperVariant):
 
     @property
     def feature_registers(self) -> int:
-        """In 16-bit types ptxas fits a ragged batch's lengths beside the same tiles as a dense call has."""
-        return super().feature_registers - RAGGED_REGISTERS * (self.spec.ragged and self.dtypes.mma != "fp8")
+        """In 16-bit types ptxas fits a ragged batch's lengths beside the same tiles as a dense call has. It starts a
+        function's loads under the GEMMs, so half as many again are in flight."""
+        loads = int(self.spec.score_mod.registers * self.scores_per_thread / 2) if self.spec.score_mod else 0
+        return super().feature_registers + loads - RAGGED_REGISTERS * (self.spec.ragged and self.dtypes.mma != "fp8")
 
     def _registers_with(self, slices: int) -> int:
         """Without overlap, S and P are never both whole."""
@@ -281,6 +284,7 @@ class Wgmma(HopperVariant):
             tile = (128, 128)
         differences = (
             tile is not None and tile != (self.block_m, self.block_n),
+            self.has_heavy_softmax and self.block_n < SHORTEST_HEAVY_STEP,
             self.stages > 2,
             self.consumers > 1 and self.ping_pong != (self.depth <= 128),
             not (self.overlap or self.sums_in_scores),

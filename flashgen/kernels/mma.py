@@ -160,7 +160,9 @@ class Mma(ForwardVariant, StridedVariant):
         copies += self.block_n * 8 // self.threads if self.gathers_kv else 0
         per_row = self.warp_m // (2 if self.lazy_rescale else 1) + max(self.warp_m - 32, 0)
         operands = self.warp_m if self.dtypes.mma == "fp8" else 16 if self.widens_kv else 0
-        features = self.feature_registers + self.scores_per_thread // 4 * self.spec.dropout  # ptxas draws bits early
+        # With dropout, or with both of a user's functions, ptxas was seen to need more for each score.
+        heavy = self.spec.dropout or bool(self.spec.score_mod and self.spec.mask_mod)
+        features = self.feature_registers + self.scores_per_thread // 4 * heavy
         return accumulators + queries + copies + per_row + operands + 40 + features
 
     def infeasible_reason(self) -> str | None:

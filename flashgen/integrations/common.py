@@ -1,4 +1,4 @@
-"""What the drop-in functions share: their refusals, and the choice of flashgen's call."""
+"""What the drop-in functions share: the checks of their arguments, and the choice of flashgen's call."""
 
 import math
 from typing import Any, TypeAlias
@@ -8,13 +8,20 @@ import torch
 from flashgen.api import attention, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.runtime.torch_internals import in_autocast
+from flashgen.scalars import real
 
 Tensor: TypeAlias = torch.Tensor
 
+_DTYPES = torch.float16, torch.bfloat16, torch.float32
 
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
-        raise ArgumentError(f"{name} is {probability}, and flashgen has no attention dropout: set it to 0")
+
+def dropout_option(name: str, probability: Any) -> dict[str, Any]:
+    """Returns flashgen's keyword for this dropout, or none for 0. An error has the caller's name for it."""
+    if not isinstance(probability, (int, float)):
+        probability = real(name, probability)
+    if not 0 <= probability <= 1:
+        raise ArgumentError(f"{name} is {probability}: pass a probability from 0 to 1")
+    return {"dropout": float(probability)} if probability else {}
 
 
 def as_flag(name: str, value: Any) -> bool:
@@ -28,14 +35,6 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return bool(torch.is_grad_enabled()) and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
 
 
-def refuse_gradient(name: str, bias: Tensor | None) -> None:
-    if needs_gradient(bias):
-        raise ArgumentError(
-            f"{name} requires a gradient, which flashgen does not compute: "
-            "freeze or detach it, or use torch.no_grad() for inference"
-        )
-
-
 def autocast(tensor: Tensor) -> Tensor:
     """Returns the tensor as autocast would pass it to PyTorch's own attention."""
     place = tensor.device.type
@@ -43,6 +42,29 @@ def autocast(tensor: Tensor) -> Tensor:
     if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(place))
     return tensor
+
+
+def checked_inputs(**tensors: Tensor) -> list[Tensor]:
+    """Returns the query, key and value of one of PyTorch's functions, after any autocast."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise ArgumentError(f"{name} is a {type(tensor).__name__}: pass a tensor, or call flashgen.attention")
+        if tensor.is_nested:
+            raise ArgumentError(f"{name} is a nested tensor: pass its values and offsets to flashgen.attention_varlen")
+        if tensor.dtype not in _DTYPES:
+            raise ArgumentError(f"{name} has dtype {tensor.dtype}: convert it to float16, bfloat16 or float32")
+        if tensor.ndim < 2:
+            raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}: it needs at least two axes, (length, dim)")
+    q, k, v = (autocast(tensor) for tensor in tensors.values())
+    if not q.dtype == k.dtype == v.dtype:
+        raise ArgumentError(f"query, key and value are {q.dtype}, {k.dtype} and {v.dtype}: convert them to one dtype")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ArgumentError(f"{shapes_of(q, k, v)}: query and key need one dim, and key and value one length")
+    return [q, k, v]
+
+
+def shapes_of(q: Tensor, k: Tensor, v: Tensor) -> str:
+    return f"query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
 
 
 def _shapes_agree(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -63,12 +85,13 @@ def attend(
     deterministic: bool = False,
     **options: Any,
 ) -> Any:
-    """Calls `flashgen.attention`, except that a decoding step with no mask runs as `attention_with_kvcache`.
+    """Calls `flashgen.attention`, except that a decoding step with no mask or dropout runs as `attention_with_kvcache`.
 
     Both would be fast, but a model's decoding is tuned and warmed up as a KV cache.
     """
     decoding = mask is None and _shapes_agree(q, k, v) and q.shape[1 if layout == "bshd" else 2] == 1
-    if not decoding or options.get("causal") == "top_left" or needs_gradient(q, k, v, options.get("sinks")):
+    training = "dropout" in options or needs_gradient(q, k, v, options.get("sinks"), options.get("alibi_slopes"))
+    if not decoding or training or options.get("causal") == "top_left":
         return attention(q, k, v, layout=layout, mask=mask, deterministic=deterministic, **options)
     if layout == "bhsd":
         return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)

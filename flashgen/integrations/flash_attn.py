@@ -6,7 +6,7 @@ import torch
 
 from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, as_flag, attend, refuse_dropout, refuse_gradient
+from flashgen.integrations.common import Tensor, as_flag, attend, dropout_option
 from flashgen.integrations.flash_attn_cache import KVCacheView
 from flashgen.scalars import shown
 
@@ -34,12 +34,12 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Calls `flashgen.attention` on (batch, seqlen, heads, head_dim) tensors. `dropout_p` must be 0.
+    """Calls `flashgen.attention` on (batch, seqlen, heads, head_dim) tensors.
 
     With `return_attn_probs` it returns the output, the LSE, and an empty tensor in place of the dropout mask.
     """
-    refuse_dropout("dropout_p", dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    options |= dropout_option("dropout_p", dropout_p)
     result = attend(q, k, v, deterministic=deterministic, **options)
     return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
 
@@ -98,8 +98,8 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Calls `flashgen.attention_varlen` on (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
-    refuse_dropout("dropout_p", dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    options |= dropout_option("dropout_p", dropout_p)
     options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table)
     result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, **options)
     return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
@@ -189,7 +189,6 @@ def flash_attn_with_kvcache(
 def _options(
     scale: float | None, causal: bool, window: tuple[int, int], softcap: float, slopes: Tensor | None, return_lse: bool
 ) -> dict[str, Any]:
-    refuse_gradient("alibi_slopes", slopes)
     if not isinstance(window, (tuple, list)) or len(window) != 2 or any(side is None for side in window):
         raise ArgumentError(f"window_size is {shown(window)}: pass (left, right), with -1 for no limit")
     return {

@@ -1,17 +1,14 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
-from typing import Any
 
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, as_flag, attend, autocast, refuse_dropout, refuse_gradient
+from flashgen.integrations.common import Tensor, as_flag, attend, autocast, checked_inputs, dropout_option, shapes_of
 from flashgen.problem import Causal
 
 __all__ = ["scaled_dot_product_attention"]
-
-_DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 def scaled_dot_product_attention(
@@ -31,16 +28,16 @@ def scaled_dot_product_attention(
         query, key, value: (..., heads, length, dim). The leading axes broadcast, and there may be none.
         attn_mask: broadcasts to the scores. A bool keeps a key where it is True, and a float is added. It may also be
             a `causal_lower_right` or a `causal_upper_left` of `torch.nn.attention.bias`.
-        dropout_p: must be 0.
+        dropout_p: the chance that a weight is dropped. It follows `torch.manual_seed`, but drops other weights than
+            PyTorch does.
         is_causal: query i sees the keys up to i, whatever the lengths.
         scale: 1 / sqrt(dim) unless given.
         enable_gqa: lets several query heads share each head of key and value.
     """
-    refuse_dropout("dropout_p", dropout_p)
-    refuse_gradient("attn_mask", attn_mask)
+    options = dropout_option("dropout_p", dropout_p)
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
-    q, k, v = _checked(query=query, key=key, value=value)
+    q, k, v = checked_inputs(query=query, key=key, value=value)
     causal: Causal = "top_left" if as_flag("is_causal", is_causal) else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set
         causal, attn_mask = _alignment(attn_mask, is_causal, q, k), None
@@ -51,7 +48,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         attn_mask = _mask(autocast(attn_mask), q.dtype, (*leading, q.shape[-2], k.shape[-2]))
     if 0 in shape or k.shape[-2] == 0:
-        return q.new_zeros(shape) + sum(tensor[..., :0].sum(dtype=q.dtype) for tensor in (q, k, v))  # keeps the graph
+        inputs = (q, k, v) if attn_mask is None else (q, k, v, attn_mask)
+        return q.new_zeros(shape) + sum(tensor[..., :0].sum(dtype=q.dtype) for tensor in inputs)  # keeps the graph
     if q.shape[-1] == 0:  # every score is 0
         q, k = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (q, k))
 
@@ -59,33 +57,11 @@ def scaled_dot_product_attention(
     q = q.expand(-1, heads, -1, -1)
     if k.shape[1] != v.shape[1]:
         k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v))
-    options: dict[str, Any] = {"mask": attn_mask, "causal": causal, "scale": scale}
+    options |= {"mask": attn_mask, "causal": causal, "scale": scale}
     if q.stride(1) < q.stride(2):  # the output is laid out as the query is, so that the same views of it work
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         return attend(q, k, v, **options).transpose(1, 2).view(shape)
     return attend(q, k, v, layout="bhsd", **options).view(shape)
-
-
-def _checked(**tensors: Tensor) -> list[Tensor]:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise ArgumentError(f"{name} is a {type(tensor).__name__}: pass a tensor, or call flashgen.attention")
-        if tensor.is_nested:
-            raise ArgumentError(f"{name} is a nested tensor: pass its values and offsets to flashgen.attention_varlen")
-        if tensor.dtype not in _DTYPES:
-            raise ArgumentError(f"{name} has dtype {tensor.dtype}: convert it to float16, bfloat16 or float32")
-        if tensor.ndim < 2:
-            raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}: it needs at least two axes, (length, dim)")
-    q, k, v = (autocast(tensor) for tensor in tensors.values())
-    if not q.dtype == k.dtype == v.dtype:
-        raise ArgumentError(f"query, key and value are {q.dtype}, {k.dtype} and {v.dtype}: convert them to one dtype")
-    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ArgumentError(f"{_shapes(q, k, v)}: query and key need one dim, and key and value one length")
-    return [q, k, v]
-
-
-def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:
-    return f"query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
 
 
 def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
@@ -103,14 +79,14 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[in
     if enable_gqa:
         if not all(shapes) or any(shapes[0][-1] % max(shape[-1], 1) for shape in shapes):
             raise ArgumentError(
-                f"{_shapes(q, k, v)}: with enable_gqa, axis -3 counts the heads, and key's and value's divide query's"
+                f"{shapes_of(q, k, v)}: with enable_gqa, axis -3 counts the heads, and key's and value's divide query's"
             )
         shapes = [(*shape[:-1], shapes[0][-1]) if shape[-1] else shape for shape in shapes]
     try:
         return tuple(torch.broadcast_shapes(*shapes))
     except RuntimeError:
         remedy = "" if enable_gqa else "; for fewer KV heads than query heads, pass enable_gqa=True"
-        raise ArgumentError(f"{_shapes(q, k, v)}: all axes but the last two must broadcast{remedy}") from None
+        raise ArgumentError(f"{shapes_of(q, k, v)}: all axes but the last two must broadcast{remedy}") from None
 
 
 def _with_one_batch_axis(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:

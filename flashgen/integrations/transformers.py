@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError, FlashgenWarning
-from flashgen.integrations.common import Tensor, attend, needs_gradient, refuse_dropout, refuse_gradient
+from flashgen.integrations.common import Tensor, attend, dropout_option, needs_gradient
 from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
 from flashgen.integrations.transformers_masks import LazyMask, MaskPattern, make_mask
 from flashgen.runtime.torch_internals import has_submodules
@@ -88,6 +88,7 @@ def _attention(
         softcap = softcap if "softcap" in eager else None
         position_bias = position_bias if "position_bias" in eager else None
         s_aux = s_aux if "s_aux" in eager else None
+        dropout = dropout if "dropout" in eager else 0.0
         if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_media_encoder
             if cu_seq_lens_q is not None and causal and hasattr(getattr(module, "config", None), "vocab_size"):
                 raise ArgumentError("cu_seq_lens_q comes with no mask, which would hide nothing: pass the causal mask")
@@ -97,10 +98,8 @@ def _attention(
     if scaling is None and "module.head_dim" in eager:
         scaling = module.head_dim**-0.5
 
-    if getattr(module, "training", True) or "module.training" not in eager:
-        refuse_dropout("the model's attention dropout", dropout)
-    refuse_gradient("position_bias", position_bias)
-    refuse_gradient("attention_mask", attention_mask)
+    drops = getattr(module, "training", True) or "module.training" not in eager
+    options = dropout_option("the model's attention dropout", dropout) if drops else {}
     for name in (*_UNSERVED, *eager):
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
@@ -116,7 +115,7 @@ def _attention(
             )
         pattern = MaskPattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
     else:
-        plain = position_bias is None and cu_seq_lens_q is None and not needs_gradient(q, k, v, s_aux)
+        plain = position_bias is None and cu_seq_lens_q is None and not (options or needs_gradient(q, k, v, s_aux))
         pattern = _pattern(attention_mask, q, k, plain)
     if pattern.keys is not None:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]
@@ -128,8 +127,7 @@ def _attention(
         _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
         pattern = pattern._replace(offsets_q=cu_seq_lens_q, offsets_k=cu_seq_lens_k, longest=max_length_q)
 
-    options: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window, "scale": scaling, "softcap": softcap}
-    options["sinks"] = s_aux
+    options.update(causal=pattern.causal, window=pattern.window, scale=scaling, softcap=softcap, sinks=s_aux)
     if pattern.lengths is not None:
         return attention_with_kvcache(q, k, v, cache_seqlens=pattern.lengths, **options), None
     options["deterministic"] = bool(deterministic)

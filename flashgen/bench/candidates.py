@@ -17,8 +17,10 @@ from flashgen.errors import KernelError
 from flashgen.runtime.arrays import TensorDesc, TensorRef
 from flashgen.runtime.arrays.capsule import CUDA, make_capsule
 from flashgen.runtime.bind import bind_call, function_for
+from flashgen.runtime.options import BLOCK_NUMBERS
 from flashgen.runtime.prepared import prepare_call
 from flashgen.runtime.selection import Choice
+from flashgen.spec.features import FUNCTION_FIELDS
 
 Calls = Sequence[Sequence[int]]  # each has the addresses of `BenchmarkInputs.arrays`, which start with Q
 WARM_UP_CALLS = 3  # a peer compiles, tunes and plans in its first calls, and none of that can be captured
@@ -48,6 +50,12 @@ def _by_name(compact: BenchmarkInputs, calls: Calls) -> list[dict[str, int]]:
     return [call | {name: named[0][name] for name in compact.small} for call in named]
 
 
+def _numbers(compact: BenchmarkInputs) -> dict[str, Any]:
+    """Returns the numbers that the problem's functions capture, and the sizes of any listed blocks."""
+    names = [scalar.name for function in compact.problem.spec.functions for scalar in function.scalars]
+    return {name: value for name, value in compact.scalars.items() if name in names or name in BLOCK_NUMBERS}
+
+
 def prepare_flashgen(
     device: Device,
     compact: BenchmarkInputs,
@@ -57,7 +65,7 @@ def prepare_flashgen(
     allocate: Callable[[int], int],
     deterministic: bool,
 ) -> TimedCandidate:
-    """Times all that the public function would launch: any copies, mask summary, counter reset and split-KV combine."""
+    """Times all that the public function would launch: any copies, tile lists, counter reset and split-KV combine."""
     problem, function, named = compact.problem, function_for(compact.problem), _by_name(compact, calls)
     inputs = {keyword: arg for keyword, arg in problem.spec.keywords.items() if not arg.written or arg.name == "out"}
     inputs = {keyword: arg for keyword, arg in inputs.items() if arg.name in compact.arrays}
@@ -68,7 +76,9 @@ def prepare_flashgen(
         if compact.is_view(arg.name):
             forms[keyword] = forms[keyword]._replace(shape=(*forms[keyword].shape[:-1], problem.value_dim))
     options = {"deterministic": deterministic, "out_dtype": problem.out_dtype}
-    bound = bind_call(function, forms, {name: value for name, value in options.items() if value})
+    options |= {name: getattr(problem, name) for name in (*FUNCTION_FIELDS, "dropout", "bias_grad", "alibi_grad")}
+    options = {name: value for name, value in options.items() if value} | _numbers(compact)
+    bound = bind_call(function, forms, options, served=problem.spec)
     plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
     scratch, no_lse = allocate(plan.scratch_bytes), () if problem.backward else (0,)
     arguments = [(scratch, *(call[name] for name in (*given, *plan.allocated)), *no_lse) for call in named]
@@ -120,7 +130,7 @@ def prepare_peer(
     torch.utils.deterministic.fill_uninitialized_memory = False  # a peer would pay for filling each new tensor
     given, results = ((*"qkv", "dout"), ("dq", "dk", "dv")) if problem.backward else ("qkv", ("out",))
     inputs = {call["q"]: [_as_tensor(arrays[name], call[name], gpu) for name in given] for call in named}
-    small = {name: _as_tensor(arrays[name], named[0][name], gpu) for name in compact.small}
+    small = {name: _as_tensor(arrays[name], named[0][name], gpu) for name in compact.small} | _numbers(compact)
     first, stream = named[0]["q"], torch.cuda.Stream()
     device.synchronize()
     # Autograd runs a backward pass on its forward's stream, so that has to be the one that is captured.

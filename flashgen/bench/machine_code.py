@@ -45,6 +45,7 @@ class Count(NamedTuple):
     per_score: float | None
     producers_per_score: float | None  # the additional count in a backward kernel's producer warps
     quoted: dict[str, float | None]
+    case: str = ""  # of the flex suite
 
     @property
     def figure(self) -> str:
@@ -76,6 +77,12 @@ def forward_counts(cache: Cache) -> list[Count]:
         problem, tile = standard_problem(GPUS[name], head_dim, causal), {"block_m": block_m, "block_n": block_n}
         counts.append(_count(cache, problem, GPUS[name], tile, dict(zip(QUOTED, figures, strict=True))))
     return counts
+
+
+def case_counts(cache: Cache, problems: Mapping[Problem, str], gpu: Gpu, backward: bool) -> list[Count]:
+    """Returns the count of each case's default kernel in one pass, for a tile that its mask leaves whole."""
+    firsts = {name: problem for problem, name in reversed([*problems.items()]) if problem.backward == backward}
+    return [_count(cache, problem, gpu, {}, {})._replace(case=name) for name, problem in reversed(firsts.items())]
 
 
 def backward_counts(cache: Cache) -> list[Count]:

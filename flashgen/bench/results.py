@@ -9,7 +9,7 @@ from flashgen.bench.mixed import Mix, Sequences, parts
 from flashgen.kernels import Config
 from flashgen.problem import Problem
 
-FLASHGEN = "flashgen"
+FLASHGEN, FLEX = "flashgen", "flex"
 LONG_CONTEXT = 32768
 COMPUTE_BOUND_ROWS = 128  # the query rows for each KV head from which tensor cores, not memory, set the time
 Status = Literal["ok", "absent", "refused", "wrong", "crashed", "skipped"]
@@ -30,6 +30,7 @@ class Cell:
     """Holds the results for one problem.
 
     `origin` and `config` describe flashgen's kernel. Times that differ by less than the fraction `noise` are a tie.
+    `density` is the share of the problem's scores that its functions and masks leave, and only those count as work.
     """
 
     problem: Problem
@@ -41,10 +42,11 @@ class Cell:
     noise: float | None = None
     rounds: int = 0
     clock_mhz: int | None = None
+    density: float = 1.0
 
     def tflops(self, name: str) -> float | None:
         time_ms = self.entries[name].time_ms
-        return time_ms and sum(part.flops for part in parts(self.problem, self.mix)) / time_ms / 1e9
+        return time_ms and self.density * sum(part.flops for part in parts(self.problem, self.mix)) / time_ms / 1e9
 
     def gb_per_s(self, name: str) -> float | None:
         """Returns the bandwidth, counting only the bytes that any kernel must move."""
@@ -85,7 +87,8 @@ class Cell:
         return theirs / ours if ours and theirs else None
 
     def to_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self) | {"problem": self.problem.to_json()}
+        fields = vars(self) | {"problem": self.problem.to_json()}
+        fields["entries"] = {name: dataclasses.asdict(entry) for name, entry in self.entries.items()}
         for name, entry in fields["entries"].items():
             entry |= {"tflops": self.tflops(name), "gb_per_s": self.gb_per_s(name)}
         return {**fields, "best_peer": self.best_peer, "ratio": self.ratio}
@@ -170,6 +173,8 @@ class Report:
         windowed = [cell for cell in prefill if cell.problem.window]
         padded = [cell for cell in prefill if cell.problem.mask == "bool"]
         backward = [cell for cell in self.cells if cell.problem.backward and not self.deterministic]
+        programmed = [cell for cell in self.cells if cell.problem.spec.functions and not self.deterministic]
+        over_flex = [[cell.ratio_to(FLEX) for cell in programmed if cell.problem.backward == way] for way in (0, 1)]
         goals = (
             ("long decoding: share of memory bandwidth", 0.88, [self.bandwidth_share(cell) for cell in long]),
             ("compute-bound latent decoding: TFLOP/s", 550, [cell.tflops(FLASHGEN) for cell in latent]),
@@ -178,6 +183,8 @@ class Report:
             ("key-padding mask: speed over no mask's", 1 / 1.1, [self.over_unmasked(cell) for cell in padded]),
             ("FP8: speed over bf16's", 1.25, [self.over_bf16(cell) for cell in fp8]),
             ("backward: speed over the best peer's", 0.9, [cell.ratio for cell in backward]),
+            ("functions, forward: speed over Flex's", 1.4, over_flex[0]),
+            ("functions, backward: speed over Flex's", 1.4, over_flex[1]),
         )
         found = []
         for figure, goal, maybe in goals:
@@ -212,6 +219,7 @@ def report_from_json(fields: dict[str, Any]) -> Report:
 def cell_from_json(fields: dict[str, Any]) -> Cell:
     entries = {name: _known(Entry, entry) for name, entry in fields["entries"].items()}
     mix = tuple(Sequences(*sequences) for sequences in fields.get("mix", ()))
+    fields = {"density": 1.0, **fields}
     cell: Cell = _known(Cell, {**fields, "problem": Problem(**fields["problem"]), "entries": entries, "mix": mix})
     return cell
 

@@ -2,12 +2,14 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from flashgen.bench import jobs
 from flashgen.bench.mixed import Mix, parts
 from flashgen.bench.results import FLASHGEN, Cell, Entry, Report
 from flashgen.cache import Cache
 from flashgen.checking import Worker, deadline, sampling_seconds
+from flashgen.checking.compact import BenchmarkInputs
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, DeviceMemoryError, KernelError
 from flashgen.kernels import variants
@@ -67,6 +69,8 @@ class Session:
         timing = (round(comparison.noise, 4), comparison.rounds, comparison.clock_mhz) if comparison else ()
         origin, config = (choice.origin, variant.config) if choice else (None, None)
         cell = Cell(problem, origin, config, entries, model, mix, *timing)
+        if problem.sparse:
+            cell = replace(cell, density=round(BenchmarkInputs(problem).flops / max(problem.flops, 1), 4))
         self.report.cells.append(cell)
         return cell
 

@@ -1,10 +1,11 @@
-"""The benchmark suites. Each maps its problems to the model that they come from, or to "" for none."""
+"""The benchmark suites. Each maps its problems to the model or the case that they come from, or to "" for none."""
 
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from flashgen.bench import functions
 from flashgen.bench.mixed import Mix, Sequences, bounds, parts
 from flashgen.errors import ArgumentError
 from flashgen.gpus import GIB, Gpu
@@ -16,6 +17,7 @@ MIDDLE_LENGTH = 4096
 HEAD_DIMS, ODD_HEAD_DIMS = (64, 128, 256), (72, 80, 96, 160)
 VIDEO_LENGTHS = 32768, 75600, 102400  # the second is 81 frames of 720p in Wan 2.1, and no multiple of a tile
 VIDEO_HEADS = {72: 16, 128: 12}  # by head dim
+FLEX_LENGTHS = 16384, 4096
 PROMPT_TOKENS = 512
 MEMORY_SHARE = 0.4  # for Q, K, V, O and any gradients; the peers' outputs, masks and workspaces need the rest
 
@@ -160,7 +162,18 @@ def _video(gpu: Gpu) -> dict[Problem, str]:
     return dict.fromkeys(problems, "")
 
 
-_SUITES = {"standard": _standard, "decode": _decode, "serving": _serving, "models": _models, "video": _video}
+def _flex(gpu: Gpu) -> dict[Problem, str]:
+    """Returns both passes of each case of `functions`. As with FlexAttention, the block mask is built beforehand."""
+    plain = (standard_problem(gpu, 128, False, length) for length in FLEX_LENGTHS)
+    return {
+        replace(problem, **mods, block_mask=True, backward=backward): name
+        for problem in plain
+        for name, mods in functions.cases(problem.heads, problem.seqlen_q).items()
+        for backward in (False, True)
+    }
+
+
+_SUITES = {suite.__name__.lstrip("_"): suite for suite in (_standard, _decode, _serving, _models, _video, _flex)}
 
 
 def skip_reason(problem: Problem, gpu: Gpu, mix: Mix = ()) -> str | None:

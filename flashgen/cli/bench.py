@@ -26,6 +26,7 @@ from flashgen.scalars import shown
 
 if TYPE_CHECKING:  # the package is imported late, so that no other command pays for it
     from flashgen.bench import Cell, Report
+    from flashgen.bench.machine_code import Count
 
 
 class SuiteName(enum.StrEnum):
@@ -34,6 +35,7 @@ class SuiteName(enum.StrEnum):
     SERVING = "serving"
     MODELS = "models"
     VIDEO = "video"
+    FLEX = "flex"
 
 
 @with_problem_options
@@ -58,6 +60,7 @@ def bench(
 ) -> None:
     """Time flashgen beside each peer that is installed. With no GPU, compare machine code instead."""
     from flashgen.bench import FLASHGEN, Session, suite_for
+    from flashgen.bench.machine_code import backward_counts, case_counts, forward_counts
     from flashgen.bench.plot import draw, plot_format
     from flashgen.doctor import versions
 
@@ -77,7 +80,11 @@ def bench(
     if name.startswith("emu:"):
         cause = f"{name} has no clock" if device else "No GPU is in use (`flashgen doctor` says why)"
         note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. Comparing machine code at fixed shapes.")
-        _print_counts(store, passes, json)
+        if suite is SuiteName.FLEX:
+            tables = [case_counts(store, problems, gpu, backward) for backward in sorted(passes)]
+        else:
+            tables = [(backward_counts if backward else forward_counts)(store) for backward in sorted(passes)]
+        _print_counts(tables, json)
         return
 
     with contextlib.closing(Session(open_device(name), store, chosen, versions(), deterministic)) as session:
@@ -158,6 +165,7 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
         "dim": dim.removeprefix("head dim "),
         "dtype": dtype,
         "features": ", ".join(features),
+        "density": "" if cell.density == 1 else f"{cell.density:.1%}",
         "kernel": cell.config and f"{cell.config['family']} ({cell.origin})",
         **{name: result(name) for name in report.candidates},
         "ratio": times(cell.ratio),
@@ -170,14 +178,12 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
     }
 
 
-def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
-    from flashgen.bench.machine_code import backward_counts, forward_counts
-
-    tables = [(backward_counts if backward else forward_counts)(cache) for backward in sorted(passes)]
-    about = (
-        "Instructions per score in the main loop. This is a count, and no speed.\n"
-        "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
-    )
+def _print_counts(tables: list[list["Count"]], json: bool) -> None:
+    about = "Instructions per score in the main loop. This is a count, and no speed.\n"
+    if tables[0][0].quoted:
+        about += "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
+    else:
+        about += "Each is for a tile that the mask leaves whole. FlexAttention needs a GPU, so it has no count here."
     if json:
         print_json({"measured": False, "about": about, "counts": [row._asdict() for table in tables for row in table]})
         return
@@ -189,7 +195,7 @@ def _print_counts(cache: Cache, passes: set[bool], json: bool) -> None:
             [
                 count.target,
                 count.head_dim,
-                "causal" if count.causal else "none",
+                count.case or ("causal" if count.causal else "none"),
                 "{block_m} x {block_n}".format(**count.config),
                 count.config["family"],
                 f"{count.spill_bytes} bytes" if count.spill_bytes else "none",

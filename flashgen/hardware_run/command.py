@@ -27,14 +27,15 @@ LIMITS = {  # in seconds
     "tests": 200,
     "integrations": 180,
     "sanitizer": 100,
-    "tune": 90,
-    "bench": 120,
-    "backward": 100,
-    "decode": 90,
-    "serving": 90,
-    "models": 90,
-    "video": 60,
-    "table": 50,
+    "tune": 70,
+    "bench": 100,
+    "backward": 80,
+    "flex": 120,
+    "decode": 80,
+    "serving": 80,
+    "models": 70,
+    "video": 50,
+    "table": 40,
 }
 GRACE_SECONDS = 5  # the last part of a stage's limit, between SIGINT and SIGKILL
 SHOWN_LINES = 6  # how much of a failed stage's log is printed

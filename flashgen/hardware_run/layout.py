@@ -9,4 +9,4 @@ SUMMARY = "summary.jsonl"  # a line for each stage that ran
 MACHINES = "machines.jsonl"  # a line for each command that reached a GPU
 FAMILIES = "families.json"  # the families that failed the short check
 CACHE = "cache"  # holds the searches that covered every family
-REPORTS = "headline", "bench", "backward", "decode", "serving", "models", "video"  # each leaves STAGE.json
+REPORTS = "headline", "bench", "backward", "flex", "decode", "serving", "models", "video"  # each leaves STAGE.json

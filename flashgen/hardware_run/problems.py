@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from flashgen.bench import Suite, suite_for, suites
+from flashgen.bench import Suite, functions, suite_for, suites
 from flashgen.bench.mixed import Sequences, bounds
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
@@ -12,6 +12,7 @@ TINY = Problem(heads=1, seqlen_q=8, head_dim=16, causal=True)
 TINY_BACKWARD = replace(TINY, backward=True)
 TINY_MIX = Sequences(1, 6, 8), Sequences(2, 1, 5)
 TINY_MIXED = replace(TINY, varlen=True, page_size=4, **bounds(TINY_MIX))
+TINY_FUNCTIONS = {"causal": False, "block_mask": True, **functions.cases(TINY.heads, TINY.seqlen_q)["ALiBi"]}
 TINY_SUITES = {
     "standard": [TINY],
     "backward": [TINY_BACKWARD],
@@ -19,11 +20,14 @@ TINY_SUITES = {
     "serving": [TINY_MIXED],
     "models": [TINY, replace(TINY, mask="bool")],
     "video": [TINY, TINY_BACKWARD],
+    "flex": [replace(problem, **TINY_FUNCTIONS) for problem in (TINY, TINY_BACKWARD)],
 }
 SCORE_FEATURES = {"window": (1023, 0), "softcap": 50.0, "alibi": True, "sinks": True}
 DECODING = {"kv_heads": 4, "seqlen_q": 1}
 PAGED = {"kv_heads": 4, "varlen": True, "page_size": 16}
 LATENT = {"heads": 128, "kv_heads": 1, "seqlen_q": 1, "head_dim": 576, "value_dim": 512, "shared_kv": True}
+CASES = functions.cases(16, suites.MIDDLE_LENGTH)
+FUNCTIONS = {"causal": False, "block_mask": True, "dropout": 0.1, **CASES["ALiBi"], **CASES["document"]}
 # Between them, these kernels have every feature of both passes, and every way to load, split and balance. Each changes
 # a causal problem with head dim 128.
 FEATURES: tuple[dict[str, Any], ...] = (
@@ -46,6 +50,12 @@ FEATURES: tuple[dict[str, Any], ...] = (
     {"backward": True, "head_dim": 256, "causal": False},
     {"backward": True, "mask": "bool", "head_dim": 192},
     {"backward": True, "mask": "bias", "causal": False},
+    FUNCTIONS,
+    {"backward": True, **FUNCTIONS},
+    {"mask": "bool", "dense_mask": True},
+    {"mask": "bias", "dense_mask": True, "causal": False},
+    {"backward": True, "mask": "bias", "dense_mask": True, "bias_grad": True, "alibi": True, "alibi_grad": True},
+    {"backward": True, "head_dim": 512, "value_dim": 512},
 )
 # Each row has the head dim, causal flag and length of a standard problem. A measured winner also serves the lengths
 # either side of its own, so 8k and 1k cover them all.
@@ -86,7 +96,7 @@ class Problems:
     def to_tune(self) -> list[Problem]:
         """Returns the problems to tune. Those with speed goals come first, because a usual run reaches only a few."""
         first = [] if self._tiny else [suites.standard_problem(self._gpu, *shape) for shape in FIRST_TO_TUNE]
-        later_suites = map(self.suite, ("decode", "serving", "models", "video", "standard", "backward"))
+        later_suites = map(self.suite, ("flex", "decode", "serving", "models", "video", "standard", "backward"))
         # A search would time a mixed batch with every sequence at its bound, which is another workload.
         later = (problem for suite in later_suites for problem in suite.problems if problem not in suite.mixes)
         return list(dict.fromkeys([*first, *(replace(problem, backward=True) for problem in first), *later]))

@@ -163,6 +163,7 @@ STAGES: dict[str, Callable[[StageContext], Outcome]] = {
     "tune": tune,
     "bench": functools.partial(run_suite, "bench", "standard", QUICK_PEERS, shuffled=True),
     "backward": functools.partial(run_suite, "backward", "backward", QUICK_PEERS, shuffled=True),
+    "flex": functools.partial(run_suite, "flex", "flex", ["flex"]),
     "serving": functools.partial(run_suite, "serving", "serving", QUICK_PEERS),
     **{name: functools.partial(run_suite, name, name, list(bench.PEERS)) for name in ("decode", "models", "video")},
 }

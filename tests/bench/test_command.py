@@ -91,6 +91,8 @@ def test_paged_decoding_is_checked_and_given_in_bytes():
         "--varlen --page-size 2 --kv-dtype fp8 --batch-invariant",
         "--backward --window 3 --softcap 2 --alibi --sinks --mask bias --value-dim 11",
         "--backward --varlen",
+        "--dropout 0.1 --mask bool --dense-mask",
+        "--backward --dropout 0.1 --mask bias --dense-mask --bias-grad --alibi --alibi-grad",
     ],
 )
 def test_flashgen_is_timed_with_each_feature(features):

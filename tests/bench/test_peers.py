@@ -52,6 +52,13 @@ CASES = [
     ({"sinks": True, "causal": True}, "flex fa4"),
     ({"mask": "bool"}, "sdpa flex"),
     ({"mask": "bias", "causal": True, "alibi": True}, "sdpa flex"),
+    ({"mask": "bool", "dense_mask": True}, "sdpa flex"),
+    ({"mask": "bias", "dense_mask": True}, "sdpa flex"),
+    ({"dropout": 0.1}, ""),
+    ({"score_mod": lambda score, b, h, q, k: score * (h + 1) / 3, "softcap": 1.5, "mask": "bias"}, "flex"),
+    ({"mask_mod": lambda b, h, q, k: (q - k) % 3 != (b + h) % 3, "causal": True}, "flex"),
+    ({"mask_mod": lambda b, h, q, k: q >= k, "block_mask": True}, "flex"),
+    ({"mask_mod": lambda b, h, q, k: q >= k, "kvcache": True}, ""),
     ({"value_dim": 8, "window": (2, 2)}, "sdpa flex fa3 fa4"),
     ({"dtype": "fp8", "causal": True, "seqlen_q": 9}, "fa3 fa4"),
     ({"varlen": True, "causal": True, "window": (2, 0)}, "torch-flash flex fa2 fa3 fa4"),
@@ -73,6 +80,7 @@ CASES = [
     ({**MIXED, "page_size": 2}, "torch-flash fa2 fa3 fa4"),
     ({**MIXED, "page_size": 256}, "torch-flash fa2 fa3 fa4"),
 ]
+NAMES = [str({key: callable(value) or value for key, value in fields.items()}) for fields, _ in CASES]
 # FlexAttention has no gradients on a CPU.
 BACKWARD_CASES = [
     ({"causal": True}, "sdpa torch-flash fa2 fa3 fa4"),
@@ -98,7 +106,7 @@ def staged(problem, mix=()):
 def error_ratio(peer, mix=(), **fields):
     problem = Problem(**USUAL | fields)
     device, samples, tensors, compact = staged(problem, mix)
-    small, keys = {name: tensors[name] for name in compact.small}, peer.keys(problem)
+    small, keys = {name: tensors[name] for name in compact.small} | candidates._numbers(compact), peer.keys(problem)
     with torch.no_grad():
         given = [tensors[name] for name in (*"qkv", "dout") if name in tensors]
         attend = peer.prepare(problem, small, "cpu")
@@ -129,7 +137,7 @@ def assert_right_or_refused(name, fields, serving, monkeypatch, varlen_attn=libr
 
 
 @pytest.mark.parametrize("name", ALL.split())
-@pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
+@pytest.mark.parametrize(("fields", "serving"), CASES, ids=NAMES)
 def test_a_peer_computes_the_problem_or_refuses(name, fields, serving, monkeypatch):
     assert_right_or_refused(name, fields, serving, monkeypatch)
 
@@ -140,7 +148,7 @@ def test_a_peer_computes_the_gradients_or_refuses(name, fields, serving, monkeyp
     assert_right_or_refused(name, fields | {"backward": True}, serving, monkeypatch)
 
 
-@pytest.mark.parametrize(("fields", "serving"), CASES, ids=[str(fields) for fields, _ in CASES])
+@pytest.mark.parametrize(("fields", "serving"), CASES, ids=NAMES)
 def test_pytorch_2_11_serves_the_same_problems(fields, serving, monkeypatch):
     assert_right_or_refused("torch-flash", fields, serving, monkeypatch, libraries.older_varlen_attn)
 

@@ -102,16 +102,17 @@ def test_on_a_stock_image_every_stage_passes_and_a_second_run_repeats_no_work(st
     assert "test_device.py: passed" in tests and "test_export.py: passed" in tests
     assert "test_cupy.py: tool missing" in tests and "test_jax.py: tool missing" in tests
     files = re.findall(r"^(test_\w+\.py): ", archived(tmp_path, "integrations.log"), re.MULTILINE)
-    assert files == ["test_training.py", "test_integrations.py", "test_transformers.py"]
+    assert files == ["test_training.py", "test_integrations.py", "test_transformers.py", "test_programmable.py"]
     assert "tool racecheck" in archived(tmp_path, "sanitizer.log")
     for log in "smoke.log", "sanitizer.log":
         assert "kvcache-page4" in archived(tmp_path, log) and "backward" in archived(tmp_path, log)
 
     searches = trial_families(tmp_path, "cache")
-    assert len(searches) == 4 and all(len(families) > 3 for families in searches.values())
+    assert len(searches) == 6 and all(len(families) > 3 for families in searches.values())
     assert all({"wgmma", "mma"} == set(families) for name, families in searches.items() if "kvcache" not in name)
     assert archived(tmp_path, "headline.txt").count("(measured)") == 2
     assert "GB/s" in archived(tmp_path, "decode.txt") and "key-padding mask" in archived(tmp_path, "models.txt")
+    assert archived(tmp_path, "flex.txt").count("score_mod") == 2
     assert "1 of 6x8 + 2 of 1x5" in archived(tmp_path, "serving.txt")
     assert [len(line["targets"]) for line in summary(tmp_path) if line["stage"] == "models"] == [1]
     rows = list(csv.DictReader(archived(tmp_path, "table-2.csv").splitlines()))
@@ -146,7 +147,7 @@ def test_on_a_stock_image_a_family_that_hangs_costs_seconds_once(stock_python, t
     assert rehearse(tmp_path, "--seconds", "1800", sanitizer=PASSING_SANITIZER, **machine) == (1, outcomes)
     assert archived(tmp_path, "headline.txt").count(" mma (measured)") == 2
     searches = trial_families(tmp_path, "cache-without-wgmma")
-    assert len(searches) == 4 and all(set(families) == {"mma"} and len(families) > 3 for families in searches.values())
+    assert len(searches) == 6 and all(set(families) == {"mma"} and len(families) > 3 for families in searches.values())
     assert not list(tmp_path.glob("flashgen-gpu/cache/winners/*/*"))
 
     assert rehearse(tmp_path, "headline", **machine) == (1, outcomes)

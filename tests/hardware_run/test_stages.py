@@ -23,7 +23,12 @@ from flashgen.kernels.hopper import HopperVariant
 from tests.standin import on_standin
 
 # As the manual divides them, for a machine that allows 10 minutes for each command.
-COMMANDS = "smoke headline tune bench", "tests integrations sanitizer", "backward decode serving models video table"
+COMMANDS = (
+    "smoke headline tune bench",
+    "tests integrations sanitizer",
+    "backward decode serving models video table",
+    "flex",
+)
 
 
 def test_the_limits_of_the_stages():
@@ -44,7 +49,7 @@ def test_the_headline_has_a_shape_for_each_goal_and_a_budget_that_fits(gpu):
     assert any(shape.head_dim in ODD_HEAD_DIMS for shape in shapes)
     assert min(speeds.HEADLINE_PLAN.trials, speeds.TUNE_PLAN.trials) >= 20
     assert len(shapes) * (speeds.HEADLINE_PLAN.seconds + speeds.OVERHEAD_SECONDS) <= LIMITS["headline"] - 12
-    for name in "standard", "backward", "decode", "models", "video":
+    for name in "standard", "backward", "flex", "decode", "models", "video":
         assert problems.suite(name).problems.keys() <= set(problems.to_tune())
     serving = problems.suite("serving")
     assert serving.problems.keys() - set(problems.to_tune()) == serving.problems.keys() & serving.mixes.keys() != set()

@@ -10,7 +10,7 @@ from typing import Any
 from flashgen.problem import Problem, Window
 
 Attend = Callable[[Any, Any, Any], Any]  # maps Q, K and V to the output, all shaped as in `BenchmarkInputs.arrays`
-Small = Mapping[str, Any]  # the tensors of `BenchmarkInputs.small`
+Small = Mapping[str, Any]  # the tensors of `BenchmarkInputs.small`, and the numbers of its `scalars`
 
 
 class Unsupported(Exception):
@@ -81,7 +81,9 @@ def version(distribution: str) -> str:
         return "of unknown version"
 
 
-def reject_features(problem: Problem, *features: str, why: str = "it does not take") -> None:
+def reject_features(
+    problem: Problem, *features: str, why: str = "it does not take", takes_functions: bool = False
+) -> None:
     """Raises Unsupported if the problem has any of these features, which are fields of Problem or "fp8".
 
     No peer takes K and V in another type than Q, or writes an output that is wider than its inputs.
@@ -99,6 +101,12 @@ def reject_features(problem: Problem, *features: str, why: str = "it does not ta
     for feature in "kv_dtype", "out_dtype":
         if present[feature]:
             raise Unsupported(f"it does not take {names[feature]}")
+    if problem.dropout:
+        raise Unsupported("its dropout keeps other scores, so its output could not be checked")
+    if problem.spec.added_gradients:
+        raise Unsupported("this benchmark asks a peer only for the gradients of Q, K and V")
+    if (problem.spec.functions or problem.block_mask) and not takes_functions:
+        raise Unsupported("this benchmark gives functions and block masks only to FlexAttention")
     if found := [names.get(feature, feature) for feature in features if present[feature]]:
         raise Unsupported(f"{why} {' or '.join(found)}")
 

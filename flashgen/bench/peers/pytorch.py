@@ -11,6 +11,7 @@ from flashgen.bench.peers.base import (
     KvSource,
     Peer,
     Small,
+    Unsupported,
     dense,
     effective_window,
     is_causal,
@@ -21,6 +22,7 @@ from flashgen.bench.peers.base import (
     version,
 )
 from flashgen.problem import Problem
+from flashgen.runtime.options import BLOCK_LISTS
 from flashgen.runtime.torch_internals import disable_donated_buffers
 
 _FLASH_PAGE = 256  # PyTorch's flash kernel needs a page size that is a multiple of this
@@ -99,8 +101,8 @@ def _additive_mask(problem: Problem, small: Small, device: Any) -> Any:
         for axis, size in enumerate(sizes)
     ]
     mask = torch.zeros(1, 1, 1, problem.seqlen_k, device=device)
-    for term in scores.bias_terms(problem, small):
-        mask = mask + term(*indices)
+    for add_term in scores.score_mods(problem, small):
+        mask = add_term(mask, *indices)
     mask = mask.to({"fp16": torch.float16, "bf16": torch.bfloat16}.get(problem.dtype, torch.float32))
     for rule in scores.mask_rules(problem, small):
         mask = torch.where(rule(*indices), mask, -torch.inf)
@@ -147,6 +149,22 @@ class TorchFlash(Sdpa):
         return attend
 
 
+def _block_mask(problem: Problem, small: Small, device: Any) -> Any:
+    """Returns FlexAttention's block mask, or None. If the problem has block lists, it holds those very lists."""
+    from torch.nn.attention import flex_attention as flex
+
+    rules, packed = scores.mask_rules(problem, small), problem.batch if problem.varlen else 1
+    lengths, function = (packed * problem.seqlen_q, packed * problem.seqlen_k), problem.mask_mod
+    if problem.block_mask:
+        if len(rules) > bool(function):
+            raise Unsupported("its full blocks would skip the other masks")
+        lists, size = [small[name] for name in BLOCK_LISTS], (small["block_size_q"], small["block_size_kv"])
+        return flex.BlockMask.from_kv_blocks(*lists, size, rules[0] if rules else None, lengths)
+    batch = problem.batch if problem.mask or (function and function.reads("b")) else None
+    heads = problem.heads if function and function.reads("h") else None
+    return flex.create_block_mask(flex.and_masks(*rules), batch, heads, *lengths, device=device) if rules else None
+
+
 class Flex(Peer):
     def load(self) -> str:
         import torch.nn.attention.flex_attention
@@ -162,25 +180,21 @@ class Flex(Peer):
         import torch
         from torch.nn.attention import flex_attention as flex
 
+        if problem.spec.functions and problem.spec.ragged:
+            raise Unsupported("this benchmark gives it functions only in a dense batch")
         if not problem.page_size or self.keys(problem) is KvSource.UNPAGED:
             problem = dense(problem)
-        reject_features(problem, "fp8", "page_size")
-        options, cap, terms = _grouping(problem), problem.softcap, scores.bias_terms(problem, small)
+        reject_features(problem, "fp8", "page_size", takes_functions=True)
+        options, mods = _grouping(problem), scores.score_mods(problem, small)
 
         def modified(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
-            if cap:
-                score = cap * torch.tanh(score / cap)
-            for term in terms:
-                score = score + term(batch, head, query, key)
+            for mod in mods:
+                score = mod(score, batch, head, query, key)
             return score
 
-        if cap or terms:
+        if mods:
             options["score_mod"] = modified
-        if rules := scores.mask_rules(problem, small):
-            batch = problem.batch if problem.mask else None
-            packed = problem.batch if problem.varlen else 1
-            sizes = packed * problem.seqlen_q, packed * problem.seqlen_k
-            options["block_mask"] = flex.create_block_mask(flex.and_masks(*rules), batch, None, *sizes, device=device)
+        options["block_mask"] = _block_mask(problem, small, device)
         sinks = small["sinks"][..., None] if problem.sinks else None
 
         def attend(q: Any, k: Any, v: Any) -> Any:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from flashgen.bench.peers.base import Small, effective_window
+from flashgen.bench.peers.graphs import as_pytorch
 from flashgen.problem import Problem
 
 Rule = Callable[[Any, Any, Any, Any], Any]  # takes batch, head, query and key; a varlen problem is one batch
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]  # takes the score, and then the same
 
 
 def _diagonal_key(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
@@ -34,23 +36,40 @@ def mask_rules(problem: Problem, small: Small) -> list[Rule]:
         rules.append(lambda batch, head, query, key: key >= diagonal_key(batch, query) - left)
     if right >= 0:
         rules.append(lambda batch, head, query, key: key <= diagonal_key(batch, query) + right)
-    if problem.mask:
+    if problem.dense_mask:
+        rules += [_element_of(small["mask"])] * (problem.mask == "bool")
+    elif problem.mask:
         padding = small["mask"][:, 0, 0]
         keeps = padding if problem.mask == "bool" else ~padding.isneginf()
         rules.append(lambda batch, head, query, key: keeps[batch, key])
+    if problem.mask_mod:
+        rules.append(as_pytorch(problem.mask_mod, small))
     if problem.varlen:
         of_query, of_key = _sequences(small["cu_seqlens_q"]), _sequences(small["cu_seqlens_k"])
         rules.append(lambda batch, head, query, key: of_query[query] == of_key[key])
     return rules
 
 
-def bias_terms(problem: Problem, small: Small) -> list[Rule]:
-    """Returns the functions whose values are added to the score, after any softcap."""
-    terms: list[Rule] = []
+def score_mods(problem: Problem, small: Small) -> list[ScoreMod]:
+    """Returns the functions that change a score, in their order."""
+    import torch
+
+    mods: list[ScoreMod] = []
+    if cap := problem.softcap:
+        mods.append(lambda score, batch, head, query, key: cap * torch.tanh(score / cap))
     if problem.alibi:
-        diagonal_key, slopes = _diagonal_key(problem, small), small["alibi_slopes"][0]
-        terms.append(lambda batch, head, query, key: -slopes[head] * (key - diagonal_key(batch, query)).abs())
+        diagonal, slopes = _diagonal_key(problem, small), small["alibi_slopes"][0]
+        mods.append(lambda score, batch, head, query, key: score - slopes[head] * (key - diagonal(batch, query)).abs())
+    if problem.score_mod:
+        mods.append(as_pytorch(problem.score_mod, small))
     if problem.mask == "bias":
-        bias = small["mask"][:, 0, 0]
-        terms.append(lambda batch, head, query, key: bias[batch, key])
-    return terms
+        bias = _element_of(small["mask"])
+        mods.append(lambda score, batch, head, query, key: score + bias(batch, head, query, key))
+    return mods
+
+
+def _element_of(mask: Any) -> Rule:
+    """Returns the function that reads a mask with four axes. It ignores the index of each axis that broadcasts."""
+    axes = [axis for axis in range(3) if mask.shape[axis] > 1] + [3]
+    values = mask.view([mask.shape[axis] for axis in axes])
+    return lambda batch, head, query, key: values[tuple([(batch, head, query, key)[axis] for axis in axes])]

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flashgen.spec.tracer.operands import Traced, captured, is_array
+from flashgen.spec.tracer.operands import Symbolic, captured, is_array
 
 _MOST_LEVELS = 12  # of references from the function to an array
 _MOST_ITEMS = 256  # in one container or object
@@ -30,7 +30,7 @@ def with_stand_ins(function: Any) -> Any:
 
 
 def _has_traced(index: Any) -> bool:
-    return any(issubclass(type(x), Traced) for x in (index if isinstance(index, tuple) else (index,)))
+    return any(issubclass(type(x), Symbolic) for x in (index if isinstance(index, tuple) else (index,)))
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class _NoAttribute(Untraceable, AttributeError):
     """This keeps `hasattr` working on a traced value."""
 
 
-class Traced:
+class Symbolic:
     """The operators and methods of a traced value."""
 
     __slots__ = ()
@@ -143,12 +143,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 for _name in *_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert":
-    setattr(Traced, f"__{_name}__", _operator(_name))
+    setattr(Symbolic, f"__{_name}__", _operator(_name))
 for _name in _BINARY:
-    setattr(Traced, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(Symbolic, f"__r{_name}__", _operator(_name, reflected=True))
 
 
-class Value(Traced):
+class Value(Symbolic):
     """An argument of the function, or something computed from one."""
 
     __slots__ = "_tape", "_term"
@@ -184,7 +184,7 @@ class Value(Traced):
         return f"<traced {self._term.type}>"
 
 
-class Captured(Traced):
+class Captured(Symbolic):
     """An array of the user's, with the indices that it has been given so far."""
 
     __slots__ = "_array", "_indices"
@@ -236,7 +236,7 @@ class Captured(Traced):
 
 def captured(array: Any) -> Any:
     """Returns an array of any library as an object that traced values can index."""
-    if issubclass(type(array), Traced):
+    if issubclass(type(array), Symbolic):
         return array
     array = original(array)
     return Captured(array, (None,) * len(array.shape))

@@ -187,8 +187,8 @@ class Scene:
         dense = {name: x for name, x in arrays.items() if spec.args[name].is_operand and not problem.varlen}
         return arrays | {name: x.reshape(problem.batch, -1, *x.shape[1:]) for name, x in dense.items()}
 
-    def run(self, **replaced):
-        """Returns the gradients by name."""
+    def run(self, order=None, **replaced):
+        """Returns the gradients by name. `order` seeds the order in which blocks and warps run."""
         spec, arrays = self.problem.spec, self._arrays() | replaced
         strides = {
             name: [step // x.itemsize * (n > 1) for n, step in zip(x.shape, x.strides, strict=True)]
@@ -205,20 +205,21 @@ class Scene:
             total_q=int(sum(self.rows)),
             capacity=int(sum(self.keys)),
         )
-        self.device, binary = EmulatedDevice("emu", self.variant.gpu), build(self.variant)
+        device, binary = EmulatedDevice("emu", self.variant.gpu), build(self.variant)
+        device.seed = order
         split = dataclasses.replace(self.variant, splits=self.splits if self.variant.tensor_cores else 1)
-        self.schedule = split.schedule(self.problem, call)
+        schedule = split.schedule(self.problem, call)
         buffers = {name: Guarded.holding(x.reshape(-1)) for name, x in arrays.items()}
-        buffers = {"scratch": Guarded.blank(self.schedule.scratch_bytes, np.uint8), **buffers}
-        run = self.schedule.bind(lambda launch: self.device.bind(binary, launch), list(arrays))
-        with on_device(self.device, buffers) as addresses:
+        buffers = {"scratch": Guarded.blank(schedule.scratch_bytes, np.uint8), **buffers}
+        run = schedule.bind(lambda launch: device.bind(binary, launch), list(arrays))
+        with on_device(device, buffers) as addresses:
             run(0, *addresses)
         buffers["scratch"].take_values("scratch")
         return {name: buffers[name].take_values(name).reshape(x.shape[:-1]) for name, x in self.expected.items()}
 
-    def check(self):
+    def check(self, order=None, **replaced):
         """dS and the result are each rounded to fp16 for dQ, dK and dV. The other gradients stay in fp32."""
-        found = self.run()
+        found = self.run(order, **replaced)
         for name, sums in self.expected.items():
             exact, size = np.moveaxis(sums, -1, 0)
             relative, least = (2.0**-9, 2.0**-19) if name in ("dq", "dk", "dv") else (2.0**-15, 2.0**-60)

@@ -32,6 +32,7 @@ BIAS_TILE_REGISTERS = 0.2  # for each score that a thread holds
 BIAS_TILE_INSTRUCTIONS = 4
 DROPOUT_INSTRUCTIONS, PACKED_DROPOUT_INSTRUCTIONS = 6.5, 10.5
 REREAD_HANDICAP = 2
+USUAL_BLOCK = 128  # the queries and keys of a block in PyTorch's BlockMask, and in most masks that are made of blocks
 KV_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 BALANCED_SPLITS = 256  # over a cache, this further value gives each sequence splits by its own length
 
@@ -346,7 +347,16 @@ class Variant(ABC):
 
     @functools.cached_property
     def _model(self) -> tuple[Footprint, Work]:
-        return self._footprint(), self.work()
+        work = self.work()
+        if self.block_sparse:  # the estimate knows no mask, and only some masks are made of blocks
+            work = work._replace(handicap=work.handicap * math.sqrt(self._blocks_touched))
+        return self._footprint(), work
+
+    @property
+    def _blocks_touched(self) -> float:
+        """Returns how many of a mask's usual blocks a tile overlaps on average. Any one of them makes it a visit."""
+        sides = max(self.block_m // self.packed_heads, 1), self.block_n
+        return math.prod(1 + (side - math.gcd(side, USUAL_BLOCK)) / USUAL_BLOCK for side in sides)
 
     def _footprint(self, registers: int | None = None) -> Footprint:
         registers = registers or min(self.registers + SPARE_REGISTERS, MAX_REGISTERS)

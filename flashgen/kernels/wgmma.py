@@ -236,7 +236,7 @@ class Wgmma(HopperVariant):
             return None
         if self.consumers != 2:
             return _REGISTER_SPLITS[self.consumers][0]
-        busy_producer = self.transposes_v or self.summarises_mask or self.block_sparse or not self.stores_by_tma
+        busy_producer = self.transposes_v or self.summarises_mask or not self.stores_by_tma
         return split_for_two(0 if busy_producer else self.registers + 8)
 
     @property

@@ -7,7 +7,8 @@ import pytest
 
 from flashgen.compiler import compile_source, sass
 from flashgen.gpus import GPUS
-from flashgen.kernels import default_variant
+from flashgen.kernels import default_variant, variants
+from flashgen.kernels.space import family_table
 from tests.kernels.targets import build, large
 
 SLOPES, DOCUMENTS, DISTANCES = np.ones(32, np.float32), np.zeros(4096, np.int32), np.ones((32, 8191), np.float32)
@@ -97,6 +98,14 @@ def test_a_dense_bias_arrives_in_chunks_and_is_cheap(itemsize):
     assert sass.copied_bytes(loop) == itemsize * variant.scores_per_thread
     assert not [opcode for opcode in loop if opcode.startswith("LDG.")]
     assert len(loop) <= 12 * variant.scores_per_thread
+
+
+@pytest.mark.parametrize(("gpu", "family"), [("h100", "wgmma"), ("a100", "mma")])
+@pytest.mark.parametrize("head_dim", [64, slow(128), slow(256)])
+def test_a_sparse_default_has_tiles_that_divide_the_usual_block(gpu, family, head_dim):
+    problem = large("bf16", head_dim, block_mask=True)
+    best = variants(problem, GPUS[gpu], {"family": family, **family_table(problem.spec)[family].default_knobs})[0]
+    assert 128 % best.block_m == 128 % best.block_n == 0
 
 
 def test_dropout():

@@ -43,7 +43,7 @@ def launch(variant, problem, arrays, scalars=None, seed=None, only_lists=False, 
     else:
         arrays["out"] = np.full((*q.shape[:-1], problem.value_dim), np.nan, TYPES[problem.dtype])
         arrays["lse"] = np.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), np.nan, np.float32)
-    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    arrays = {name: np.array(values, order="C") for name, values in arrays.items()}
     steps = {name: [step // x.itemsize for step in x.strides] for name, x in arrays.items()}
     if "mask" in arrays:
         steps["mask"] = [step * (size > 1) for step, size in zip(steps["mask"], arrays["mask"].shape, strict=True)]

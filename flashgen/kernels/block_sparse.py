@@ -165,11 +165,16 @@ def _plan_bits(plan: BlockPlan, variant: Variant, problem: Problem, strides: Mas
 
 
 def _plan_user_lists(plan: BlockPlan, problem: Problem, call: Call) -> None:
-    shapes = [call.shapes[arg.name] for arg in BLOCK_MASK.tensors if arg.name in call.shapes]
-    batches, heads = (functools.reduce(maximum, [shape[axis] for shape in shapes], 1) for axis in (0, 1))
+    given = [arg.name for arg in BLOCK_MASK.tensors if arg.name in call.shapes and arg.name in call.strides]
+
+    def distinct(axis: int) -> int:
+        """An axis that was expanded from length 1 still counts as that."""
+        sizes = (select(call.strides[name][axis] != 0, call.shapes[name][axis], 1) for name in given)
+        return functools.reduce(maximum, sizes, 1)
+
     rows = named("user_rows", ceil_div(problem.seqlen_q, call.scalars["block_size_q"]))
     columns = named("user_columns", ceil_div(problem.seqlen_k, call.scalars["block_size_kv"]))
-    batches, heads = named("user_batches", batches), named("user_heads", heads)
+    batches, heads = named("user_batches", distinct(0)), named("user_heads", distinct(1))
     plan.values.update(user_batches=batches, user_heads=heads, user_rows=rows, user_columns=columns)
     plan.grids["read_user_lists"] = ceil_div(batches * heads * rows, WARPS), 32 * WARPS
     plan.scratch["user_classes"] = batches * heads * rows * columns

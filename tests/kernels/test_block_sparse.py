@@ -250,6 +250,31 @@ def test_a_packed_batch_whose_stated_maximum_is_too_small(family):
         assert_close((out[None, rows], lse[None, :, rows]), exact)
 
 
+@slow
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("family", FORWARD)
+def test_wrong_offsets_neither_hang_nor_reach_outside_a_buffer(family, backward):
+    """The emulator raises for either. The scratch starts as all ones."""
+    q, k, v = (x[0] for x in normal(150, 300, head_dim=16))
+    sizes = {"batch": 4, "heads": 1, "seqlen_q": 70, "seqlen_k": 100, "head_dim": 16}
+    problem = Problem(**sizes, varlen=True, backward=backward, mask_mod=FUNCTIONS["sliding_window"])
+    arrays = {"q": q, "k": k, "v": v} | ({"out": q, "dout": q, "lse": np.full((1, 150), 9, "f4")} if backward else {})
+    variant, random = small_kernel(problem, family), np.random.default_rng(3)
+    for _ in range(6):
+        offsets = {f"cu_seqlens_{name}": random.integers(-30, len(arrays[name]) + 60, 5, np.int32) for name in "qk"}
+        run = launch(variant, problem, arrays | offsets, total_q=150, capacity=300, deterministic=backward)
+        assert any(entry.startswith("attention_") for entry in run.stats)
+
+
+def test_lists_that_were_expanded_over_heads_are_read_once():
+    problem = Problem(batch=8, heads=32, seqlen_q=1024, head_dim=16, block_mask=True)
+    shapes = {"kv_num_blocks": (8, 32, 8), "kv_indices": (8, 32, 8, 8)}
+    strides = {"kv_num_blocks": (8, 0, 1), "kv_indices": (64, 0, 8, 1)}
+    call = Call(strides, scalars={"block_size_q": 128, "block_size_kv": 128}, shapes=shapes)
+    scratch = small_kernel(problem, "mma").schedule(problem, call).scratch
+    assert (scratch["user_classes"], scratch["tile_order"]) == (8 * 8 * 8, 4 * 8 * 16)
+
+
 def test_each_addition_to_dq_waits_for_the_last_earlier_block_of_keys_that_adds_to_it():
     """The gaps are longer than the 32 blocks that a warp reads at once."""
     classes = (np.random.default_rng(2).random((1, 1, 5, 80)) < 0.04).astype(int)
@@ -263,6 +288,13 @@ def test_each_addition_to_dq_waits_for_the_last_earlier_block_of_keys_that_adds_
         rows = np.flatnonzero(column)[::-1]
         wanted = [[2 * m, max([-1, *np.flatnonzero(classes[0, 0, m, :n])]) + 1] for m in rows]
         assert entries[n, : counts[n]].tolist() == wanted
+
+
+@slow
+def test_the_kernel_that_classes_tiles_has_the_registers_for_a_long_function():
+    problem = Problem(heads=1, seqlen_q=64, head_dim=16, mask_mod=FUNCTIONS["document_prefix"])
+    variant = small_kernel(problem, "mma", block_n=128)
+    assert compile_source(variant.source, variant.target).ptxas_warning is None
 
 
 COMBINATIONS = {

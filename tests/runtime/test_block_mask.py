@@ -11,10 +11,12 @@ from flashgen.errors import ArgumentError, KernelError
 from flashgen.kernels.block_mask import LISTS, BlockGrid, builder_source, plan_builder
 from flashgen.runtime import block_mask as module
 from flashgen.runtime.block_mask import BlockMask, block_mask
-from flashgen.spec.tracer import trace
+from flashgen.spec.tracer import captured, trace
 from tests.kernels.block_masks import evaluate, tile_classes
 from tests.kernels.plain import assert_close, normal, plain_attention
 from tests.spec.user_functions import masks
+from tests.standin import on_standin
+from tests.standin.arrays import capturing, install_doubles, new_stream, upload, using
 
 DEVICE = "emu:a100"
 FUNCTIONS = masks(length=200)
@@ -72,6 +74,35 @@ def test_the_lists_equal_those_that_pytorch_builds():
     ours = block_mask(document, 2, None, 150, 200, block_size=(16, 24), device=DEVICE)
     for name in LISTS:
         assert torch.equal(getattr(ours, name), getattr(theirs, name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+@on_standin()
+def test_building_a_mask_and_using_it_replay_in_a_graph_on_new_values(library):
+    kind, arrays = install_doubles()[library], normal(40, 40, head_dim=16)
+    with using(new_stream()) as stream:
+        *on_gpu, ids = upload(kind, [*arrays, np.zeros(40, np.int32)])
+
+        def same_document(b, h, q_idx, kv_idx):
+            return captured(ids)[q_idx] == captured(ids)[kv_idx]
+
+        def attend():
+            mask = block_mask(same_document, None, None, 40, 40, block_size=8)
+            assert type(mask.kv_indices) is kind
+            return [
+                flashgen.attention(*on_gpu, return_lse=True, **{name: value})
+                for name, value in (("block_mask", mask), ("mask_mod", same_document))
+            ]
+
+        attend()
+        with capturing(stream) as replay:
+            results = attend()
+        for values in np.arange(40, dtype=np.int32) // [[11], [16]]:
+            ids.assign(values.astype(np.int32))
+            replay()
+            for result in results:
+                assert_close([x.read() for x in result], plain_attention(*arrays, mask=values[:, None] == values))
 
 
 def test_the_memory_grows_with_the_blocks():

@@ -25,7 +25,7 @@ from flashgen.runtime.kernel import Kernel, not_empty
 from flashgen.runtime.merging import merge_arguments
 from flashgen.runtime.preparing import prepare_function
 from flashgen.runtime.programmable import Unexpanded, expand
-from flashgen.runtime.torch_internals import in_forward_ad, is_plain_eager, is_traced
+from flashgen.runtime.torch_internals import in_forward_ad, is_plain_eager, is_traced, outside_dynamo
 from flashgen.runtime.warming import preload
 from flashgen.scalars import shown
 
@@ -500,9 +500,13 @@ def _add_forward_options(
 def _with_programmable(args: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Adds functions, a block mask and dropout. Autograd and the ops must see the tensors that these stand for."""
     torch: Any = sys.modules.get("torch")
-    if isinstance(args["q"], getattr(torch, "Tensor", ())):
-        return expand(args | given, not torch.compiler.is_dynamo_compiling())
-    return Unexpanded(args | given)
+    if not isinstance(args["q"], getattr(torch, "Tensor", ())):
+        return Unexpanded(args | given)
+    if not torch.compiler.is_dynamo_compiling():
+        return outside_dynamo(expand)(args | given)  # type: ignore[no-any-return]
+    from flashgen.integrations.torch.calls import expand_for_dynamo
+
+    return expand_for_dynamo(args | given)
 
 
 def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:

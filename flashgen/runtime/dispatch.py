@@ -35,7 +35,7 @@ from flashgen.runtime.prepared import PreparedCall, prepare_call
 from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
-from flashgen.runtime.torch_internals import DYNAMO_MODULE
+from flashgen.runtime.torch_internals import DYNAMO_MODULE, outside_dynamo
 from flashgen.runtime.validation import check_sm_margin, check_workspace
 from flashgen.scalars import shown
 from flashgen.tracing import MISS, Traced, example
@@ -83,7 +83,7 @@ class Dispatcher(ABC):
         if DYNAMO_MODULE in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
             return compiler.disable(self.call)(arguments)  # a break in the graph: nothing below here can be traced
         if type(arguments) is Unexpanded:
-            arguments = expand(arguments)
+            return outside_dynamo(Dispatcher._expand_and_call)(self, arguments)
         fast_paths = self._fast_paths
         if (result := fast_paths.latest(arguments)) is MISS and (result := fast_paths.call(arguments)) is MISS:
             return_lse, plans = _wants_lse(arguments), self.plans_made
@@ -91,6 +91,9 @@ class Dispatcher(ABC):
             result = self._run(self.plan(request), request, arguments, return_lse)
             fast_paths.count(self.repeat_in_this_state, request, arguments, planned=self.plans_made != plans)
         return result
+
+    def _expand_and_call(self, arguments: Unexpanded) -> Any:
+        return self.call(expand(arguments))
 
     def plan(self, request: Request) -> PreparedCall:
         """Returns the call's plan. Bad arguments are refused before a device is opened, unless they depend on it."""

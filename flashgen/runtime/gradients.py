@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flashgen.tracing import performer
+from flashgen.tracing import Traced
 
 
 class Gradients(NamedTuple):
@@ -38,10 +38,12 @@ class Gradients(NamedTuple):
 
 
 class _MoreGradients(Gradients):
-    """A named tuple holds nothing beside its fields, and a subclass can."""
+    """A named tuple holds nothing beside its fields, and a subclass can. A copy from `_replace` has only the fields."""
+
+    more: dict[str, Any]
 
     def _later(self) -> dict[str, Any]:
-        return vars(self)
+        return getattr(self, "more", {})
 
 
 def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
@@ -49,14 +51,15 @@ def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
     names = tuple(names)
     if names == Gradients._fields[: len(names)]:
         return Gradients(*results)
-    gradients: Gradients = performer(results[0])(_with_more, names, *results)
-    return gradients
+    if isinstance(results[0], Traced):
+        return results[0].trace.perform(_with_more, names, *results)  # type: ignore[no-any-return]
+    return _with_more(names, *results)
 
 
 def _with_more(names: tuple[str, ...], *results: Any) -> Gradients:
     named = dict(zip(names, results, strict=True))
     gradients = _MoreGradients(*[named.pop(name, None) for name in Gradients._fields])
-    vars(gradients).update(named)
+    gradients.more = named
     return gradients
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from flashgen.devices import device_name
 from flashgen.errors import ArgumentError
 from flashgen.problem import parse_causal, parse_window
+from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.scalars import plain, real, shown, spelled, whole
 from flashgen.spec import features
 from flashgen.spec.args import MAX_FACTOR
@@ -73,9 +74,15 @@ def _parse_device(device: Any) -> str:
     return "cuda" if spelled(device) == "cuda" else device_name(device)
 
 
-def _as_traced(value: Any) -> Any:
-    """A function's graph and its numbers come from the tracer, which has checked them."""
-    return value
+def _as_traced(number: Any) -> Any:
+    """The tracer has checked a function's numbers."""
+    return number
+
+
+def _parse_graph(graph: Any) -> UserFunction:
+    if type(graph) is not UserFunction:
+        raise PyTorchRequired("a function that torch.compile has recorded runs only as an op")
+    return graph
 
 
 _FLAGS = "deterministic", "batch_invariant", "rotary_interleaved", "bias_grad", "alibi_grad", "captured_grad"
@@ -91,6 +98,6 @@ OPTIONS: dict[str, tuple[type | None, Callable[[Any], Any]]] = {
     "device": (str, _parse_device),
     **{name: (float, partial(parse_factor, name)) for name in ("scale", *features.DESCALES)},
     **{name: (int, partial(whole, name)) for name in ("sm_margin", "max_seqlen_q", "max_seqlen_k", *BLOCK_NUMBERS)},
-    **dict.fromkeys(features.FUNCTION_FIELDS, (UserFunction, _as_traced)),
+    **dict.fromkeys(features.FUNCTION_FIELDS, (UserFunction, _parse_graph)),
     **dict.fromkeys(CAPTURED_NUMBERS, (float, _as_traced)),
 }

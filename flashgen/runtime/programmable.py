@@ -20,7 +20,7 @@ Arguments = dict[str, Any]
 KEYWORDS = frozenset(("score_mod", "mask_mod", "block_mask", "dropout", "seed", "captured_grad"))
 # PyTorch gives these to a BlockMask that has no function, and to a slice of one.
 _NO_MASK, _SLICED = "noop_mask", "_sliced_mask_mod_error"
-_with_gradients = functools.lru_cache(maxsize=256)(UserFunction.with_gradients)
+with_gradients = functools.lru_cache(maxsize=256)(UserFunction.with_gradients)
 
 
 class Unexpanded(dict[str, Any]):
@@ -46,8 +46,11 @@ def expand(given: Mapping[str, Any], traces: bool = True) -> Arguments:
         args[name] = function
         if traces and callable(function):
             graph, values = trace(function, kind, getattr(args.get("q"), "device", None))
-            args[name] = _with_gradients(graph, ())
+            args[name] = with_gradients(graph, ())
             args |= values
+            for array in graph.arrays if kind == "mask" else ():  # a mask has no gradient
+                if getattr(values[array.name], "requires_grad", False):
+                    args[array.name] = values[array.name].detach()
     if wanted is not False:
         _want_gradients(args, wanted, traces)
     return args
@@ -61,7 +64,7 @@ def _want_gradients(args: Arguments, wanted: Any, traced: bool) -> None:
     if "score_mod" not in args:
         raise ArgumentError("captured_grad asks for the gradients of what score_mod reads: pass score_mod too")
     if traced:
-        args["score_mod"] = _with_gradients(args["score_mod"], names)
+        args["score_mod"] = with_gradients(args["score_mod"], names)
     else:
         args["captured_grad"] = True
 

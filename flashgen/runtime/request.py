@@ -163,6 +163,8 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
         dtype = values.dtype.name
     else:
         library = library_of(spoken(name), value)
+        if library.gpu(spoken(name), value) is not None:
+            raise ArgumentError(f"{spoken(name)} is a {library.title} array on a GPU: convert it to q's library")
         operand = library.describe_tensor(spoken(name), value, None, 0)
         dtype = operand.form.dtype
         values = library.host_view(operand) if dtype in ITEMSIZES else np.empty(1, object)

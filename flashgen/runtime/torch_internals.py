@@ -3,11 +3,24 @@
 Importing this does not import PyTorch: callers pass the `torch` that they hold. torch.compile traces these functions.
 """
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 DYNAMO_MODULE = "torch._dynamo"  # it is in sys.modules once torch.compile has been used
 _Sizes = Sequence[Sequence[int | None]]
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function such that Dynamo compiles none of it. Where Dynamo has left a frame to Python, it still
+    tries whatever that frame calls."""
+    return _disabled(function) if DYNAMO_MODULE in sys.modules else function
+
+
+@functools.cache
+def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
 
 
 def is_traced(torch: Any) -> bool:
@@ -127,6 +140,13 @@ def without_subclass_overrides(torch: Any) -> Any:
 def tree_map_only(torch: Any, cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies the function to each instance of the class in nested tuples, lists and dicts."""
     return torch.utils._pytree.tree_map_only(cls, function, tree)
+
+
+def compile_time_caller() -> Any:
+    """Returns `comptime`. It has Dynamo call a function while it traces, with a view of the caller's variables."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
 
 
 def disable_donated_buffers() -> None:

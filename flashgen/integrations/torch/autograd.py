@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.torch.ops import OPS, Arguments, run_op
+from flashgen.integrations.torch.functions import ARRAY_NAMES, has_text, without_lists
+from flashgen.integrations.torch.ops import GRADIENT_FLAGS, OPS, PROGRAMMABLE_OPS, Arguments, run_op
 from flashgen.problem import MAX_BACKWARD_DIM
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.dispatch import DISPATCHERS
+from flashgen.runtime.gradients import gradient_of
+from flashgen.runtime.programmable import with_gradients
+from flashgen.runtime.request import spoken
 from flashgen.runtime.torch_internals import direct_apply, in_functorch_transform, is_traced
-from flashgen.spec.features import DIFFERENTIABLE, FEATURE_ARGS
+from flashgen.spec.features import DIFFERENTIABLE
 from flashgen.tracing import example, performer
 
-_PLACES = {name: index for index, name in enumerate(DIFFERENTIABLE)}
+_OPERANDS = {"q": 0, "k": 1, "v": 2}  # with their places among the gradients
+_NAMED = *DIFFERENTIABLE, *GRADIENT_FLAGS
 
 
 def wanting_gradients(arguments: Arguments) -> list[str]:
@@ -32,8 +37,8 @@ def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
         if (shape := arguments[name].shape) and shape[-1] > MAX_BACKWARD_DIM:
             raise _no_backward_pass(wanting[0], f"{name}'s head dim, over {MAX_BACKWARD_DIM},")
     for name in wanting:
-        if name not in DIFFERENTIABLE:
-            listed = f"{', '.join(DIFFERENTIABLE[:-1])} and {DIFFERENTIABLE[-1]}"
+        if name not in _NAMED and name not in ARRAY_NAMES["score"]:
+            listed = f"{', '.join(_NAMED)} and what score_mod reads"
             raise ArgumentError(f"{name} requires gradients, and only {listed} get them: pass {name}.detach()")
     if in_functorch_transform(torch):
         raise ArgumentError("torch.func cannot differentiate flashgen's calls: use backward() or torch.autograd.grad")
@@ -41,7 +46,8 @@ def check_differentiable(arguments: Arguments, wanting: list[str]) -> None:
 
 def _no_backward_pass(name: str, cause: str) -> ArgumentError:
     return ArgumentError(
-        f"{name} requires gradients, and {cause} has no backward pass: detach the inputs, or call under torch.no_grad()"
+        f"{spoken(name)} requires gradients, and {cause} has no backward pass: "
+        "detach the inputs, or call under torch.no_grad()"
     )
 
 
@@ -51,13 +57,20 @@ class Saved(NamedTuple):
     names: tuple[str, ...]  # of the saved tensors, and then of `options`
     options: tuple[Any, ...]
     wanting: tuple[str, ...]  # the inputs that want gradients
+    has_text: bool  # whether a function is in the form that only an op takes
 
 
 def to_save(arguments: Arguments, results: Sequence[Any], wanting: Sequence[str]) -> tuple[Saved, tuple[Any, ...]]:
     """Returns what the backward pass needs of a call, and its tensors. In a trace they are traced values."""
     tensors = {name: value for name, value in arguments.items() if isinstance(example(value), torch.Tensor)}
     options = {name: value for name, value in arguments.items() if name not in tensors and value is not None}
-    saved = Saved((*tensors, "out", "lse", *options), (*options.values(),), (*wanting,))
+    options |= {GRADIENT_FLAGS[name]: True for name in wanting if name in GRADIENT_FLAGS}
+    if captured := tuple([name for name in wanting if name not in _NAMED]):
+        if isinstance(options["score_mod"], str):
+            options["wanted"] = " ".join(captured)
+        else:
+            options["score_mod"] = with_gradients(options["score_mod"], captured)
+    saved = Saved((*tensors, "out", "lse", *options), (*options.values(),), (*wanting,), has_text(arguments))
     return saved, (*tensors.values(), *results)
 
 
@@ -67,21 +80,27 @@ def _backward(ctx: Any, dout: Any, dlse: Any = None) -> tuple[Any, ...]:
     Only the op can be traced, or refuse a second derivative. It also gets real memory for whatever autograd hands over:
     lazy zeros, a negated view, a wrapper or a batch.
     """
-    names, options, wanting = ctx.saved
+    names, options, wanting, needs_the_op = ctx.saved
     arguments = dict(zip(names, ctx.saved_tensors + options))  # noqa: B905  # `strict=` and `suppress` are slow
     arguments["dout"], arguments["dlse"] = torch.zeros_like(arguments["out"]) if dout is None else dout, dlse
     if arguments.get("out_dtype") == "fp32":  # the kernels read both in the inputs' dtype
         arguments |= {name: arguments[name].to(arguments["q"].dtype) for name in ("out", "dout")}
+    inputs = arguments
+    if "mask" in wanting and (arguments.get("deterministic") or torch.are_deterministic_algorithms_enabled()):
+        # The kernels would add a broadcast bias's terms in any order, so they store each, and PyTorch adds them.
+        keys = arguments["k"].shape[2 if arguments.get("layout") == "bhsd" else 1]
+        arguments = arguments | {"mask": arguments["mask"].expand(*arguments["lse"].shape, keys)}
     try:
-        direct = not (is_traced(torch) or torch.is_grad_enabled())
+        direct = not (needs_the_op or is_traced(torch) or torch.is_grad_enabled())
         gradients = DISPATCHERS["attention_backward"].call(arguments) if direct else _backward_op(arguments)
     except PyTorchRequired:  # nothing has run yet
         gradients = _backward_op(arguments)
     results: tuple[Any, ...] = (None,)
     for name in wanting:
-        gradient = gradients[_PLACES[name]]
-        # A feature's array may be of another dtype, and on the host.
-        results += (gradient.to(arguments[name]) if name in FEATURE_ARGS else gradient,)
+        if name in _OPERANDS:
+            results += (gradients[_OPERANDS[name]],)
+        else:  # a feature's array may be of another dtype, and on the host
+            results += (gradient_of(gradients, name).sum_to_size(inputs[name].shape).to(inputs[name]),)
     return results
 
 
@@ -116,7 +135,7 @@ def attach_gradients(arguments: Arguments, results: Sequence[Any], wanting: Sequ
 
 def _register(op: Any, names: tuple[str, ...]) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-        arguments = dict(zip(names, inputs, strict=True))
+        arguments = without_lists(dict(zip(names, inputs, strict=True)))
         wanting = wanting_gradients(arguments)
         check_differentiable(arguments, wanting)
         ctx.saved, tensors = to_save(arguments, output, wanting)
@@ -125,6 +144,8 @@ def _register(op: Any, names: tuple[str, ...]) -> None:
 
     def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
         gradients = dict(zip(ctx.saved.wanting, _backward(ctx, dout, dlse)[1:], strict=True))
+        for kind, every in ARRAY_NAMES.items():
+            gradients[f"{kind}_arrays"] = [gradients.get(name) for name in every if name in ctx.saved.names] or None
         return tuple(map(gradients.get, names[: len(ctx.needs_input_grad)]))
 
     op.register_autograd(backward, setup_context=save)
@@ -137,6 +158,7 @@ def _refuse_double_backward(ctx: Any, *gradients: Any) -> None:
     )
 
 
-for _name in ("attention", "attention_varlen", "attention_with_kvcache"):
-    _register(*OPS[_name])
-OPS["attention_backward"][0].register_autograd(_refuse_double_backward)
+for _ops in OPS, PROGRAMMABLE_OPS:
+    for _name in ("attention", "attention_varlen", "attention_with_kvcache"):
+        _register(*_ops[_name])
+    _ops["attention_backward"][0].register_autograd(_refuse_double_backward)

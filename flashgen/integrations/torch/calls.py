@@ -11,12 +11,13 @@ from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch.autograd import attach_gradients, check_differentiable, wanting_gradients
 from flashgen.integrations.torch.engine_ops import APPEND_NAMES, append_kv_op, merge_states_op
+from flashgen.integrations.torch.functions import as_tensor, has_text
 from flashgen.integrations.torch.ops import run_op
 from flashgen.runtime.arrays import Library
 from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.fast_paths import FastPaths
-from flashgen.runtime.gradients import Gradients
-from flashgen.runtime.options import OPTIONS
+from flashgen.runtime.options import CAPTURED_ARRAYS, CAPTURED_NUMBERS, OPTIONS
+from flashgen.runtime.programmable import expand
 from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, Request, host_values
 from flashgen.runtime.torch_internals import (
     functorch_source,
@@ -25,12 +26,14 @@ from flashgen.runtime.torch_internals import (
     in_forward_ad,
     is_traced,
 )
-from flashgen.spec.features import DIFFERENTIABLE
+from flashgen.spec.features import FUNCTION_FIELDS
+from flashgen.spec.functions import UserFunction
 from flashgen.tracing import MISS, Traced, example
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
 _APPENDING = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens"
+_AS_TRACED = CAPTURED_NUMBERS.union(FUNCTION_FIELDS, ("score_numbers", "mask_numbers", "wanted"))
 _FAST_PATHS = {name: (FastPaths(), FastPaths()) for name in DISPATCHERS}  # without autocast, and with it
 
 
@@ -50,6 +53,8 @@ def call_eagerly(name: str, given: dict[str, Any], autocast: bool) -> Any:
 def _is_direct(name: str, arguments: dict[str, Any]) -> bool:
     """Whether `call_with_pytorch` hands these very tensors to the dispatcher, with no cast and no op."""
     if "q" not in arguments or name == "attention_backward" or any(map(_is_wrapper, arguments.values())):
+        return False
+    if has_text(arguments):
         return False
     return all(dtype is not None and dtype == arguments[key].dtype for key, dtype in _casts(arguments).items())
 
@@ -73,21 +78,29 @@ def _repeat(name: str, traced: Mapping[str, Any], library: Library) -> Any:
     return attach_gradients(plain, results, wanting, bool(traced.get("return_lse")))
 
 
+def expand_for_dynamo(given: dict[str, Any]) -> dict[str, Any]:
+    from flashgen.integrations.torch.recording import record_functions  # it imports Dynamo, which takes seconds
+
+    return record_functions(expand(given, traces=False))
+
+
 def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     """Runs the public function of that name under autograd, autocast or a tracer."""
+    if torch.compiler.is_dynamo_compiling() and any(type(given.get(key)) is UserFunction for key in FUNCTION_FIELDS):
+        return torch.compiler.disable(call_with_pytorch)(name, given)  # the graph has already broken, for the tracer
     backward = name == "attention_backward"
     arguments = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():
         if value is None and key in DISPATCHERS[name].function.tensors and key != "cu_seqlens_k":
             raise ArgumentError(f"{key} is None: pass an array")
-        is_array = key.endswith("]") or (key in ARRAYS and key not in SMALL_ARRAYS)
+        is_array = key.endswith("]") or (key in ARRAYS and key not in SMALL_ARRAYS and key not in CAPTURED_ARRAYS)
         if value is not None and is_array and not isinstance(value, torch.Tensor):
             raise ArgumentError(f"{key} is a {type(value).__name__}, among PyTorch tensors: pass a tensor")
     _refuse_tangents(arguments)
     if not backward and "q" in arguments:
         arguments |= _autocast(arguments)
     wanting = wanting_gradients(arguments) if torch.is_grad_enabled() else []
-    traced = is_traced(torch) or any(map(_is_wrapper, arguments.values()))
+    traced = is_traced(torch) or has_text(arguments) or any(map(_is_wrapper, arguments.values()))
     if not wanting and not traced:
         return DISPATCHERS[name].call(arguments)
 
@@ -106,7 +119,7 @@ def call_with_pytorch(name: str, given: dict[str, Any]) -> Any:
     appends = name == "attention_with_kvcache" and any(key in arguments for key in _APPENDING)
     plain = {key: _for_the_op(key, value, key in wanting) for key, value in arguments.items()}
     if backward:
-        return Gradients(*run_op(name, plain)[: sum(key in arguments for key in DIFFERENTIABLE)])
+        return run_op(name, plain)
     if not traced:
         with torch.no_grad():
             results = DISPATCHERS[name].call({**plain, "return_lse": True})
@@ -176,8 +189,12 @@ def _for_the_op(name: str, value: Any, wants_gradients: bool) -> Any:
     if name in ("stream", "workspace"):
         remedy = "call inside `with torch.cuda.stream(...)`" if name == "stream" else "leave it out"
         raise ArgumentError(f"{name}= is not served under autograd or tracing, where PyTorch manages that: {remedy}")
-    if value is None or (name in ARRAYS and isinstance(value, torch.Tensor)):
+    if value is None or name in _AS_TRACED or (name in ARRAYS and isinstance(value, torch.Tensor)):
         return value
+    if name in CAPTURED_ARRAYS:
+        return as_tensor(name, value)
+    if name == "seed" and type(value) is int and 2**63 <= value < 2**64:
+        value -= 2**64  # a tensor holds the same bits
     if name in ARRAYS:  # a copy, so the backward pass sees what this call saw
         if not torch.compiler.is_dynamo_compiling():
             return torch.tensor(host_values(name, value), device="cpu")

@@ -45,6 +45,7 @@ def measure():
     from flashgen import Problem, attention, attention_backward, attention_with_kvcache, load, prepare
     from flashgen.devices import open_device
     from flashgen.runtime.arrays.libraries import PyTorch
+    from flashgen.spec.tracer import trace
 
     # The same two attribute reads as for a CUDA tensor, and a builtin where a CUDA build has its own.
     PyTorch.gpu = lambda library, name, array: int(array.is_cpu + array.get_device())
@@ -85,6 +86,17 @@ def measure():
     def train():
         torch.autograd.grad(attention(learned, k, v, causal=True, device="cuda"), learned, out)
 
+    slopes, documents, window = torch.zeros(8), torch.zeros(64, dtype=torch.int32), 16
+
+    def alibi(score, b, h, q_idx, kv_idx):
+        return score + slopes[h] * (kv_idx - q_idx)
+
+    def same_document(b, h, q_idx, kv_idx):
+        return (documents[q_idx] == documents[kv_idx]) & (q_idx - kv_idx <= window)
+
+    with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
+    with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
+
     print(f"{open_device(0).gpu.name}, {kernel.config['family']}")
     cases = {
         "attention": lambda: attention(q, k, v, causal=True),
@@ -100,6 +112,13 @@ def measure():
         "decoding, as a prepared call": lambda: prepared_step(token, k_pages, v_pages, **paged),
         "attention_backward": lambda: attention_backward(out, q, k, v, out, lse, causal=True),
         "both passes, through autograd": train,
+        "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
+        "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
+        "that function's trace alone": lambda: trace(alibi, "score"),
+        "that call, prepared": lambda: with_score_mod(q, k, v),
+        "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
+        "this function's trace alone": lambda: trace(same_document, "mask"),
+        "this call, prepared": lambda: with_mask_mod(q, k, v),
         "for scale, adding two small tensors": lambda: token + token,
     }
     for name, call in cases.items():

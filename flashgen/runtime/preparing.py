@@ -1,9 +1,11 @@
 """A public function with its options fixed, and its checks and its plan made, for arrays of one form."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,19 @@ from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.execution import workspace_address
 from flashgen.runtime.fast_paths import FastPath, Parameters, can_trace, trace_call
 from flashgen.runtime.merging import MERGE_STATES, merge_arguments
-from flashgen.runtime.options import OPTIONS, stream_handle
+from flashgen.runtime.options import BLOCK_LISTS, CAPTURED_ARRAYS, OPTIONS, stream_handle
+from flashgen.runtime.programmable import draw_seed, expand, for_planning, own_mask_mod
 from flashgen.runtime.request import PLAIN_VALUES, SMALL_ARRAYS, Request, host_values, is_array, place
 from flashgen.runtime.torch_internals import plain_eager_source
+from flashgen.runtime.watching import Watch, computes_on_the_host
 from flashgen.scalars import shown
 from flashgen.tracing import MISS, Trace
 
 Arguments = dict[str, Any]
 Traits = dict[str, object]  # what must stay the same about an argument, by the word for it in a message
+# These are looked at again on each call, so they may change.
+_CAPTURING = frozenset(("score_mod", "mask_mod", "block_mask"))
+_MOST_MISSES = 64
 
 
 def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Callable[..., Any]:
@@ -39,7 +46,59 @@ def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], option
                 return result
         return checked_call(arrays, named)
 
-    return prepared
+    if not template.captures and template.drawn_seed is None:
+        return prepared
+    captures, drawn_seed = template.captures, template.drawn_seed
+
+    def programmable(*arrays: Any, **named: Any) -> Any:
+        if drawn_seed is not None and named.get("seed") is None:
+            named["seed"] = draw_seed(drawn_seed)
+        if not is_compiling() and fast_path:
+            result = fast_path(arrays, named, captures.current(named)) if captures else fast_path(arrays, named)
+            if result is not MISS:
+                return result
+        return checked_call(arrays, named)
+
+    return programmable
+
+
+class _Captures:
+    """Gives the graphs, arrays and numbers that a prepared call's functions and block mask stand for at present."""
+
+    def __init__(self, given: Arguments) -> None:
+        self._given = {name: given[name] for name in (*_CAPTURING, "captured_grad") if name in given}
+        self._given["q"] = SimpleNamespace(device=getattr(given["q"], "device", None))
+        self._known: tuple[Watch, Arguments] | None = None
+        self._misses = 0
+
+    def current(self, named: Arguments) -> Arguments:
+        if named and any(named[name] is not self._given.get(name) for name in named.keys() & _CAPTURING):
+            return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
+        if (known := self._known) and known[0].unchanged():
+            self._misses = 0
+            return known[1]
+        # A new watch takes as long as the trace, so it is made ever more rarely while none proves of use.
+        self._known, self._misses = None, self._misses + 1
+        return self._expand({}) if self._misses.bit_count() > 1 and self._misses % _MOST_MISSES else self._watch()
+
+    def _expand(self, changes: Arguments) -> Arguments:
+        arguments = expand(self._given | changes)
+        del arguments["q"]
+        return arguments
+
+    def _watch(self) -> Arguments:
+        watch, functions = Watch(), [self._given.get("score_mod"), self._given.get("mask_mod")]
+        if hasattr(block_mask := self._given.get("block_mask"), "mask_mod"):
+            for name in *BLOCK_LISTS, "BLOCK_SIZE", "seq_lengths", "mask_mod":
+                watch.read(getattr, block_mask, name)
+            functions.append(own_mask_mod(block_mask))
+        if not watch.add(tuple(functions)):
+            return self._expand({})
+        arguments, on_the_host = computes_on_the_host(lambda: self._expand({}))
+        # The fast path guards the shapes of the tensors that it takes, and nothing guards those of any others.
+        if not on_the_host and watch.tensors.keys() == {id(arguments[name]) for name in CAPTURED_ARRAYS & {*arguments}}:
+            self._known = watch, arguments
+        return arguments
 
 
 class _Template:
@@ -56,7 +115,11 @@ class _Template:
         self._positions = self._dispatcher.function.tensors
         self._required = [name for name in self._positions[: len(args)] if given[name] is not None]
 
-        arguments = self._flat(given)
+        self.drawn_seed = None  # if each call draws a seed, this stands for it
+        if given.get("seed") is None and (seed := for_planning(given).get("seed")) is not None:
+            given["seed"] = self.drawn_seed = seed
+        self.captures = _Captures(given) if any(given.get(name) is not None for name in _CAPTURING) else None
+        arguments = expand(self._flat(given))
         request = Request(arguments, self._dispatcher.function.leader)
         plan = self._dispatcher.plan(request)
         workspace_address(plan, request)
@@ -67,8 +130,8 @@ class _Template:
         self._traits = self._traits_of(given)
         self.fast_path: FastPath | None = None
         if can_trace(request, arguments) and not plan.device.is_capturing(request.stream):
-            repeat = self._dispatcher.repeat
-            self.fast_path = trace_call(repeat, request, arguments, lambda trace: self._read(trace, len(args), given))
+            read = functools.partial(self._read, len(args), given, arguments)
+            self.fast_path = trace_call(self._dispatcher.repeat, request, arguments, read)
 
     def _flat(self, named: Arguments) -> Arguments:
         """Returns the arguments as the dispatcher takes them."""
@@ -77,7 +140,7 @@ class _Template:
         options = {name: value for name, value in named.items() if name not in MERGE_STATES.tensors}
         return merge_arguments(named["outs"], named["lses"]) | options
 
-    def _read(self, trace: Trace, count: int, given: Arguments) -> Parameters:
+    def _read(self, count: int, given: Arguments, arguments: Arguments, trace: Trace) -> Parameters:
         """Returns how the fast path finds each argument, in a call that passes them as `prepare` was given them."""
         sources = {name: f"arrays[{index}]" for index, name in enumerate(self._positions[:count])}
         keywords = {name: value for name, value in self._kept.items() if name in given and name not in sources}
@@ -90,7 +153,17 @@ class _Template:
                 code = sources.pop(name)
                 conditions.append(f"type({code}) in (list, tuple) and len({code}) == {len(given[name])}")
                 sources |= {f"{name}[{index}]": f"{code}[{index}]" for index in range(len(given[name]))}
-        return Parameters("arrays, named", " and ".join(conditions), sources)
+        for name in sources.keys() - arguments.keys() - _CAPTURING:  # such as dropout=0, which `expand` leaves out
+            conditions.append(f"{sources[name]} is {trace.text(given[name])}")
+        if not self.captures:
+            conditions += [f"{sources[name]} is None" for name in sources.keys() & _CAPTURING]
+        sources = {name: code for name, code in sources.items() if name in arguments}
+        if not self.captures:
+            return Parameters("arrays, named", " and ".join(conditions), sources)
+        captured = self.captures.current({})
+        conditions.append(f"len(captured) == {len(captured)}")
+        sources |= {name: f"captured[{name!r}]" for name in captured}
+        return Parameters("arrays, named, captured", " and ".join(conditions), sources)
 
     def call(self, arrays: tuple[Any, ...], named: Arguments) -> Any:
         """Compares the arguments with the first ones, and then calls the function."""
@@ -118,7 +191,11 @@ class _Template:
 
 def _is_option(name: str, value: Any) -> bool:
     """A descale is an option if it is a number, and otherwise an array."""
-    return name in OPTIONS and (name not in SMALL_ARRAYS or isinstance(value, int | float | np.generic))
+    return (
+        name in OPTIONS
+        and name not in _CAPTURING
+        and (name not in SMALL_ARRAYS or isinstance(value, int | float | np.generic))
+    )
 
 
 def _frozen(name: str, value: Any) -> Any:
@@ -131,6 +208,8 @@ def _frozen(name: str, value: Any) -> Any:
 
 
 def _traits(name: str, value: Any, stream: int) -> Traits:
+    if name in _CAPTURING:
+        return {"type": "given"}
     if _is_option(name, value):
         return {"value": _frozen(name, value)}
     if not is_array(name):

@@ -87,8 +87,6 @@ def dense(**arguments):
 
 
 REFUSALS = {
-    "mask requires gradients": dense(q=tensor(), mask=learned(5, 5)),
-    "alibi_slopes requires gradients": dense(alibi_slopes=learned(2)),
     "scale requires gradients": dense(q=tensor(), scale=torch.ones((), requires_grad=True)),
     "softcap requires gradients": dense(softcap=torch.ones((), requires_grad=True)),
     "q requires gradients, and autograd cannot follow out=": dense(out=tensor()),
@@ -96,7 +94,7 @@ REFUSALS = {
     "stream= is not served": dense(stream=0),
     "workspace= is not served": dense(workspace=tensor(9, dtype=torch.uint8)),
     "FP8 has no backward pass": dense(**dict.fromkeys("qkv", learned(dtype=torch.float8_e4m3fn))),
-    "v's head dim, over 256, has no backward pass": dense(v=tensor(2, 5, 2, 264)),
+    "v's head dim, over 512, has no backward pass": dense(v=tensor(2, 5, 2, 520)),
     "k is None": dense(k=None),
     "k is a ndarray": dense(k=inputs()[1]),
     "q is float16 and v is float32": dense(v=tensor(dtype=torch.float32)),
@@ -131,13 +129,13 @@ def test_the_forward_call_is_refused(message):
 
 
 def test_an_op_that_is_called_directly_refuses_too():
-    with pytest.raises(ArgumentError, match="mask requires gradients"):
-        torch.ops.flashgen.attention(tensor(), tensor(2, 0, 2, 16), tensor(2, 0, 2, 16), mask=learned(5, 0))
+    with pytest.raises(ArgumentError, match="a call with k_cache has no backward pass"):
+        torch.ops.flashgen.attention_with_kvcache(learned(), tensor(2, 0, 2, 16), tensor(2, 0, 2, 16))
 
 
 def test_wrong_calls_are_pythons_own_errors():
     q, k, v = leaves()
-    for arguments, options in [((q, k), {}), ((q, k, v, v), {}), ((q, k, v), {"q": q}), ((q, k, v), {"dropout": 0})]:
+    for arguments, options in [((q, k), {}), ((q, k, v, v), {}), ((q, k, v), {"q": q}), ((q, k, v), {"p": 0})]:
         with pytest.raises(TypeError, match=r"attention\(\)"):
             flashgen.attention(*arguments, **options)
 

@@ -64,7 +64,7 @@ REFUSALS = {
     "2 arrays came by position: this prepared call takes (q, k, v)": ((Q, K), {}),
     "4 arrays came by position": ((Q, K, V, V), {}),
     "q= is unknown or given twice": ((Q, K, V), {"q": Q}),
-    "dropout= is unknown": ((Q, K, V), {"dropout": 0.1}),
+    "temperature= is unknown": ((Q, K, V), {"temperature": 0.1}),
 }
 
 

@@ -14,6 +14,8 @@ from flashgen.errors import ArgumentError
 from flashgen.spec.dropout import keep_mask
 from tests.runtime import exact
 from tests.runtime.cases import EMULATED, assert_same
+from tests.standin import on_standin
+from tests.standin.arrays import capturing, install_doubles, new_stream, upload
 
 pytestmark = pytest.mark.usefixtures("unverified")
 BATCH, HEADS, QUERIES, KEYS, DIM = 2, 2, 5, 9, 8
@@ -157,6 +159,24 @@ def test_a_kernel_for_key_padding_still_serves_a_dense_mask(monkeypatch, tmp_pat
     flashgen.warmup(kernel.problem)
     monkeypatch.setattr(Cache, "build_kernel", None)
     assert_attends(attention(*QKV, mask=bias[None]), weights(bias))
+
+
+@on_standin()
+def test_captured_arrays_and_seeds_may_be_on_the_host_or_on_the_gpu():
+    cupy = install_doubles()["cupy"]
+    cupy.__cuda_array_interface__ = None  # the tracer knows an array by this
+    table, arrays = normal(16, HEADS).T, upload(cupy, QKV)
+    options = {"dropout": 0.25, "seed": 2**40 + 5}
+    expected = attention(*QKV, score_mod=relative(table, 0.5), **options, device="emu:a100")
+    on_gpu = cupy.of(table.T.copy()).view(table.shape, (1, HEADS))
+    for captured, seed in (table, 2**40 + 5), (on_gpu, cupy.of(np.array([2**40 + 5]))):
+        out = attention(*arrays, score_mod=relative(captured, 0.5), dropout=0.25, seed=seed)
+        assert_same(out.read(), expected)
+    with pytest.raises(ArgumentError, match="q is a NumPy array and an array that score_mod reads"):
+        attention(*QKV, score_mod=relative(on_gpu, 0.5))
+    stream = new_stream()
+    with capturing(stream), pytest.raises(ArgumentError, match="an array that score_mod reads is on the host"):
+        attention(*arrays, score_mod=relative(table, 0.5), **options, stream=stream.handle)
 
 
 GOOD = [1, 1], [[0], [1]]

@@ -19,7 +19,7 @@ from flashgen.runtime.request import host_values, without_repeats
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import MAX_ARRAYS, UserFunction
 from flashgen.spec.tracer import trace
-from flashgen.spec.tracer.operands import Traced
+from flashgen.spec.tracer.operands import Symbolic
 
 Arguments = Mapping[str, Any]
 ARRAY_NAMES = {kind: [f"{kind}_array{place}" for place in range(MAX_ARRAYS)] for kind in FUNCTION_FIELDS.values()}
@@ -131,5 +131,5 @@ def replay(steps: Sequence[Any], arrays: Sequence[Any], numbers: Sequence[Any], 
     for name, args, kwargs in steps[:-1]:
         args, kwargs = read(args), {key: read(value) for key, value in kwargs.items()}
         function = torch.Tensor.where if name == "where_method" else SimpleNamespace(__name__=name)
-        values.append(Traced.__torch_function__(function, (), args, kwargs))
+        values.append(Symbolic.__torch_function__(function, (), args, kwargs))
     return read(steps[-1])

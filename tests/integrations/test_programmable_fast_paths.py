@@ -1,0 +1,172 @@
+"""Fast paths and prepared calls with functions launch what the ordinary path would, whatever has changed."""
+
+import functools
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import and_masks
+
+from flashgen import attention, attention_backward, prepare
+from flashgen.errors import ArgumentError
+from flashgen.integrations.torch import calls
+from flashgen.runtime import preparing, programmable
+from flashgen.runtime.dispatch import DISPATCHERS, BestKernel
+from tests.integrations.test_torch_fast_paths import pretend_to_be_on_a_gpu
+from tests.integrations.test_torch_graphs import Mirror
+from tests.runtime import test_programmable as cases
+from tests.runtime.cases import SHAPE, assert_same
+from tests.standin import on_standin
+from tests.standin.arrays import capturing, new_stream
+
+FACTOR = 0.5
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.limits = torch.nn.Parameter(torch.ones(2), requires_grad=False), {"left": [3]}
+
+    def score_mod(self, score, b, h, q_idx, kv_idx):
+        return torch.where(q_idx - kv_idx < self.limits["left"][0], score * self.table.to(h.device)[h], -math.inf)
+
+
+def scaled(score, b, h, q_idx, kv_idx, extra=1.0):
+    return score * FACTOR * extra
+
+
+def changes():
+    """Yields a function, whether a prepared call may skip its trace, and something that changes what it means."""
+    table, layer, state = torch.ones(2), Layer(), SimpleNamespace(inner=SimpleNamespace(factor=1.0))
+    numbers, counter = np.ones(1), itertools.count()
+
+    def rebind():
+        nonlocal table
+        table = torch.ones(2)
+
+    yield lambda s, b, h, q, kv: s * table[h], True, rebind
+    yield lambda s, b, h, q, kv: np.tanh(s) * state.inner.factor, True, lambda: setattr(state.inner, "factor", 2.0)
+    yield (
+        lambda s, b, h, q, kv: s * state.inner.factor,
+        True,
+        lambda: setattr(state, "inner", SimpleNamespace(factor=3.0)),
+    )
+    yield lambda *given: scaled(*given), True, lambda: globals().update(FACTOR=FACTOR + 1)
+    yield scaled, True, lambda: setattr(scaled, "__defaults__", (4.0,))
+    yield (partial := functools.partial(scaled, extra=2.0)), True, lambda: partial.keywords.update(extra=3.0)
+    yield layer.score_mod, True, lambda: layer.limits["left"].insert(0, 2)
+    yield layer.score_mod, True, lambda: setattr(layer, "table", torch.nn.Parameter(torch.ones(2), requires_grad=False))
+    yield lambda s, b, h, q, kv: s * table[h] * table[0].item(), False, lambda: table.add_(1)
+    yield lambda s, b, h, q, kv: s * table[h] * (2.0 if table.sum() > 6 else 1.0), False, lambda: table.add_(9)
+    yield lambda s, b, h, q, kv: s * numbers[0], False, lambda: numbers.fill(2)
+    yield lambda s, b, h, q, kv: s * vars(state.inner)["factor"], False, lambda: setattr(state.inner, "factor", 5.0)
+    yield (
+        lambda s, b, h, q, kv: s * (1.0 + (next(counter) > 10**6)),
+        False,
+        lambda: sum(itertools.islice(counter, 10**6)),
+    )
+    yield lambda s, b, h, q, kv: s * random.random(), False, None
+
+
+def launched(launches, call):
+    launches.clear()
+    call()
+    return [*launches]
+
+
+def ordinary(*arrays, **options):
+    warm = DISPATCHERS["attention"]
+    DISPATCHERS["attention"] = BestKernel(warm.function)
+    attention(*arrays, **options)
+    DISPATCHERS["attention"] = warm
+
+
+def count_traces():
+    traces, trace = [], programmable.trace
+    programmable.trace = lambda *given: traces.append(1) or trace(*given)
+    return traces
+
+
+@on_standin()
+def test_no_fast_path_is_stale():
+    launches, traces = pretend_to_be_on_a_gpu(), count_traces()
+    q, k, v, out = torch.zeros(4, *SHAPE)
+    checked, call = [], preparing._Template.call
+    preparing._Template.call = lambda *given: checked.append(1) or call(*given)
+    for function, is_watched, change in changes():
+        options = {"score_mod": function, "out": out}
+        prepared = functools.partial(prepare(attention, q, k, v, **options), q, k, v)
+        warm = functools.partial(attention, q, k, v, **options)
+        before = [launched(launches, warm) for _ in range(33)][-1]
+        traces.clear()
+        assert launched(launches, prepared) and len(traces) == (not is_watched)
+        if change:
+            plans = DISPATCHERS["attention"].plans_made
+            change()
+            expected = launched(launches, functools.partial(ordinary, q, k, v, **options))
+            assert before != expected == launched(launches, prepared) == launched(launches, warm)
+            assert DISPATCHERS["attention"].plans_made == plans
+    assert not checked
+
+    # Other functions, lists and lengths are served too, and the lists of other lengths are refused.
+    def near(reach):
+        return and_masks(lambda b, h, q_idx, kv_idx: q_idx - kv_idx < reach)
+
+    def lists(reach, length=5):
+        counts = {"kv_num_blocks": torch.ones(1, 1, 2).int(), "kv_indices": torch.zeros(1, 1, 2, 2).int()}
+        return cases.lists([], [], **counts, seq_lengths=(length, 5), mask_mod=near(reach))
+
+    first, second = lists(2), lists(3)
+    scratch = {"out": out, "workspace": torch.zeros(2**16, dtype=torch.uint8)}
+    prepared = prepare(attention, q, k, v, block_mask=first, dropout=0.0, **scratch)
+    traces.clear()
+    assert launched(launches, lambda: prepared(q, k, v)) and not traces
+    expected = launched(launches, lambda: ordinary(q, k, v, block_mask=second, **scratch))
+    assert launched(launches, lambda: prepared(q, k, v, block_mask=second)) == expected
+    vars(first).update(vars(second))
+    assert launched(launches, lambda: prepared(q, k, v)) == expected and not checked
+    for wrong, message in ({"block_mask": lists(2, 6)}, "made for 6 queries"), ({"dropout": 0.5}, "dropout is 0.5"):
+        with pytest.raises(ArgumentError, match=message):
+            prepared(q, k, v, **wrong)
+
+
+@on_standin()
+def test_training_with_functions_and_dropout_has_fast_paths():
+    pretend_to_be_on_a_gpu()
+    q, k, v = torch.zeros(3, *SHAPE)
+    table, bias, slow = torch.zeros(9, requires_grad=True), torch.zeros(5, 5, requires_grad=True), []
+    call = calls.call_with_pytorch
+    calls.call_with_pytorch = lambda *given: slow.append(1) or call(*given)
+    for step in range(12):
+        slow.clear()
+        plans, factor = DISPATCHERS["attention_backward"].plans_made, step + 0.5
+        options = {"score_mod": lambda s, b, h, q, kv, factor=factor: factor * s + table[q - kv], "mask": bias}
+        out = attention(q, k, v, **options, dropout=0.1, device="cuda")
+        assert [one.shape for one in torch.autograd.grad(out, (table, bias), q)] == [table.shape, bias.shape]
+        assert factor in out.grad_fn.saved.options
+    assert not slow and DISPATCHERS["attention_backward"].plans_made == plans
+
+
+@on_standin()
+def test_a_replayed_graph_reads_its_seed_from_the_gpu():
+    stream, draws, randint = new_stream(), [], torch.randint
+    mirror, tensors = Mirror(stream), [torch.from_numpy(array).requires_grad_() for array in cases.QKV]
+    torch.randint = lambda *given, **options: draws.append(randint(*given, **options)) or draws[-1]
+    dout = torch.from_numpy(cases.DOUT)
+    with capturing(stream) as replay:
+        out = attention(*tensors, dropout=0.25)
+        gradients = torch.autograd.grad(out, tensors, dout)
+    for tensor in dout, *tensors:
+        mirror.write(tensor, tensor.detach().numpy())
+    for seed in 1, 2:  # on a GPU, the captured randint writes a new one in each replay
+        mirror.write(*draws, np.array([seed]))
+        replay()
+        options = {"dropout": 0.25, "seed": seed, "device": "emu:a100"}
+        results = attention(*cases.QKV, **options, return_lse=True)
+        expected = results[0], *attention_backward(cases.DOUT, *cases.QKV, *results, **options)[:3]
+        for found, wanted in zip((out, *gradients), expected, strict=True):
+            assert_same(mirror.read(found).numpy(), wanted)

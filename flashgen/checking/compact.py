@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.arithmetic import ceil_div
-from flashgen.checking.captured import invent
+from flashgen.checking.captured.proposals import stored_as
+from flashgen.checking.captured.search import invent
 from flashgen.checking.functions import INDICES, captured_gradients_repeat, mask_outcome
 from flashgen.checking.inputs import with_features
-from flashgen.checking.proposals import stored_as
 from flashgen.checking.reference import NUMPY_TYPES, Head, unmodified, within_reach
 from flashgen.checking.sparsity import EMPTY, FULL, PARTIAL, block_lists
 from flashgen.kernels import Call, kernel_strides

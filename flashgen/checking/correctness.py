@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from flashgen.checking.edits import ReferencedBinary
 from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.layout import CaseBuffers, Guarded
 from flashgen.checking.levels import Level
-from flashgen.checking.reference import Arithmetic, Bounded, error_ratio, expected
+from flashgen.checking.reference import TELLING, Arithmetic, Bounded, error_ratio, expected
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, KernelError
@@ -33,6 +33,7 @@ class WorstError(NamedTuple):
     name: str  # of the result
     expected: float
     actual: float
+    telling: bool  # whether some element of O or dV is far enough from 0 for its tolerance to show a fault
 
     def __str__(self) -> str:
         size = "not finite" if np.isinf(self.ratio) else f"{self.ratio:.3g} times the tolerance"
@@ -94,7 +95,14 @@ def run_backward_case(
 def _worst_of(name: str, batch: int, head: int, expectation: Bounded, found: NDArray[Any]) -> WorstError:
     ratios = error_ratio(found, *expectation)
     at = np.unravel_index(ratios.argmax(), ratios.shape)
-    return WorstError(float(ratios[at]), batch, head, *map(int, at), name, expectation.exact[at], float(found[at]))
+    (row, column), (exact, tolerance) = map(int, at), expectation
+    telling = name in ("O", "dv") and bool((np.abs(exact) > TELLING * tolerance).any())
+    return WorstError(float(ratios[at]), batch, head, row, column, name, float(exact[at]), float(found[at]), telling)
+
+
+def _worst(errors: Iterable[WorstError]) -> WorstError:
+    listed = list(errors)
+    return max(listed, key=lambda error: error.ratio)._replace(telling=any(error.telling for error in listed))
 
 
 def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmetic) -> WorstError:
@@ -106,7 +114,7 @@ def worst_error(inputs: Inputs, out: Results, lse: Results, arithmetic: Arithmet
             exact_lse = Bounded(exact.lse[:, None], exact.lse_tolerance[:, None])
             errors.append(_worst_of("O", batch, head, Bounded(exact.out, exact.out_tolerance), out[batch][:, head]))
             errors.append(_worst_of("the LSE", batch, head, exact_lse, lse[batch][head, :, None]))
-    return max(errors, key=lambda error: error.ratio)
+    return _worst(errors)
 
 
 def worst_gradient_error(inputs: Inputs, given: list[Given], found: GradientRows, arithmetic: Arithmetic) -> WorstError:
@@ -115,7 +123,7 @@ def worst_gradient_error(inputs: Inputs, given: list[Given], found: GradientRows
         for name, batch, head, expectation in expected_gradients(inputs, given, arithmetic)
         if expectation.exact.size
     ]
-    return max(errors, key=lambda error: error.ratio)
+    return _worst(errors)
 
 
 def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> WorstError:
@@ -133,25 +141,29 @@ def case_error(device: Device, variant: Variant, binary: Binary, case: Case) -> 
     if outputs is None:
         return worst_error(inputs, out, lse, arithmetic)
     errors = (_worst_of("O", b, h, exact, out[b][:, h]) for (b, h), exact in outputs.items())
-    return max(errors, key=lambda error: error.ratio)
+    return _worst(errors)
+
+
+def _passed(device: Device, variant: Variant, binary: Binary, case: Case) -> WorstError:
+    worst = case_error(device, variant, binary, case)
+    if worst.ratio > 1:
+        raise KernelError(f"wrong result: {worst}, on {case}")
+    return worst
 
 
 def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> float:
     """Returns the worst ratio of error to tolerance. Raises KernelError if it is above 1, or the kernel misbehaves."""
-    worst = case_error(device, variant, binary, case)
-    if worst.ratio > 1:
-        raise KernelError(f"wrong result: {worst}, on {case}")
-    return worst.ratio
+    return _passed(device, variant, binary, case).ratio
 
 
 def check_cases(device: Device, variant: Variant, binary: Binary, level: Level) -> float:
+    """Does the same for a level's cases. Raises DeviceError, which blames no kernel, if passing them shows nothing."""
     if isinstance(binary, ReferencedBinary):  # the short check's scores are extreme, and saturate other functions
         level = "full"
-    listed = cases(variant, level)
-    worst = max(check_case(device, variant, binary, case) for case in listed)
-    if variant.spec.functions and not any(case.inputs().telling for case in listed):
+    worst = _worst(_passed(device, variant, binary, case) for case in cases(variant, level))
+    if variant.spec.functions and not worst.telling:
         raise DeviceError(
             f"the check found no values for which the functions of {variant.spec} leave a visible, finite score, so it "
             "cannot judge the kernel: look for a mask that hides everything, or a score that is not a number"
         )
-    return worst
+    return worst.ratio

@@ -16,6 +16,7 @@ from flashgen.checking.inputs import Case, Inputs
 from flashgen.checking.reference import (
     FP8_SUM_ULP,
     NUMPY_TYPES,
+    TELLING,
     TINY,
     UNIT,
     Arithmetic,
@@ -65,7 +66,9 @@ def with_reference(binary: Binary, variant: Variant, reference: Callable[..., An
         outputs[dataclasses.replace(case, sm_margin=0)] = inputs, found
         for exact, tolerance in found.values():
             digest.update(exact.tobytes() + tolerance.tobytes())
-    if not any((np.abs(exact) > 4 * bound).any() for _, found in outputs.values() for exact, bound in found.values()):
+    if not any(
+        (np.abs(exact) > TELLING * bound).any() for _, found in outputs.values() for exact, bound in found.values()
+    ):
         raise ArgumentError(f"the reference returns only zeros and values that are not finite: {SIGNATURE}")
     return ReferencedBinary(**dataclasses.asdict(binary), outputs=outputs, reference_digest=digest.hexdigest())
 

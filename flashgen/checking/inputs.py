@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.arithmetic import ceil_div
-from flashgen.checking.captured import invent
+from flashgen.checking.captured.search import invent
 from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
 from flashgen.checking.sparsity import FULL, PARTIAL, block_lists, random_classes, tiled_keeps
 from flashgen.problem import Problem
@@ -71,7 +71,6 @@ class Inputs:
     value_scale: float = 1.0
     scalars: dict[str, Any] = field(default_factory=dict)  # of the user's functions, and the block sizes
     whole_dmask: bool = False  # whether the gradient of a bias has every axis, even where the bias broadcasts
-    telling: bool = True  # false if the user's functions hide every score, or leave no useful bound
 
     def head(self, batch: int, head: int) -> Head:
         q, kv = self.q[batch][:, head], head // self.problem.spec.group
@@ -210,7 +209,7 @@ def _with_captured_values(case: Case) -> Inputs:
         tile = features.tile_rows, features.tile
         found = invent(problem, heads, tile, np.random.default_rng(case.seed), at_work=bool(features.strength))
         inputs = replace(inputs, arrays=inputs.arrays | found.arrays, scalars=inputs.scalars | found.scalars)
-        tries.append((found.undefined, replace(inputs, telling=found.telling)))
+        tries.append((found.undefined, inputs))
         if not found.undefined:
             break
     return min(tries, key=lambda tried: tried[0])[1]

@@ -34,6 +34,7 @@ NUMPY_TYPES: dict[str, Any] = {
 UNIT = {"fp16": 2.0**-11, "bf16": 2.0**-8, "tf32": 2.0**-11, "fp32": 2.0**-24, "fp8": 2.0**-4}
 TINY = dict.fromkeys(UNIT, 2.0**-126) | {"fp16": 2.0**-25, "fp8": 2.0**-10 / 2**8}  # FP8 weights are scaled by 2^8
 FP8_SUM_ULP = 2.0**-13
+TELLING = 4  # a result this many times its tolerance shows a kernel that is plainly wrong
 LARGEST_EXPONENT = 60.0  # an error of e^60 already lets any result pass that is finite
 
 

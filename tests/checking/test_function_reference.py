@@ -121,7 +121,7 @@ HARD_DOMAINS = {
 def test_invented_values_keep_every_score_inside_the_domain(name):
     listed = short_inputs(score_mod=HARD_DOMAINS[name], backward=True)
     assert all(logits_of(x.problem, x.head(0, 0), "fp16").judged.all() for x in listed)
-    assert sum(x.telling for x in listed) > len(listed) / 2
+    assert sum(logits_of(x.problem, x.head(0, 0), "fp16").error.max() < 0.01 for x in listed) > len(listed) / 2
 
 
 def test_only_the_rows_that_leave_the_domain_accept_anything():
@@ -148,7 +148,10 @@ def test_a_key_that_rounding_decides_may_be_seen_or_not():
     "fields", [{"mask_mod": lambda b, h, q, k: q + k < q}, {"score_mod": lambda s, b, h, q, k: np.sqrt(-np.exp(s))}]
 )
 def test_a_check_that_shows_nothing_gives_no_verdict(fields, monkeypatch):
-    monkeypatch.setattr(correctness, "check_case", lambda *given: 0.0)
+    def no_keys(device, variant, binary, case, inputs):
+        return [np.zeros(q.shape) for q in inputs.q], [np.full(q.shape[1::-1], -np.inf) for q in inputs.q]
+
+    monkeypatch.setattr(correctness, "run_case", no_keys)
     with pytest.raises(DeviceError, match="cannot judge the kernel"):
         correctness.check_cases(None, variant_of(**fields), None, "short")
 

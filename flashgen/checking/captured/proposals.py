@@ -16,7 +16,7 @@ MAX_ELEMENTS = 2**16  # of one array; an index past its end reads its last eleme
 
 def stored_as(values: Any, dtype: str) -> NDArray[Any]:
     """Returns an array in the type that a TensorArg names."""
-    return np.array(values, NUMPY_TYPES.get(dtype) or {"fp64": np.float64}.get(dtype, dtype), order="C")
+    return np.array(values, NUMPY_TYPES.get(dtype, dtype), order="C")
 
 
 class Proposals:
@@ -25,20 +25,20 @@ class Proposals:
     def __init__(
         self, function: UserFunction, extents: Mapping[Expr, int], tile: tuple[int, int], random: np.random.Generator
     ) -> None:
-        self._function, self._extents, self._tile, self._random = function, extents, tile, random
+        self.function, self._extents, self._tile, self._random = function, extents, tile, random
         self._length = max(extents[Q_IDX], extents[KV_IDX])
         self._order = nodes(function.expr)
 
     def draw(self, captured: CapturedArray | CapturedScalar) -> Any:
         if isinstance(captured, CapturedArray):
             return self._array(captured)
-        example = self._function.examples[captured.name]
+        example = self.function.examples[captured.name]
         return self._integer(example) if captured.type == "int" else float(np.float32(self._float(example)))
 
     def change(self, captured: CapturedArray | CapturedScalar) -> dict[str, Any]:
         """Returns a new value for this one, and half of the time for some others too. Numbers that were traced with one
         value often stand for one variable, so they mostly change together."""
-        function, values = self._function, {}
+        function, values = self.function, {}
         others = [self._pick(*function.arrays, *function.scalars) for _ in range(self._random.geometric(0.5) - 1)]
         for one in *others, captured:
             values[one.name] = value = self.draw(one)
@@ -81,7 +81,7 @@ class Proposals:
     def _size(self, array: CapturedArray, axis: int) -> int:
         """Returns an axis's length. Where the graph shows how far its index goes, it is often a little too short."""
         indices = [node.args[axis] for node in self._order if node.op == "gather" and node.name == array.name]
-        example = int(self._function.examples[array.name][axis])
+        example = int(self.function.examples[array.name][axis])
         if LANE in indices:
             return example
         if all(index in (B, H) for index in indices):

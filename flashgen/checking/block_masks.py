@@ -26,8 +26,8 @@ _CLASS_NAMES = "empty", "partial", "full"
 def check_builder(device: Device, binary: Binary, function: UserFunction) -> float:
     """Raises KernelError unless the lists are exactly those of the function's float64 value. Returns the error, 0."""
     for grid in _GRIDS:
-        sizes = {"batch": grid.batch, "heads": grid.heads, "seqlen_q": grid.seqlen_q, "seqlen_k": grid.seqlen_k}
-        problem = Problem(**sizes, head_dim=1, mask_mod=function)
+        batch, heads, queries, keys = grid[:4]
+        problem = Problem(batch=batch, heads=heads, seqlen_q=queries, seqlen_k=keys, head_dim=1, mask_mod=function)
         features = FeatureInputs(1, tile=grid.block_size_kv, tile_rows=grid.block_size_q)
         inputs = Case("normal", problem, 1.0, features=features).inputs()
         lists = _build(device, binary, function, grid, inputs)

@@ -85,7 +85,8 @@ def block_mask(
     """Finds which blocks of scores a mask function hides, so that calls with `block_mask=` need not do that again.
 
     It runs on the device without waiting for it, and its memory grows with the blocks. Build the mask again when an
-    array or a number that the function reads has changed.
+    array or a number that the function reads has changed. A mask that is built in a captured graph is one of its
+    results, so keep it while the graph is replayed.
 
     Args:
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, which is true where a query sees a key.

@@ -90,14 +90,14 @@ def test_building_a_mask_and_using_it_replay_in_a_graph_on_new_values(library):
         def attend():
             mask = block_mask(same_document, None, None, 40, 40, block_size=8)
             assert type(mask.kv_indices) is kind
-            return [
+            return mask, [
                 flashgen.attention(*on_gpu, return_lse=True, **{name: value})
                 for name, value in (("block_mask", mask), ("mask_mod", same_document))
             ]
 
         attend()
         with capturing(stream) as replay:
-            results = attend()
+            _mask, results = attend()
         for values in np.arange(40, dtype=np.int32) // [[11], [16]]:
             ids.assign(values.astype(np.int32))
             replay()

@@ -100,8 +100,7 @@ def test_training_has_fast_paths_that_follow_what_wants_gradients():
         first, step = train(*wanting), functools.partial(train, *wanting)
         assert first[0] == wanting and all(step() == first for _ in range(70))
         assert is_fast(step) and is_fast(step, "attention_backward")
-    with pytest.raises(ArgumentError, match="mask requires gradients"):
-        train("k", "v", "mask")
+    assert train("k", "v", "mask")[0] == ["k", "v", "mask"]
     torch.use_deterministic_algorithms(True)
     assert not is_fast(step, "attention_backward")
 

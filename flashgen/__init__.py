@@ -21,9 +21,11 @@ if TYPE_CHECKING:
         warmup,
     )
     from flashgen.runtime import Gradients
+    from flashgen.runtime.block_mask import BlockMask, block_mask
     from flashgen.tuning import tune
 
 __all__ = [
+    "BlockMask",
     "FlashgenError",
     "FlashgenWarning",
     "Gradients",
@@ -34,6 +36,7 @@ __all__ = [
     "attention_backward",
     "attention_varlen",
     "attention_with_kvcache",
+    "block_mask",
     "load",
     "merge_states",
     "prepare",
@@ -43,6 +46,7 @@ __all__ = [
 
 # These are imported on first use, so that importing flashgen is quick and running kernels never loads Optuna.
 _MODULES = {**dict.fromkeys(__all__, "api"), "Gradients": "runtime", "tune": "tuning"}
+_MODULES |= dict.fromkeys(("BlockMask", "block_mask"), "runtime.block_mask")
 
 
 @fork_guard()

@@ -123,6 +123,7 @@ INSTRUCTION_PROBES = (
     InstructionProbe("shfl.sync.up.b32", "shuffle"),
     InstructionProbe("shfl.sync.idx.b32", "broadcast"),
     InstructionProbe("vote.sync.any.pred", "vote"),
+    InstructionProbe("vote.sync.ballot.b32", "ballot"),
     InstructionProbe("atom.global.add.u32", "atomic", threads=64),
     InstructionProbe("atom.global.inc.u32", "wrapping_counter"),
     InstructionProbe("ld.acquire.gpu.global.s32, red.release.gpu.global.max.s32", "turns", blocks=8, clustered=False),

@@ -5,6 +5,8 @@ import functools
 import numpy as np
 import pytest
 
+from flashgen.compiler import compile_source
+from flashgen.doctor import instructions
 from flashgen.gpus import GPUS
 from flashgen.kernels import Call, kernel_strides, variants
 from flashgen.problem import Problem
@@ -89,3 +91,11 @@ def test_every_layout_of_a_bias_gives_the_exact_result(gpu, pins, fields):
         exact = plain_attention(q, k, v, mask=bias, **options)
         k[:, 5] = np.nan  # A hidden score is replaced, and not added to.
         assert_close(run(variant, binary, device, problem(shape[3]), q, k, v, laid_out(bias, *layout)), exact, dtype)
+
+
+def test_a_copy_of_half_a_word_leaves_zeros_in_the_other_half():
+    """The manual says that the bytes past a cp.async's source size are filled with zeros."""
+    (form,) = (form for form in instructions.INSTRUCTION_PROBES if form.template == "cp_async_word")
+    words = instructions.run(Target("a100", "mma").device(), form, compile_source(form.source, GPUS["a100"].target))
+    sources = instructions._inputs(None).view(np.uint32)[: 3 * 128 : 3]
+    np.testing.assert_array_equal(words, sources & np.resize([0, 0xFFFF, 0xFFFFFFFF], 128))

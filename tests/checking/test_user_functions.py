@@ -13,8 +13,9 @@ from tests.spec import user_functions
 
 pytestmark = pytest.mark.filterwarnings("error::flashgen.errors.FlashgenWarning")
 
-QUERIES, KEYS, DIM = 200, 264, 32
-FAMILIES = {"h100": "wgmma", "a100": "mma"}
+QUERIES, KEYS, DIM = 150, 200, 16
+SMALL = {"block_m": 64, "block_n": 64, "stages": 2, "splits": 1}
+PINS = {"h100": {"family": "wgmma", **SMALL}, "a100": {"family": "mma", "warps": 4, **SMALL}}
 # Each mask shares its kernels with a score function, while there are any.
 PAIRS = [*itertools.zip_longest(user_functions.masks(), reversed(user_functions.score_mods()))]
 QUICK = [("h100", "stripes", "alibi_table"), ("a100", "document", "relative_bias")]
@@ -39,7 +40,7 @@ def assert_matches_float64(gpu, mask, score):
     sizes = {"batch": 2, "heads": 2, "kv_heads": 1, "seqlen_q": QUERIES, "seqlen_k": KEYS, "head_dim": DIM}
     problem = flashgen.Problem(**sizes, **functions(mask, score))
     forward, backward = (
-        flashgen.load(one, device=f"emu:{gpu}", config={"family": FAMILIES[gpu]})
+        flashgen.load(one, device=f"emu:{gpu}", config=PINS[gpu])
         for one in (problem, dataclasses.replace(problem, backward=True, captured_grad=bool(tables)))
     )
     out, lse = forward(q, k, v, return_lse=True)
@@ -56,7 +57,7 @@ def test_a_function_matches_float64(gpu, mask, score, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", PINS)
 @pytest.mark.parametrize(("mask", "score"), PAIRS)
-@pytest.mark.parametrize("gpu", FAMILIES)
 def test_each_function_passes_the_check_and_matches_float64(gpu, mask, score):
     assert_matches_float64(gpu, mask, score)

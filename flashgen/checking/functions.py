@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from flashgen.problem import AttentionSpec
 from flashgen.spec import expr
 from flashgen.spec.expr import KV_IDX, LANE, Q_IDX, Approximation, B, Expr, H, evaluate
+from flashgen.spec.expr.graph import outside_reductions
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.score_mods import score_mod_for
 
@@ -66,6 +67,12 @@ def captured_gradients_repeat(spec: AttentionSpec) -> bool:
     """Returns whether `deterministic` serves the class, which needs each wanted element to belong to whole heads."""
     indices = (index for wanted in _wanted_loads(spec) for index in wanted.load.args)
     return not any(node.op in ("index", "input", "lane") and node not in (B, H) for node in expr.nodes(*indices))
+
+
+def evaluated_nodes(function: UserFunction) -> int:
+    """Returns the nodes of a function, counting those of a reduction once for each of its steps."""
+    order, loops = outside_reductions(function.expr)
+    return len(order) + sum(int(node.name) * len(loop) for node, loop in loops.items())
 
 
 def compiled_reach(spec: AttentionSpec) -> int:

@@ -12,7 +12,7 @@ from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import KernelError
 from flashgen.kernels import Variant
-from flashgen.problem import Problem
+from flashgen.problem import AttentionSpec, Problem
 from flashgen.spec.functions import UserFunction
 
 CHECK_VERSION = 2  # raise it when the check catches more, which outdates every stored verdict
@@ -21,6 +21,7 @@ GPU_SECONDS = 60.0
 EMULATOR_SECONDS = 900.0
 HASHED_BYTES_PER_SECOND = 1e8  # on a slow host, the download included
 SAMPLED_ELEMENTS_PER_SECOND = 2e6  # of Q and dO, in float64 on such a host
+SECONDS_PER_NODE = 0.25  # a few passes over a million scores, with error bounds
 # Version 0.1 stored these errors of the driver or the machine as failures of the kernel that was running.
 _MACHINE_ERROR = re.compile(r"the process died|the NVIDIA driver lacks|cu\w+ failed with|the forward kernel that")
 
@@ -40,13 +41,24 @@ def deadline(device: Device, kernel_ms: float = 0) -> float:
     return GPU_SECONDS + 20 * kernel_ms / 1000 if device.has_clock else EMULATOR_SECONDS
 
 
+def function_seconds(spec: AttentionSpec) -> float:
+    """Returns the further time that a check needs on the host to evaluate the user's functions."""
+    from flashgen.checking.functions import evaluated_nodes  # late, as in `run_check`
+
+    return SECONDS_PER_NODE * sum(evaluated_nodes(function) for function in spec.functions)
+
+
 def sampling_seconds(problem: Problem) -> float:
     """Returns the time allowed for the reference of sampled gradients, which visits every query of two head groups."""
     if not problem.backward:
-        return 0
+        return function_seconds(problem.spec)
     rows = problem.seqlen_q * (2 * problem.spec.group + problem.batch * len(problem.spec.summed_gradients))
     elements = rows * (problem.head_dim + problem.value_dim)
-    return elements / SAMPLED_ELEMENTS_PER_SECOND + problem.nbytes / HASHED_BYTES_PER_SECOND
+    return (
+        elements / SAMPLED_ELEMENTS_PER_SECOND
+        + problem.nbytes / HASHED_BYTES_PER_SECOND
+        + function_seconds(problem.spec)
+    )
 
 
 def run_check(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
@@ -109,7 +121,7 @@ def verify(
     """
     if not replace and (failure := stored_failure(cache, device, binary)):
         return failure
-    seconds = deadline(device)
+    seconds = deadline(device) + function_seconds(variant.spec)
     if problem and device.has_clock:
         runs = (REPEATS + 1) * (2 if problem.backward else 1)
         seconds = deadline(device, runs * variant.estimate(problem).ms) + sampling_seconds(problem)

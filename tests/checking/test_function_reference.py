@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from flashgen.checking import correctness
+from flashgen.checking import correctness, function_seconds
 from flashgen.checking.backward.inputs import expected_gradients, given_for
 from flashgen.checking.cases import cases
 from flashgen.checking.compact import BenchmarkInputs
@@ -194,6 +194,13 @@ def test_timing_uses_the_traced_values_and_counts_the_visible_scores():
     listed = BenchmarkInputs(dataclasses.replace(problem, block_mask=True))
     assert (listed.small["full_kv_num_blocks"] == 4).all() and listed.flops == problem.flops // 8
     assert 0 < BenchmarkInputs(Problem(**problem.to_json())).flops < problem.flops
+
+
+def test_a_long_reduction_gets_more_time_before_it_is_taken_to_hang():
+    rows = np.ones((8, 256), np.float32)
+    plain = Problem(heads=1, seqlen_q=8, head_dim=4)
+    long = dataclasses.replace(plain, score_mod=lambda s, b, h, q, k: s + (rows[q] * rows[k]).sum(-1))
+    assert function_seconds(plain.spec) == 0 and function_seconds(long.spec) > 60
 
 
 def test_a_dense_mask_is_timed_and_counted_as_one():

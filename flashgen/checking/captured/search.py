@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from flashgen.checking.captured.points import SAMPLE, Points, points_of, sampled_points
 from flashgen.checking.captured.proposals import Proposals
 from flashgen.checking.captured.ratings import USEFUL_ERROR, Values, rate_mask, rate_score
-from flashgen.checking.functions import mask_outcome, outside_domain
+from flashgen.checking.functions import evaluated_nodes, mask_outcome, outside_domain
 from flashgen.checking.reference import Head
 from flashgen.problem import Problem
 from flashgen.spec.expr import KV_IDX, Q_IDX, SCORE, B, H, evaluate
-from flashgen.spec.expr.graph import outside_reductions
 from flashgen.spec.score_mods import score_mod_for
 
 FEWEST_STEPS, STEPS_PER_VALUE, MAX_STEPS = 40, 10, 160
@@ -76,9 +75,9 @@ def _search(
     captured = *function.arrays, *function.scalars
     best = start or {one.name: proposals.draw(one) for one in function.arrays}
     best = {one.name: function.examples[one.name] for one in function.scalars} | best
-    order, loops = outside_reductions(function.expr)
-    size = len(order) + sum(int(node.name) * len(loop) for node, loop in loops.items())
-    steps = min(FEWEST_STEPS + STEPS_PER_VALUE * len(captured), NODE_BUDGET // size + len(captured))
+    steps = min(
+        FEWEST_STEPS + STEPS_PER_VALUE * len(captured), NODE_BUDGET // evaluated_nodes(function) + len(captured)
+    )
     with np.errstate(all="ignore"):
         rating = rate(best, at_work)
         for step in range(MAX_STEPS if captured else 0):

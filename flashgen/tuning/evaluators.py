@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from flashgen.cache.winners import Origin
-from flashgen.checking import CHECK_VERSION, Hang, Worker, deadline, run_check, sampling_seconds
+from flashgen.checking import CHECK_VERSION, Hang, Worker, deadline, function_seconds, run_check, sampling_seconds
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, KernelError
@@ -104,15 +104,16 @@ class TimingEvaluator(Evaluator):
         return Ranking(comparison.times_ms, comparison.noise, {**timer.METHOD, **details})
 
     def _short_check(self, variant: Variant, binary: Binary) -> None:
-        seconds = deadline(self.device)
+        seconds = deadline(self.device) + function_seconds(variant.spec)
         if self._slowest_check_seconds:
             seconds = min(seconds, HANG_SECONDS + HANG_FACTOR * self._slowest_check_seconds)
         self.worker.run_retrying(seconds, run_check, variant, binary, "short", None)
         self._slowest_check_seconds = max(self._slowest_check_seconds, self.worker.job_seconds)
 
     def require_healthy(self, passed: Built) -> None:
+        seconds = deadline(self.device) + function_seconds(passed[0].spec)
         try:
-            self.worker.run_retrying(deadline(self.device), run_check, *passed, "short", None)
+            self.worker.run_retrying(seconds, run_check, *passed, "short", None)
         except KernelError as error:
             raise DeviceError(
                 f"{self.device.name} now fails a kernel that it passed before ({error}): "

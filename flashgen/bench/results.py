@@ -148,7 +148,7 @@ class Report:
         return rate and rate / self.dram_gb_per_s
 
     def over_unmasked(self, cell: Cell) -> float | None:
-        return self._over_baseline(cell, mask=None) if cell.problem.mask else None
+        return self._over_baseline(cell, mask=None, dense_mask=False, bias_grad=False) if cell.problem.mask else None
 
     def over_bf16(self, cell: Cell) -> float | None:
         return self._over_baseline(cell, dtype="bf16", kv_dtype=None) if cell.problem.spec.dtypes.kv == "fp8" else None
@@ -171,7 +171,7 @@ class Report:
         prefill = [cell for cell in compute_bound if not cell.problem.shared_kv]
         fp8 = [cell for cell in prefill if cell.problem.dtype == "fp8"]
         windowed = [cell for cell in prefill if cell.problem.window]
-        padded = [cell for cell in prefill if cell.problem.mask == "bool"]
+        padded = [cell for cell in prefill if cell.problem.mask == "bool" and not cell.problem.dense_mask]
         backward = [cell for cell in self.cells if cell.problem.backward and not self.deterministic]
         programmed = [cell for cell in self.cells if cell.problem.spec.functions and not self.deterministic]
         over_flex = [[cell.ratio_to(FLEX) for cell in programmed if cell.problem.backward == way] for way in (0, 1)]

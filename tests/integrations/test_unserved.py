@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 import flashgen
 from flashgen.integrations import flash_attn as fa
+from flashgen.integrations import flex
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 from flashgen.integrations.transformers import NAME, register
 from tests.integrations.models import tiny, tokens
@@ -32,7 +33,13 @@ def in_a_layer(q, k, v, mask=None, **keywords):
     return transformers.AttentionInterface()[NAME](Layer(), q, k, v, mask, **keywords)
 
 
-FUNCTIONS = {"flashgen": flashgen.attention, "SDPA": sdpa, "flash-attn": fa.flash_attn_func, "Transformers": in_a_layer}
+FUNCTIONS = {
+    "flashgen": flashgen.attention,
+    "Flex": flex.flex_attention,
+    "SDPA": sdpa,
+    "flash-attn": fa.flash_attn_func,
+    "Transformers": in_a_layer,
+}
 
 
 def ones(*shape, dtype=torch.float32, learned=False):
@@ -74,8 +81,6 @@ LEARNED = ones(learned=True)
 KEYWORDS = "head_mask", "alibi_slopes", "block_indices", "block_table", "k_cache", "v_cache"
 # For each row: a word of the message, and the call that draws it.
 CASES = {
-    "a gradient for `mask`": {"mask": call(mask=ones(2, learned=True))},
-    "a gradient for `alibi_slopes`": {"alibi_slopes": call(alibi_slopes=ones(2, learned=True))},
     "double backward": {"double backward": double_backward},
     "forward-mode derivatives": {"forward-mode": forward_mode},
     "gradients through `torch.func`": {
@@ -85,7 +90,7 @@ CASES = {
     "gradients of a call with `k_cache`": {"k_cache": cached(LEARNED)},
     "gradients of a call with `block_table`": {"block_table": paged},
     "gradients in FP8": {"FP8": call(ones(dtype=torch.float8_e4m3fn, learned=True))},
-    "gradients at a head dim over 256": {"256": call(ones(2, 2, 2, 264, learned=True))},
+    "gradients at a head dim over 512": {"512": call(ones(2, 2, 2, 520, learned=True))},
     "`out=` under autograd": {"out=": call(LEARNED, out=ones())},
     "`stream=` under autograd or tracing": {"stream=": call(LEARNED, stream=0)},
     "`workspace=` under autograd or tracing": {"workspace=": call(LEARNED, workspace=ones(8, dtype=torch.uint8))},
@@ -94,19 +99,15 @@ CASES = {
         "head_dim is 584": call(ones(2, 2, 2, 584)),
         "value_dim .* is 520": call(ones(2, 2, 2, 520)),
     },
-    "`dropout_p` above 0": {"dropout_p": call(dropout_p=0.1)},
-    "a gradient for `attn_mask`": {"attn_mask": call(attn_mask=ones(2, learned=True))},
     "a nested tensor": {
         "nested": lambda _: sdpa(*[torch.nested.nested_tensor([ones(2, 2, 16)], layout=torch.jagged)] * 3)
     },
+    "`max_scores`": {"max_scores": call(return_aux=flex.AuxRequest(max_scores=True))},
     "`num_splits` above 1": {"num_splits": cached(num_splits=2)},
     "`cache_leftpad` on a cache that is head-major, or cut along its length": {
         "cache_leftpad": cached(ones().transpose(1, 2), cache_leftpad=OFFSETS),
         "cache_leftpad needs": cached(ones(2, 3, 2, 16)[:, :2], cache_leftpad=OFFSETS),
     },
-    "attention dropout in training": {"dropout": lambda _: tiny("llama", attention_dropout=0.1).train()(tokens())},
-    "a gradient for `position_bias`, as in T5": {"position_bias": lambda _: tiny("t5")(tokens(), labels=tokens())},
-    "a gradient for `attention_mask`": {"attention_mask": call(None, ones(2, 1, 2, 2, learned=True))},
     "`output_attentions`": {"output_attentions": lambda _: tiny("llama")(tokens(), output_attentions=True)},
     ", ".join(f"`{name}`" for name in KEYWORDS): {name: call(**{name: ones(2)}) for name in KEYWORDS},
     "any other keyword that the model's eager attention reads, such as per-token `sinks`": {

@@ -97,15 +97,15 @@ def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
     return min(cycles, key=len, default=[])
 
 
-def _busiest_path(graph: list[Instruction], first: int, last: int) -> list[int]:
-    """Returns the forward path between two instructions that has the most MMAs, then the most loads, and then the
-    fewest instructions."""
+def _busiest_path(graph: list[Instruction], first: int, last: int, loads: tuple[str, ...]) -> list[int]:
+    """Returns the forward path between two instructions that has the most MMAs, then the most `loads`, and then
+    the fewest instructions."""
     ways = {last: ((0, 0, 0), last)}  # from each place that leads there: its merit, and where it goes next
     for at in range(last - 1, first - 1, -1):
         if onward := [(ways[to][0], to) for to in graph[at].successors if to in ways]:
             (products, loading, length), to = max(onward)
             opcode = graph[at].opcode
-            ways[at] = (products + ("MMA" in opcode), loading + opcode.startswith(_LOADING), length - 1), to
+            ways[at] = (products + ("MMA" in opcode), loading + opcode.startswith(loads), length - 1), to
     way = [first]
     while way[-1] != last:
         way.append(ways[way[-1]][1])
@@ -131,14 +131,14 @@ def loop_through(listing: str, mnemonics: str) -> list[str]:
     return [graph[index].opcode for index in _shortest_loop(graph, mnemonics)]
 
 
-def main_path(listing: str, mask_bytes: int = 0) -> list[Instruction]:
+def main_path(listing: str, mask_bytes: int = 0, loading: bool = True) -> list[Instruction]:
     """Returns one step of the shortest tensor-core loop, which is the unmasked one where there are two.
 
     It takes the branches that load, as a gathered row or a dense mask does in every step, and skips the rare ones:
     rescaling, and the exact form for huge scores. An inner loop counts once, unless it reads the `mask_bytes` that a
-    thread needs in a step.
+    thread needs in a step. Without `loading` it skips the branches that load too.
     """
-    return _step(_flow_graph(listing), _MMA, mask_bytes)
+    return _step(_flow_graph(listing), _MMA, mask_bytes, _LOADING if loading else ())
 
 
 def producer_loop(listing: str) -> list[str]:
@@ -146,12 +146,14 @@ def producer_loop(listing: str) -> list[str]:
     return [instruction.opcode for instruction in _step(_flow_graph(listing), "UTMALDG|LDGSTS")]
 
 
-def _step(graph: list[Instruction], mnemonics: str, mask_bytes: int = 0) -> list[Instruction]:
+def _step(
+    graph: list[Instruction], mnemonics: str, mask_bytes: int = 0, loads: tuple[str, ...] = _LOADING
+) -> list[Instruction]:
     cycle = _shortest_loop(graph, mnemonics)
     jumps = [(at, to) for at, to in itertools.pairwise(cycle + cycle[:1]) if to <= at]
     path: list[int] = []
     for (_, first), (last, _) in itertools.pairwise(jumps + jumps[:1]):
-        way = _busiest_path(graph, first, last)
+        way = _busiest_path(graph, first, last, loads)
         path += way + _further_trips(graph, way, mask_bytes)
     return [graph[index] for index in path]
 

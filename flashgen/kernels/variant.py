@@ -17,7 +17,8 @@ from flashgen.kernels.params import Params
 from flashgen.launch import Schedule, TensorMap
 from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
 from flashgen.spec.dtypes import Dtypes
-from flashgen.spec.features import BIAS
+from flashgen.spec.expr import BIAS, SCORE
+from flashgen.spec.features import ScoreMod
 from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
@@ -442,10 +443,8 @@ class StridedVariant(Variant):
 @functools.cache
 def _with_bias_tiles(composed: ComposedScoreMod) -> ComposedScoreMod:
     """Returns the same modifiers, with the costs of a bias that is read from shared memory."""
-    tiled = {"instructions": BIAS_TILE_INSTRUCTIONS, "registers": BIAS_TILE_REGISTERS}
-    return replace(
-        composed, mods=tuple(mod._replace(**tiled) if mod == BIAS.score_mod else mod for mod in composed.mods)
-    )
+    tiled = ScoreMod(SCORE + BIAS, BIAS_TILE_INSTRUCTIONS, BIAS_TILE_REGISTERS)
+    return replace(composed, mods=tuple(tiled if mod.expr == tiled.expr else mod for mod in composed.mods))
 
 
 def describe(config: Mapping[str, object]) -> str:

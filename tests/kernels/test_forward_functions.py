@@ -78,9 +78,9 @@ LATENT = {"head_dim": 320, "value_dim": 320}
 CASES = {
     "hopper": ("h100", ONE, ALL),
     "mma, packed and split": ("a100", MMA | SPLIT, ALL | {"varlen": True, "alibi": True}),
-    "simt": ("t4", SIMT | SPLIT, ALL | BUILT_IN | {"varlen": True, "causal": "top_left"}),
 }
 SLOW_CASES = {
+    "simt": ("t4", SIMT | SPLIT, ALL | BUILT_IN | {"varlen": True, "causal": "top_left"}),
     "hopper, built-in options": ("h100", TWO | PACKED | SPLIT, ALL | BUILT_IN | {"window": (90, 20)}),
     "hopper, bias": ("h100", ONE | SPLIT, ALL | BIAS | {"causal": True}),
     "hopper, padding": ("h100", ONE | SPLIT, MASK | DROP | {"mask": "bool"}),

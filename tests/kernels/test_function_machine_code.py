@@ -100,7 +100,7 @@ def test_a_dense_bias_arrives_in_chunks_and_is_cheap(itemsize):
     assert len(loop) <= 12 * variant.scores_per_thread
 
 
-@pytest.mark.parametrize(("gpu", "family"), [("h100", "wgmma"), ("a100", "mma")])
+@pytest.mark.parametrize(("gpu", "family"), [("h100", "wgmma"), slow("a100", "mma")])
 @pytest.mark.parametrize("head_dim", [64, slow(128), slow(256)])
 def test_a_sparse_default_has_tiles_that_divide_the_usual_block(gpu, family, head_dim):
     problem = large("bf16", head_dim, block_mask=True)

@@ -98,7 +98,7 @@ def _expected(
     visible, keys = scores > -np.inf, len(v)
     if not keys:
         return Bounded(*np.zeros((2, len(scores), v.shape[1])))
-    known = {"q": one.q.astype(np.float64), "k": one.k.astype(np.float64), "batch": batch, "head": head}
+    known: dict[str, Any] = {"q": one.q.astype(np.float64), "k": one.k.astype(np.float64), "batch": batch, "head": head}
 
     def call(scores: Floats, v: Floats) -> Floats:
         return _call(reference, scores.copy(), v.copy(), {name: np.copy(known[name])[()] for name in extras})

@@ -75,7 +75,7 @@ class CaseGenerator:
         class uses `sequences`, which lists the queries and keys of each. With few `sms` left to it, a persistent
         kernel has more tiles than blocks, and a balanced batch has long splits."""
         spec, (batch, heads, kv_heads), seqlen_q = self.spec, sizes, max(seqlen_q, 1)
-        features = FeatureInputs(tile=self.n, tile_rows=self.m, **{"block_size": (self.m, self.n)} | forms)
+        features = FeatureInputs(tile=self.n, tile_rows=self.m, block_size=(self.m, self.n))._replace(**forms)
         lengths = tuple((seqlen_q if spec.kvcache else q, k) for q, k in sequences if spec.ragged)
         if not spec.kvcache:
             features = features._replace(appended=0)

@@ -191,7 +191,7 @@ def expected(problem: Problem, head: Head, arithmetic: Arithmetic) -> Expected:
     p = np.exp(shifted - log_row_sum)
     kept = np.pad(dropout_factors(problem, head), ((0, 0), (0, 1))) if problem.dropout else np.ones((1, len(v)))
     out = (p * kept) @ v
-    has_logit = (logits > -np.inf).any(axis=1)
+    has_logit = np.asarray((logits > -np.inf).any(axis=1))
     lse = np.where(has_logit, (row_max + log_row_sum)[:, 0], -np.inf)
 
     # Subtracting the maximum and taking the exponential add to each logit's error.
@@ -267,7 +267,9 @@ def unmodified(problem: Problem, head: Head, dtype: str) -> RawScores:
 def logits_of(problem: Problem, head: Head, dtype: str) -> Logits:
     """Returns the scores after scaling, the score modifiers and the masks, for Q and K of this precision."""
     leaves, hidden, listed_full = unmodified(problem, head, dtype)
-    score_mod, doubtful, judged = score_mod_for(problem.spec), np.False_, np.True_
+    score_mod = score_mod_for(problem.spec)
+    doubtful: Any = np.False_
+    judged: Any = np.True_
     if problem.mask_mod:
         hides_too, doubtful = mask_outcome(problem.mask_mod, leaves, listed_full)
         hidden = hidden | hides_too

@@ -36,7 +36,7 @@ def random_classes(shape: tuple[int, ...], random: np.random.Generator) -> NDArr
 
 def block_lists(classes: NDArray[Any], random: np.random.Generator | None = None) -> dict[str, NDArray[np.int32]]:
     """Returns the lists of these classes. With `random` they are shuffled, and some unused entries name no block."""
-    lists = {}
+    lists: dict[str, NDArray[np.int32]] = {}
     for kind, (counts, indices) in _LISTS.items():
         unlisted = classes != kind
         order = np.argsort(unlisted + (random.random(classes.shape) if random else 0), kind="stable")

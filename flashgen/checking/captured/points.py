@@ -65,4 +65,4 @@ def sampled_points(points: Points, random: np.random.Generator) -> NDArray[np.bo
     corner = (points.edges & 3 > 0) & (points.edges > 3)
     for kind, count in (~chosen, SAMPLE), (corner, SAMPLE // 2), (close, SAMPLE // 6):
         chosen |= kind & (draws * kind.sum() < count)
-    return chosen
+    return np.asarray(chosen)

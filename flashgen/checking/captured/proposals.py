@@ -98,7 +98,7 @@ class Proposals:
             if size <= 8:
                 return np.arange(size)
             if run:
-                return ((np.arange(size) + random.random() * run) // run).astype(int)
+                return np.asarray((np.arange(size) + random.random() * run) // run, int)
             tile, count = self._pick(*self._tile), random.integers(1, 4)  # a few runs, which end beside a tile's edge
             ends = tile * random.integers(size // tile + 1, size=count) + random.choice([-1, 1], count)
             return np.searchsorted(np.sort(ends), np.arange(size), "right")

@@ -18,6 +18,7 @@ from flashgen.checking.functions import evaluated_nodes, mask_outcome, outside_d
 from flashgen.checking.reference import Head
 from flashgen.problem import Problem
 from flashgen.spec.expr import KV_IDX, Q_IDX, SCORE, B, H, evaluate
+from flashgen.spec.functions import CapturedArray, CapturedScalar
 from flashgen.spec.score_mods import score_mod_for
 
 FEWEST_STEPS, STEPS_PER_VALUE, MAX_STEPS = 40, 10, 160
@@ -72,7 +73,7 @@ def _search(
 ) -> Values:
     """Returns the best values that it finds, by changing a few at a time. It starts from the traced numbers."""
     function = proposals.function
-    captured = *function.arrays, *function.scalars
+    captured: list[CapturedArray | CapturedScalar] = [*function.arrays, *function.scalars]
     best = start or {one.name: proposals.draw(one) for one in function.arrays}
     best = {one.name: function.examples[one.name] for one in function.scalars} | best
     steps = min(

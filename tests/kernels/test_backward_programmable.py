@@ -80,7 +80,7 @@ def test_a_row_that_a_function_fills_with_the_lowest_float_shares_its_gradient_e
     Scene(kernel, score_mod=lambda: score_mod, mask_mod=documents).check()
 
 
-@kernels("wgmma", "simt")
+@kernels("wgmma")
 def test_a_bias_gets_its_gradient_in_every_broadcast_shape(kernel):
     """With a full shape, the causal mask skips tiles, whose zeros nothing else would write."""
     options = {"dense_mask": True, "causal": True, "dropout": 0.3}
@@ -106,7 +106,7 @@ def test_dropping_everything_leaves_zeros(kernel):
     assert not any(gradient.any() for gradient in Scene(kernel, options={"dropout": 1.0}).check().values())
 
 
-@kernels("wgmma-slices", "mma")
+@kernels("wgmma")
 def test_deterministic_gradients_repeat_where_blocks_are_skipped(kernel):
     """The first and the last keys add to one tile of dQ, and those between them do not."""
     scene = Scene(

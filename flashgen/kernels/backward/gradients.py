@@ -27,14 +27,14 @@ class GradientTerm(NamedTuple):
 
     gradient: str
     roots: tuple[expr.Expr, ...]  # the logit's derivative by the element, and then a captured element's offset
-    count: int  # the elements that one score reads, which are several in a sum over a row
+    elements: int  # how many one score reads, which are several in a sum over a row
     by_query: bool
     by_key: bool
 
     @property
     def by_head(self) -> bool:
         """Whether all the scores of a head read the same element."""
-        return not (self.by_query or self.by_key) and self.count == 1
+        return not (self.by_query or self.by_key) and self.elements == 1
 
     @property
     def cuda(self) -> expr.CudaCode:
@@ -125,7 +125,7 @@ def gradient_plan(variant: Variant, problem: Problem, call: Call, key_tiles: int
         plan.after["finish_heads"] = select(call.deterministic, 1, ceil_div(heads, THREADS // 32))
     plan.values.update({f"{name}_cleared": count for name, count in cleared.items()})
     blocks = ceil_div(functools.reduce(maximum, cleared.values()), 4 * THREADS)
-    # The first launch of a schedule is never empty, so that it is the one that waits for the stream.
+    # It may be the first launch, which waits for the stream, so it is never left out.
     plan.before["clear_gradients"] = maximum(minimum(blocks, CLEARING_BLOCKS * variant.gpu.sms), 1)
     return plan
 

@@ -54,7 +54,7 @@ class BackwardVariant(Variant):
 
     @property
     def feature_instructions(self) -> float:
-        added = gradients.TERM_INSTRUCTIONS * (sum(term.count for term in self.gradient_terms) + self.spec.bias_grad)
+        added = gradients.TERM_INSTRUCTIONS * (sum(term.elements for term in self.gradient_terms) + self.spec.bias_grad)
         return super().feature_instructions + added + DROPOUT_INSTRUCTIONS * self.spec.dropout
 
     def _grid(self, problem: Problem) -> Grid:

@@ -114,11 +114,12 @@ def measure():
         "both passes, through autograd": train,
         "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
         "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
-        "that function's trace alone": lambda: trace(alibi, "score"),
-        "that call, prepared": lambda: with_score_mod(q, k, v),
+        "the score function's trace alone": lambda: trace(alibi, "score"),
+        "that trace, and then a plain call": lambda: (trace(alibi, "score"), attention(q, k, v, causal=True)),
+        "a prepared call, with that function": lambda: with_score_mod(q, k, v),
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
-        "this function's trace alone": lambda: trace(same_document, "mask"),
-        "this call, prepared": lambda: with_mask_mod(q, k, v),
+        "the mask function's trace alone": lambda: trace(same_document, "mask"),
+        "a prepared call, with this function": lambda: with_mask_mod(q, k, v),
         "for scale, adding two small tensors": lambda: token + token,
     }
     for name, call in cases.items():

@@ -51,7 +51,7 @@ def expand(given: Mapping[str, Any], traces: bool = True) -> Arguments:
             for array in graph.arrays if kind == "mask" else ():  # a mask has no gradient
                 if getattr(values[array.name], "requires_grad", False):
                     args[array.name] = values[array.name].detach()
-    if wanted is not False:
+    if wanted is not False and wanted is not None:
         _want_gradients(args, wanted, traces)
     return args
 

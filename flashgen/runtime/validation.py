@@ -119,7 +119,7 @@ def check_features(spec: AttentionSpec, sizes: Mapping[str, int], forms: Forms, 
 
 def check_functions(sizes: Mapping[str, int], forms: Forms, options: Mapping[str, Any]) -> None:
     """Checks that the functions have all that they read, and that their indices stay in range."""
-    for name in "batch", "heads", "seqlen_q", "seqlen_k", "total_q", "capacity":
+    for name in "total_q", "capacity":  # a stated longest length is no promise
         if sizes[name] > MAX_INDEX:
             raise ArgumentError(
                 f"{name} is {sizes[name]}, and a function's indices stop at {MAX_INDEX}: split the call"

@@ -15,6 +15,7 @@ from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.dispatch import default_cache
 from flashgen.runtime.kernel import not_empty
 from flashgen.runtime.selection import Choice
+from flashgen.spec.functions import MAX_INDEX
 
 UNSUITED_HANDICAP = 2
 
@@ -77,7 +78,8 @@ def _limit(problem: Problem) -> Bucket:
     seqlen_q, seqlen_k = problem.seqlen_q, round_up(problem.seqlen_k, problem.page_size or 1)
     if problem.varlen:
         seqlen_q, seqlen_k = problem.batch * seqlen_q, problem.batch * seqlen_k
-    return dataclasses.replace(problem, seqlen_q=min(seqlen_q, MAX_SIZE), seqlen_k=min(seqlen_k, MAX_SIZE)).bucket
+    most = MAX_INDEX if problem.spec.functions else MAX_SIZE
+    return dataclasses.replace(problem, seqlen_q=min(seqlen_q, most), seqlen_k=min(seqlen_k, most)).bucket
 
 
 def _smaller(problem: Problem) -> list[Problem]:

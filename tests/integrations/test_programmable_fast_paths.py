@@ -151,6 +151,7 @@ def test_training_with_functions_and_dropout_has_fast_paths():
     assert not slow and DISPATCHERS["attention_backward"].plans_made == plans
 
 
+@pytest.mark.slow
 @on_standin()
 def test_a_replayed_graph_reads_its_seed_from_the_gpu():
     stream, draws, randint = new_stream(), [], torch.randint

@@ -154,6 +154,10 @@ def test_dropout_follows_the_generator_and_survives_checkpointing():
     assert not torch.equal(seeded(dropped, inputs, 2)[0], expected[0])
     assert not torch.equal(attention(*inputs, dropout=0.5), attention(*inputs, dropout=0.5))
     assert_equal(seeded(lambda *given: checkpoint(dropped, *given, use_reentrant=False), inputs), expected)
+    torch.manual_seed(1)
+    out = checkpoint(dropped, *inputs, use_reentrant=True)
+    out.backward(torch.linspace(-1, 1, out.numel()).view(out.shape))
+    assert_equal([out, *(tensor.grad for tensor in inputs)], expected)
 
     state = torch.get_rng_state()
     call = flashgen.prepare(attention, *inputs, dropout=0.5)
@@ -162,6 +166,7 @@ def test_dropout_follows_the_generator_and_survives_checkpointing():
     assert_equal(seeded(lambda *given: call(*given) * call(*given), inputs), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_compiled_dropout_keeps_the_same_scores_in_both_passes(backend):
     def block(q, k, v):
@@ -188,6 +193,7 @@ def test_functions_compile_into_one_graph(backend):
             assert_close(results(attend, inputs, reach=reach), results(block, inputs, reach=reach), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_compiled_function_is_never_stale():
     def score_mod(score, b, h, q_idx, kv_idx):
         return score + factor * table[kv_idx]
@@ -233,6 +239,56 @@ def test_a_recording_gives_the_graph_of_the_function(field, name):
     torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=0)
 
 
+def shifted(table):
+    return {"score_mod": lambda score, b, h, q_idx, kv_idx: score + table[b, q_idx] * kv_idx}
+
+
+@pytest.mark.slow
+def test_packed_sequences_count_queries_from_their_last_key():
+    def packed(q, k, v, table):
+        offsets = [0, QUERIES, 2 * QUERIES], [0, KEYS, 2 * KEYS]
+        rows = (tensor.flatten(0, 1) for tensor in (q, k, v))
+        return flashgen.attention_varlen(*rows, *offsets, **shifted(table)).view(q.shape)
+
+    inputs = [*qkv(), learned(BATCH, KEYS)]
+    expected = results(lambda q, k, v, table: exact(q, k, v, **shifted(table[:, KEYS - QUERIES :])), inputs)
+    for attend in packed, torch.compile(packed, backend="aot_eager", fullgraph=True):
+        assert_close(results(attend, inputs), expected)
+
+
+@pytest.mark.slow
+def test_so_does_a_cache_that_a_compiled_step_appends_to():
+    def step(k_cache, v_cache):
+        new = {"k": k[:, -QUERIES:], "v": v[:, -QUERIES:], "cache_seqlens": KEYS - QUERIES}
+        return flashgen.attention_with_kvcache(q, k_cache, v_cache, **new, **shifted(table))
+
+    (q, k, v), table = (tensor.detach() for tensor in qkv()), torch.randn(BATCH, KEYS)
+    for attend in step, torch.compile(step, backend="aot_eager", fullgraph=True):
+        caches = [tensor.index_fill(1, torch.arange(KEYS - QUERIES, KEYS), 0) for tensor in (k, v)]
+        assert_close(attend(*caches), exact(q, k, v, **shifted(table[:, KEYS - QUERIES :])))
+        assert_equal(caches, (k, v))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_gradient_has_its_inputs_dtype(deterministic):
+    inputs = [*(tensor.detach().half().requires_grad_() for tensor in qkv()), learned(KEYS, dtype=torch.half)]
+    inputs.append(learned(HEADS, dtype=torch.half))
+    found = results(biased(attention, deterministic=deterministic), inputs)
+    assert_close(found, results(biased(exact), inputs), 1e-2)
+
+
+@pytest.mark.slow
+def test_an_exported_program_holds_the_functions(tmp_path):
+    class Block(torch.nn.Module):
+        def forward(self, *given):
+            return gated(attention, *given)
+
+    inputs, others = gated_inputs(), gated_inputs()
+    torch.export.save(torch.export.export(Block(), tuple(inputs)), tmp_path / "block.pt2")
+    assert_close(results(torch.export.load(tmp_path / "block.pt2").module(), others), results(Block(), others), 1e-6)
+
+
 def test_other_tracers_see_the_functions_as_one_op():
     inputs = gated_inputs()
 
@@ -243,6 +299,7 @@ def test_other_tracers_see_the_functions_as_one_op():
     assert_close(graph(*others), step(*others), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_compiled_backward_call_returns_the_gradient_of_a_bias():
     with torch.no_grad():
         inputs, options = qkv(), {"mask": torch.randn(QUERIES, KEYS), "alibi_slopes": torch.rand(HEADS)}

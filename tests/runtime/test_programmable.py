@@ -96,6 +96,13 @@ def test_a_changed_value_is_never_stale(how):
         assert_attends(call(*QKV), weights(relative_bias(table, state.factor)))
 
 
+def test_after_a_warm_up_a_function_compiles_nothing(monkeypatch):
+    flashgen.warmup(dataclasses.replace(PROBLEM, score_mod=relative(normal(HEADS, 20), 0.5)))
+    monkeypatch.setattr(Cache, "build_kernel", None)
+    table = normal(HEADS, 14)
+    assert_attends(attention(*QKV, score_mod=relative(table, 3.0)), weights(relative_bias(table, 3.0)))
+
+
 def test_a_stored_problem_needs_its_function_again():
     function = relative(normal(HEADS, 16), 0.5)
     kernel = flashgen.load(pickle.loads(pickle.dumps(dataclasses.replace(PROBLEM, score_mod=function))))
@@ -120,6 +127,10 @@ def test_the_new_gradients_are_attributes_and_come_only_when_wanted():
     assert dsinks is None and isinstance(gradients, flashgen.Gradients)
     found = gradients.dbias, gradients.dalibi_slopes, *gradients.captured
     exact.assert_close(found, (ds.sum((0, 2))[:, None], -(ds * distance).sum((0, 2, 3)), dtable), 1e-4)
+    wanted = {"mask": "bias", "alibi": True, "bias_grad": True, "alibi_grad": True, "backward": True}
+    problem = dataclasses.replace(PROBLEM, **wanted, score_mod=options["score_mod"])
+    kernel = flashgen.load(dataclasses.replace(problem, score_mod=problem.score_mod.with_gradients()))
+    exact.assert_close(kernel(*saved, mask=bias, alibi_slopes=slopes).captured, [dtable], 1e-4)
     plain = flashgen.Gradients(*gradients)
     assert (plain.dbias, plain.dalibi_slopes, plain.captured) == (None, None, ())
 

@@ -33,7 +33,7 @@ from flashgen.tracing import MISS, Traced, example
 _HALVES = torch.float16, torch.bfloat16
 _CASTABLE = *_HALVES, torch.float32
 _APPENDING = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens"
-_AS_TRACED = CAPTURED_NUMBERS.union(FUNCTION_FIELDS, ("score_numbers", "mask_numbers", "wanted"))
+_AS_TRACED = CAPTURED_NUMBERS.union(FUNCTION_FIELDS, ("score_ints", "score_floats", "mask_ints", "mask_floats"))
 _FAST_PATHS = {name: (FastPaths(), FastPaths()) for name in DISPATCHERS}  # without autocast, and with it
 
 

@@ -1,4 +1,4 @@
-"""Score and mask functions as an op takes them: a text, a list of tensors and a list of numbers.
+"""Score and mask functions as an op takes them: a text, and lists of tensors, of ints and of floats.
 
 The text is the JSON of a graph, or of the steps that `recording` wrote down. Reading either runs no user code.
 """
@@ -23,6 +23,7 @@ from flashgen.spec.tracer.operands import Symbolic
 
 Arguments = Mapping[str, Any]
 ARRAY_NAMES = {kind: [f"{kind}_array{place}" for place in range(MAX_ARRAYS)] for kind in FUNCTION_FIELDS.values()}
+NUMBER_TYPES = "int", "float"
 _DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _CONSTANTS = {str(value): value for value in (None, ..., False, True, *_DTYPES)}
 
@@ -42,12 +43,13 @@ def has_text(arguments: Arguments) -> bool:
 
 
 def with_text(arguments: Arguments) -> dict[str, Any]:
-    """Returns the arguments with each graph as text, its numbers as a list, and its wanted gradients as `wanted`."""
+    """Returns the arguments with each graph as text, its numbers in lists, and its wanted gradients as `wanted`."""
     changed = {**arguments}
     for name, kind in FUNCTION_FIELDS.items():
         if type(graph := arguments.get(name)) is UserFunction:
             changed[name] = _text_of(with_gradients(graph, ()))
-            changed[f"{kind}_numbers"] = [changed.pop(one.name) for one in graph.scalars]
+            for number in NUMBER_TYPES:
+                changed[f"{kind}_{number}s"] = [changed.pop(one.name) for one in graph.scalars if one.type == number]
             if wanted := gradient_names(graph):
                 changed["wanted"] = " ".join(wanted)
     return changed
@@ -58,7 +60,8 @@ def with_lists(arguments: Arguments) -> dict[str, Any]:
     changed = {**arguments}
     for kind, names in ARRAY_NAMES.items():
         changed[f"{kind}_arrays"] = [arguments[name] for name in names if name in arguments] or None
-        changed[f"{kind}_numbers"] = arguments.get(f"{kind}_numbers") or None
+        for number in NUMBER_TYPES:
+            changed[f"{kind}_{number}s"] = arguments.get(f"{kind}_{number}s") or None
     return changed
 
 
@@ -76,11 +79,13 @@ def with_graphs(arguments: Arguments) -> tuple[dict[str, Any], list[str | None]]
     places: list[str | None] = [*wanted]
     for name, kind in FUNCTION_FIELDS.items():
         arrays = dict(zip(ARRAY_NAMES[kind], changed.pop(f"{kind}_arrays") or (), strict=False))
-        numbers = changed.pop(f"{kind}_numbers") or ()
+        numbers = {number: changed.pop(f"{kind}_{number}s") or () for number in NUMBER_TYPES}
         if changed[name] is None:
             continue
         if isinstance(read := _read(changed[name]), UserFunction):
-            graph, values = read, arrays | dict(zip([one.name for one in read.scalars], numbers, strict=False))
+            graph, values = read, arrays
+            for number, given in numbers.items():
+                values.update(zip([one.name for one in read.scalars if one.type == number], given, strict=False))
         else:
             # Each becomes an object of its own, since the compiler may pass one tensor for two.
             arrays = {key: array.detach().requires_grad_(key in wanted) for key, array in arrays.items()}
@@ -117,10 +122,10 @@ def _read(text: str) -> UserFunction | list[Any]:
     return data if isinstance(data, list) else UserFunction.from_json(data)
 
 
-def replay(steps: Sequence[Any], arrays: Sequence[Any], numbers: Sequence[Any], *inputs: Any) -> Any:
+def replay(steps: Sequence[Any], arrays: Sequence[Any], numbers: Mapping[str, Sequence[Any]], *inputs: Any) -> Any:
     """Takes the recorded steps on the tracer's values. The last one names the result."""
     values = [*inputs]
-    tables: dict[str, Any] = {"value": values, "array": arrays, "number": numbers, "constant": _CONSTANTS}
+    tables: dict[str, Any] = {"value": values, "array": arrays, "constant": _CONSTANTS, **numbers}
 
     def read(item: list[Any]) -> Any:
         kind, *parts = item

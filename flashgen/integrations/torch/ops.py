@@ -26,14 +26,15 @@ _TYPES = {
     "window": "SymInt[]",
     **dict.fromkeys(("score_mod", "mask_mod", "wanted"), "str"),
     **dict.fromkeys(("score_arrays", "mask_arrays"), "Tensor[]"),
-    **dict.fromkeys(("score_numbers", "mask_numbers"), "Scalar[]"),
+    **dict.fromkeys(("score_ints", "mask_ints"), "SymInt[]"),
+    **dict.fromkeys(("score_floats", "mask_floats"), "float[]"),
 }
 GRADIENT_FLAGS = {feature.gradient_of: feature.field for feature in features.FEATURES.values() if feature.gradient_of}
 # The released schemas have these arguments in this order. Those of later features follow, so that none of these moves.
 _SCORES = "causal scale window softcap alibi_slopes sinks"
 _OUTPUT = "precision q_descale k_descale v_descale out_dtype sm_margin device batch_invariant"
 _RELEASED = f"mask {_SCORES} {_OUTPUT}".split()
-_FUNCTIONS = "score_mod score_arrays score_numbers mask_mod mask_arrays mask_numbers"
+_FUNCTIONS = "score_mod score_arrays score_ints score_floats mask_mod mask_arrays mask_ints mask_floats"
 _BLOCKS = " ".join((*BLOCK_LISTS, *BLOCK_NUMBERS))
 _NEEDS_THE_TWIN = *features.FUNCTION_FIELDS, "dropout", "seed", *BLOCK_LISTS, *GRADIENT_FLAGS.values()
 _LATER = [name for name in (*features.OPTIONS, *features.FEATURE_ARGS) if name not in (*_RELEASED, *_NEEDS_THE_TWIN)]

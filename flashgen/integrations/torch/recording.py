@@ -51,14 +51,15 @@ class _Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.places: dict[int, int] = {}  # by the id of a placeholder
         self.steps: list[str] = []
         self.arrays: list[Any] = []
-        self.numbers: list[Any] = []
+        self.numbers: dict[str, list[Any]] = {"int": [], "float": []}
 
     def run(self, function: Callable[..., Any]) -> dict[str, Any]:
         inputs = [self._placeholder(dtype) for dtype in _INPUT_DTYPES[self.kind]]
         with self:
             returned = function(*inputs)
         steps = ",".join([*self.steps, self._text(returned)])
-        found = {f"{self.kind}_mod": f"[{steps}]", f"{self.kind}_numbers": self.numbers}
+        found: dict[str, Any] = {f"{self.kind}_mod": f"[{steps}]"}
+        found |= {f"{self.kind}_{number}s": values for number, values in self.numbers.items()}
         for place, array in enumerate(self.arrays):
             found[f"{self.kind}_array{place}"] = array if self.kind == "score" else array.detach()
         return found
@@ -101,8 +102,9 @@ class _Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if x is None or x is Ellipsis or isinstance(x, (bool, torch.dtype)):
             return f'["constant","{x}"]'
         if isinstance(x, (int, float)):
-            self.numbers.append(x)
-            return f'["number",{len(self.numbers) - 1}]'
+            number = "int" if isinstance(x, int) else "float"
+            self.numbers[number].append(x)
+            return f'["{number}",{len(self.numbers[number]) - 1}]'
         if isinstance(x, (str, torch.device)):
             return f'["text","{x}"]'
         if isinstance(x, slice):

@@ -134,6 +134,7 @@ def test_no_fast_path_is_stale():
             prepared(q, k, v, **wrong)
 
 
+@pytest.mark.slow
 @on_standin()
 def test_training_with_functions_and_dropout_has_fast_paths():
     pretend_to_be_on_a_gpu()

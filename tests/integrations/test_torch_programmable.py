@@ -1,5 +1,7 @@
 """Functions, block masks, dropout and the gradients of biases, under autograd and PyTorch's tracers."""
 
+import functools
+import math
 import operator
 
 import numpy as np
@@ -124,6 +126,7 @@ def test_a_gradient_that_cannot_repeat_is_refused_when_it_must():
         out.sum().backward()
 
 
+@pytest.mark.slow
 def test_pytorchs_block_mask_brings_its_function():
     def mask_mod(b, h, q_idx, kv_idx):
         return kv_idx <= q_idx + 2
@@ -202,6 +205,21 @@ def test_a_compiled_function_is_never_stale():
     attend = torch.compile(lambda: attention(*inputs, score_mod=score_mod), backend="aot_eager")
     for factor, table in (0.5, torch.randn(KEYS)), (2.0, torch.randn(KEYS)), (2.0, np.float32(range(KEYS))):
         assert_close(attend(), exact(*inputs, mask=factor * torch.as_tensor(table)))
+
+
+@pytest.mark.slow
+def test_a_function_that_cannot_be_recorded_breaks_the_graph_and_is_still_right():
+    def block(attend, q, k, v, table):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            return score + abs(abs(table[kv_idx])) * torch.ones((), device=h.device)
+
+        return 2 * attend(q, k, v, score_mod=score_mod)
+
+    inputs, attend = [*qkv(), learned(KEYS)], torch.compile(functools.partial(block, attention), backend="aot_eager")
+    assert_close(results(attend, inputs), results(functools.partial(block, exact), inputs))
+    for wrong in lambda b, h, q_idx, kv_idx: q_idx > 0 and kv_idx > 0, lambda b, h, q_idx, kv_idx: math.tanh(h) > 0:
+        with pytest.raises(ArgumentError, match=r"test_torch_programmable\.py.*(branches on|a Python number)"):
+            torch.compile(attention, backend="eager")(*inputs[:3], mask_mod=wrong)
 
 
 EVERY_FUNCTION = {"score_mod": user_functions.score_mods(torch), "mask_mod": user_functions.masks(torch)}

@@ -69,11 +69,15 @@ def _producer_instructions(variant: Variant, listing: str) -> int | None:
 def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None:
     """Returns the instructions that a thread executes in one step, or None for a kernel without tensor cores.
 
-    The step is one that a causal mask or a window leaves whole, and in which a `mask` has a value for every score.
+    The step is one that a causal mask, a window or block sparsity leaves whole. Any other `mask` has a value for every
+    score.
     """
-    mask_bytes = variant.scores_per_thread if variant.spec.mask == "bool" else 0
+    spec = variant.spec
+    mask_bytes = variant.scores_per_thread if spec.mask == "bool" and not spec.dense_mask else 0
+    # A block-sparse backward pass has one loop, in which only a partial tile takes the mask's branch.
+    loading = not (variant.block_sparse and spec.backward) or spec.mask == "bias" or bool(spec.added_gradients)
     listing = sass.disassemble(binary.cubin, encodings=True)
-    if not (path := sass.main_path(listing, mask_bytes)):
+    if not (path := sass.main_path(listing, mask_bytes, loading)):
         return None
     warp_bytes = 32 * sass.copied_bytes(instruction.opcode for instruction in path)
     return {

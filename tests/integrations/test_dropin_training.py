@@ -62,7 +62,7 @@ def test_both_passes_drop_the_weights_that_the_seed_picks(attend):
 
 
 def test_a_p_of_1_gives_zeros():
-    assert not any(x.any() for x in with_gradients(through_sdpa, randn(*[(1, 2, 5, DIM)] * 3), 1))
+    assert not any(x.any() for x in with_gradients(through_sdpa, randn(*[(2, 2, DIM, DIM)] * 3), 1))
 
 
 @slow

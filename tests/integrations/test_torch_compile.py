@@ -173,8 +173,8 @@ def test_a_compiled_call_gets_the_runtimes_own_errors():
     q, k, v = (tensor.detach() for tensor in leaves())
     with pytest.raises(ArgumentError, match="only the last axis may differ"):
         compiled(flashgen.attention)[0](q, k, v[:, :3])
-    with pytest.raises(ArgumentError, match="mask requires gradients"):
-        torch.compile(flashgen.attention, backend="eager")(q, k, v, mask=torch.zeros(5, 5, requires_grad=True))
+    with pytest.raises(ArgumentError, match="scale requires gradients"):
+        torch.compile(flashgen.attention, backend="eager")(q, k, v, scale=torch.ones((), requires_grad=True))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -57,11 +57,12 @@ def test_captured_arrays_and_slopes_get_gradients_beside_everything_else(kernel)
 
 
 @kernels(among=FAMILIES)
-def test_the_rows_of_a_dot_product_get_gradients(kernel):
+@pytest.mark.parametrize("length", [1, 4])
+def test_the_rows_of_a_dot_product_get_gradients(kernel, length):
     def rotary(left, right):
         return lambda score, b, h, q_idx, kv_idx: score + (left[q_idx % 3] * right[kv_idx % 2]).sum(-1)
 
-    Scene(kernel, score_mod=rotary, tables=(normal(3, 4), normal(2, 4))).check()
+    Scene(kernel, score_mod=rotary, tables=(normal(3, length), normal(2, length))).check()
 
 
 @kernels("wgmma")

@@ -27,14 +27,15 @@ class GradientTerm(NamedTuple):
 
     gradient: str
     roots: tuple[expr.Expr, ...]  # the logit's derivative by the element, and then a captured element's offset
-    elements: int  # how many one score reads, which are several in a sum over a row
+    in_row: bool  # whether it is read inside a sum over a row
+    elements: int  # the length of that row, or 1
     by_query: bool
     by_key: bool
 
     @property
     def by_head(self) -> bool:
         """Whether all the scores of a head read the same element."""
-        return not (self.by_query or self.by_key) and self.elements == 1
+        return not (self.by_query or self.by_key or self.in_row)
 
     @property
     def cuda(self) -> expr.CudaCode:
@@ -53,7 +54,8 @@ def terms_of(spec: AttentionSpec) -> tuple[GradientTerm, ...]:
         read = set(expr.nodes(*load.args))
         by_query, by_key = (bool(read & {expr.SCORE, index}) for index in (expr.Q_IDX, expr.KV_IDX))
         roots = (factor, expr.offset_of(load)) if load.op == "gather" else (factor,)
-        terms.append(GradientTerm(f"d{load.name}", roots, count, by_query, by_key))
+        in_row = load in expr.dependents(expr.nodes(load), expr.LANE)
+        terms.append(GradientTerm(f"d{load.name}", roots, in_row, count, by_query, by_key))
     return tuple(sorted(terms, key=lambda term: not term.by_head))
 
 

@@ -19,10 +19,11 @@ _WORD = 0xFFFFFFFF
 
 def philox(x: Words, y: Words) -> tuple[Words, Words]:
     """Returns Philox2x32 of a counter, with a key of 0. The seed moves the counter, which has twice a key's bits."""
-    x, y = x & _WORD, y & _WORD
+    word = np.uint64(_WORD)
+    x, y = x & word, y & word
     for index in range(ROUNDS):
         product = x * np.uint64(_MULTIPLIER)
-        x, y = product >> 32 ^ y ^ (index * _WEYL[0] & _WORD), product & _WORD
+        x, y = product >> np.uint64(32) ^ y ^ np.uint64(index * _WEYL[0] & _WORD), product & word
     return x, y
 
 

@@ -169,7 +169,15 @@ class CaseGenerator:
         queries = min(max(keys, 2 * m + 1), (2 if spec.ragged else MANY_TILES) * m + 1)
         yield self._tiled(queries, keys, mask_axes="qk", narrow_bias=True)
         blocks = m // 2 + 3, n + n // 2 + 1  # no tile divides them
-        yield self._tiled(2 * m + 2, 2 * n + 5, sizes=(1, 2, 1), mask_axes="hqk", block_size=blocks, heads_first=True)
+        yield self._tiled(
+            2 * m + 2,
+            2 * n + 5,
+            sizes=(1, 2, 1),
+            mask_axes="hqk",
+            block_size=blocks,
+            heads_first=True,
+            nearly_full=False,
+        )
         if spec.dense_mask and spec.mask == "bias":  # some rows hold the largest floats
             yield self.varied(9, n + 1, mask_axes="qk", aligned_mask=True)
         if spec.functions and spec.ragged:  # the first queries have negative indices
@@ -185,7 +193,9 @@ class CaseGenerator:
             return
         blocks = 2 * m, 2 * n
         yield self._tiled(2 * m + 1, 4 * n, sizes=(2, 1, 1), mask_axes="bkq", block_size=blocks, dropout=0.9)
-        yield self._tiled(3 * m, 2 * n, mask_axes="qk", block_size=(3, 5), aligned_mask=False, narrow_bias=True)
+        yield self._tiled(
+            3 * m, 2 * n, mask_axes="qk", block_size=(3, 5), aligned_mask=False, nearly_full=False, narrow_bias=True
+        )
         if spec.mask_mod or spec.block_mask or spec.dense_mask:
             yield self._tiled(2, MANY_TILES * n + 1, mask_axes="qk", full_lists=False)
             yield self._tiled(MANY_TILES * m + 1, min(n, 8) + 1, mask_axes="qk", align="top_left")

@@ -46,6 +46,7 @@ class FeatureInputs(NamedTuple):
     aligned_mask: bool = False  # whether its rows can be loaded as vectors
     block_size: tuple[int, int] = (128, 128)  # of block lists, which broadcast along the axes that a mask would
     full_lists: bool = True
+    nearly_full: bool = True  # whether `mask_mod` is to have tiles that are just short of full, or of empty
 
 
 class Backward(NamedTuple):
@@ -207,7 +208,9 @@ def _with_captured_values(case: Case) -> Inputs:
         inputs = replace(case, recipe=recipe)._own_inputs()
         heads = [inputs.head(b, h) for b, h in np.ndindex(problem.batch, problem.heads)]
         tile = features.tile_rows, features.tile
-        found = invent(problem, heads, tile, np.random.default_rng(case.seed), at_work=bool(features.strength))
+        found = invent(
+            problem, heads, tile, np.random.default_rng(case.seed), bool(features.strength), features.nearly_full
+        )
         inputs = replace(inputs, arrays=inputs.arrays | found.arrays, scalars=inputs.scalars | found.scalars)
         tries.append((found.undefined, inputs))
         if not found.undefined:

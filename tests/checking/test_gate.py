@@ -151,7 +151,7 @@ def test_the_kernels_pass_before_a_fault_is_planted(variant):
 )
 def test_a_wrong_kernel_is_rejected(fault, family):
     variant = KERNELS[family]
-    with pytest.raises(KernelError, match=r"wrong result: .* row \d+ .* seed \d+"):
+    with pytest.raises(KernelError, match=r"wrong result: .* row \d+, .*expected .*, got .* seed \d+"):
         check(variant, variant.source.replace(*WRONG_RESULTS[fault][family]))
 
 

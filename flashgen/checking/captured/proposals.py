@@ -1,7 +1,8 @@
 """Random values for the arrays and numbers that a function captures, of the kinds that real functions have."""
 
+import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from flashgen.checking.reference import NUMPY_TYPES
 from flashgen.spec.expr import KV_IDX, LANE, Q_IDX, B, Expr, H, nodes
 from flashgen.spec.functions import CapturedArray, CapturedScalar, UserFunction
 
+MAX_EDGE_NUMBERS = 3
 MAX_ELEMENTS = 2**16  # of one array; an index past its end reads its last element
 
 
@@ -46,6 +48,16 @@ class Proposals:
                 traced = one.type, function.examples[one.name]
                 values |= {x.name: value for x in function.scalars if (x.type, function.examples[x.name]) == traced}
         return values
+
+    def at_tile_edges(self) -> Iterator[list[dict[str, Any]]]:
+        """Yields, for each of the first few traced integers, the changes that put it beside the edge of a tile."""
+        names = collections.defaultdict(list)
+        for name, kind in self.function.scalars:
+            if kind == "int":
+                names[self.function.examples[name]].append(name)
+        values = sorted({size + step for size in (0, *self._tile) for step in range(-2, 3)})
+        for alike in [*names.values()][:MAX_EDGE_NUMBERS]:
+            yield [dict.fromkeys(alike, value) for value in values]
 
     def _pick(self, *choices: Any) -> Any:
         return choices[self._random.integers(len(choices))]

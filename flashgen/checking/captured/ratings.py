@@ -23,7 +23,7 @@ def _evaluate_all(roots: Sequence[Expr], points: Points, values: Values) -> dict
     return dict(zip(order, evaluate(*order, leaves=points.given(values)), strict=True))
 
 
-def rate_mask(root: Expr, points: Points, values: Values, at_work: bool) -> float:
+def rate_mask(root: Expr, points: Points, nearly_full: bool, values: Values, at_work: bool) -> float:
     """Prefers tiles of all three classes, or unless the mask is to be `at_work`, the most visible scores."""
     if not len(points.tile):
         return 0
@@ -36,12 +36,14 @@ def rate_mask(root: Expr, points: Points, values: Values, at_work: bool) -> floa
 
     def classes(chosen: Any) -> NDArray[Any]:
         shown, hidden = (np.bincount(points.tile, chosen & x)[counted] > 0 for x in (keeps, ~keeps))
-        return np.asarray(2 * shown + hidden)
+        return np.asarray(2 * shown + hidden)  # 1 is empty, 2 full and 3 partial
 
-    # An off-by-one error in classing shows only in a tile whose class rests on one of its edges.
+    # An off-by-one error in classing shows only in a tile whose class rests on one of its edges. One value
+    # seldom gives both a tile that is nearly full and one that is nearly empty, so a case asks for one kind.
     whole = classes(True)
-    edges = sum((classes(points.edges & 1 << edge == 0) != whole).any() for edge in range(4))
-    variety = 2 * len(np.unique(whole)) + edges / 2 + 2 * min(keeps.mean() / 0.3, 1)
+    inner = (classes(points.edges & 1 << edge == 0)[whole == 3] for edge in range(4))
+    edges = sum((kinds == (2 if nearly_full else 1)).any() for kinds in inner)
+    variety = 2 * len(np.unique(whole)) + 1.25 * edges + 2 * min(keeps.mean() / 0.3, 1)
     return float(variety + 6 * _coverage(root, known, values) + 2 * _sensitivity(root, known, points, values))
 
 

@@ -33,16 +33,25 @@ class Invention(NamedTuple):
 
 
 def invent(
-    problem: Problem, heads: Sequence[Head], tile: tuple[int, int], random: np.random.Generator, at_work: bool = True
+    problem: Problem,
+    heads: Sequence[Head],
+    tile: tuple[int, int],
+    random: np.random.Generator,
+    at_work: bool = True,
+    nearly_full: bool = True,
 ) -> Invention:
-    """Returns values for the problem's functions. Unless they are to be `at_work`, they change the scores least."""
+    """Returns values for the problem's functions. Unless they are to be `at_work`, they change the scores least.
+    Otherwise a mask seeks tiles that are one row or key short of full, or without `nearly_full`, of empty."""
     points, values, undefined = points_of(problem, heads, tile), {}, 0.0
     extents = {index: int(np.max(points.leaves[index.name].value, initial=0)) + 1 for index in (B, H, Q_IDX, KV_IDX)}
     if mask := problem.mask_mod:
         sample = points.only(sampled_points(points, random) & ~points.listed_full)
-        values = _search(
-            Proposals(mask, extents, tile, random), functools.partial(rate_mask, mask.expr, sample), at_work
-        )
+        proposals = Proposals(mask, extents, tile, random)
+        rate = functools.partial(rate_mask, mask.expr, sample, nearly_full)
+        values = _search(proposals, rate, at_work)
+        with np.errstate(all="ignore"):
+            for changes in proposals.at_tile_edges() if at_work else ():
+                values = max([values, *(values | change for change in changes)], key=lambda tried: rate(tried, True))
         points = points.only(~points.spread(mask_outcome(mask, points.given(values), points.listed_full)[0]))
     if score := problem.score_mod:
         own, undefined = _score_values(problem, Proposals(score, extents, tile, random), points, random, at_work)

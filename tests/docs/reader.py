@@ -55,6 +55,11 @@ class Reader:
             "no file holds this text"
         )
 
+    def cuda(self, block):
+        """A quotation from a kernel that the page has compiled."""
+        sources = Path(os.environ["FLASHGEN_CACHE"]).glob("kernels/*.cu")
+        assert any(block.text in path.read_text() for path in sources), "no kernel holds this text"
+
     def sh(self, block):
         shell(block.text)
 
@@ -109,6 +114,7 @@ class Reader:
 KINDS = {
     "": Reader.formula,
     "text": Reader.text,
+    "cuda": Reader.cuda,
     "sh": Reader.sh,
     "python": Reader.python,
     "diff": Reader.diff,

@@ -55,8 +55,8 @@ def test_a_page_runs_as_written(tmp_path, page):
     assert status == 0, output
 
 
-def test_the_readmes_python_runs_as_written(tmp_path):
-    status, output = read(tmp_path, "README.md", "python")
+def test_the_readmes_python_runs_and_becomes_its_cuda(tmp_path):
+    status, output = read(tmp_path, "README.md", "python", "cuda")
     assert status == 0 and "README.md:" in output, output
 
 
@@ -82,7 +82,7 @@ def test_ci_runs_the_readmes_test_command():
 
 def test_every_block_is_of_a_kind_that_is_exercised():
     assert {block.kind for page in PAGES for block in Page(page).blocks} == KINDS.keys()
-    assert {block.kind for block in Page("README.md").blocks} == {"sh", "python"}
+    assert {block.kind for block in Page("README.md").blocks} == {"sh", "python", "cuda"}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_every_block_is_of_a_kind_that_is_exercised():
         ("ruby", "puts 1", "nothing exercises a block of kind 'ruby'"),
         ("", "flashgen tune", "name its language"),
         ("text", "never written", "no file holds this text"),
+        ("cuda", "never compiled", "no kernel holds this text"),
         ("sh", "false | cat\ntrue", "exit status 1"),
         ("sh", "echo 'warning: a damaged record' >&2", "a damaged record"),
         ("python", "print(1 + 1)  # 3", "it prints 2, and not 3"),

@@ -33,6 +33,7 @@ class Sparsity(NamedTuple):
     reads_head: bool
     unrolls_function: bool
     lists_tiles: bool  # otherwise the main loop looks up the class of every tile
+    fits_stated_lengths: bool  # whether a list has room only for those, and any tile past it counts as partial
     warps: int = WARPS
 
     @property
@@ -59,6 +60,7 @@ def sparsity_of(variant: Variant) -> Sparsity:
         reads_head=function is not None and function.reads("h"),
         unrolls_function=is_short and not spec.block_mask,
         lists_tiles=lists_tiles,
+        fits_stated_lengths=spec.varlen and not (spec.page_size or spec.batch_invariant),
     )
 
 
@@ -135,9 +137,10 @@ def block_plan(variant: Variant, problem: Problem, call: Call) -> BlockPlan:
 def _tile_counts(
     spec: AttentionSpec, problem: Problem, call: Call, sparsity: Sparsity, pack: int
 ) -> tuple[int, int, int]:
-    """Returns a head's outer tiles, the most inner tiles that one can have, and those of the stated lengths.
+    """Returns a head's outer tiles, the inner tiles that one has room for, and those of the stated lengths.
 
-    A stated maximum may be wrong, so the room in a ragged batch follows from the buffers.
+    A stated maximum may be wrong, so the room in a cache follows from the buffers. For packed keys that room would grow
+    with the square of all the batch's tokens.
     """
     rows = call.total_q if spec.varlen else problem.seqlen_q, problem.seqlen_q
     keys = minimum(call.capacity, MAX_SIZE) if spec.ragged else problem.seqlen_k, problem.seqlen_k
@@ -146,8 +149,9 @@ def _tile_counts(
     else:
         outer, (most, stated), side = ceil_div(rows[0] * pack, sparsity.tile_m), keys, sparsity.tile_n
     outer = named("outer_tiles", outer + (problem.batch if spec.varlen else 0))
-    inner = named("inner_tiles", maximum(ceil_div(most, side), 1))
-    return outer, inner, minimum(maximum(ceil_div(stated, side), 1), inner) if spec.ragged else inner
+    stated = minimum(stated, most) if spec.ragged else most
+    inner = named("inner_tiles", maximum(ceil_div(stated if sparsity.fits_stated_lengths else most, side), 1))
+    return outer, inner, maximum(ceil_div(stated, side), 1)
 
 
 def _plan_bits(plan: BlockPlan, variant: Variant, problem: Problem, strides: MaskStrides) -> None:

@@ -78,7 +78,7 @@ class HopperVariant(ForwardVariant):
     @property
     def loads_padding(self) -> bool:
         """Returns whether a tile of V may arrive with rows that are not keys, and so may be NaN."""
-        return bool(self.spec.ragged or self.summarises_mask) and not self.gathers_kv
+        return bool(self.spec.ragged or self.spec.mask) and not self.gathers_kv
 
     @property
     def mapped(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The backward kernels with functions, block sparsity, dropout, added gradients and wide heads."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -124,6 +125,14 @@ def test_deterministic_gradients_repeat_where_blocks_are_skipped(kernel):
     first = scene.check(order=0)
     for name, again in scene.run(order=1).items():
         np.testing.assert_array_equal(again, first[name])
+
+
+@kernels("mma")
+def test_a_sequence_may_have_more_queries_than_the_call_states(kernel):
+    options = {"options": {"varlen": True}, "splits": 2, "deterministic": True}
+    scene = Scene(kernel, lengths=((200, 270), (20, 40)), mask_mod=documents, **options)
+    scene.problem = dataclasses.replace(scene.problem, seqlen_q=40)
+    scene.check(order=0)
 
 
 @pytest.mark.parametrize("kernel", FAMILIES)

@@ -1,5 +1,7 @@
 """Block sparsity: the classes of tiles, their order, what is loaded, and the results beside other features."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -119,6 +121,29 @@ def test_the_backward_pass_never_loads_the_queries_of_empty_tiles(family):
         np.testing.assert_array_equal(poisoned.arrays[name], clean.arrays[name])
 
 
+@pytest.mark.parametrize(
+    ("family", "backward", "kind"),
+    [
+        pytest.param(*case, marks=[] if case in (("wgmma", False, "bias"), ("mma", False, "bool")) else slow)
+        for case in itertools.product(FORWARD, (False, True), ("bool", "bias"))
+    ],
+)
+def test_a_kernel_for_dense_masks_ignores_nan_behind_key_padding(family, backward, kind):
+    """The padding lies in a tile of its own, in the first and in the last."""
+    problem, arrays = dense_call(20, 200, batch=2, heads=2, kv_heads=1, mask=kind, dense_mask=True, backward=backward)
+    shown = np.ones((2, 1, 1, 200), bool)
+    shown[0, ..., 64:150] = shown[1, ..., 3] = shown[1, ..., 197:] = False
+    arrays["mask"] = shown if kind == "bool" else np.where(shown, 0, -np.inf).astype(np.float16)
+    variant, scalars = small_kernel(problem, family), {"bias_is_fp32": False}
+    clean = launch(variant, problem, arrays, scalars, deterministic=backward)
+    for name in "kv":
+        arrays[name][~shown[:, 0, 0]] = np.nan
+    poisoned = launch(variant, problem, arrays, scalars, deterministic=backward)
+    for name in problem.spec.outputs:
+        assert np.isfinite(clean.arrays[name]).all() and clean.arrays[name].any()
+        np.testing.assert_array_equal(poisoned.arrays[name], clean.arrays[name])
+
+
 # Classes and order
 
 FUNCTIONS = masks(length=600)
@@ -178,6 +203,29 @@ def test_the_scratch_grows_with_the_tiles():
     schedule = kernel(problem, "a100", "mma", block_m=128, block_n=64, splits=1).schedule(problem, Call({}))
     assert [one.entry for one in schedule.launches] == ["classify_tiles", "list_blocks", "attention_forward"]
     assert schedule.scratch_bytes < 4.3 * 2**10 * 2**11
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_lists_of_packed_sequences_grow_with_the_batch_and_not_with_its_square(backward):
+    def list_bytes(batch):
+        sizes = {"batch": batch, "heads": 1, "seqlen_q": 4096, "head_dim": 16}
+        problem = Problem(**sizes, varlen=True, backward=backward, mask_mod=FUNCTIONS["causal"])
+        call = Call({}, total_q=4096 * batch, capacity=4096 * batch)
+        scratch = small_kernel(problem, "mma").schedule(problem, call).scratch
+        return scratch["block_lists"] + scratch["tile_classes"]
+
+    assert list_bytes(256) == 256 * list_bytes(1)
+
+
+@pytest.mark.parametrize("family", [pytest.param("wgmma", marks=slow), "mma", pytest.param("simt", marks=slow)])
+def test_a_sequence_may_have_more_keys_than_the_call_states(family):
+    q, k, v = (x[0] for x in normal(70, 300, head_dim=16, batch=1, heads=1))
+    function, sizes = FUNCTIONS["dilated"], {"batch": 2, "heads": 1, "seqlen_q": 64, "seqlen_k": 70, "head_dim": 16}
+    problem = Problem(**sizes, varlen=True, mask_mod=function)
+    offsets = {"cu_seqlens_q": np.int32([0, 60, 70]), "cu_seqlens_k": np.int32([0, 250, 300])}
+    run = launch(small_kernel(problem, family), problem, {"q": q, "k": k, "v": v} | offsets, total_q=70, capacity=300)
+    exact = plain_attention(q[None, :60], k[None, :250], v[None, :250], mask=evaluate(function, 1, 1, 60, 250, 190))
+    assert_close((run.arrays["out"][None, :60], run.arrays["lse"][None, :, :60]), exact)
 
 
 # The caller's lists

@@ -1,4 +1,4 @@
-"""Tests each MMA, copy, barrier and atomic instruction that the templates use, in a tiny kernel.
+"""Tests each MMA, copy, barrier and atomic instruction of the templates, and those of functions, in a tiny kernel.
 
 Without a GPU the correctness check trusts the emulator, so an instruction on which the GPU and the emulator disagree
 explains a wrong kernel.
@@ -117,6 +117,9 @@ def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]
 # Each probe comes after the probes of the instructions that it relies on.
 INSTRUCTION_PROBES = (
     InstructionProbe("ld.global.nc.v4, st.shared.v4, ld.shared.v4", "vector_copy"),
+    InstructionProbe("ld.global.nc.u8, .s8, .u16, .s16", "narrow_load"),
+    InstructionProbe("div.full.f32", "approximate", "fp32"),
+    InstructionProbe("sqrt.approx.f32", "approximate", "fp32"),
     InstructionProbe("bar.warp.sync", "barrier"),
     InstructionProbe("bar.sync", "barrier", threads=128),
     InstructionProbe("shfl.sync.bfly.b32", "shuffle"),

@@ -17,7 +17,7 @@ from tests.standin import on_standin
 INSTRUCTIONS = re.compile(
     r"\b(?:w?g?mma|ldmatrix|stmatrix|cp|m?bar(?:rier)?|fence|shfl|vote|elect|setmaxnreg|atom|red|mapa|prefetch|nanosleep)"
     r"\.[\w.:]+|\b(?:ld\.acquire|st\.release)[\w.]+|\bcvt[\w.]+e4m3[\w.]+"
-    r"|\b(?:griddepcontrol|createpolicy|set)\.[\w.:]+"
+    r"|\b(?:griddepcontrol|createpolicy|set)\.[\w.:]+|\b(?:div\.full|sqrt\.approx)\.f32"
 )
 PRODUCT = re.compile(r"(wgmma\.mma_async\S+)\s+\{[^}]*\},\s*(\{[^}]*\}|\S+),([^;]*);")
 PLAIN = (
@@ -49,6 +49,10 @@ BACKWARD = (
     {"dtype": "fp16", "causal": True, "backward": True},
     {"dtype": "bf16", "varlen": True, "sinks": True, "backward": True},
 )
+PROGRAMMABLE = (
+    {"mask": "bias", "dense_mask": True, "dropout": 0.1, "score_mod": lambda s, b, h, q, k: s / np.sqrt(k + 1.0)},
+    {"backward": True, "mask": "bool", "dense_mask": True, "mask_mod": lambda b, h, q, k: q >= k},
+)
 HOPPER_FORMS = [
     form for form in instructions.INSTRUCTION_PROBES if 80 not in form.capabilities and 90 in form.capabilities
 ]
@@ -61,6 +65,8 @@ MISREADINGS = {
     "stmatrix": ("{%1, %2,", "{%2, %1,"),
     "round_to_e4m3": ("%1, %2;", "%2, %1;"),
     "mma": ("{%8, %9}", "{%9, %8}"),
+    "narrow_load": ("nc.s", "nc.u"),
+    "approximate": (".f32 %0", ".ftz.f32 %0"),
     "atomic": ("p.counters, 1", "p.counters, 2"),
     "wrapping_counter": ("p.counters, 6", "p.counters, 7"),
     "widen_e4m3": ("(255 - code) << 8 | code", "code << 8 | (255 - code)"),
@@ -98,7 +104,7 @@ def with_operand_forms(product):
 
 def kernel_sources(gpu, kernels):
     for fields in kernels:
-        usual = {"heads": 1, "seqlen_q": 16, "head_dim": 32 if fields["dtype"] == "fp8" else 16}
+        usual = {"heads": 1, "seqlen_q": 16, "head_dim": 32 if fields.get("dtype") == "fp8" else 16}
         problem = Problem(**usual | fields)
         if fields in SERVING:  # each with the tile that it would have
             family = families(problem.spec, gpu)[0]
@@ -127,6 +133,7 @@ def kernel_sources(gpu, kernels):
         *(pytest.param(gpu, BACKWARD, 12, 0, marks=pytest.mark.slow) for gpu in ("t4", "a100", "h100", "b200")),
         pytest.param("h100", SERVING, 30, 1, marks=pytest.mark.slow),
         pytest.param("a100", SERVING[:1], 7, 0, marks=pytest.mark.slow),
+        pytest.param("h100", PROGRAMMABLE, 38, 0, marks=pytest.mark.slow),
         pytest.param("t4", FEATURED, 7, 0, marks=pytest.mark.slow),
         pytest.param("a100", FEATURED, 7, 0, marks=pytest.mark.slow),
     ],

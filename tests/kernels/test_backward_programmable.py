@@ -201,14 +201,19 @@ def test_some_family_serves_the_widest_heads_with_every_option(gpu):
         assert served == ["mma"] * (dtype == "fp16" and gpu != "t4") + ["simt"]
 
 
-def test_a_full_tile_costs_little_more_than_no_mask_on_hopper():
+@pytest.mark.parametrize(
+    ("mask_mod", "most"),
+    [(lambda b, h, q_idx, kv_idx: q_idx >= kv_idx, 1.05), pytest.param(documents, 1.1, marks=pytest.mark.slow)],
+    ids=["causal", "documents"],
+)
+def test_a_full_tile_costs_little_more_than_no_mask_on_hopper(mask_mod, most):
     """These are the instructions on the shortest way round the main loop."""
     counts = []
-    for options in {"causal": True}, {"mask_mod": documents}:
+    for options in {"causal": True}, {"mask_mod": mask_mod}:
         variant, binary = default_variant(large("bf16", 128, backward=True, **options), GPUS["h100"], build)
         assert (variant.block_m, variant.block_n, binary.ptxas_warning) == (64, 128, None)
         counts.append(len(sass.loop_through(sass.disassemble(binary.cubin), "HGMMA")))
-    assert counts[1] < 1.1 * counts[0]
+    assert counts[1] < most * counts[0]
 
 
 GAINS, TABLE = np.ones(32, np.float32), np.ones((32, 257), np.float32)

@@ -94,6 +94,12 @@ def measure():
     def same_document(b, h, q_idx, kv_idx):
         return (documents[q_idx] == documents[kv_idx]) & (q_idx - kv_idx <= window)
 
+    offsets = itertools.count()
+
+    def shifted():
+        offset = next(offsets)
+        return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - offset)
+
     with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
     with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
 
@@ -115,8 +121,9 @@ def measure():
         "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
         "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
         "the score function's trace alone": lambda: trace(alibi, "score"),
-        "that trace, and then a plain call": lambda: (trace(alibi, "score"), attention(q, k, v, causal=True)),
         "a prepared call, with that function": lambda: with_score_mod(q, k, v),
+        "attention, with a number that changes": lambda: attention(q, k, v, causal=True, score_mod=shifted()),
+        "its trace, and then a plain call": lambda: (trace(shifted(), "score"), attention(q, k, v, causal=True)),
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
         "the mask function's trace alone": lambda: trace(same_document, "mask"),
         "a prepared call, with this function": lambda: with_mask_mod(q, k, v),

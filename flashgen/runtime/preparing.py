@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -17,19 +18,20 @@ from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.execution import workspace_address
 from flashgen.runtime.fast_paths import FastPath, Parameters, can_trace, trace_call
 from flashgen.runtime.merging import MERGE_STATES, merge_arguments
-from flashgen.runtime.options import BLOCK_LISTS, CAPTURED_ARRAYS, OPTIONS, stream_handle
-from flashgen.runtime.programmable import draw_seed, expand, for_planning, own_mask_mod
+from flashgen.runtime.options import BLOCK_LISTS, OPTIONS, stream_handle
+from flashgen.runtime.programmable import draw_seed, expand, for_planning
 from flashgen.runtime.request import PLAIN_VALUES, SMALL_ARRAYS, Request, host_values, is_array, place
 from flashgen.runtime.torch_internals import plain_eager_source
-from flashgen.runtime.watching import Watch, computes_on_the_host
+from flashgen.runtime.watching import function_arguments
 from flashgen.scalars import shown
+from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.tracing import MISS, Trace
 
 Arguments = dict[str, Any]
 Traits = dict[str, object]  # what must stay the same about an argument, by the word for it in a message
 # These are looked at again on each call, so they may change.
 _CAPTURING = frozenset(("score_mod", "mask_mod", "block_mask"))
-_MOST_MISSES = 64
+_block_mask_fields = operator.attrgetter(*BLOCK_LISTS, "BLOCK_SIZE", "seq_lengths", "mask_mod")
 
 
 def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Callable[..., Any]:
@@ -67,37 +69,32 @@ class _Captures:
 
     def __init__(self, given: Arguments) -> None:
         self._given = {name: given[name] for name in (*_CAPTURING, "captured_grad") if name in given}
-        self._given["q"] = SimpleNamespace(device=getattr(given["q"], "device", None))
-        self._known: tuple[Watch, Arguments] | None = None
-        self._misses = 0
+        self._device, self._block_mask = getattr(given["q"], "device", None), given.get("block_mask")
+        self._given["q"] = SimpleNamespace(device=self._device)
+        self._known = self._split()
 
     def current(self, named: Arguments) -> Arguments:
         if named and any(named[name] is not self._given.get(name) for name in named.keys() & _CAPTURING):
             return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
-        if (known := self._known) and known[0].unchanged():
-            self._misses = 0
-            return known[1]
-        # A new watch takes as long as the trace, so it is made ever more rarely while none proves of use.
-        self._known, self._misses = None, self._misses + 1
-        return self._expand({}) if self._misses.bit_count() > 1 and self._misses % _MOST_MISSES else self._watch()
-
-    def _expand(self, changes: Arguments) -> Arguments:
-        arguments = expand(self._given | changes)
-        del arguments["q"]
-        return arguments
-
-    def _watch(self) -> Arguments:
-        watch, functions = Watch(), [self._given.get("score_mod"), self._given.get("mask_mod")]
-        if hasattr(block_mask := self._given.get("block_mask"), "mask_mod"):
-            for name in *BLOCK_LISTS, "BLOCK_SIZE", "seq_lengths", "mask_mod":
-                watch.read(getattr, block_mask, name)
-            functions.append(own_mask_mod(block_mask))
-        if not watch.add(tuple(functions)):
+        fields, fixed, functions = self._known
+        if fields and not all(map(operator.is_, fields, _block_mask_fields(self._block_mask))):
+            fields, fixed, functions = self._known = self._split()
+        if "captured_grad" in fixed:
             return self._expand({})
-        arguments, on_the_host = computes_on_the_host(lambda: self._expand({}))
-        # The fast path guards the shapes of the tensors that it takes, and nothing guards those of any others.
-        if not on_the_host and watch.tensors.keys() == {id(arguments[name]) for name in CAPTURED_ARRAYS & {*arguments}}:
-            self._known = watch, arguments
+        for name, function in functions:
+            found = function_arguments(name, function, self._device)
+            fixed = fixed | found if fixed else found
+        return fixed
+
+    def _split(self) -> tuple[tuple[Any, ...], Arguments, list[tuple[str, Any]]]:
+        """Returns the block mask's attributes, the arguments that stay while those do, and the functions."""
+        fields = () if self._block_mask is None else _block_mask_fields(self._block_mask)
+        fixed = self._expand({}, traces=False)
+        return fields, fixed, [(name, fixed.pop(name)) for name in FUNCTION_FIELDS if callable(fixed.get(name))]
+
+    def _expand(self, changes: Arguments, traces: bool = True) -> Arguments:
+        arguments = expand(self._given | changes, traces)
+        del arguments["q"]
         return arguments
 
 
@@ -118,8 +115,8 @@ class _Template:
         self.drawn_seed = None  # if each call draws a seed, this stands for it
         if given.get("seed") is None and (seed := for_planning(given).get("seed")) is not None:
             given["seed"] = self.drawn_seed = seed
-        self.captures = _Captures(given) if any(given.get(name) is not None for name in _CAPTURING) else None
         arguments = expand(self._flat(given))
+        self.captures = _Captures(given) if any(given.get(name) is not None for name in _CAPTURING) else None
         request = Request(arguments, self._dispatcher.function.leader)
         plan = self._dispatcher.plan(request)
         workspace_address(plan, request)

@@ -4,23 +4,21 @@ Everything after this sees only those, so a plan or a fast path never holds on t
 `expand`, but not the tracer.
 """
 
-import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from flashgen.errors import ArgumentError
 from flashgen.runtime.options import BLOCK_LISTS, BLOCK_NUMBERS, OPTIONS
+from flashgen.runtime.watching import function_arguments, with_gradients
 from flashgen.scalars import shown
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import UserFunction
-from flashgen.spec.tracer import trace
 
 Arguments = dict[str, Any]
 KEYWORDS = frozenset(("score_mod", "mask_mod", "block_mask", "dropout", "seed", "captured_grad"))
 # PyTorch gives these to a BlockMask that has no function, and to a slice of one.
 _NO_MASK, _SLICED = "noop_mask", "_sliced_mask_mod_error"
-with_gradients = functools.lru_cache(maxsize=256)(UserFunction.with_gradients)
 
 
 class Unexpanded(dict[str, Any]):
@@ -37,7 +35,7 @@ def expand(given: Mapping[str, Any], traces: bool = True) -> Arguments:
         _add_block_mask(args, block_mask)
     if dropout is not None and (dropout := _probability(dropout)) != 0:
         args["dropout"], args["seed"] = dropout, draw_seed(args["q"]) if seed is None and draws(args) else seed
-    for name, kind in FUNCTION_FIELDS.items():
+    for name in FUNCTION_FIELDS:
         function = args.pop(name, None)
         if function is None:
             continue
@@ -45,12 +43,7 @@ def expand(given: Mapping[str, Any], traces: bool = True) -> Arguments:
             raise ArgumentError(f"{name} is {shown(function)}: pass a function, and an array as mask=")
         args[name] = function
         if traces and callable(function):
-            graph, values = trace(function, kind, getattr(args.get("q"), "device", None))
-            args[name] = with_gradients(graph, ())
-            args |= values
-            for array in graph.arrays if kind == "mask" else ():  # a mask has no gradient
-                if getattr(values[array.name], "requires_grad", False):
-                    args[array.name] = values[array.name].detach()
+            args |= function_arguments(name, function, getattr(args.get("q"), "device", None))
     if wanted is not False and wanted is not None:
         _want_gradients(args, wanted, traces)
     return args

@@ -1,15 +1,17 @@
-"""Tells in about a microsecond whether tracing a function again would give the same graph, arrays and numbers.
+"""Skips the trace of a function that would give the same graph and numbers as an earlier one.
 
-A prepared call then skips the trace. That is certain only for a function that reaches nothing but numbers, plain
-containers, other such functions, the operations that can be traced, and tensors whose elements only the kernel reads.
-Any other function has no watch, and is traced on every call.
+That is certain only for a function that reaches nothing but numbers, plain containers, other such functions, the
+operations that can be traced, and tensors whose elements only the kernel reads. Any other is traced on every call.
+
+A watch is a short generated function that walks from the user's function to all of those, compares the code and the
+numbers, and picks up the tensors. So it serves a fresh closure of the same code too, and keeps no tensor alive.
 """
 
 import builtins
+import dataclasses
 import dis
 import functools
 import math
-import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -17,10 +19,19 @@ from typing import Any
 
 import numpy as np
 
-from flashgen.spec.tracer import OPERATIONS, operation_name
+from flashgen.spec.features import FUNCTION_FIELDS
+from flashgen.spec.functions import UserFunction
+from flashgen.spec.tracer import OPERATIONS, operation_name, trace
 from flashgen.spec.tracer.operands import Symbolic
+from flashgen.tracing import MISS, Trace, Traced
+
+Arguments = dict[str, Any]
+Watch = Callable[[Any, Any], Any]  # takes a function and a device, and returns the arguments or MISS
 
 _MOST_READS = 200
+_MOST_CODES = 256
+_MOST_WATCHES = 8  # of one code object
+_MOST_MISSES = 512  # between two tries at a new watch
 _CONSTANTS = bool, int, float, str, type(None), type(...), range, np.number, np.bool_, np.dtype
 _PURE_BUILTINS = "abs all any bool divmod enumerate float int len list max min pow range reversed round sum tuple zip"
 _PURE = {id(x) for x in (*map(vars(builtins).get, _PURE_BUILTINS.split()), *vars(math).values(), functools.reduce)}
@@ -34,90 +45,179 @@ class _Unwatchable(Exception):
     """The function reaches something that can change unseen."""
 
 
-class Watch:
-    """Remembers the object in each variable, attribute and item that some functions can reach."""
+@dataclasses.dataclass(slots=True)
+class _Watches:
+    newest_first: tuple[Watch, ...] = ()
+    misses: int = 0
+
+
+_WATCHES: dict[tuple[str, int], _Watches] = {}  # by keyword and the id of a code object, which each watch checks again
+with_gradients = functools.lru_cache(maxsize=256)(UserFunction.with_gradients)
+
+
+def function_arguments(name: str, function: Any, device: Any) -> Arguments:
+    """Returns a new dict with the graph of this `score_mod` or `mask_mod`, and its present arrays and numbers."""
+    key = name, id(getattr(getattr(function, "func", function), "__code__", None))
+    if (watches := _WATCHES.get(key)) is None:
+        if len(_WATCHES) >= _MOST_CODES:
+            _WATCHES.clear()
+        watches = _WATCHES[key] = _Watches()
+    for watch in watches.newest_first:
+        if (found := watch(function, device)) is not MISS:
+            return found  # type: ignore[no-any-return]
+    # A new watch takes as long as several traces, so it is made ever more rarely.
+    watches.misses += 1
+    is_due = watches.misses.bit_count() == 1 or watches.misses % _MOST_MISSES == 0
+    if not (is_due and (writer := _WatchWriter()).add(function)):
+        arguments = _traced(name, function, device)
+    else:
+        arguments, on_the_host = _computes_on_the_host(lambda: _traced(name, function, device))
+        if not on_the_host and (new := writer.finish(name, arguments, device)) and new(function, device) is not MISS:
+            watches.newest_first = new, *watches.newest_first[: _MOST_WATCHES - 1]
+    if name == "mask_mod":  # a mask has no gradient
+        arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
+    return arguments
+
+
+def _traced(name: str, function: Any, device: Any) -> Arguments:
+    graph, values = trace(function, FUNCTION_FIELDS[name], device)
+    return {name: with_gradients(graph, ()), **values}
+
+
+class _WatchWriter:
+    """Writes a guard on each variable, attribute and item that a function can reach."""
 
     def __init__(self) -> None:
-        self._getters: list[Callable[[], Any]] = []
-        self._seen: list[Any] = []
-        self._visited: set[tuple[int, int]] = set()
-        self.tensors: dict[int, Any] = {}  # by id
+        self._source, self._reads = Trace(), 0
+        self._tensors: dict[int, Traced] = {}  # by id
+        self._functions: dict[tuple[int, int], tuple[Traced, Traced | None]] = {}  # by their ids and their owners'
 
-    def unchanged(self) -> bool:
+    def add(self, function: Any) -> bool:
+        """Guards all that the function reaches, and returns whether it could."""
         try:
-            return all(map(operator.is_, map(operator.call, self._getters), self._seen))
-        except Exception:  # something was deleted
-            return False
-
-    def read(self, getter: Callable[..., Any], *arguments: Any) -> Any:
-        if len(self._seen) == _MOST_READS:
-            raise _Unwatchable
-        self._getters.append(functools.partial(getter, *arguments))
-        self._seen.append(self._getters[-1]())
-        return self._seen[-1]
-
-    def add(self, value: Any) -> bool:
-        """Watches all that a value reaches, and returns whether it could."""
-        try:
-            self._visit(value, ())
+            self._visit(self._source.read("function", function))
         except Exception:  # _Unwatchable, or a variable that only some branch would read is not bound
             return False
         return True
 
-    def _visit(self, value: Any, attributes: tuple[str, ...]) -> None:
-        """Watches `value.a.b`, given the names a and b."""
-        kind, torch = type(value), sys.modules.get("torch")
-        if torch and kind in (torch.Tensor, torch.nn.Parameter):
-            self.tensors[id(value)] = value
+    def finish(self, name: str, arguments: Arguments, device: Any) -> Watch | None:
+        """Returns the watch that gives these arguments, or None unless their arrays are just the tensors reached."""
+        source, arrays = self._source, [array.name for array in arguments[name].arrays]
+        if self._tensors.keys() != {id(arguments[array]) for array in arrays}:
+            return None
+        self._require("device", "==", device)
+        for tensor in self._tensors.values():  # these are the slowest guards, so they come last
+            self._require(f"type({tensor.name})", "is", type(tensor.example))
+            for attribute in "shape", "dtype", "device", "requires_grad":
+                self._require(f"{tensor.name}.{attribute}", "==", getattr(tensor.example, attribute))
+        if len(arrays) > 1:  # two names for one tensor would make another graph
+            source.require(f"len({{{', '.join(f'id({x.name})' for x in self._tensors.values())}}}) == {len(arrays)}")
+        values = {key: source.text(value) for key, value in arguments.items() if key not in arrays}
+        for array in arrays:
+            detaches = name == "mask_mod" and arguments[array].requires_grad
+            values[array] = self._tensors[id(arguments[array])].name + ".detach()" * detaches
+        items = ", ".join(f"{key!r}: {values[key]}" for key in arguments)
+        return source.function("function, device", source.read(f"{{{items}}}", None))
+
+    def _read(self, code: str, value: Any) -> Traced:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise _Unwatchable
+        return self._source.read(code, value)  # type: ignore[no-any-return]
+
+    def _attribute(self, owner: Traced, name: str) -> Traced:
+        return self._read(f"{owner.name}.{name}", getattr(owner.example, name))
+
+    def _require(self, code: str, comparison: str, value: Any) -> None:
+        self._source.require(f"{code} {comparison} {self._source.text(value)}")
+
+    def _visit(self, variable: Traced, attributes: tuple[str, ...] = ()) -> None:
+        """Guards `variable.a.b`, given the names a and b."""
+        code, value, torch = variable.name, variable.example, sys.modules.get("torch")
+        kind = type(value)
+        if value is None:
+            self._require(code, "is", None)
+        elif torch and kind in (torch.Tensor, torch.nn.Parameter):
+            self._visit_tensor(variable)
         elif isinstance(value, _CONSTANTS) or (torch and kind in (torch.dtype, torch.device, torch.Size)):
-            pass
+            self._require(f"type({code})", "is", kind)
+            self._require(code, "==", value)
+            if isinstance(value, float | np.floating) and not value:  # a function can tell 0.0 from -0.0
+                self._require(f"repr({code})", "==", repr(value))
         elif kind in (tuple, list, dict):
-            self._visit_items(value)
+            self._visit_items(variable)
         elif attributes:
-            if isinstance(found := getattr(value, attributes[0]), types.MethodType):  # each read makes a new one
-                for part in "__func__", "__self__":
-                    self.read(operator.attrgetter(f"{attributes[0]}.{part}"), value)
-            else:
-                found = self.read(getattr, value, attributes[0])
-            self._visit(found, attributes[1:])
-        elif not _is_pure(value):
-            self._visit_callable(value)
+            self._visit(self._attribute(variable, attributes[0]), attributes[1:])
+        elif kind is not types.MethodType and _is_pure(value):
+            self._require(code, "is", value)
+        else:
+            self._visit_callable(variable)
 
-    def _visit_items(self, items: Any) -> None:
-        if type(items) is not tuple:
-            self.read(len, items)
-        for key in items if type(items) is dict else range(len(items)):
-            self._visit(key, ())
-            self._visit(items[key] if type(items) is tuple else self.read(operator.getitem, items, key), ())
+    def _visit_tensor(self, tensor: Traced) -> None:
+        if (first := self._tensors.setdefault(id(tensor.example), tensor)) is not tensor:
+            self._require(tensor.name, "is", first)
+        else:
+            self._visit_own_attributes(tensor)
 
-    def _visit_callable(self, value: Any) -> None:
-        if type(value) is types.FunctionType:
-            self._visit_function(value, None)
-        elif type(value) is types.MethodType:
-            self._visit_function(value.__func__, value.__self__)
-        elif type(value) is functools.partial:
-            self._visit((value.func, value.args, value.keywords), ())
+    def _visit_own_attributes(self, owner: Traced) -> None:
+        """Users may set attributes on tensors and on functions."""
+        if (attributes := self._attribute(owner, "__dict__")).example:
+            self._visit_items(attributes)
+        else:
+            self._source.require(f"not {attributes.name}")
+
+    def _visit_items(self, container: Traced) -> None:
+        code, items = container.name, container.example
+        self._require(f"type({code})", "is", type(items))
+        self._require(f"len({code})", "==", len(items))
+        if type(items) is dict:
+            items = *items, *items.values()
+            code = self._read(f"(*{code}, *{code}.values())", items).name
+        for index, item in enumerate(items):
+            self._visit(self._read(f"{code}[{index}]", item))
+
+    def _visit_callable(self, variable: Traced) -> None:
+        kind = type(variable.example)
+        self._require(f"type({variable.name})", "is", kind)
+        if kind is types.FunctionType:
+            self._visit_function(variable, None)
+        elif kind is types.MethodType:
+            self._visit_function(self._attribute(variable, "__func__"), self._attribute(variable, "__self__"))
+        elif kind is functools.partial:
+            for name in "func", "args", "keywords":
+                self._visit(self._attribute(variable, name))
         else:
             raise _Unwatchable
 
-    def _visit_function(self, function: Any, owner: Any) -> None:
-        if (key := (id(function), id(owner))) in self._visited:
+    def _visit_function(self, variable: Traced, owner: Traced | None) -> None:
+        function = variable.example
+        key = id(function), 0 if owner is None else id(owner.example)
+        first, first_owner = self._functions.setdefault(key, (variable, owner))
+        if first is not variable:
+            self._require(variable.name, "is", first)
+            self._require(self._source.text(owner), "is", first_owner)
             return
-        self._visited.add(key)
-        code = self.read(getattr, function, "__code__")
-        for name in "__defaults__", "__kwdefaults__":
-            self._visit(self.read(getattr, function, name), ())
-        if owner is not None and not code.co_argcount:
+        code = function.__code__
+        if type(function) is not types.FunctionType or (owner is not None and not code.co_argcount):
             raise _Unwatchable
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self._require(f"{variable.name}.__code__", "is", code)
+        for name in "__defaults__", "__kwdefaults__":
+            self._visit(self._attribute(variable, name))
+        self._visit_own_attributes(variable)
         for is_global, name, attributes in _reads(code):
             if is_global:
-                value = self.read(function.__globals__.get, name, _Unwatchable)
-                self._visit(self.read(getattr, builtins, name) if value is _Unwatchable else value, attributes)
-            elif name in cells:
-                self._visit(self.read(getattr, cells[name], "cell_contents"), attributes)
+                scope = "__globals__" if name in function.__globals__ else "__builtins__"
+                self._require(f"({name!r} in {variable.name}.__globals__)", "is", scope == "__globals__")
+                found = self._read(f"{variable.name}.{scope}[{name!r}]", getattr(function, scope)[name])
+            elif name in code.co_freevars:
+                at = code.co_freevars.index(name)
+                cell = f"{variable.name}.__closure__[{at}].cell_contents"
+                found = self._read(cell, function.__closure__[at].cell_contents)
             elif owner is not None and name == code.co_varnames[0]:
-                self._visit(owner, attributes)
+                found = owner
+            else:
+                continue
+            self._visit(found, attributes)
 
 
 def _is_pure(value: Any) -> bool:
@@ -150,7 +250,7 @@ def _find_reads(code: types.CodeType) -> Iterator[tuple[bool, str, tuple[str, ..
             yield from (read for read in _find_reads(inner) if read[0])  # passing it a variable is a use of that
 
 
-def computes_on_the_host(action: Callable[[], Any]) -> tuple[Any, bool]:
+def _computes_on_the_host(action: Callable[[], Any]) -> tuple[Any, bool]:
     """Returns an action's result, and whether it made a call of PyTorch's without a traced value, as in `t.item()`."""
     if not (overrides := getattr(sys.modules.get("torch"), "overrides", None)):
         return action(), False

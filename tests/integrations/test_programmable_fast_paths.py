@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import random
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch.nn.attention.flex_attention import and_masks
 from flashgen import attention, attention_backward, prepare
 from flashgen.errors import ArgumentError
 from flashgen.integrations.torch import calls
-from flashgen.runtime import preparing, programmable
+from flashgen.runtime import preparing, watching
 from flashgen.runtime.dispatch import DISPATCHERS, BestKernel
+from flashgen.spec.tracer import trace
 from tests.integrations.test_torch_fast_paths import pretend_to_be_on_a_gpu
 from tests.integrations.test_torch_graphs import Mirror
 from tests.runtime import test_programmable as cases
@@ -60,6 +62,8 @@ def changes():
     yield (partial := functools.partial(scaled, extra=2.0)), True, lambda: partial.keywords.update(extra=3.0)
     yield layer.score_mod, True, lambda: layer.limits["left"].insert(0, 2)
     yield layer.score_mod, True, lambda: setattr(layer, "table", torch.nn.Parameter(torch.ones(2), requires_grad=False))
+    table.gain = 1.0
+    yield lambda s, b, h, q, kv: s * table[h] * table.gain, True, lambda: setattr(table, "gain", 2.0)
     yield lambda s, b, h, q, kv: s * table[h] * table[0].item(), False, lambda: table.add_(1)
     yield lambda s, b, h, q, kv: s * table[h] * (2.0 if table.sum() > 6 else 1.0), False, lambda: table.add_(9)
     yield lambda s, b, h, q, kv: s * numbers[0], False, lambda: numbers.fill(2)
@@ -81,13 +85,15 @@ def launched(launches, call):
 def ordinary(*arrays, **options):
     warm = DISPATCHERS["attention"]
     DISPATCHERS["attention"] = BestKernel(warm.function)
+    watches, watching._WATCHES = watching._WATCHES, {}
     attention(*arrays, **options)
+    watching._WATCHES = watches
     DISPATCHERS["attention"] = warm
 
 
 def count_traces():
-    traces, trace = [], programmable.trace
-    programmable.trace = lambda *given: traces.append(1) or trace(*given)
+    traces = []
+    watching.trace = lambda *given: traces.append(1) or trace(*given)
     return traces
 
 
@@ -132,6 +138,33 @@ def test_no_fast_path_is_stale():
     for wrong, message in ({"block_mask": lists(2, 6)}, "made for 6 queries"), ({"dropout": 0.5}, "dropout is 0.5"):
         with pytest.raises(ArgumentError, match=message):
             prepared(q, k, v, **wrong)
+
+
+def test_a_watch_serves_fresh_closures_and_keeps_no_tensor(monkeypatch):
+    traces = []
+    monkeypatch.setattr(watching, "trace", lambda *given: traces.append(1) or trace(*given))
+
+    def arguments(first, second, number):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            return score * number + first[h] / first.shape[0] + second[b]
+
+        found, (graph, values) = watching.function_arguments("score_mod", score_mod, None), trace(score_mod, "score")
+        assert found.pop("score_mod") == graph.without_gradients()
+        assert all(
+            found[name] is x or (type(x) is float and repr(found[name]) == repr(x)) for name, x in values.items()
+        )
+        assert found.keys() == values.keys()
+
+    one, other = torch.ones(2, 2).unbind()
+    arguments(one, other, 0.0)
+    arguments(other, torch.zeros(2), 0.0)
+    assert len(traces) == 1
+    different = (one, one, 0.0), (one, other, -0.0), (one, other, 0), (torch.ones(3), other, 0.0), (one, one.int(), 0.0)
+    for given in different * 4:
+        arguments(*given)
+    alive = weakref.ref(one)
+    del one, different, given
+    assert alive() is None
 
 
 @pytest.mark.slow

@@ -12,9 +12,9 @@ from flashgen.problem import MAX_BACKWARD_DIM
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.gradients import gradient_of
-from flashgen.runtime.programmable import with_gradients
 from flashgen.runtime.request import spoken
 from flashgen.runtime.torch_internals import direct_apply, in_functorch_transform, is_traced
+from flashgen.runtime.watching import with_gradients
 from flashgen.spec.features import DIFFERENTIABLE
 from flashgen.tracing import example, performer
 

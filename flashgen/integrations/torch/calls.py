@@ -18,7 +18,7 @@ from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.fast_paths import FastPaths
 from flashgen.runtime.options import CAPTURED_ARRAYS, CAPTURED_NUMBERS, OPTIONS
 from flashgen.runtime.programmable import expand
-from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, Request, host_values
+from flashgen.runtime.request import ARRAYS, SMALL_ARRAYS, Request, host_values, spoken
 from flashgen.runtime.torch_internals import (
     functorch_source,
     has_python_dispatch,
@@ -156,7 +156,7 @@ def _refuse_tangents(arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
                 raise ArgumentError(
-                    f"{name} has a tangent, and flashgen has no forward-mode derivatives: use backward()"
+                    f"{spoken(name)} has a tangent, and flashgen has no forward-mode derivatives: use backward()"
                 )
 
 

@@ -14,8 +14,9 @@ import torch
 
 from flashgen.errors import ArgumentError
 from flashgen.runtime.options import CAPTURED_ARRAYS
-from flashgen.runtime.programmable import gradient_names, with_gradients
+from flashgen.runtime.programmable import gradient_names
 from flashgen.runtime.request import host_values, without_repeats
+from flashgen.runtime.watching import with_gradients
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import MAX_ARRAYS, UserFunction
 from flashgen.spec.tracer import trace

@@ -40,7 +40,7 @@ class NumPy(Library):
 
     def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         if hasattr(array, "mask"):
-            raise ArgumentError(f"{name} is a masked array, whose mask attention would ignore: pass {name}.filled()")
+            raise ArgumentError(f"{name} is a masked array, whose mask attention would ignore: pass its filled()")
         return _byte_strided(array, array.ctypes.data, array.flags.writeable)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
@@ -77,7 +77,7 @@ class PyTorch(Library):
                 "or pass tensors to flashgen.attention or flashgen.attention_varlen, which are differentiable"
             )
         if array.is_neg():
-            raise PyTorchRequired(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
+            raise PyTorchRequired(f"{name} is a lazily negated view: pass its resolve_neg()")
         itemsize, dtype = self._itemsize_and_name.get(array.dtype) or (array.itemsize, str(array.dtype))
         try:
             shape, strides, address = array.shape, array.stride(), array.data_ptr()

@@ -9,6 +9,7 @@ from flashgen.checking.inputs import RAMP, Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
 from flashgen.kernels.splitting import balancing
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
+from flashgen.spec.expr import B, H
 
 HUGE_SCALE = 1000.0  # takes scores to where one ulp of the scaled maximum overflows an exponential
 WIDE_WINDOW = (2**24, -1)
@@ -18,6 +19,7 @@ HAYSTACK_TILES = 12
 MANY_SPLITS = 35  # more than the combining kernel loads at once
 MANY_TILES = 35  # more than a warp lists at once
 MAX_TALL_TILES = 128
+MAX_HEADS = 64  # no case has many more heads or sequences than this for the sake of a function's divisor
 DROPOUT = 0.3
 FAINT_DROPOUT = 2.0**-20  # it drops nothing, for a recipe that rests on one key or on terms that cancel
 MAX_PAGE_TILES = 32  # a sequence is not made longer than this just to cross a page
@@ -186,6 +188,11 @@ class CaseGenerator:
             yield self.varied(self.few, reach + n + 1)
             if not spec.ragged:
                 yield self.varied(min(reach, MAX_TALL_TILES * m) + 2, n + 1, align="top_left")
+        if reach := compiled_reach(spec, (B,), MAX_HEADS):
+            yield self.varied(3, 9, sizes=(reach + 2, 1, 1))
+        if reach := compiled_reach(spec, (H,), MAX_HEADS):
+            kv_heads = (reach + 1) // spec.group + 1
+            yield self.varied(3, 9, sizes=(1, kv_heads * spec.group, kv_heads))
 
     def more_sparsity(self) -> Iterator[Case]:
         spec, m, n = self.spec, self.m, self.n

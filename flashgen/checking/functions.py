@@ -75,14 +75,14 @@ def evaluated_nodes(function: UserFunction) -> int:
     return len(order) + sum(int(node.name) * len(loop) for node, loop in loops.items())
 
 
-def compiled_reach(spec: AttentionSpec) -> int:
-    """Returns the index past which the functions' compiled divisors and shifts all have an effect."""
-    steps: dict[Expr, int] = {}  # how far a query or a key must move to change each node
+def compiled_reach(spec: AttentionSpec, indices: tuple[Expr, ...] = (Q_IDX, KV_IDX), most: int = MAX_REACH) -> int:
+    """Returns the value of these indices past which the functions' compiled divisors and shifts all have an effect."""
+    steps: dict[Expr, int] = {}  # how far an index must move to change each node
     periods = [0]
     for node in expr.nodes(*(function.expr for function in spec.functions)):
-        steps[node] = max((steps[arg] for arg in node.args), default=int(node in (Q_IDX, KV_IDX)))
+        steps[node] = max((steps[arg] for arg in node.args), default=int(node in indices))
         if node.op in ("floordiv", "mod", "shr") and node.args[1].op == "constant":
             constant = abs(int(node.args[1].name))
             periods.append(steps[node] * (1 << min(constant, 63) if node.op == "shr" else constant))
             steps[node] = steps[node] if node.op == "mod" else periods[-1]
-    return max(period for period in periods if period <= MAX_REACH)
+    return max(period for period in periods if period <= most)

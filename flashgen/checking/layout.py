@@ -180,7 +180,7 @@ class CaseBuffers:
             tensor = self._tensor(name, *shape)
             for place, used, rows in zip(places, keys, sequences, strict=False):
                 tensor[place] = _widened(rows[used], tensor)
-            if problem.mask and not problem.dense_mask and "q" not in features.mask_axes:
+            if problem.mask and "q" not in features.mask_axes:
                 _poison(tensor, self._padding())
 
     def _first_key(self, batch: int) -> int:

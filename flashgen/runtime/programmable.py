@@ -93,7 +93,7 @@ def _add_block_mask(args: Arguments, block_mask: Any) -> None:
 
 def own_mask_mod(block_mask: Any) -> Any:
     """Returns the function that a block mask brings, or None."""
-    function = getattr(block_mask, "mask_mod", None)
+    function: Any = getattr(block_mask, "mask_mod", None)
     is_pytorchs = getattr(function, "__module__", None) == "torch.nn.attention.flex_attention"
     return None if is_pytorchs and function.__name__ in (_NO_MASK, _SLICED) else function
 

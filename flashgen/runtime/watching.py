@@ -212,7 +212,7 @@ class _WatchWriter:
             elif name in code.co_freevars:
                 at = code.co_freevars.index(name)
                 cell = f"{variable.name}.__closure__[{at}].cell_contents"
-                found = self._read(cell, function.__closure__[at].cell_contents)
+                found = self._read(cell, (function.__closure__ or ())[at].cell_contents)
             elif owner is not None and name == code.co_varnames[0]:
                 found = owner
             else:

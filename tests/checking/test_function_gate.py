@@ -42,6 +42,7 @@ CLASSES = {
         "mask": "bool",
         "dense_mask": True,
     },
+    "groups": {"score_mod": lambda score, b, h, q_idx, kv_idx: score * GAINS[h // 8] + TABLE[b // 4, kv_idx]},
     "dropout": {"dropout": 0.1, "backward": True},
     "learned": {"score_mod": trace(learned, "score")[0].with_gradients(), "backward": True},
     "bias": {
@@ -79,6 +80,8 @@ SLOW_FAULTS = {
         "Range(at.first_kv, at.last_kv)",
         "Range(at.first_kv, max(at.first_kv, at.last_kv - 1))",
     ),
+    "the first group of heads": ("groups", "Position kv_idx) {\n", "Position kv_idx) {\n  h %= 8;\n"),
+    "the first group of sequences": ("groups", "Position kv_idx) {\n", "Position kv_idx) {\n  b %= 4;\n"),
     "a read past an array": ("document", "min((u32)i, (u32)size - 1)", "min((u32)i, (u32)size)"),
     "an index that does not wrap": ("shifted", "min(near, near + size)", "max(i, 0)"),
     "the first head's table": ("shifted", "* p.score_array1_stride0", "* 0"),

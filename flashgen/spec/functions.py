@@ -122,9 +122,13 @@ class UserFunction:
 
     @property
     def operations(self) -> frozenset[str]:
-        """The operations in the function and in its derivatives, so that a source holds only the helpers it needs."""
+        """The operations in the function and in its derivatives, so that a source holds only the helpers it needs.
+
+        Each is also there after its type, as in "float min".
+        """
         order = nodes(self.expr)
-        return frozenset(node.op for node in nodes(*order, *(x for node in order for x in partials(node))))
+        order = nodes(*order, *(x for node in order for x in partials(node)))
+        return frozenset(name for node in order for name in (node.op, f"{node.type} {node.op}"))
 
     @property
     def has_longs(self) -> bool:

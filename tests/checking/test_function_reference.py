@@ -108,7 +108,7 @@ def test_invented_values_give_empty_partial_and_full_tiles(name):
     assert kinds == {EMPTY, PARTIAL, FULL}
 
 
-OFFSET, TABLE = 1000, np.arange(7.0)
+OFFSET, TABLE = 1000, np.arange(7, dtype=np.float32)
 HARD_DOMAINS = {
     "logarithm": lambda score, b, h, q, k: np.log(score),
     "exponential": lambda score, b, h, q, k: np.exp(score * 0.5),

@@ -57,12 +57,16 @@ def _operation(node: Expr, small: Small) -> Operation:
     others: dict[str, Operation] = {
         "min": lambda x, y: torch.clamp(x, max=y) if torch.is_tensor(x) else torch.clamp(y, max=x),
         "max": lambda x, y: torch.clamp(x, min=y) if torch.is_tensor(x) else torch.clamp(y, min=x),
+        "fma": lambda x, y, z: x * y + z,
+        "two_to": lambda x: 2.0**x,
+        "to_fp16": lambda x: x.half().float(),
+        "to_bf16": lambda x: x.bfloat16().float(),
         "not": torch.logical_not,
         "trunc": lambda x: x.long(),
         "sinpi": lambda x: torch.sin(math.pi * x),
         "cospi": lambda x: torch.cos(math.pi * x),
     }
-    return others.get(name) or getattr(torch, name)
+    return others.get(name.removesuffix("imum")) or getattr(torch, name)
 
 
 def _constant(node: Expr) -> Any:

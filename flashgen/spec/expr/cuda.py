@@ -12,7 +12,7 @@ C_TYPES = {"float": "float", "int": "int", "long": "i64", "bool": "bool", "range
 _LEAVES = {"scalar": "p.{}", "number": "p.{}", "inverse": "p.inverse_{}"}  # any other leaf's code is its name
 _LONGEST = 90  # of one value's code, which leaves room for its declaration
 # The compiler cannot fuse a product into these.
-_NEVER_FUSE = "mul", "mul_rn", "min", "max", "exp2", "sqrt", "div", *COMPARISONS
+_NEVER_FUSE = "mul", "mul_rn", "min", "max", "minimum", "maximum", "exp2", "sqrt", "div", *COMPARISONS
 
 
 class CudaVariable(NamedTuple):

@@ -18,8 +18,11 @@ _PARTIALS: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "sub": lambda y, a, b: (ONE, constant(-1)),
     "mul": lambda y, a, b: (b, a),
     "div": lambda y, a, b: (apply("div", 1, b), -apply("div", y, b)),
+    "fma_rn": lambda y, a, b, c: (b, a, ONE),
     "neg": lambda y, x: (constant(-1),),
     "abs": lambda y, x: (apply("copysign", 1, x),),
+    "to_fp16": lambda y, x: (ONE,),
+    "to_bf16": lambda y, x: (ONE,),
     "sqrt": lambda y, x: (apply("div", 0.5, y),),
     "tanh": lambda y, x: (1 - y * y,),
     "exp": lambda y, x: (y,),
@@ -104,6 +107,14 @@ def _terms(node: Expr, known: dict[Expr, _Tangent]) -> list[_Tangent]:
         if a and b and a.condition == b.condition:
             return [_Tangent(a.value if a.value == b.value else Expr("where", (first, a.value, b.value)), a.condition)]
         return [side.only_if(taken) for side, taken in ((a, first), (b, _bool("not", first))) if side]
+    if node.op in ("minimum", "maximum"):
+        wins = "le" if node.op == "minimum" else "ge"
+        share = Expr("where", (_bool("eq", *node.args), constant(0.5), ONE))
+        return [
+            known[x]._replace(value=_product(known[x].value, share)).only_if(_bool(wins, x, other))
+            for x, other in (node.args, node.args[::-1])
+            if x in known
+        ]
     if node.op not in _PARTIALS:
         return []
     pairs = zip(node.args, partials(node), strict=True)

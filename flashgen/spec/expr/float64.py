@@ -4,6 +4,7 @@ NumPy is imported inside the functions, because a call on a GPU builds expressio
 """
 
 import functools
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -174,15 +175,23 @@ def _where(condition: Approximation, a: Approximation, b: Approximation) -> Appr
     return Approximation(value, error)
 
 
+def _rounded_to(dtype: Any, x: Any) -> Any:
+    return _stored(x, "float").astype(dtype).astype(float)
+
+
 def _float_function(op: str) -> Any:
     import numpy as np
 
-    own: dict[str, Callable[[Any], Any]] = {
+    own: dict[str, Callable[..., Any]] = {
         "erf": np.vectorize(math.erf, otypes=[float]),
         "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
         "sinpi": lambda x: np.sin(np.pi * (x - np.rint(x))) * (1 - 2 * np.mod(np.rint(x), 2)),
         "cospi": lambda x: np.sin(np.pi * (0.5 - np.abs(x - np.rint(x)))) * (1 - 2 * np.mod(np.rint(x), 2)),
         "convert": lambda x: np.asarray(x, np.float64),
+        "fma_rn": lambda a, b, c: a * b + c,
+        "two_to": lambda n: np.where(n < -126, 0.0, np.where(n > 127, np.inf, np.exp2(1.0 * n))),
+        "to_fp16": lambda x: _rounded_to(np.float16, x),
+        "to_bf16": lambda x: _rounded_to(importlib.import_module("ml_dtypes").bfloat16, x),
     }
     return own.get(op) or getattr(np, OPS[op].ufunc)
 
@@ -237,10 +246,7 @@ def _integer(node: Expr, args: list[Approximation]) -> Approximation:
         small = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
         return np.where(exponent < 0, small, np.power(base, np.maximum(exponent, 0)))
 
-    last_bit = 31 if node.type == "int" else 63
     own: dict[str, Callable[..., Any]] = {
-        "shl": lambda x, count: np.left_shift(x, np.clip(count, 0, last_bit)),
-        "shr": lambda x, count: np.right_shift(x, np.clip(count, 0, last_bit)),
         "saturate": lambda x: np.clip(x, -(2**31), 2**31 - 1),
         "trunc": truncate,
         "int_pow": power,

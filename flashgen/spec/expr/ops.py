@@ -27,8 +27,11 @@ OPS = {
     "div": Op("ff>f", "divide({}, {})", "divide", 2.5, 6),
     "neg": Op(_UNARY, "-{}", "negative", 0, 0),
     "abs": Op(_UNARY, "fabsf({})", "abs", 0, 0, "abs({})"),
-    "min": Op(_BINARY, "fminf({}, {})", "fmin", integer_cuda="min({}, {})"),
-    "max": Op(_BINARY, "fmaxf({}, {})", "fmax", integer_cuda="max({}, {})"),
+    # These keep a NaN. At a tie, min and max give the first argument the gradient, and the other two share it.
+    "min": Op(_BINARY, "minimum({}, {})", "minimum", integer_cuda="min({}, {})"),
+    "max": Op(_BINARY, "maximum({}, {})", "maximum", integer_cuda="max({}, {})"),
+    "minimum": Op("ff>f", "minimum({}, {})", "minimum"),
+    "maximum": Op("ff>f", "maximum({}, {})", "maximum"),
     "copysign": Op("", "copysignf({}, {})", "copysign"),  # only ever of a constant, in a derivative
     "detach": Op("f>f", "{}", "positive", 0, 0),  # its derivative is 0
     "floor": Op("f>f", "floorf({})", "floor"),
@@ -37,6 +40,7 @@ OPS = {
     "tanh": Op("f>f", "tanhf({})", "tanh", 2.5, 16),
     "exp": Op("f>f", "expf({})", "exp", 2.5, 8),
     "exp2": Op("f>f", "exp2f({})", "exp2", 2.5, 4),
+    "two_to": Op("i>f", "two_to({})", "", 0, 3),  # unlike exp2f, this is exact
     "expm1": Op("f>f", "expm1f({})", "expm1", 7.5, 22),  # subtracting 1 can triple its ex2.approx's 2 ulps
     "log": Op("f>f", "logf({})", "log", 1.5, 24),
     "log2": Op("f>f", "log2f({})", "log2", 1.5, 26),
@@ -51,12 +55,13 @@ OPS = {
     "sub_rn": Op("ff>f", "__fsub_rn({}, {})", "subtract", 0.5),
     "mul_rn": Op("ff>f", "__fmul_rn({}, {})", "multiply", 0.5),
     "div_rn": Op("ff>f", "__fdiv_rn({}, {})", "divide", 0.5, 10),
+    "fma_rn": Op("fff>f", "fmaf({}, {}, {})", "", 0.5),
     "sqrt_rn": Op("f>f", "__fsqrt_rn({})", "sqrt", 0.5, 9),
-    # These have Python's meaning. A zero divisor gives 0, and a shift's count is clamped to the operand's bits.
+    # These have Python's meaning. A zero divisor gives 0, and a negative count shifts every bit out.
     "floordiv": Op(_INTEGERS, "floor_div({}, {})", "floor_divide", 0, 4),
     "mod": Op(_INTEGERS, "floor_mod({}, {})", "mod", 0, 5),
-    "shl": Op(_INTEGERS, "shift_left({}, {})"),
-    "shr": Op(_INTEGERS, "shift_right({}, {})"),
+    "shl": Op(_INTEGERS, "shift_left({}, {})", "left_shift"),
+    "shr": Op(_INTEGERS, "shift_right({}, {})", "right_shift"),
     "int_pow": Op("ll>l", "int_pow({}, {})", "", 0, 40),
     "and": Op(_BITS, "{} & {}", "bitwise_and", 0, 0.5),  # a comparison can take in another predicate
     "or": Op(_BITS, "{} | {}", "bitwise_or", 0, 0.5),
@@ -75,8 +80,11 @@ OPS = {
     "to_float": Op("", "to_float({})", "positive", 1),  # of a built-in modifier's index, in two steps
     "convert": Op("i>f l>f", "to_float({})"),
     "trunc": Op("f>l", "__float2ll_rz({})", "", 0, 2),
+    "to_fp16": Op("f>f", "round_to_fp16({})", "", 0, 2),  # these two have the derivative 1
+    "to_bf16": Op("f>f", "round_to_bf16({})", "", 0, 5),
     "widen": Op("i>l", "(i64){}", "positive", 0, 0.5),
     "narrow": Op("l>i", "narrow({})", "positive", 0, 0),
     "saturate": Op("l>i", "saturate({})", "", 0, 4),  # of an index
 }
 COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+STEPS = "floor", "round", "trunc", *COMPARISONS  # the least change of a float can change these a lot

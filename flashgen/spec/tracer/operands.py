@@ -166,12 +166,16 @@ class Value(Symbolic):
         return (self._term.length,) if self._term.length else ()
 
     def __getitem__(self, index: Any) -> Any:
-        indices = [x for x in (index if isinstance(index, tuple) else (index,)) if not _keeps_all(x)]
-        if not indices:
-            return self
-        if len(indices) > len(self.shape) or isinstance(indices[0], slice):
+        given = index if isinstance(index, tuple) else (index,)
+        indices = [x for x in given if not _keeps_all(x)]
+        result = self
+        if len(indices) > len(self.shape) or any(isinstance(x, slice) for x in indices):
             raise Untraceable("a computed value has too many indices, or is sliced: index the captured array itself")
-        return Value(element(self.term(), operand(indices[0])), self._tape)
+        if indices:
+            result = Value(element(self.term(), operand(indices[0])), self._tape)
+        if result.shape and any(x is None for x in given):
+            raise terms.second_axis()
+        return result
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -206,14 +210,19 @@ class Captured(Symbolic):
             index.term() if index is not None else terms.lane(size) if size > 1 else terms.literal(0)
             for size, index in zip(self._array.shape, self._indices, strict=True)
         ]
-        if any(index is not None and index.shape for index in self._indices) and max(self.shape, default=1) > 1:
-            raise Untraceable("a row of indices selects rows, which gives two axes: index the other axis too")
-        return terms.gather(self._array, indices)
+        if len(self.shape) > 1 and max(self.shape) > 1:
+            raise terms.second_axis()
+        return _guarded(terms.gather(self._array, indices), TAPE.get())
 
     def __getitem__(self, index: Any) -> Any:
-        given = [x for x in (index if type(index) is tuple else (index,)) if x is not None]
+        given, tape = list(index) if type(index) is tuple else [index], TAPE.get()
         if len(given) == len(self._indices) == len(self.shape) and all(map(_is_int32, given)):
-            return Value(terms.gather(self._array, [x.term() for x in given]), TAPE.get())
+            return Value(_guarded(terms.gather(self._array, [x.term() for x in given]), tape), tape)
+        if any(x is None for x in given):
+            result = self[tuple(x for x in given if x is not None)]
+            if max(result.shape, default=1) > 1:
+                raise terms.second_axis()
+            return Value(result.term(), tape)
         free = [axis for axis, known in enumerate(self._indices) if known is None]
         for at, x in enumerate(given):
             if x is Ellipsis:
@@ -221,7 +230,7 @@ class Captured(Symbolic):
                 break
         if len(given) > len(free):
             raise Untraceable(f"an array of shape {self.shape} has {len(given)} indices: give it at most {len(free)}")
-        array, indices, tape = self._array, list(self._indices), TAPE.get()
+        array, indices = self._array, list(self._indices)
         for axis, x in zip(free, given, strict=False):
             if type(x) is slice:
                 array = array if _keeps_all(x) else array[(*[slice(None)] * axis, x)]
@@ -231,7 +240,11 @@ class Captured(Symbolic):
                 raise Untraceable(f"the index {x} is past an axis of {size} elements: use one that the array has")
             indices[axis] = Value(terms.as_index(x), tape)
         rest = Captured(array, tuple(indices))
-        return rest if any(x is None for x in indices) else Value(rest.term(), tape)
+        if not rest.shape:
+            return Value(rest.term(), tape)
+        if any(x is not None and x.shape for x in indices):
+            raise Untraceable("a row of indices selects rows, which gives two axes: index all axes in one bracket")
+        return rest
 
 
 def captured(array: Any) -> Any:
@@ -287,7 +300,7 @@ def operation_name(func: Any) -> str:
     name: str = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", None) or func.__name__
     name = name.removeprefix("aten::").partition(".")[0]
     if name == "approx::tanh":  # FlexAttention's examples define it, and it is tanh in eager mode
-        return "tanh"
+        return "approx_tanh"
     return name[2:-2] if name.startswith("__") else name
 
 
@@ -302,10 +315,18 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
     if kwargs:
         kwargs = {_KEYWORDS.get(key, key): operand(value) for key, value in kwargs.items()}
     try:
-        return Value(_result(function, tape, [*map(operand, args)], kwargs), tape)
+        result = _result(function, tape, [*map(operand, args)], kwargs)
     except (TypeError, AttributeError, KeyError) as error:
         given = ", ".join([*map(shown, args), *(f"{key}=..." for key in kwargs)])
         raise Untraceable(f"{name}({given}) cannot be traced: pass only traced values, arrays and numbers") from error
+    return Value(result if name == "approx_tanh" else _guarded(result, tape), tape)  # it runs in an autograd.Function
+
+
+def _guarded(result: Term, tape: Tape) -> Term:
+    """Returns a result, which passes no gradient if the function computed it under `torch.no_grad()`."""
+    if tape.guards_gradients and result.expr.type == "float" and not sys.modules["torch"].is_grad_enabled():
+        return terms.node("detach", "float", result)
+    return result
 
 
 def _result(function: Callable[..., Term], tape: Tape, args: list[Any], kwargs: dict[str, Any]) -> Term:

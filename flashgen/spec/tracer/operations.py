@@ -29,6 +29,7 @@ from flashgen.spec.tracer.terms import (
     literal,
     narrowed,
     node,
+    second_axis,
     type_of,
     widened,
 )
@@ -86,14 +87,32 @@ def mul(input: Operand, other: Operand) -> Term:
     return bitwise_and(input, other) if _are_bools(input, other) else _monotonic("mul", operator.mul, input, other)
 
 
-@_named("minimum fmin")
 def minimum(input: Operand, other: Operand) -> Term:
     return bitwise_and(input, other) if _are_bools(input, other) else _monotonic("min", min, input, other)
 
 
-@_named("maximum fmax")
 def maximum(input: Operand, other: Operand) -> Term:
     return bitwise_or(input, other) if _are_bools(input, other) else _monotonic("max", max, input, other)
+
+
+def _sharing_ties(op: str, otherwise: _Function) -> _Function:
+    """Returns PyTorch's minimum or maximum, which unlike its clamp gives each side half of a tie's gradient."""
+
+    def extreme(input: Operand, other: Operand) -> Term:
+        if isinstance(input, Term) and isinstance(other, Term) and _has_float(input, other):
+            return node(op, "float", as_float(input), as_float(other))
+        return otherwise(input, other)
+
+    return _named(op)(extreme)
+
+
+def _dropping_nan(pair: _Function) -> _Function:
+    return lambda input, other: where(isnan(other), input, where(isnan(input), other, pair(input, other)))
+
+
+_minimum, _maximum = _sharing_ties("minimum", minimum), _sharing_ties("maximum", maximum)
+_named("fmin")(_dropping_nan(minimum))
+_named("fmax")(_dropping_nan(maximum))
 
 
 @_named("clamp clip")
@@ -144,11 +163,20 @@ def _divisor(x: Operand) -> Term:
     return _compiled_in(x) if isinstance(x, int) and abs(x) <= _LARGEST_FIXED_DIVISOR else as_integer(x)
 
 
+def _float_divmod(input: Operand, other: Operand) -> tuple[Term, Term]:
+    """A quotient can round up to a whole number, as 1 / 0.1 does. The exact remainder's sign shows that."""
+    a, b = as_float(input), as_float(other)
+    quotient = floor(divide(a, b))
+    rest = node("fma_rn", "float", neg(quotient), b, a)
+    is_over = _compare("lt", mul(rest, b), Term(ZERO))
+    return where(is_over, sub(quotient, literal(1.0)), quotient), where(is_over, add(rest, b), rest)
+
+
 @_named("floordiv floor_divide")
 def floor_divide(input: Operand, other: Operand) -> Term:
     _require_nonzero(other)
     if _has_float(input, other):
-        return floor(divide(input, other))
+        return _float_divmod(input, other)[0]
     if isinstance(other, int) and _is_power_of_two(other):
         return right_shift(input, other.bit_length() - 1)
     a, b = as_integer(input), _divisor(other)
@@ -161,7 +189,7 @@ def floor_divide(input: Operand, other: Operand) -> Term:
 def remainder(input: Operand, other: Operand) -> Term:
     _require_nonzero(other)
     if _has_float(input, other):
-        return sub(input, mul(other, floor_divide(input, other)))
+        return _float_divmod(input, other)[1]
     if isinstance(other, int) and _is_power_of_two(other):
         return bitwise_and(as_integer(input), other - 1)
     a, b = as_integer(input), _divisor(other)
@@ -212,8 +240,8 @@ def _rounding(names: str, function: _Function) -> _Function:
     return _named(names)(lambda input: function(input) if _has_float(input) else as_term(input))
 
 
-tanh, sigmoid = _of_float("tanh", "tanh"), _of_float("sigmoid", "sigmoid expit special_expit")
-exp, exp2 = _of_float("exp", "exp"), _of_float("exp2", "exp2 special_exp2")
+tanh, sigmoid = _of_float("tanh", "tanh approx_tanh"), _of_float("sigmoid", "sigmoid expit special_expit")
+exp = _of_float("exp", "exp")
 log, log1p = _of_float("log", "log"), _of_float("log1p", "log1p")
 sqrt, erf = _of_float("sqrt", "sqrt"), _of_float("erf", "erf special_erf")
 _of_float("expm1", "expm1")
@@ -233,6 +261,13 @@ _named("silu")(lambda input, inplace=False: mul(input, sigmoid(input)))
 _named("clamp_min")(lambda input, min: maximum(input, min))
 _named("clamp_max")(lambda input, max: minimum(input, max))
 _named("detach")(lambda input: node("detach", "float", input) if _has_float(input) else input)
+
+
+@_named("exp2 special_exp2")
+def exp2(input: Operand) -> Term:
+    if _has_float(input):
+        return node("exp2", "float", as_term(input))
+    return node("two_to", "float", as_index(as_integer(input)))
 
 
 @_named("sign sgn")
@@ -308,7 +343,11 @@ def _shift(op: str, function: Callable[[int, int], int], x: Operand, count: Oper
         raise Untraceable("a float is shifted: convert it with .long() or .astype(int)")
     if not isinstance(count, Term) and count < 0:
         raise Untraceable(f"a shift's count is {count}: it must not be negative")
-    return _monotonic(op, lambda a, b: function(a, min(max(b, 0), 64)), x, _compiled_in(count))
+    x, count = as_integer(x), _compiled_in(count)
+    ends = [function(a, min(max(b, 0), 64)) for a in (x.low, x.high) for b in (count.low, count.high)]
+    if count.low < 0 or count.high > 31:  # every bit may be shifted out
+        ends += 0, -(x.low < 0)
+    return integer_node(op, min(ends), max(ends), x, count)
 
 
 left_shift = _named("lshift left_shift bitwise_left_shift")(lambda x, n: _shift("shl", operator.lshift, x, n))
@@ -331,7 +370,7 @@ for _op, _names in {
     "ne": "not_equal",
 }.items():
     _named(f"{_op} {_names}")(functools.partial(_compare, _op))
-_named("isnan")(lambda input: _compare("ne", input, input))
+isnan = _named("isnan")(lambda input: _compare("ne", input, input))
 _named("isinf")(lambda input: _compare("eq", absolute(input), math.inf))
 _named("isfinite")(lambda input: _compare("lt", absolute(input), math.inf))
 
@@ -347,7 +386,7 @@ def where(condition: Operand, input: Operand, other: Operand) -> Term:
     return integer_node("where", min(a.low, b.low), max(a.high, b.high), a, b, condition=(condition,))
 
 
-_named("masked_fill")(lambda input, mask, value: where(mask, value, input))
+_named("masked_fill")(lambda input, mask, value: where(mask, cast(value, type_of(input)), input))
 
 
 # Rows
@@ -374,7 +413,13 @@ _any = _named("any")(lambda input, dim=None, keepdim=False: _reduce("any", as_bo
 _named("all")(lambda input, dim=None, keepdim=False: logical_not(_any(logical_not(input), dim)))
 _named("mean")(lambda input, dim=None, keepdim=False: divide(total(input, dim), literal(float(input.length or 1))))
 _named("dot matmul inner vdot vecdot linalg_vecdot")(lambda input, other: total(mul(input, other)))
-_named("isin")(lambda elements, test_elements: _any(_compare("eq", elements, test_elements)))
+
+
+@_named("isin")
+def isin(elements: Operand, test_elements: Operand) -> Term:
+    if isinstance(elements, Term) and elements.length:
+        raise second_axis()
+    return _any(_compare("eq", elements, test_elements))
 
 
 def element(row: Term, index: Operand) -> Term:
@@ -392,30 +437,37 @@ def element(row: Term, index: Operand) -> Term:
 
 def _extreme(pair: _Function) -> _Function:
     def extreme(input: Term, other: Operand | None = None) -> Term:
-        if other is None or (isinstance(input, Term) and input.length and isinstance(other, int)):  # that is an axis
-            raise Untraceable("min or max over a row is not supported: for two values use minimum, maximum or clamp")
+        if other is None or isinstance(other, int):  # that is an axis
+            raise Untraceable("min or max over an axis is not supported: for two values use minimum, maximum or clamp")
         return pair(input, other)
 
     return extreme
 
 
-_named("min")(_extreme(minimum))
-_named("max")(_extreme(maximum))
+_named("min")(_extreme(_minimum))
+_named("max")(_extreme(_maximum))
 
 
 # Casts, and what only moves or reshapes a tensor
 
 
 def cast(input: Operand, dtype: Any) -> Term:
-    """Every float type is fp32. Casting to int64 changes nothing where the bounds are known to hold."""
+    """Every float is held in fp32, even after it is rounded to 16 bits. An integer is already as wide as it must be."""
     name = dtype_name(dtype)
     if name in ("bool", "bool_"):
         return as_bool(input)
-    if name in ("fp32", "fp16", "bf16", "float64", "float", "double", "half"):
+    if name in ("fp16", "half", "bf16"):
+        return node("to_bf16" if name == "bf16" else "to_fp16", "float", as_float(input))._replace(is_double=False)
+    if name == "fp32":
+        return as_float(input)._replace(is_double=False)
+    if name in ("float64", "double") or dtype is float:  # fp32 holds an index exactly, but not every integer
+        x = as_float(input)
+        return x._replace(is_double=True) if x.from_array and type_of(input) != "float" else x
+    if name == "float":  # this is a term's own type
         return as_float(input)
     x = as_integer(input)
     if name in ("int64", "int", "long"):
-        return widened(x) if x.from_array else x
+        return x
     if name == "int32":
         return narrowed(x)
     if name in ("int8", "uint8", "int16") and x.low >= 0 and x.high < 128:
@@ -427,8 +479,9 @@ def _cast_to(dtype: str) -> _Function:
     return lambda input: cast(input, dtype)
 
 
-for _op in "float", "double", "half", "bfloat16", "long", "bool":
+for _op in "double", "half", "bfloat16", "long", "bool":
     _named(_op)(_cast_to(_op))
+_named("float")(_cast_to("float32"))
 _named("int")(_cast_to("int32"))
 _named("astype type")(lambda input, dtype, copy=True: cast(input, dtype))
 
@@ -461,6 +514,11 @@ _named("new_zeros")(lambda input, size, dtype=None, device=None: _new_full(input
 _named("new_ones")(lambda input, size, dtype=None, device=None: _new_full(input, size, True, dtype))
 _named("new_tensor")(lambda input, data, dtype=None, device=None: _new_full(input, (), data, dtype))
 _named("new_full")(_new_full)
-_named("pos positive clone copy contiguous cpu cuda squeeze unsqueeze expand_dims view_as")(
-    lambda input, *unused, **options: as_term(input)
-)
+_named("pos positive clone copy contiguous cpu cuda squeeze view_as")(lambda input, *unused, **options: as_term(input))
+
+
+@_named("unsqueeze expand_dims")
+def unsqueeze(input: Term, dim: Any) -> Term:
+    if input.length:
+        raise second_axis()
+    return input

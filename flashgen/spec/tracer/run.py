@@ -9,7 +9,7 @@ from flashgen.errors import ArgumentError
 from flashgen.scalars import shown
 from flashgen.spec.expr import SCORE, Expr, dependents, nodes
 from flashgen.spec.expr.graph import rewrite
-from flashgen.spec.expr.ops import COMPARISONS, OPS
+from flashgen.spec.expr.ops import OPS, STEPS
 from flashgen.spec.functions import (
     INPUTS,
     MAX_ARRAYS,
@@ -30,7 +30,6 @@ _ARGUMENTS = {
     kind: [Term(leaf, -MAX_INDEX * (leaf.name == "q_idx"), MAX_INDEX) for leaf in leaves]
     for kind, leaves in INPUTS.items()
 }
-_STEPS = "floor", "round", "trunc", *COMPARISONS  # the least change of a float can change these a lot
 _FP32_MAX = 2.0**128 - 2.0**104
 
 
@@ -95,7 +94,7 @@ def _form(kind: str, root: Expr, forms: tuple[tuple[int, str, bool], ...]) -> _F
     order = nodes(root)
     by_score, exact = dependents(order, SCORE), set[Expr]()
     for node in reversed(order):
-        if node.op in _STEPS or node in exact:
+        if node.op in STEPS or node in exact:
             exact.update(arg for arg in node.args if arg.type == "float" and arg not in by_score)
 
     def round_once(node: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -9,18 +9,18 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from flashgen.errors import ArgumentError
-from flashgen.spec.expr import LANE, ONE, ZERO, Expr
+from flashgen.spec.expr import LANE, ONE, SCORE, ZERO, Expr, nodes
 from flashgen.spec.expr.graph import is_position
+from flashgen.spec.expr.ops import STEPS
 from flashgen.spec.functions import ELEMENT_TYPES, MAX_NDIM, MAX_NODES, MAX_ROW
 
 INT, LONG = 2**31, 2**63  # each type holds the integers from minus this up to, but not including, this
 FP32_OVERFLOW = 2.0**128 - 2.0**103  # this is the least number that rounds to infinity
-# The bounds of an array's elements. Those of int32 leave room for a few sums, past which eager int32 overflows too.
 _ELEMENT_BOUNDS = {
     "int8": (-128, 127),
     "uint8": (0, 255),
     "int16": (-(2**15), 2**15 - 1),
-    "int32": (-(2**28), 2**28),
+    "int32": (-INT, INT - 1),
     "int64": (-LONG, LONG - 1),
 }
 _NUMBER_TYPES = {bool: "bool", int: "int", float: "float"}
@@ -39,7 +39,8 @@ class Term(NamedTuple):
     low: int = 0  # these two bound an integer
     high: int = 1
     length: int = 0  # of a row, whose element LANE the expression gives; 0 for one number
-    from_array: bool = False  # whether it comes from an int32 or int64 array, whose bounds are assumed or unknown
+    from_array: bool = False  # whether it comes from an int32 or int64 array, whose bounds say little
+    is_double: bool = False  # whether it comes from data in float64, which a kernel rounds to fp32
 
     @property
     def type(self) -> str:
@@ -95,12 +96,35 @@ def dtype_name(dtype: Any) -> str:
 
 def node(op: str, type: str, *args: Term, low: int = 0, high: int = 1, name: str = "") -> Term:
     """Returns the term for an operation on terms of the right types."""
-    length, from_array = 0, False
+    length, from_array, is_double = 0, False, False
     for arg in args:
         if arg.length and length and arg.length != length:
             raise Untraceable(f"rows of {length} and {arg.length} elements are combined: give them one length")
-        length, from_array = length or arg.length, from_array or arg.from_array
-    return Term(Expr(op, tuple([arg.expr for arg in args]), name, type), low, high, length, from_array)
+        length, from_array, is_double = length or arg.length, from_array or arg.from_array, is_double or arg.is_double
+    if is_double and _magnifies_rounding(op, args):
+        raise Untraceable(
+            "it subtracts, compares or rounds float64 data, which a kernel would first round to float32: "
+            "use integers, or if float32 is precise enough, say so with .float() or .astype(np.float32)"
+        )
+    expr = Expr(op, tuple([arg.expr for arg in args]), name, type)
+    return Term(expr, low, high, length, from_array, is_double and type == "float")
+
+
+def _magnifies_rounding(op: str, args: tuple[Term, ...]) -> bool:
+    """Returns whether the result can rest on digits that fp32 lacks, as the difference of two timestamps does."""
+    if op == "sub" and all(arg.is_double for arg in args):
+        return True
+    if op == "add":
+        return all(arg.is_double for arg in args) and any(arg.expr.op == "neg" for arg in args)
+    exprs = [arg.expr for arg in args]
+    return (op == "sub" or op in STEPS) and ZERO not in exprs and SCORE not in nodes(*exprs)
+
+
+def second_axis() -> Untraceable:
+    return Untraceable(
+        "a row gets a second axis, and only one can be traced: index every other axis, even one of length 1, "
+        "and to pair the elements of two rows, loop over one of them"
+    )
 
 
 def too_long() -> Untraceable:
@@ -157,8 +181,8 @@ def gather(array: Any, indices: list[Term]) -> Term:
     place = tape.place_of(array)
     dtype = tape.forms[place][1]
     low, high = _ELEMENT_BOUNDS.get(dtype, (0, 1))
-    expr, _, _, length, _ = node("gather", ELEMENT_TYPES[dtype], *indices, name=str(place))
-    return Term(expr, low, high, length, dtype in ("int32", "int64"))
+    read = node("gather", ELEMENT_TYPES[dtype], *indices, name=str(place))
+    return Term(read.expr, low, high, read.length, dtype in ("int32", "int64"), dtype == "float64")
 
 
 # Casts

@@ -4,19 +4,21 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
 from flashgen.scalars import plain, shown, whole
 from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
-from flashgen.spec.capture import Capture, Function, digest_of, parse_functions
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
 from flashgen.spec.dtypes import Dtypes, parse_dtypes
 from flashgen.spec.dtypes import parse_dtype as parse_dtype
 from flashgen.spec.features import FEATURES, FUNCTION_FIELDS, OPTIONS
-from flashgen.spec.functions import MAX_INDEX, UserFunction
+
+if TYPE_CHECKING:  # only a problem with a function imports these, so that importing flashgen is quick
+    from flashgen.spec.capture import Capture, Function
+    from flashgen.spec.functions import UserFunction
 
 Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
@@ -136,9 +138,9 @@ class Problem:
     kvcache: bool
     page_size: int | None
     backward: bool
-    score_mod: UserFunction | None
-    mask_mod: UserFunction | None
-    capture: Capture | None = field(compare=False, repr=False)
+    score_mod: "UserFunction | None"
+    mask_mod: "UserFunction | None"
+    capture: "Capture | None" = field(compare=False, repr=False)
     block_mask: bool
     dense_mask: bool
     dropout: float
@@ -170,9 +172,9 @@ class Problem:
         kvcache: bool = False,
         page_size: int | None = None,
         backward: bool = False,
-        score_mod: Function = None,
-        mask_mod: Function = None,
-        capture: Capture | None = None,
+        score_mod: "Function" = None,
+        mask_mod: "Function" = None,
+        capture: "Capture | None" = None,
         block_mask: bool = False,
         dense_mask: bool = False,
         dropout: float | None = 0.0,
@@ -220,11 +222,11 @@ class Problem:
             shared_kv=_flag("shared_kv", shared_kv),
             batch_invariant=_flag("batch_invariant", batch_invariant),
         )
-        if score_mod is not None or mask_mod is not None or captured_grad is not False:
-            functions, every_grad = (
-                {"score_mod": score_mod, "mask_mod": mask_mod},
-                _flag("captured_grad", captured_grad),
-            )
+        if score_mod is not None or mask_mod is not None or capture is not None or captured_grad is not False:
+            from flashgen.spec.capture import parse_functions
+
+            functions = {"score_mod": score_mod, "mask_mod": mask_mod}
+            every_grad = _flag("captured_grad", captured_grad)
             vars(self).update(parse_functions(functions, capture, self.backward, every_grad))
             if every_grad and not self.captured_grad:
                 raise ArgumentError("captured_grad needs backward, and a score_mod that reads an array of floats")
@@ -270,6 +272,8 @@ class Problem:
         too_large = (rows > MAX_ROWS) | (maximum(self.batch * self.heads, packed) > MAX_SIZE)
         refuse(too_large, "no GPU can hold this problem ({}): use a smaller batch, head count or length", self)
         if self.score_mod or self.mask_mod:
+            from flashgen.spec.functions import MAX_INDEX
+
             most = maximum(maximum(self.batch, self.heads), maximum(self.seqlen_q, self.seqlen_k))
             message = "a function's indices go to {}, and a batch, a head count or a length is {}: split the call"
             refuse(most > MAX_INDEX, message + ", or state the longest sequence" * self.varlen, MAX_INDEX, most)
@@ -313,6 +317,8 @@ class Problem:
     @property
     def values_digest(self) -> str:
         """A hash of what is known of those values, since they decide how many tiles are skipped. It may be empty."""
+        from flashgen.spec.capture import digest_of
+
         return digest_of({**self.examples, **self.captured})
 
     @property

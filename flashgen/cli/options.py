@@ -161,7 +161,7 @@ class ProblemOptions:
         if "window" in given:  # a Problem drops the side that its causal mask hides
             given["window"] = [parse_window(window, problem.causal) for window in given["window"]]
         dtypes = problem.spec.dtypes
-        fields = vars(problem) | {
+        fields: dict[str, Any] = vars(problem) | {
             "kv_dtype": dtypes.kv,
             "out_dtype": dtypes.out,
             "captured_grad": problem.captured_grad,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flashgen.spec import args
 from flashgen.spec.args import KvLayout, QLayout, ScalarArg, Strides, TensorArg
@@ -17,7 +17,9 @@ from flashgen.spec.features import (
     features_of,
     with_gradients,
 )
-from flashgen.spec.functions import UserFunction
+
+if TYPE_CHECKING:
+    from flashgen.spec.functions import UserFunction
 
 TYPICAL_WINDOW = 1023, 0
 SWITCHES = "backward", "shared_kv", "batch_invariant"  # fields of a class that a Problem has too
@@ -43,8 +45,8 @@ class _Fields(NamedTuple):
     backward: bool
     shared_kv: bool = False  # whether V is the first columns of K, so that a kernel may read K alone
     batch_invariant: bool = False
-    score_mod: UserFunction | None = None
-    mask_mod: UserFunction | None = None
+    score_mod: "UserFunction | None" = None
+    mask_mod: "UserFunction | None" = None
 
 
 def layouts(varlen: bool, kvcache: bool, page_size: int | None) -> tuple[QLayout, KvLayout]:
@@ -78,7 +80,7 @@ class AttentionSpec(_Fields):
         return (*features_of(self.tags, self.functions), *[DESCALE] * (self.dtypes.kv == "fp8"))
 
     @cached_property
-    def functions(self) -> tuple[UserFunction, ...]:
+    def functions(self) -> tuple["UserFunction", ...]:
         return tuple(function for function in (self.score_mod, self.mask_mod) if function is not None)
 
     @cached_property

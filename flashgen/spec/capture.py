@@ -46,7 +46,7 @@ def parse_function(name: str, function: Function) -> tuple[UserFunction, Mapping
     elif isinstance(function, dict):
         graph = UserFunction.from_json(function)
     elif callable(function):
-        from flashgen.spec.tracer import trace  # `import flashgen` stays quick without it
+        from flashgen.spec.tracer import trace  # reading a record does not need it
 
         graph, values = trace(function, kind)
     else:
@@ -61,7 +61,8 @@ def parse_functions(given: Mapping[str, Any], earlier: object, backward: bool, e
     if not isinstance(earlier, Capture | None):
         raise ArgumentError(f"capture is {shown(earlier)}: leave it out, since tracing a function fills it in")
     graphs: dict[str, Any] = dict.fromkeys(given)
-    values, callables = {}, {}
+    values: dict[str, Any] = {}
+    callables = {}
     for name, function in given.items():
         if function is None:
             continue

@@ -2,12 +2,14 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flashgen.spec import expr
 from flashgen.spec.args import HeadStrides, MaskStrides, ScalarArg, TensorArg
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Expr, inverse, load, scalar, tanh
-from flashgen.spec.functions import UserFunction
+
+if TYPE_CHECKING:
+    from flashgen.spec.functions import UserFunction
 
 
 class ScoreMod(NamedTuple):
@@ -142,7 +144,7 @@ DESCALES = tuple(arg.name for arg in DESCALE.tensors)
 DIFFERENTIABLE = "q", "k", "v", *(name for name, arg in FEATURE_ARGS.items() if arg.grad_kernel)
 
 
-def features_of(tags: tuple[str, ...], functions: tuple[UserFunction, ...]) -> tuple[Feature, ...]:
+def features_of(tags: tuple[str, ...], functions: tuple["UserFunction", ...]) -> tuple[Feature, ...]:
     """Returns the features with these tags and those of a user's functions, in the order in which they apply."""
     every = *_BEFORE_FUNCTIONS, *(own := [function_feature(function) for function in functions]), *_AFTER_FUNCTIONS
     return tuple(feature for feature in every if feature.tag in tags or feature in own)
@@ -156,7 +158,7 @@ def with_gradients(features: tuple[Feature, ...]) -> list[TensorArg]:
 
 
 @functools.lru_cache(maxsize=256)
-def function_feature(function: UserFunction) -> Feature:
+def function_feature(function: "UserFunction") -> Feature:
     """Returns the feature that a user's function is. Its arguments are what the function captures."""
     field = f"{function.kind}_mod"
     about = f"read by {field}"

@@ -28,7 +28,9 @@ def test_a_dry_run_lists_problems_and_assumptions_and_stores_nothing(flashgen, c
 def test_json_has_exactly_the_fields_of_a_problem(flashgen):
     save(LLAMA)
     result = flashgen("tune --model config.json --dry-run --json --seqlen 1k,2k --tensor-parallel 16 --page-size 16")
-    assert all(list(row) == [field.name for field in dataclasses.fields(Problem) if field.compare] for row in result.json)
+    assert all(
+        list(row) == [field.name for field in dataclasses.fields(Problem) if field.compare] for row in result.json
+    )
     found = [(row["heads"], row["seqlen_q"], row["seqlen_k"], row["page_size"]) for row in result.json]
     assert found == [(2, 1024, 1024, None), (2, 1, 1024, 16), (2, 2048, 2048, None), (2, 1, 2048, 16)]
     assert result.err.count("holds a copy") == 1

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -105,3 +107,10 @@ def test_replacing_a_field_keeps_the_values_of_the_functions_that_stay():
 def test_fields_that_do_not_fit_together_are_refused(fields, words):
     with pytest.raises(ArgumentError, match=words):
         Problem(**SIZES | fields)
+
+
+def test_a_problem_without_functions_imports_nothing_for_them():
+    script = """import sys, flashgen
+flashgen.Problem(heads=2, seqlen_q=8, head_dim=16).spec
+assert not {"flashgen.spec.capture", "flashgen.spec.functions", "flashgen.spec.tracer", "numpy"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", script], check=True)

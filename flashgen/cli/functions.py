@@ -19,6 +19,7 @@ from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import UserFunction
 
 MAX_LISTED = 8
+_NEIGHBOURS: dict[str, Path] = {}  # the modules that users' files imported from their own folders
 
 
 def load_function(option: str, text: str) -> Callable[..., Any]:
@@ -55,6 +56,10 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     module = types.ModuleType(f"flashgen_user_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # a dataclass looks its module up
+    for name in [name for name, folder in _NEIGHBOURS.items() if folder != path.parent]:
+        del _NEIGHBOURS[name]
+        sys.modules.pop(name, None)  # this folder may have a module of the same name
+    earlier = set(sys.modules)
     sys.path.insert(0, str(path.parent))
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -62,7 +67,15 @@ def _run(path: Path, source: bytes) -> types.ModuleType:
     finally:
         with contextlib.suppress(ValueError):
             sys.path.remove(str(path.parent))
+        _NEIGHBOURS.update({name: path.parent for name in sys.modules.keys() - earlier if _is_in(name, path.parent)})
     return module
+
+
+def _is_in(name: str, folder: Path) -> bool:
+    """Returns whether a module, or the package that it belongs to, lies directly in this folder."""
+    top = name.partition(".")[0]
+    found = getattr(sys.modules.get(top), "__dict__", {})
+    return found.get("__file__") == str(folder / f"{top}.py") or str(folder / top) in found.get("__path__", ())
 
 
 def _failure(file: str, path: Path, error: BaseException) -> str:

@@ -141,3 +141,13 @@ def test_an_edit_that_changes_the_mathematics_is_verified_and_exported_with_its_
     refused = flashgen("export --name other -o out --source k.cu")
     assert refused.status == 1 and "--reference" in refused.err and not Path("out/other.h").exists()
     assert "--source FILE.cu" in flashgen("verify --reference mine.py:sigmoid").err
+
+
+def test_each_file_imports_its_own_neighbours_and_may_come_from_windows(flashgen):
+    for folder, width in ("a", 7), ("b", 9):
+        Path(folder).mkdir()
+        Path(folder, "widths.py").write_text(f"WIDTH = {width}")
+        text = "from widths import WIDTH\r\nf = lambda *x: x[-1] < WIDTH\r\ng = lambda *x: x[-1] * WIDTH\r\n"
+        Path(folder, "mine.py").write_bytes(text.encode("utf-8-sig"))
+    problem = problem_of(flashgen, "--mask-mod a/mine.py:f --score-mod b/mine.py:g")
+    assert problem.examples == {"mask_scalar0": 7, "score_scalar0": 9}

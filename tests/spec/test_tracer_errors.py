@@ -51,6 +51,7 @@ BAD = [
     (lambda s, b, h, q, kv: q + 2**64, "must fit int64"),
     (lambda s, b, h, q, kv: s + math.nan, "NaN"),
     (lambda s, b, h, q, kv: q > kv, "returns a bool: return a number"),
+    (lambda s, b, h, q, kv: s + absent, "NameError.*define or import"),  # noqa: F821
     (lambda s, b, h, q, kv: None, "returns None"),
     (lambda s, b, h, q, kv: SQUARE[q, kv], "returns a row of 8"),
     (lambda b, h, q, kv: 0.0, r"a function of \(score, b, h, q_idx, kv_idx\)"),

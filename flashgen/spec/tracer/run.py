@@ -146,6 +146,8 @@ def _message(function: Any, kind: str, error: Exception) -> str:
     cause = str(error)
     if not isinstance(error, Untraceable):
         remedy = "index only arrays with a traced value, and call only what can be traced" if places else None
+        if isinstance(error, NameError | ImportError):
+            remedy = "define or import that name outside the function"
         cause = f"{type(error).__name__}: {error}. Remedy: {remedy or f'make it a function of {_signature(kind)}'}"
     while isinstance(function, functools.partial):
         function = function.func
@@ -156,5 +158,5 @@ def _message(function: Any, kind: str, error: Exception) -> str:
     file, line = places[-1]
     source = traceback.FrameSummary(file, line, "").line
     return f'{kind}_mod cannot be traced, in "{file}", line {line}: {cause}' + (
-        f"\n    {source[:200]}" if source else ""
+        f"\n    (the line is `{source[:200]}`)" if source else ""
     )

@@ -9,7 +9,9 @@ from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
 from flashgen.spec.args import MAX_FACTOR, TensorArg
+from flashgen.spec.expr.overflow import safe_ranges
 from flashgen.spec.features import BLOCK_MASK, OPTIONS
+from flashgen.spec.functions import MAX_INDEX
 
 _MAX_SMS, _MAX_L2_BYTES, _MAX_INT64 = 2**16, 2**40, 2**63 - 1
 
@@ -136,13 +138,18 @@ class Arguments:
         return named(f"window_{side}", minimum(given, MAX_SIZE - 1))
 
     def _switches(self, example: Problem) -> None:
+        ranges: dict[str, tuple[int, int]] = {}
+        for function in self.spec.functions:
+            traced = {name: example.examples.get(name, 0) for name, _ in function.scalars}
+            ranges |= safe_ranges(function.expr, traced, MAX_INDEX)
         for arg in self.spec.scalars:
             if arg.type == "bool":
                 self.scalars[arg.name] = self._switch(arg.name, bool(arg.default), arg.about)
             elif arg.name not in OPTIONS:
                 default = example.examples.get(arg.name, arg.default)
                 kind: Type = "int64_t" if arg.type == "int" else "double"
-                self.scalars[arg.name] = self._field(arg.name, kind, arg.low, arg.high, default, arg.about)
+                low, high = ranges.get(arg.name, (arg.low, arg.high))
+                self.scalars[arg.name] = self._field(arg.name, kind, low, high, default, arg.about)
         if example.backward:
             self.numbers["deterministic"] = self._switch("deterministic", False, "dQ repeats bit for bit; slower")
         else:

@@ -135,7 +135,8 @@ def assert_only_its_provenance_keeps_it_out(folder):
             path.write_text(re.sub(edit, '"tiny": false' if "tiny" in edit else "1e13", path.read_text()))
     publish([archive(work)], root)
     assert sum(path.is_relative_to(root) for path, _ in Cache(root / "tuned").winners("*/*")) == 6
-    assert [len(read_table(path).times_ms) for path in root.glob("benchmarks/tables/*/*.csv")] == [3, 3]
+    tables = root.glob("benchmarks/tables/*/*.csv")
+    assert [len(read_table(path).times_ms) for path in tables] == [2, 2]  # one switch is left free
     assert "(measured)" in (root / "docs/speed.md").read_text()
 
 

@@ -41,7 +41,8 @@ def test_feature_arrays_of_any_strides_and_narrow_floats(library, dtype):
     given["alibi_slopes"] = kind.allocate((8,), np.float32).view((2, 4), (1, 2)).assign(dense.SLOPES)
     results = flashgen.attention(*upload(kind, (dense.Q, dense.K, dense.V)), **given, return_lse=True)
     assert_close([*map(read, results)], batched(dense.Q, dense.K, dense.V, **options))
-    assert contexts()[0].launched == [f"convert_{np.dtype(dtype).name}", "attention_forward"]
+    for_the_mask = "pack_mask", "classify_tiles", "list_blocks"
+    assert contexts()[0].launched == [f"convert_{np.dtype(dtype).name}", *for_the_mask, "attention_forward"]
 
 
 @pytest.mark.parametrize("library", ["torch", "dlpack"])

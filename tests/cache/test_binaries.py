@@ -143,6 +143,7 @@ def test_the_folder_is_the_argument_then_the_variable_then_the_users(tmp_path, m
         Cache(3)
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_one_cache(cache, pytestconfig):
     variables = {**os.environ, "FLASHGEN_CACHE": str(cache.path), "FLASHGEN_VERIFY": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

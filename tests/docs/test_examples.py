@@ -15,7 +15,7 @@ from tests.docs.pages import PAGES, ROOT, Page, clone
 from tests.docs.reader import KINDS, shell
 from tests.standin import environment
 
-SLOW = {f"docs/{name}.md" for name in ("benchmarking", "cache", "many-gpus", "search", "serving")}
+SLOW = {f"docs/{name}.md" for name in ("benchmarking", "cache", "export", "many-gpus", "search", "serving", "training")}
 SECONDS = 1200
 
 

@@ -35,6 +35,7 @@ print(flashgen.attention(v, v, v).mean())
 """
 
 
+@pytest.mark.slow
 def test_a_budget_buys_trials_of_both_families_and_a_strict_process_runs_the_winner(tmp_path):
     """Nothing is cut down here but the GPU, which has few SMs and a small L2."""
     variables = environment(gpu="h100", sms=2, l2_bytes=4096) | {"FLASHGEN_CACHE": str(tmp_path)}

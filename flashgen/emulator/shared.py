@@ -59,6 +59,11 @@ def block_stride(nbytes: int) -> int:
     return round_up(nbytes, 16)
 
 
+def check_bounds(offset: int, nbytes: int, size: int) -> None:
+    if not 0 <= offset <= size - nbytes:
+        raise Hazard("out-of-bounds", f"{nbytes} bytes at offset {offset} of shared memory, where the block has {size}")
+
+
 class Detector(Protocol):
     """Sees every ordinary access, and raises a hazard for one that races."""
 
@@ -107,7 +112,7 @@ class SharedMemory:
                 extra_wavefronts(addresses, lanes.index, width),
             )
         units, lowest, highest, conflicts = pattern
-        self._check_bounds(lowest + offset, highest + offset, width)
+        check_bounds((lowest if lowest + offset < 0 else highest) + offset, width, self._nbytes)
         if conflicts:
             self._conflicts[int(line)] += conflicts
         return Access(lanes, units, offset // width, width, lowest + offset, highest + offset + width, line, collective)
@@ -170,12 +175,6 @@ class SharedMemory:
         # Lanes that store one value to one place are harmless, and compilers emit them.
         if view.take(units).tobytes() != values.tobytes():
             raise Hazard("race", f"threads write different values to one place in shared memory at line {access.line}")
-
-    def _check_bounds(self, lowest: int, highest: int, width: int) -> None:
-        if lowest < 0 or highest + width > self._nbytes:
-            offset = lowest if lowest < 0 else highest
-            detail = f"{width} bytes at offset {offset} of shared memory, where the block has {self._nbytes}"
-            raise Hazard("out-of-bounds", detail)
 
 
 def _narrow(copy: _AsyncCopy, bits: int) -> _AsyncCopy:

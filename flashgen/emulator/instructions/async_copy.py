@@ -6,7 +6,7 @@ from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import PRED, S64, U8, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.access import PREFETCH_HINTS
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, with_immediates
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.registers import Operands, integer
 
@@ -16,19 +16,13 @@ def _group(opcode: Opcode) -> InstructionForm:
     opcode.require("async")
     action = opcode.one_of(("commit_group", "wait_group", "wait_all"))
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(1 if action == "wait_group" else 0)
-        pending = integer(operands.tokens[0]) if operands.tokens else 0
+    def step(batch: Batch, pending: int = 0) -> None:
+        if action != "wait_group":
+            batch.shared.commit_copies(batch.active)
+        if action != "commit_group":
+            batch.shared.await_copies(batch.active, pending)
 
-        def step(batch: Batch) -> None:
-            if action != "wait_group":
-                batch.shared.commit_copies(batch.active)
-            if action != "commit_group":
-                batch.shared.await_copies(batch.active, pending)
-
-        return step
-
-    return InstructionForm(bind, has_result=False)
+    return with_immediates(1 if action == "wait_group" else 0, step)
 
 
 @instruction("cp", when=("ca", "cg"))

@@ -7,7 +7,7 @@ import numpy as np
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, INTEGERS, S64, Type, Vector
 from flashgen.emulator.instructions.access import take_ordering
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect, with_immediates
 from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.lanes import to_bits
 from flashgen.emulator.registers import Operands
@@ -73,12 +73,7 @@ def _atomic(opcode: Opcode) -> InstructionForm:
 def _memory_fence(opcode: Opcode) -> InstructionForm:
     """Implements a fence. Global accesses take effect in program order here, so only the check of flags uses it."""
     ordering = take_ordering(opcode, opcode.choice(("sc", "acq_rel", "acquire", "release")) or "acq_rel")
-
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
-        return lambda batch: batch.flags.fence(batch.active, ordering)
-
-    return InstructionForm(bind, has_result=False)
+    return with_immediates(0, lambda batch: batch.flags.fence(batch.active, ordering))
 
 
 @instruction("nanosleep")

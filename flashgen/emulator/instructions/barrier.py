@@ -1,9 +1,10 @@
 """Implements `trap`, and the barriers over a warp, a block or part of one, a cluster or a grid."""
 
 from flashgen.emulator.batch import Batch, Step
+from flashgen.emulator.dependent_launch import GridDependency
 from flashgen.emulator.dtypes import U32
 from flashgen.emulator.hazard import Hazard, unsupported
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, with_immediates
 from flashgen.emulator.instructions.warp import check_members
 from flashgen.emulator.parser import Statement
 from flashgen.emulator.registers import Operands
@@ -35,21 +36,16 @@ def _cluster_barrier(opcode: Opcode) -> InstructionForm:
     waits = opcode.one_of(("arrive", "wait")) == "wait"
     relaxed = opcode.choice(("acquire",) if waits else ("release", "relaxed")) == "relaxed"
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
+    def step(batch: Batch) -> None:
+        batch.require_whole_warps(among=batch.live)
+        for cta, bits, warps, _ in batch.coordinator.lane_groups(batch.active):
+            if waits:
+                for warp in warps:
+                    cta.cluster.barrier.wait(warp, bits & cta.lanes_of(warp))
+            else:
+                cta.cluster.barrier.arrive(warps, relaxed=relaxed)
 
-        def step(batch: Batch) -> None:
-            batch.require_whole_warps(among=batch.live)
-            for cta, bits, warps, _ in batch.coordinator.lane_groups(batch.active):
-                if waits:
-                    for warp in warps:
-                        cta.cluster.barrier.wait(warp, bits & cta.lanes_of(warp))
-                else:
-                    cta.cluster.barrier.arrive(warps, relaxed=relaxed)
-
-        return step
-
-    return InstructionForm(bind, has_result=False, collective=True, blocking=waits, coordinated=True)
+    return with_immediates(0, step, collective=True, blocking=waits, coordinated=True)
 
 
 def is_named_barrier(statement: Statement) -> bool:
@@ -100,23 +96,14 @@ def _arrive_named(batch: Batch, sources: list[int], waits: bool) -> None:
 @instruction("griddepcontrol")
 def _grid_dependency(opcode: Opcode) -> InstructionForm:
     waits = opcode.one_of(("wait", "launch_dependents")) == "wait"
-
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
-        return lambda batch: (batch.dependency.wait if waits else batch.dependency.launch_dependents)(batch.active)
-
-    return InstructionForm(bind, has_result=False)
+    action = GridDependency.wait if waits else GridDependency.launch_dependents
+    return with_immediates(0, lambda batch: action(batch.dependency, batch.active))
 
 
 @instruction("trap")
 def _trap(opcode: Opcode) -> InstructionForm:
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
+    def step(batch: Batch) -> None:
+        lane = batch.active.index[0]
+        raise Hazard("trap", f"thread {batch.thread[lane]} of block {batch.block[lane]} stopped the kernel")
 
-        def step(batch: Batch) -> None:
-            lane = batch.active.index[0]
-            raise Hazard("trap", f"thread {batch.thread[lane]} of block {batch.block[lane]} stopped the kernel")
-
-        return step
-
-    return InstructionForm(bind, has_result=False)
+    return with_immediates(0, step)

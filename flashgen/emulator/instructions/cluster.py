@@ -3,7 +3,7 @@
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import TYPES, U32
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, no_effect, with_immediates
 from flashgen.emulator.registers import Operands
 from flashgen.emulator.shared import RANK_SHIFT
 from flashgen.emulator.sync.coordinator import LaneGroup
@@ -52,13 +52,8 @@ def _fence(opcode: Opcode) -> InstructionForm:
         opcode.require("mbarrier_init", "release", "cluster")
         action = _fence_initialisation
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(0)
+    def step(batch: Batch) -> None:
+        for run in batch.coordinator.lane_groups(batch.active):
+            action(run)
 
-        def step(batch: Batch) -> None:
-            for run in batch.coordinator.lane_groups(batch.active):
-                action(run)
-
-        return step
-
-    return InstructionForm(bind, has_result=False, coordinated=True)
+    return with_immediates(0, step, coordinated=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import Type, Vector
 from flashgen.emulator.hazard import unsupported
-from flashgen.emulator.registers import Operands
+from flashgen.emulator.registers import Operands, integer
 
 
 class InstructionForm(NamedTuple):
@@ -90,6 +90,17 @@ def no_effect(count: int) -> InstructionForm:
         return lambda batch: None
 
     return InstructionForm(bind, has_result=False)
+
+
+def with_immediates(count: int, step: Callable[..., None], **traits: bool) -> InstructionForm:
+    """Returns an instruction with no result, whose operands are this many integers. `step` takes the batch and them."""
+
+    def bind(operands: Operands) -> Step:
+        operands.expect(count)
+        values = [integer(token) for token in operands.tokens]
+        return lambda batch: step(batch, *values)
+
+    return InstructionForm(bind, has_result=False, **traits)
 
 
 def elementwise(function: Callable[..., Vector], result: Type, *types: Type) -> InstructionForm:

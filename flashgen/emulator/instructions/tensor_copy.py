@@ -16,12 +16,12 @@ from flashgen.emulator.batch import Batch, Step
 from flashgen.emulator.dtypes import F32, S32, U16, U32, UNITS, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.boxes import Box, plain_box, tensor_box, tensor_map_at
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, with_immediates
 from flashgen.emulator.instructions.updates import add_floats, update
 from flashgen.emulator.lanes import WARP, Lanes
 from flashgen.emulator.layouts import CHUNK
 from flashgen.emulator.memory import Memory
-from flashgen.emulator.registers import Operands, integer
+from flashgen.emulator.registers import Operands
 from flashgen.emulator.sync.access_log import TMA_LOAD, TMA_STORE, AccessKind, AccessRecord, contiguous_shape
 from flashgen.emulator.sync.cta import Cta
 from flashgen.emulator.sync.history import Warps
@@ -213,22 +213,16 @@ def _group(opcode: Opcode) -> InstructionForm:
     waits = opcode.one_of(("commit_group", "wait_group")) == "wait_group"
     completes = waits and not opcode.flag("read")
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(1 if waits else 0)
-        pending = integer(operands.tokens[0]) if waits else 0
+    def step(batch: Batch, pending: int = 0) -> None:
+        for cta, bits, _, _ in batch.coordinator.lane_groups(batch.active):
+            for thread, groups in cta.stores.items():
+                if not bits >> cta.first_lane + thread & 1:
+                    continue
+                if waits:
+                    cta.history.own[cta.first_warp + thread // WARP] |= groups.wait(pending)
+                else:
+                    groups.commit()
+                if completes or (not waits and batch.interleaving.completes_early()):
+                    groups.complete(pending)
 
-        def step(batch: Batch) -> None:
-            for cta, bits, _, _ in batch.coordinator.lane_groups(batch.active):
-                for thread, groups in cta.stores.items():
-                    if not bits >> cta.first_lane + thread & 1:
-                        continue
-                    if waits:
-                        cta.history.own[cta.first_warp + thread // WARP] |= groups.wait(pending)
-                    else:
-                        groups.commit()
-                    if completes or (not waits and batch.interleaving.completes_early()):
-                        groups.complete(pending)
-
-        return step
-
-    return InstructionForm(bind, has_result=False, coordinated=True)
+    return with_immediates(1 if waits else 0, step, coordinated=True)

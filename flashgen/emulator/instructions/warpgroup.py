@@ -14,9 +14,10 @@ from flashgen.emulator.dtypes import F32, F64, PRED, U32, U64, Vector
 from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.fp8_accumulation import fp8_sums
 from flashgen.emulator.instructions.matrix import FLOAT32_BITS, UNPACK, matrix_a
-from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
+from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, with_immediates
 from flashgen.emulator.lanes import WARP, WARPGROUP
 from flashgen.emulator.registers import Operands, integer
+from flashgen.emulator.shared import check_bounds
 from flashgen.emulator.sync.access_log import WGMMA, AccessRecord
 from flashgen.emulator.sync.cta import CommitGroups, Cta
 from flashgen.emulator.sync.history import Warps
@@ -77,7 +78,7 @@ class _SharedOperand(NamedTuple):
         tiles = []
         for (cta, warps, _), descriptor, event in zip(groups, descriptors, events, strict=True):
             chunks, start, shape = layouts.matrix_operand(descriptor, self.rows, self.transposed)
-            cta.check_bounds(start, shape.size)
+            check_bounds(start, shape.size, batch.launch.shared_bytes)
             cta.enter(AccessRecord(WGMMA, start, shape, warps, None, (event,), self.line, collective=True))
             tiles.append(batch.shared.chunks[cta.index].take(chunks).view(U32))
         values = UNPACK[self.kind](np.array(tiles))
@@ -180,20 +181,14 @@ def _order(opcode: Opcode) -> InstructionForm:
     opcode.require("sync", "aligned")
     action = opcode.one_of(("fence", "commit_group", "wait_group"))
 
-    def bind(operands: Operands) -> Step:
-        operands.expect(1 if action == "wait_group" else 0)
-        pending = integer(operands.tokens[0]) if operands.tokens else 0
+    def step(batch: Batch, pending: int = 0) -> None:
+        for group in _warpgroups(batch):
+            if action == "commit_group":
+                group.wgmma_groups.commit()
+            elif action == "wait_group":
+                group.cta.history.acquire(group.warps, group.wgmma_groups.wait(pending))
 
-        def step(batch: Batch) -> None:
-            for group in _warpgroups(batch):
-                if action == "commit_group":
-                    group.wgmma_groups.commit()
-                elif action == "wait_group":
-                    group.cta.history.acquire(group.warps, group.wgmma_groups.wait(pending))
-
-        return step
-
-    return InstructionForm(bind, has_result=False, warpgroup=True, coordinated=True)
+    return with_immediates(1 if action == "wait_group" else 0, step, warpgroup=True, coordinated=True)
 
 
 @instruction("setmaxnreg")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flashgen.arithmetic import ceil_div
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP
-from flashgen.emulator.shared import RANK_SHIFT, SHARED_START
+from flashgen.emulator.shared import RANK_SHIFT, SHARED_START, check_bounds
 from flashgen.emulator.sync.access_log import AccessLog, AccessRecord
 from flashgen.emulator.sync.barriers import ClusterBarrier, NamedBarrier
 from flashgen.emulator.sync.history import EventHistory, Warps
@@ -108,15 +108,10 @@ class Cta:
         if rank >= len(self.cluster.ctas) or (rank != self.rank and not remote):
             scope = "cluster" if remote else "block"
             raise Hazard("out-of-bounds", f"shared address {address:#x} is outside the {scope}")
-        self.check_bounds(offset, nbytes)
+        check_bounds(offset, nbytes, self._shared_bytes)
         if address % alignment:
             raise Hazard("misaligned", f"shared address {address:#x} must be a multiple of {alignment}")
         return self.cluster.ctas[rank], offset
-
-    def check_bounds(self, offset: int, nbytes: int) -> None:
-        if not 0 <= offset <= self._shared_bytes - nbytes:
-            detail = f"{nbytes} bytes at offset {offset} of shared memory, where the block has {self._shared_bytes}"
-            raise Hazard("out-of-bounds", detail)
 
     def enter(self, record: AccessRecord) -> None:
         if record.kind.writes:

@@ -16,12 +16,13 @@ from flashgen.gpus import GPUS
 from tests.standin import environment
 
 DOUBLES = Path(__file__).parent / "doubles"
+NO_WARM_UP = Path(__file__).parent / "no_warm_up"
 SMALL = "--heads", "4", "--kv-heads", "2", "--head-dim", "16", "--causal"
 
 
 def bench(*arguments, first_on_path=DOUBLES, **machine):
     variables = {**environment(gpus=1, l2_bytes=1024, **machine), "FLASHGEN_VERIFY": "0"}
-    variables["PYTHONPATH"] = os.pathsep.join([str(first_on_path), variables["PYTHONPATH"]])
+    variables["PYTHONPATH"] = os.pathsep.join([str(first_on_path), str(NO_WARM_UP), variables["PYTHONPATH"]])
     command = [sys.executable, "-m", "flashgen", "bench", *map(str, arguments)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr

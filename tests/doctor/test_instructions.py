@@ -1,6 +1,7 @@
 """The probes of instruction forms: that they cover the kernels, and that each can tell a difference."""
 
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -82,9 +83,17 @@ MISREAD_FORMS = [
 ]
 
 
+compiled = functools.cache(compile_source)  # there are more probes than the compiler itself remembers
+
+
+def ptx_of(source, gpu):
+    """Compiles for the GPU's virtual architecture, which leaves out ptxas."""
+    return compile_source(source, GPUS[gpu].target.replace("sm_", "compute_")).ptx
+
+
 def run(form, source=None):
     device = open_device(next(f"emu:{name}" for name in ("a100", "rtx4090", "h100", "t4") if serves(form, GPUS[name])))
-    binary = compile_source(source or form.source, device.gpu.target)
+    binary = compiled(source or form.source, device.gpu.target)
     assert source or binary.ptxas_warning is None
     return instructions.run(device, form, binary)
 
@@ -139,12 +148,13 @@ def kernel_sources(gpu, kernels):
     ],
 )
 def test_every_form_in_the_kernels_has_a_probe(gpu, kernels, least, fp8):
-    def found_in(sources):
-        ptx = "".join(compile_source(source, GPUS[gpu].target).ptx for source in sources)
+    def found_in(modules):
+        ptx = "".join(modules)
         return set(INSTRUCTIONS.findall(re.sub(r"m64n\d+k", "m64nNk", PRODUCT.sub(with_operand_forms, ptx))))
 
-    used = found_in(kernel_sources(GPUS[gpu], kernels))
-    probed = found_in(form.source for form in instructions.INSTRUCTION_PROBES if serves(form, GPUS[gpu]))
+    used = found_in(ptx_of(source, gpu) for source in kernel_sources(GPUS[gpu], kernels))
+    forms = (form for form in instructions.INSTRUCTION_PROBES if serves(form, GPUS[gpu]))
+    probed = found_in(compiled(form.source, GPUS[gpu].target).ptx for form in forms)
     assert len(used) >= least and used - probed == set()
     assert sum("e4m3" in opcode for opcode in used) == fp8
 
@@ -175,11 +185,15 @@ def test_a_tma_probe_crosses_both_bounds_of_its_tensor(form):
     assert outside.tolist() == [[1] * 11 + [form.swizzle // 16] * 5] * form.blocks
 
 
+@pytest.fixture
+def hopper_binaries():
+    return [compiled(form.source, GPUS["h100"].target) for form in HOPPER_FORMS]
+
+
 @on_standin(gpu="h100")
-def test_hoppers_probes_pass_through_the_driver_and_name_a_difference():
+def test_hoppers_probes_pass_through_the_driver_and_name_a_difference(hopper_binaries):
     device = open_device("cuda:0")
-    for form in HOPPER_FORMS:
-        binary = compile_source(form.source, device.gpu.target)
+    for form, binary in zip(HOPPER_FORMS, hopper_binaries, strict=True):
         assert instructions.compare(device, form, binary).status == "ok", form.name
 
     # The stand-in runs the cubin, and the emulator the PTX. A wrong panel distance spares the first 16 columns.

@@ -21,6 +21,8 @@ class Architecture(NamedTuple):
     fma_lanes: int  # fp32 multiply-adds a clock
     mma_flops: int  # a clock, on mma.sync with 16-bit inputs and fp32 sums
     peak_flops: int  # the same, by the fastest instruction
+    exponentials: int = 16  # a clock
+    tensor_columns: int = 0  # of tensor memory, each with one word for each of 128 lanes
 
 
 # Hopper's and data-centre Blackwell's headline rates need wgmma and tcgen05. Their mma.sync rates are not
@@ -32,9 +34,17 @@ _ARCHITECTURES = {
     87: Architecture(163 * KIB, 164 * KIB, 1536, 128, 2048, 2048),
     89: Architecture(99 * KIB, 100 * KIB, 1536, 128, 1024, 1024),
     90: Architecture(227 * KIB, 228 * KIB, 2048, 128, 2560, 4096),
-    100: Architecture(227 * KIB, 228 * KIB, 2048, 128, 2048, 8192),
+    100: Architecture(227 * KIB, 228 * KIB, 2048, 128, 2048, 8192, tensor_columns=512),
+    103: Architecture(227 * KIB, 228 * KIB, 2048, 128, 2048, 8192, exponentials=32, tensor_columns=512),
+    110: Architecture(227 * KIB, 228 * KIB, 2048, 128, 2048, 8192, tensor_columns=512),
     120: Architecture(99 * KIB, 100 * KIB, 1536, 128, 1024, 1024),
 }
+
+
+def usual_target(target: str) -> str:
+    """Returns `Gpu.target` of the GPUs that a target is for: sm_100 for both sm_100 and sm_100a."""
+    plain = target.rstrip("af")
+    return "sm_90a" if plain == "sm_90" else plain
 
 
 @dataclass(frozen=True)
@@ -81,7 +91,12 @@ class Gpu:
     @property
     def target(self) -> str:
         """Returns the architecture that NVRTC compiles for, unless a family names another."""
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        return usual_target(f"sm_{self.capability}")
+
+    @property
+    def specific_target(self) -> str:
+        """Returns the target that has the instructions of this architecture alone, from Hopper on."""
+        return f"sm_{self.capability}{'a' * (self.capability >= 90)}"
 
     @property
     def model(self) -> str:
@@ -99,5 +114,6 @@ GPUS = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", 90, 132, 1.83, 3350, 50 * MIB, 80 * GIB),
     "h200": Gpu("NVIDIA H200", 90, 132, 1.83, 4800, 50 * MIB, 140 * GIB),
     "b200": Gpu("NVIDIA B200", 100, 148, 1.86, 7700, 126 * MIB, 179 * GIB),
+    "b300": Gpu("NVIDIA B300 SXM6 AC", 103, 148, 2.032, 7700, 126 * MIB, 268 * GIB),
     "rtx5090": Gpu("NVIDIA GeForce RTX 5090", 120, 170, 2.407, 1792, 96 * MIB, 32 * GIB),
 }

@@ -18,7 +18,7 @@ from flashgen.cache import binaries, files, layout, winners
 from flashgen.cache.files import MAX_FILE_BYTES
 from flashgen.cache.merging import MergeCounts, merge
 from flashgen.errors import ArgumentError, CacheError
-from flashgen.gpus import GIB, MIB, Gpu
+from flashgen.gpus import GIB, MIB, Gpu, usual_target
 from flashgen.reading import PastLimit, parse_json
 from flashgen.scalars import shown
 from flashgen.version import __version__
@@ -89,7 +89,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
     places = {
         name: resources.TUNED
         for name, meta in binaries.metas(resources.TUNED)
-        if meta["target"] in targets and (meta["config"] is None or meta["sha256"].get("cubin") in cubins)
+        if usual_target(meta["target"]) in targets and (meta["config"] is None or meta["sha256"].get("cubin") in cubins)
     }
     for name, place in (places | dict.fromkeys(layout.kernel_names(root, gpu), root)).items():
         if binaries.verified_meta(parts := binaries.read(place, name)):

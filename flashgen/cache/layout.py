@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flashgen.cache import files
-from flashgen.gpus import Gpu
+from flashgen.gpus import Gpu, usual_target
 
 CHECK_DIGITS = 24  # how many digits of a cubin's checksum name its check result
 
@@ -32,7 +32,9 @@ def is_for(name: str, gpu: Gpu | None) -> bool:
     """Returns whether one of the cache's files belongs to a GPU model. With no model, all do."""
     if gpu is None:
         return True
-    return name.split("-")[-2] == gpu.target if part_of(name) == "kernels" else name.split("/")[1] == gpu.model
+    if part_of(name) == "kernels":
+        return usual_target(name.split("-")[-2]) == gpu.target
+    return name.split("/")[1] == gpu.model
 
 
 def paths(root: Path, part: str, gpu: Gpu | None = None) -> list[Path]:

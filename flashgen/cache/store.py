@@ -14,7 +14,7 @@ from flashgen.cache.trials import TrialLog
 from flashgen.cache.winners import Winner
 from flashgen.compiler import Binary, binary_key, compile_source
 from flashgen.errors import ArgumentError, CacheError
-from flashgen.gpus import Gpu
+from flashgen.gpus import Gpu, usual_target
 from flashgen.problem import Problem
 from flashgen.scalars import shown
 from flashgen.settings import switch
@@ -96,15 +96,15 @@ class Cache:
         return inside and not binaries.verified_meta(binaries.read(self.path, path.stem))
 
     def built_configs(self, target: str) -> Iterator[Mapping[str, object]]:
-        """Yields the configs of all attention kernels on disk for a target."""
+        """Yields the configs of all attention kernels on disk for the GPUs of a target."""
         for root in self._roots:
             for _, meta in binaries.metas(root):
-                if meta["target"] == target and meta["config"]:
+                if usual_target(meta["target"]) == usual_target(target) and meta["config"]:
                     yield meta["config"]
 
     def built_targets(self) -> set[str]:
-        """Returns the targets for which this folder has a binary."""
-        return {meta["target"] for _, meta in binaries.metas(self.path)}
+        """Returns `Gpu.target` of the GPUs for which this folder has a binary."""
+        return {usual_target(meta["target"]) for _, meta in binaries.metas(self.path)}
 
     def _built_by_any_compiler(self, source: str, target: str) -> Binary | None:
         wanted, current = binaries.checksum(source.encode()), binary_key(source, target)
@@ -128,7 +128,7 @@ class Cache:
     def store_with_kernel(self, winner: Winner, binary: Binary) -> None:
         """Stores both under the lock, because pruning would take the kernel for unused until its record is written."""
         with self.locked():
-            self.store_binary(binary, winner.gpu.target, winner.config["family"], winner.config)
+            self.store_binary(binary, binary.target or winner.gpu.target, winner.config["family"], winner.config)
             self.store_winner(winner)
 
     def could_not_store(self, winner: Winner) -> bool:

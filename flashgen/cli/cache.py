@@ -44,7 +44,7 @@ def build(
     note(f"Building {len(wanted)} kernels for {len(records)} records")
     with ThreadPoolExecutor(4) as pool:
         binaries = list(pool.map(store.build_kernel, wanted.values()))
-    targets = {target for _, target in wanted} | store.built_targets()
+    targets = {variant.gpu.target for variant in wanted.values()} | store.built_targets()
     if gpu := _only(device):
         targets.add(gpu.target)
 

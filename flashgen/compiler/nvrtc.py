@@ -26,6 +26,12 @@ class Binary:
     log: str
 
     @property
+    def target(self) -> str | None:
+        """Returns the architecture that the PTX names."""
+        found = re.search(r"^\.target (sm_\w+)", self.ptx, re.MULTILINE)
+        return found[1] if found else None
+
+    @property
     def registers(self) -> int:
         """Returns the attention kernel's count. The small kernels around it count only in a binary that has none."""
         main = re.findall(r"entry function 'attention_.*?Used (\d+) registers", self.log, re.DOTALL)

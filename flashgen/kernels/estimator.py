@@ -14,7 +14,6 @@ from flashgen.problem import Problem
 
 # These are published, for each SM and clock.
 SCHEDULERS = 4
-EXPONENTIALS = 16
 SHARED_BYTES = 128
 MAX_BLOCKS = 16
 
@@ -44,6 +43,7 @@ class Footprint(NamedTuple):
     warps: int
     registers: int
     shared_bytes: int
+    tensor_columns: int = 0  # of tensor memory
 
 
 class Work(NamedTuple):
@@ -60,6 +60,7 @@ class Work(NamedTuple):
     streams: float | None = None  # how many things a block has under way that do not wait for each other
     exposed_start: float = 1.0  # the share of BLOCK_CLOCKS that the tile before does not hide
     handicap: float = 1.0  # for choices that the model cannot judge
+    polynomial_share: float = 0  # of the exponentials, which then count among the instructions
 
 
 class Grid(NamedTuple):
@@ -85,9 +86,15 @@ def blocks_per_sm(gpu: Gpu, footprint: Footprint) -> int:
     warp_registers = ceil_div(footprint.registers, 8) * 256
     warps = min(REGISTERS_PER_SM // SCHEDULERS // warp_registers * SCHEDULERS, gpu.sm.threads // 32)
     reserved = KIB if gpu.capability >= 80 else 0
-    return max(
-        1, min(warps // footprint.warps, gpu.sm.shared_per_sm // (footprint.shared_bytes + reserved), MAX_BLOCKS)
-    )
+    by_shared = gpu.sm.shared_per_sm // (footprint.shared_bytes + reserved)
+    by_columns = gpu.sm.tensor_columns // footprint.tensor_columns if footprint.tensor_columns else MAX_BLOCKS
+    return max(1, min(warps // footprint.warps, by_shared, by_columns, MAX_BLOCKS))
+
+
+def tcgen05_clocks(n: int, k_bytes: int, a_in_shared: bool) -> float:
+    """Returns an SM's clocks for a product of up to 128 rows and `n` columns, with `k_bytes` in each row of A."""
+    clocks = max(n / 2, 32 + n / 4, 39) if a_in_shared else max(n, 24) / 2  # for each 32 bytes, measured on a B200
+    return ceil_div(k_bytes, 32) * clocks
 
 
 @functools.lru_cache(maxsize=256)
@@ -144,13 +151,13 @@ def _longer(first: float, second: float) -> float:
     return math.sqrt(math.hypot(first**2, second**2))
 
 
-def _step_clocks(footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
+def _step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
     """Returns the clocks in which each of an SM's `resident` blocks takes one step, and the busiest unit."""
     warps = resident * footprint.warps
     # Each scheduler has its own cores, so the fullest one counts.
     spread = SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
     products, issue = work.product_clocks * spread, work.instructions / SCHEDULERS * spread
-    exponentials = footprint.block_m * footprint.block_n / EXPONENTIALS * spread
+    exponentials = footprint.block_m * footprint.block_n * (1 - work.polynomial_share) / gpu.sm.exponentials * spread
     shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / L2_BYTES
     units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
     bound = max(units, key=units.__getitem__)
@@ -175,7 +182,7 @@ def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid:
     start = work.exposed_start * BLOCK_CLOCKS / share
 
     def wave(resident: int, tiles: float) -> float:
-        return tiles * _step_clocks(footprint, work, resident, share)[0] + start if resident else 0
+        return tiles * _step_clocks(gpu, footprint, work, resident, share)[0] + start if resident else 0
 
     per_sm = max(ceil_div(blocks, gpu.sms), 1)
     resident = min(per_sm, capacity)
@@ -186,7 +193,7 @@ def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid:
     compute_ms = clocks / (gpu.clock_ghz * 1e6)
 
     dram_ms = (problem.traffic + grid.scratch_traffic) / (gpu.dram_gb_per_s * 1e6)
-    bound = "DRAM" if dram_ms > compute_ms else _step_clocks(footprint, work, resident, share)[1]
+    bound = "DRAM" if dram_ms > compute_ms else _step_clocks(gpu, footprint, work, resident, share)[1]
     ms = CALL_MS + _longer(compute_ms, dram_ms)
     ms += grid.later_launches * LAUNCH_MS + grid.later_clocks / (gpu.clock_ghz * 1e6)
     if problem.backward:  # the kernels before and after the main one only move data, and nothing hides them

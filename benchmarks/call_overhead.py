@@ -42,7 +42,7 @@ def microseconds(call):
 def measure():
     import torch
 
-    from flashgen import Problem, attention, attention_backward, attention_with_kvcache, load, prepare
+    from flashgen import Problem, attention, attention_backward, attention_with_kvcache, block_mask, load, prepare
     from flashgen.devices import open_device
     from flashgen.runtime.arrays.libraries import PyTorch
     from flashgen.spec.tracer import trace
@@ -102,6 +102,8 @@ def measure():
 
     with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
     with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
+    blocks = block_mask(same_document, None, None, 64, 64, like=q)
+    with_block_mask = prepare(attention, q, k, v, causal=True, block_mask=blocks)
 
     print(f"{open_device(0).gpu.name}, {kernel.config['family']}")
     cases = {
@@ -127,6 +129,7 @@ def measure():
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
         "the mask function's trace alone": lambda: trace(same_document, "mask"),
         "a prepared call, with this function": lambda: with_mask_mod(q, k, v),
+        "a prepared call, with its block mask": lambda: with_block_mask(q, k, v),
         "for scale, adding two small tensors": lambda: token + token,
     }
     for name, call in cases.items():

@@ -46,7 +46,7 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
     sizes = computed(_pack_sizes, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
     attributes, scalars = _pack_attributes(ctypes.addressof(_DEPENDENT), dependent), launch.pack_scalars()
     maps = [encodings_of(context, tensor_map) for tensor_map in launch.maps]
-    pointers = len(launch.buffers) - mapped
+    pointers, getters = len(launch.buffers) - mapped, [operator.getitem] * mapped
     pack = struct.Struct(f"{_CONFIG}{f'{MAP_BYTES}s' * mapped}{pointers}Q{len(example(scalars))}s").pack_into
 
     def queue(*fields: Any) -> None:
@@ -56,7 +56,7 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
             raise failure("cuLaunchKernelEx", status)
 
     def steps(perform: Callable[..., Any], stream: int, addresses: Sequence[int]) -> None:
-        encodings = [perform(operator.getitem, *pair) for pair in zip(maps, addresses, strict=False)]
+        encodings = map(perform, getters, maps, addresses)
         if launch.zeroed_bytes:
             perform(_clear, stream, addresses[-1], ceil_div(launch.zeroed_bytes, 4))
         perform(queue, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)

@@ -156,7 +156,8 @@ def bind_call(
     arrays = forms, tuple(host_arrays), AXES[layout], (*outputs,), allocated, lse, kv_at_one_address
     bound = BoundCall(function, problem, sizes, options, *arrays)
     for name in bound.written:
-        validation.check_writable(name, forms[name])
+        if name not in allocated:
+            validation.check_writable(name, forms[name])
     return bound
 
 

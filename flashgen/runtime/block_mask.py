@@ -1,33 +1,30 @@
 """Block masks: lists of the blocks of scores that are partly or wholly visible, and building them on the device."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from flashgen.arithmetic import round_up
 from flashgen.cache import Cache
 from flashgen.checking import Worker
 from flashgen.compiler import Binary
-from flashgen.devices import Device, default_device_name, device_name, open_device
+from flashgen.devices import Device, default_device_name, device_name
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.kernels.block_mask import BUILDER_NAME, LISTS, BlockGrid, builder_source, plan_builder
 from flashgen.runtime.arrays import TensorDesc, library_of
-from flashgen.runtime.arrays.base import ALIGNMENT
 from flashgen.runtime.copy_check import require_checked_builder
-from flashgen.runtime.dispatch import default_cache
+from flashgen.runtime.dispatch import default_cache, device_for
 from flashgen.runtime.execution import run_on_gpu, run_on_host
-from flashgen.runtime.prepared import PreparedCall, Upload
+from flashgen.runtime.prepared import PreparedCall, place_uploads
 from flashgen.runtime.request import Request, spoken
 from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.views import element_strides
+from flashgen.runtime.watching import function_arguments
 from flashgen.scalars import shown, whole
 from flashgen.spec.functions import MAX_INDEX, UserFunction
-from flashgen.spec.tracer import trace
 
 MaskMod = Callable[..., Any]
 
@@ -103,14 +100,14 @@ def block_mask(
     batch, heads = (1 if size is None else _size(name, size, 0) for name, size in sizes.items())
     lengths = _size("seqlen_q", seqlen_q, 0), _size("seqlen_k", seqlen_k, 0)
     blocks = _pair("block_size", block_size, 1)
-    function, values = trace(mask_mod, "mask", getattr(like, "device", None))
+    values = function_arguments("mask_mod", mask_mod, getattr(like, "device", None))
+    function = values.pop("mask_mod")
     grid = BlockGrid(batch if function.reads("b") else 1, heads if function.reads("h") else 1, *lengths, *blocks)
 
-    values = {name: x.detach() if getattr(x, "requires_grad", False) else x for name, x in values.items()}
     like = _default_like([values[array.name] for array in function.arrays], device) if like is None else like
     arguments = {"like": like, "stream": stream, **values}
     request = Request(arguments, "like")
-    prepared = _prepare(function.without_gradients(), grid, request, _open(request.gpu, device))
+    prepared = _prepare(function, grid, request, device_for(request.gpu, device))
     lists = (run_on_host if request.gpu is None else run_on_gpu)(prepared, request, arguments, False)
 
     mask = BlockMask(*lists[:4], seq_lengths=lengths, block_size=blocks, mask_mod=mask_mod)
@@ -145,14 +142,6 @@ def _default_like(arrays: list[Any], device: str | None) -> Any:
     return arrays[0] if arrays else np.empty(0)
 
 
-def _open(gpu: int | None, device: str | None) -> Device:
-    if gpu is None:
-        return open_device(default_device_name() if device is None else device)
-    if device not in (None, "cuda") and device_name(device) != f"cuda:{gpu}":
-        raise ArgumentError(f"device is {device} and the arrays are on cuda:{gpu}: move them, or leave device= out")
-    return open_device(gpu)
-
-
 @functools.lru_cache(maxsize=64)
 def _binary(function: UserFunction, device: Device, cache: Cache) -> Binary:
     return cache.build(builder_source(function), device.gpu.target, BUILDER_NAME)
@@ -172,9 +161,6 @@ def _prepare(function: UserFunction, grid: BlockGrid, request: Request, device: 
             device, cache, None if device.is_capturing(request.stream) else worker, binary, function
         )
     run = schedule.bind(functools.partial(device.bind, binary), [*request.arrays, *LISTS, *request.host_arrays])
-    uploads, used = [], schedule.scratch_bytes
-    for name in request.host_arrays:
-        uploads.append(Upload(name, used, size := math.prod(forms[name].stored_shape)))
-        used += round_up(forms[name].itemsize * size, ALIGNMENT)
+    uploads, scratch_bytes = place_uploads(request.host_arrays, forms, schedule.scratch_bytes)
     lists = {name: TensorDesc.compact(shape, "int32") for name, shape in grid.shapes.items()}
-    return PreparedCall(device, False, lists, None, (), (*uploads,), used + ALIGNMENT, run)
+    return PreparedCall(device, False, lists, None, (), uploads, scratch_bytes, run)

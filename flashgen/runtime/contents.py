@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from flashgen.arithmetic import ceil_div
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import TensorRef
-from flashgen.runtime.arrays.base import numpy_dtype
+from flashgen.runtime.arrays.base import dtype_name, numpy_dtype
 from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.overlap import caches_overlap, check_rows_apart
 from flashgen.runtime.request import SMALL_ARRAYS, without_repeats
@@ -18,6 +18,7 @@ from flashgen.spec.features import FEATURE_ARGS
 
 Values = NDArray[Any]
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_NO_INDEX, _LARGEST_INDEX = np.array(-1), np.array(2**31 - 1)  # NumPy takes an array faster than a number
 
 
 def check_contents(
@@ -55,10 +56,10 @@ def check_contents(
 def for_the_device(name: str, values: Values) -> Values:
     """Returns the values as the kernels read them. An unused entry may be too large, and must not wrap into range."""
     if name not in SMALL_ARRAYS:
-        return np.asarray(without_repeats(values), numpy_dtype(values.dtype.name), order="C")
+        return np.asarray(without_repeats(values), numpy_dtype(dtype_name(values.dtype)), order="C")
     if SMALL_ARRAYS[name] != "int32":
         return values.astype(SMALL_ARRAYS[name], order="C")
-    return np.maximum(np.minimum(values, 2**31 - 1), -1).astype(np.int32, order="C")
+    return np.maximum(np.minimum(values, _LARGEST_INDEX), _NO_INDEX).astype(np.int32, order="C")
 
 
 def _bucket(lengths: Values | None, bound: int) -> int:
@@ -67,7 +68,7 @@ def _bucket(lengths: Values | None, bound: int) -> int:
 
 
 def _refuse(name: str, values: Values, wrong: Values, reason: str) -> None:
-    if wrong.any():
+    if np.count_nonzero(wrong):  # several times as quick as `any`
         index = tuple(np.argwhere(wrong)[0].tolist())
         raise ArgumentError(f"{name}{list(index) if index else ''} is {values[index]}{reason}")
 
@@ -105,7 +106,7 @@ def _key_counts(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Values |
             _refuse(name, lengths, lengths > spans, ", more than cu_seqlens_k gives that sequence: pass at most that")
         appending = f", and {appended} more are appended" if appended else ""
         _refuse(name, lengths, lengths > room, f"{appending}, but {reason}: use a larger cache, or a shorter length")
-        return np.where(lengths < 0, 0, lengths + appended)
+        return np.where(lengths < 0, 0, lengths + appended) if appended else np.maximum(lengths, 0)
     if name in bound.forms:
         return None
     if spans is not None:

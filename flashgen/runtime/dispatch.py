@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -16,13 +17,14 @@ from typing import Any
 from flashgen.cache import Cache
 from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, device_name, open_device
-from flashgen.errors import ArgumentError
+from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.forks import fork_guard
 from flashgen.kernels.splitting import as_mixed_batch
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.runtime import selection
 from flashgen.runtime.appending import APPEND_KV
 from flashgen.runtime.arrays import Library
+from flashgen.runtime.arrays.base import open_gpu
 from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
 from flashgen.runtime.copy_check import require_checked_copies
@@ -41,7 +43,6 @@ from flashgen.scalars import shown
 from flashgen.tracing import MISS, Traced, example
 
 MAX_PLANS = 1024
-_CACHE_SETTINGS = "FLASHGEN_CACHE", "FLASHGEN_STRICT"
 # Every call reads a variable. `os.environ` passes each change on to the C library, and is over twice as slow to read.
 _getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
 _getenv.restype = ctypes.c_char_p
@@ -89,7 +90,8 @@ class Dispatcher(ABC):
             return_lse, plans = _wants_lse(arguments), self.plans_made
             request = Request(arguments, self.function.leader)
             result = self._run(self.plan(request), request, arguments, return_lse)
-            fast_paths.count(self.repeat_in_this_state, request, arguments, planned=self.plans_made != plans)
+            if calls := fast_paths.weight(self.plans_made != plans):
+                fast_paths.count(self.repeat_in_this_state, request, arguments, calls)
         return result
 
     def _expand_and_call(self, arguments: Unexpanded) -> Any:
@@ -157,7 +159,15 @@ class Dispatcher(ABC):
         if bound.appends_or_merges:
             with Worker(device.name) as worker:
                 require_checked_copies(device, cache, None if capturing else worker)
-        plan = prepare_call(bound._replace(problem=problem), choice, device, cache)
+        bound = bound if problem is bound.problem else bound._replace(problem=problem)
+        try:
+            plan = prepare_call(bound, choice, device, cache)
+        except ArgumentError as refusal:
+            if request.determinism != "warn":
+                raise
+            unordered = bound._replace(options={**bound.options, "deterministic": False})
+            plan = prepare_call(unordered, choice, device, cache)  # any other refusal comes again
+            warnings.warn(f"this backward pass is not deterministic, because {refusal}", FlashgenWarning, stacklevel=2)
         self.plans_made += 1
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan
@@ -173,19 +183,28 @@ def _wants_lse(arguments: Mapping[str, Any]) -> bool:
 
 def _for_choosing(problem: Problem) -> Problem:
     """Returns the problem with plain numbers. The choice of kernel depends only on its class and its bucket."""
-    traced = {name: value.example for name, value in vars(problem).items() if isinstance(value, Traced)}
-    if not traced:
+    if Traced not in map(type, vars(problem).values()):
         return problem
     _ = problem.spec, problem.bucket  # working them out leaves the guards for both
+    traced = {name: value.example for name, value in vars(problem).items() if isinstance(value, Traced)}
     return dataclasses.replace(problem, **traced)
 
 
+def device_for(gpu: int | None, device: str | None) -> Device:
+    """Returns where a call runs, given the arrays' GPU and the device that the call named."""
+    if gpu is None:
+        return open_device(default_device_name() if device is None else device)
+    if device not in (None, "cuda") and device_name(device) != f"cuda:{gpu}":  # a bare "cuda" agrees with any GPU
+        raise ArgumentError(f"device is {device} and the arrays are on cuda:{gpu}: move them, or leave device= out")
+    return open_gpu(gpu)
+
+
 def default_cache() -> Cache:
-    return _cache_for(*map(os.environ.get, _CACHE_SETTINGS))
+    return _cache_for(_getenv(b"FLASHGEN_CACHE"), _getenv(b"FLASHGEN_STRICT"))
 
 
 @functools.lru_cache(maxsize=1)
-def _cache_for(*settings: str | None) -> Cache:
+def _cache_for(*settings: bytes | None) -> Cache:
     """Returns the cache. Finding its folder takes longer than a plan, so that is redone only when a setting changes."""
     return Cache()
 
@@ -197,13 +216,7 @@ class BestKernel(Dispatcher):
         return Cache.generation, _getenv(b"FLASHGEN_CACHE"), gpu is None and default_device_name()
 
     def open(self, problem: Problem, gpu: int | None, device: str | None) -> tuple[Device, Cache]:
-        if gpu is None:
-            name = device_name(default_device_name() if device is None else device)
-        else:
-            name = f"cuda:{gpu}"
-            if device not in (None, "cuda") and device_name(device) != name:  # a bare "cuda" agrees with any GPU
-                raise ArgumentError(f"device is {device} and the arrays are on {name}: move them, or leave device= out")
-        return open_device(name), default_cache()
+        return device_for(gpu, device), default_cache()
 
     def choose(self, problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
         return selection.choose_for_call(problem, device, cache, capturing)

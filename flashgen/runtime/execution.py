@@ -23,16 +23,9 @@ HELD: dict[tuple[Device, int], deque[tuple[Event, object]]] = {}
 _holding = threading.Lock()
 
 
-def _stored_shape(name: str, form: TensorDesc) -> tuple[int, ...]:
-    """Returns a host array's shape on the device. A mask is never expanded, so its repeated axes have length 1."""
-    if name != "mask":
-        return tuple(form.shape)
-    return form.stored_shape
-
-
 def uploaded_form(name: str, form: TensorDesc) -> TensorDesc:
-    """Returns the description of a host array's copy on the device."""
-    return TensorDesc.compact(_stored_shape(name, form), form.dtype)
+    """Returns the description of a host array's copy on the device. A mask's repeated axes have length 1 there."""
+    return TensorDesc.compact(form.stored_shape if name == "mask" else form.shape, form.dtype)
 
 
 @fork_guard()
@@ -88,38 +81,38 @@ def run_on_host(prepared: PreparedCall, request: Request, arguments: Mapping[str
 
 
 def run_on_gpu(prepared: PreparedCall, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
-    device, stream, arrays = prepared.device, request.stream, request.arrays
-    if HELD and not device.is_capturing(stream):  # a library may free memory in a way that capture forbids
-        _release_finished()
+    device, stream, library, arrays = prepared.device, request.stream, request.library, request.arrays
     scratch, scratch_address = None, workspace_address(prepared, request)
+    own, holds = stream == request.own_stream, bool(HELD)
+    # During capture most libraries would hand scratch out again, and each replay would write over its new owner.
+    pooled, lacks_scratch = own and library.pools_for_graphs, prepared.scratch_bytes and not scratch_address
+    # The driver is slow to answer, so it is asked only if that matters.
+    capturing = bool((holds or not own or (lacks_scratch and not pooled)) and device.is_capturing(stream))
+    if holds and not capturing:  # a library may free memory in a way that capture forbids
+        _release_finished()
     if request.host_arrays:
         _check_uploads(request, device)
 
     addresses = [operand.address for operand in arrays.values()]
     results = [arguments["out"]] if prepared.fills_out else []
-    for form in (
-        (*prepared.allocated.values(), prepared.lse) if return_lse and prepared.lse else prepared.allocated.values()
-    ):
+    allocated = prepared.allocated.values()
+    for form in (*allocated, prepared.lse) if return_lse and prepared.lse else allocated:
         array, address = request.empty(form.shape, form.dtype, device)
         results.append(array)
         addresses.append(address)
     if prepared.lse and not return_lse:
         addresses.append(0)
-
-    own = stream == request.own_stream
-    lacks_scratch = prepared.scratch_bytes and not scratch_address
-    # During capture most libraries would hand the memory out again, and each replay would write over its new owner.
-    if lacks_scratch and ((own and request.library.pools_for_graphs) or not device.is_capturing(stream)):
+    if lacks_scratch and (pooled or not capturing):
         scratch, scratch_address = request.empty((prepared.scratch_bytes,), "uint8", device)
 
     if own and (scratch_address or not prepared.scratch_bytes):
         _launch(prepared, request, scratch_address, addresses)
         for name in prepared.written:
             if name in arrays:
-                request.library.written(arguments[name], device, stream)
+                library.written(arguments[name], device, stream)
     else:
         caches = [arguments[name] for name in prepared.written if name in arrays and name != "out"]
-        _run_guarded(prepared, request, scratch, scratch_address, addresses, results + caches)
+        _run_guarded(prepared, request, scratch, scratch_address, addresses, results + caches, capturing)
     return results
 
 
@@ -154,7 +147,7 @@ def _launch(prepared: PreparedCall, request: Request, scratch: int, addresses: l
         if size and values.ndim:
             prepared.device.upload(scratch + offset, values, request.stream)
         elif size:  # unlike an upload, this does not wait for the stream; a number of 64 bits is alone, and takes two
-            for index, word in enumerate(values.reshape(1).view(f"u{min(values.itemsize, 4)}")):
+            for index, word in enumerate(values.reshape(1).view(np.uint32) if values.itemsize > 4 else [values[()]]):
                 prepared.device.fill(scratch + offset + 4 * index, word, size, request.stream)
     prepared.run(request.stream, scratch, *addresses)
 
@@ -166,10 +159,11 @@ def _run_guarded(
     scratch_address: int,
     addresses: list[int],
     results: list[Any],
+    capturing: bool,
 ) -> None:
     """Runs a call whose scratch a graph must own, or whose stream is not the current one of the arrays' library."""
     device, library, stream, own_stream = prepared.device, request.library, request.stream, request.own_stream
-    capturing, foreign = device.is_capturing(stream), stream != own_stream
+    foreign = stream != own_stream
 
     with contextlib.ExitStack() as after:
         if prepared.scratch_bytes and not scratch_address:

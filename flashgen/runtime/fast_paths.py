@@ -5,6 +5,7 @@ call that it does not serve, and for every bad one. The ordinary path then takes
 """
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flashgen.cache import Cache
-from flashgen.devices import open_device
 from flashgen.forks import fork_guard
 from flashgen.runtime import execution
 from flashgen.runtime.arrays import Library
+from flashgen.runtime.arrays.base import open_gpu
 from flashgen.runtime.arrays.traced import TRACED
 from flashgen.runtime.options import CAPTURED_NUMBERS, OPTIONS, stream_handle
 from flashgen.runtime.request import Request
@@ -27,8 +28,11 @@ FastPath = Callable[..., Any]
 OrdinaryPath = Callable[[Arguments, Library], Any]  # makes the whole call, on traced arguments and their library
 
 # A trace takes as long as a few plans, so it waits until similar calls have taken the ordinary path this often.
-CALLS_BEFORE_TRACING = 32
+CALLS_BEFORE_TRACING = 26
 CALLS_FOR_A_PLAN = 8  # what a call counts as, if it had to be planned
+# Counting a call takes nearly as long as making it, so of those that reuse a plan, one in this many counts for all.
+# It is a prime, so that a loop over a few kinds of call does not always count the same one.
+CALLS_FOR_A_SAMPLE = 13
 MAX_GROUPS = 1024
 MAX_PATHS = 16  # in one group
 _LENGTHS = frozenset(name for name, (plain, _) in OPTIONS.items() if plain is int)
@@ -67,6 +71,8 @@ def _is_same(trace: Trace, code: str, value: Any) -> str:
     if type(value) in (tuple, list):
         items = (_is_same(trace, f"{code}[{index}]", item) for index, item in enumerate(value))
         return " and ".join((same_type, f"len({code}) == {len(value)}", *items))
+    if type(value) is UserFunction:  # its own comparison is in Python
+        code, value = f"{code}.digest", value.digest
     return f"{same_type} and {code} == {trace.text(value)}"
 
 
@@ -126,7 +132,7 @@ def _trace_once(
 class _Group:
     """The calls that have the same options, and whose sizes round up to the same powers of two."""
 
-    first: dict[Hashable, int]  # the first one's sizes and strides
+    first: dict[str, tuple[int, ...]]  # the first one's sizes and strides
     patience: int  # the calls before the next trace; it doubles with each, which bounds the time that traces take
     calls: int = 0
     varying: frozenset[Hashable] = frozenset()
@@ -139,20 +145,23 @@ def _group_key(arguments: Arguments) -> Hashable:
     for name, value in arguments.items():
         if value is None or name in _NOT_IN_KEY:
             continue
-        key.append(name)
         if name in _LENGTHS and isinstance(value, int | np.integer):
-            key.append((int(value) - 1).bit_length())
+            key += name, (int(value) - 1).bit_length()
         elif isinstance(shape := getattr(value, "shape", None), tuple):  # the class np.float32 has a `shape` too
-            key += [(size - 1).bit_length() for size in shape]
+            key += name, _exponents(shape)
         else:
-            key.append(tuple(value) if type(value) is list else value)
+            key += name, tuple(value) if type(value) is list else value
     return tuple(key)
 
 
-def _numbers(request: Request) -> dict[Hashable, int]:
-    listed = {name: (*array.form.shape, *array.form.strides) for name, array in request.arrays.items()}
-    listed |= {name: (value,) for name, value in request.options.items() if name in _LENGTHS}
-    return {(name, index): number for name, numbers in listed.items() for index, number in enumerate(numbers)}
+@functools.lru_cache(maxsize=256)
+def _exponents(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([(size - 1).bit_length() for size in shape])
+
+
+def _numbers(request: Request) -> dict[str, tuple[int, ...]]:
+    lengths = {name: (request.options[name],) for name in request.options.keys() & _LENGTHS}
+    return {name: (*array.form.shape, *array.form.strides) for name, array in request.arrays.items()} | lengths
 
 
 def _never(arguments: Arguments) -> Any:
@@ -165,6 +174,7 @@ class FastPaths:
     def __init__(self) -> None:
         self.latest: FastPath = _never  # most calls are like the one before
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
+        self._repeats = 0
 
     def call(self, arguments: Arguments) -> Any:
         """Makes a call that `latest` has missed, or returns MISS."""
@@ -180,20 +190,29 @@ class FastPaths:
                 return result
         return MISS
 
-    def count(self, ordinary: OrdinaryPath, request: Request, arguments: Arguments, planned: bool) -> None:
-        """Notes a call that has taken the ordinary path. Whichever of its numbers differ from call to call are traced
-        as variables, so one fast path serves all the lengths of a group."""
+    def weight(self, planned: bool) -> int:
+        """Returns how many calls to `count` for one that has taken the ordinary path. For most it is 0."""
+        if planned:
+            return CALLS_FOR_A_PLAN
+        self._repeats += 1
+        return 0 if self._repeats % CALLS_FOR_A_SAMPLE else CALLS_FOR_A_SAMPLE
+
+    def count(self, ordinary: OrdinaryPath, request: Request, arguments: Arguments, calls: int) -> None:
+        """Notes calls like this one. Whichever of their numbers differ from call to call are traced as variables, so
+        one fast path serves all the lengths of a group."""
         if not can_trace(request, arguments):
             return
-        key = _group_key(arguments)
+        key, numbers = _group_key(arguments), _numbers(request)
         if (group := self._groups.get(key)) is None:
-            group = self._groups[key] = _Group(_numbers(request), CALLS_BEFORE_TRACING)
+            group = self._groups[key] = _Group(numbers, CALLS_BEFORE_TRACING)
             if len(self._groups) > MAX_GROUPS:
                 self._groups.popitem(last=False)  # evicts the oldest
-        group.calls += CALLS_FOR_A_PLAN if planned else 1
-        group.varying |= {name for name, number in _numbers(request).items() if number != group.first.get(name)}
+        group.calls += calls
+        for name, now in numbers.items():
+            if now != (first := group.first.get(name, now)):
+                group.varying |= {(name, axis) for axis, number in enumerate(first) if number != now[axis]}
         # No kernel can be checked during graph capture.
-        if group.calls < group.patience or open_device(request.gpu).is_capturing(request.stream):
+        if group.calls < group.patience or open_gpu(request.gpu).is_capturing(request.stream):
             return
         group.calls, group.patience = 0, 2 * group.patience
 

@@ -20,30 +20,28 @@ class Gradients(NamedTuple):
     @property
     def dbias(self) -> Any:
         """The float32 gradient of a float `mask`, or None without `bias_grad=True`."""
-        return self._later().get("dmask")
+        return _added(self).get("dmask")
 
     @property
     def dalibi_slopes(self) -> Any:
         """The float32 gradient of the slopes, or None without `alibi_grad=True`."""
-        return self._later().get("dalibi_slopes")
+        return _added(self).get("dalibi_slopes")
 
     @property
     def captured(self) -> tuple[Any, ...]:
         """With `captured_grad=True`, the float32 gradient of each array of floats that `score_mod` reads, in the order
         in which it first reads them. Otherwise it is empty."""
-        return tuple(value for name, value in self._later().items() if name.startswith("dscore_array"))
-
-    def _later(self) -> dict[str, Any]:
-        return {}
+        return tuple(value for name, value in _added(self).items() if name.startswith("dscore_array"))
 
 
-class _MoreGradients(Gradients):
+class _WithAdded(Gradients):
     """A named tuple holds nothing beside its fields, and a subclass can. A copy from `_replace` has only the fields."""
 
-    more: dict[str, Any]
+    added: dict[str, Any]
 
-    def _later(self) -> dict[str, Any]:
-        return getattr(self, "more", {})
+
+def _added(gradients: Gradients) -> dict[str, Any]:
+    return getattr(gradients, "added", {})
 
 
 def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
@@ -52,17 +50,17 @@ def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
     if names == Gradients._fields[: len(names)]:
         return Gradients(*results)
     if isinstance(results[0], Traced):
-        return results[0].trace.perform(_with_more, names, *results)  # type: ignore[no-any-return]
-    return _with_more(names, *results)
+        return results[0].trace.perform(_with_added, names, *results)  # type: ignore[no-any-return]
+    return _with_added(names, *results)
 
 
-def _with_more(names: tuple[str, ...], *results: Any) -> Gradients:
+def _with_added(names: tuple[str, ...], *results: Any) -> Gradients:
     named = dict(zip(names, results, strict=True))
-    gradients = _MoreGradients(*[named.pop(name, None) for name in Gradients._fields])
-    gradients.more = named
+    gradients = _WithAdded(*[named.pop(name, None) for name in Gradients._fields])
+    gradients.added = named
     return gradients
 
 
 def gradient_of(gradients: Gradients, name: str) -> Any:
     """Returns the gradient of the input of this name."""
-    return getattr(gradients, f"d{name}") if f"d{name}" in Gradients._fields else gradients._later()[f"d{name}"]
+    return getattr(gradients, f"d{name}") if f"d{name}" in Gradients._fields else _added(gradients)[f"d{name}"]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -58,15 +58,19 @@ def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache:
     else:
         builder = _PlanBuilder(bound, device, cache)
         run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
-    uploads = []
-    for name in bound.host_arrays:
-        uploads.append(Upload(name, used, size := math.prod(forms[name].stored_shape)))
-        used += round_up(forms[name].itemsize * size, ALIGNMENT)
+    uploads, scratch_bytes = place_uploads(bound.host_arrays, forms, used)
     allocated = {name: forms[name] for name in bound.allocated}
     fills_out = bool(bound.outputs) and not allocated
-    return PreparedCall(
-        device, fills_out, allocated, bound.lse, bound.written, (*uploads,), used and used + ALIGNMENT, run
-    )
+    return PreparedCall(device, fills_out, allocated, bound.lse, bound.written, uploads, scratch_bytes, run)
+
+
+def place_uploads(names: Iterable[str], forms: Mapping[str, TensorDesc], used: int) -> tuple[tuple[Upload, ...], int]:
+    """Puts the host's arrays after the `used` bytes of scratch. Returns their places, and `scratch_bytes`."""
+    uploads = []
+    for name in names:
+        uploads.append(Upload(name, used, size := math.prod(forms[name].stored_shape)))
+        used += round_up(forms[name].itemsize * size, ALIGNMENT)
+    return tuple(uploads), used and used + ALIGNMENT
 
 
 def _in_order_of_addresses(bound: BoundCall) -> list[str]:

@@ -39,29 +39,19 @@ def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], option
     with torch.no_grad() if torch else contextlib.nullcontext():  # only a later call has gradients to record
         template = _Template(function, args, options)
     fast_path, checked_call = template.fast_path, template.call
+    captures, drawn_seed = template.captures, template.drawn_seed
     is_compiling = torch.compiler.is_dynamo_compiling if torch else bool
 
     def prepared(*arrays: Any, **named: Any) -> Any:
-        if not is_compiling() and fast_path:
-            result = fast_path(arrays, named)
-            if result is not MISS:
-                return result
-        return checked_call(arrays, named)
-
-    if not template.captures and template.drawn_seed is None:
-        return prepared
-    captures, drawn_seed = template.captures, template.drawn_seed
-
-    def programmable(*arrays: Any, **named: Any) -> Any:
         if drawn_seed is not None and named.get("seed") is None:
             named["seed"] = draw_seed(drawn_seed)
         if not is_compiling() and fast_path:
-            result = fast_path(arrays, named, captures.current(named)) if captures else fast_path(arrays, named)
+            result = fast_path(arrays, named, captures and captures.current(named))
             if result is not MISS:
                 return result
         return checked_call(arrays, named)
 
-    return programmable
+    return prepared
 
 
 class _Captures:
@@ -70,17 +60,15 @@ class _Captures:
     def __init__(self, given: Arguments) -> None:
         self._given = {name: given[name] for name in (*_CAPTURING, "captured_grad") if name in given}
         self._device, self._block_mask = getattr(given["q"], "device", None), given.get("block_mask")
-        self._given["q"] = SimpleNamespace(device=self._device)
         self._known = self._split()
 
     def current(self, named: Arguments) -> Arguments:
-        if named and any(named[name] is not self._given.get(name) for name in named.keys() & _CAPTURING):
-            return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
+        """`named` are a call's keywords, which may replace the functions or the block mask."""
         fields, fixed, functions = self._known
+        if "captured_grad" in fixed or (named and not _CAPTURING.isdisjoint(named)):
+            return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
         if fields and not all(map(operator.is_, fields, _block_mask_fields(self._block_mask))):
             fields, fixed, functions = self._known = self._split()
-        if "captured_grad" in fixed:
-            return self._expand({})
         for name, function in functions:
             found = function_arguments(name, function, self._device)
             fixed = fixed | found if fixed else found
@@ -93,7 +81,7 @@ class _Captures:
         return fields, fixed, [(name, fixed.pop(name)) for name in FUNCTION_FIELDS if callable(fixed.get(name))]
 
     def _expand(self, changes: Arguments, traces: bool = True) -> Arguments:
-        arguments = expand(self._given | changes, traces)
+        arguments = expand({"q": SimpleNamespace(device=self._device), **self._given, **changes}, traces)
         del arguments["q"]
         return arguments
 
@@ -152,14 +140,13 @@ class _Template:
                 sources |= {f"{name}[{index}]": f"{code}[{index}]" for index in range(len(given[name]))}
         for name in sources.keys() - arguments.keys() - _CAPTURING:  # such as dropout=0, which `expand` leaves out
             conditions.append(f"{sources[name]} is {trace.text(given[name])}")
-        if not self.captures:
+        if self.captures:
+            captured = self.captures.current({})
+            conditions.append(f"len(captured) == {len(captured)}")
+            sources |= {name: f"captured[{name!r}]" for name in captured}
+        else:
             conditions += [f"{sources[name]} is None" for name in sources.keys() & _CAPTURING]
         sources = {name: code for name, code in sources.items() if name in arguments}
-        if not self.captures:
-            return Parameters("arrays, named", " and ".join(conditions), sources)
-        captured = self.captures.current({})
-        conditions.append(f"len(captured) == {len(captured)}")
-        sources |= {name: f"captured[{name!r}]" for name in captured}
         return Parameters("arrays, named, captured", " and ".join(conditions), sources)
 
     def call(self, arrays: tuple[Any, ...], named: Arguments) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Library, TensorDesc, TensorRef, library_of
-from flashgen.runtime.arrays.base import ITEMSIZES
+from flashgen.runtime.arrays.base import ITEMSIZES, dtype_name
 from flashgen.runtime.options import BLOCK_LISTS, CAPTURED_ARRAYS, CAPTURED_NUMBERS, OPTIONS, stream_handle
 from flashgen.scalars import shown
 from flashgen.spec.args import APPEND_ARGS, INDEX_ARGS
@@ -51,8 +51,8 @@ class Request:
     """
 
     __slots__ = (
-        "_like", "arrays", "gpu", "host_arrays", "key", "kv_at_one_address", "library", "options", "own_stream",
-        "stream", "stream_given",
+        "_like", "arrays", "determinism", "gpu", "host_arrays", "key", "kv_at_one_address", "library", "options",
+        "own_stream", "stream", "stream_given",
     )  # fmt: skip
 
     def __init__(self, arguments: Mapping[str, Any], leader: str = "q", library: Library | None = None) -> None:
@@ -72,7 +72,7 @@ class Request:
         for name, value in arguments.items():
             if value is None:
                 continue
-            if is_array(name):
+            if name in ARRAYS or (name not in OPTIONS and is_array(name)):
                 # The usual array is like q in type and place, and that is quick to see.
                 like_q = value is q or (type(value) is type(q) and library.gpu(name, value) == gpu)
                 if name in _HOST_OK and not (like_q and gpu is not None) and not _is_on_a_gpu(name, value):
@@ -91,13 +91,15 @@ class Request:
                 self.options[name] = value
                 # A function can tell 0.0 from -0.0, which are equal.
                 key += name, computed(repr, value) if name in CAPTURED_NUMBERS else value
-        if "dout" in self.arrays and library.wants_determinism() and not self.options.get("deterministic"):
+        # The library's setting matters only to a backward pass that has not asked for determinism itself.
+        unordered = "dout" in self.arrays and not self.options.get("deterministic")
+        self.determinism = library.determinism() if unordered else None
+        if self.determinism:
             self.options["deterministic"] = True
-            key.append("deterministic")
         get = self.arrays.get
         k, v = get("k_cache") or get("k"), get("v_cache") or get("v")
         self.kv_at_one_address = k is not None and v is not None and k.address == v.address
-        self.key = (*key, self.kv_at_one_address)
+        self.key = (*key, self.kv_at_one_address, self.determinism)
 
     def _take_from_host(self, name: str, value: Any) -> object:
         """Stores a small array that is on the host, and returns its part of the key."""
@@ -105,7 +107,7 @@ class Request:
             self.options[name] = OPTIONS[name][1](value)
             return self.options[name]
         self.host_arrays[name] = values = host_values(name, value)
-        return _uploaded_form(name, values) if name in CAPTURED_ARRAYS else values.shape
+        return _small_array_form(name, values) if name in CAPTURED_ARRAYS else values.shape
 
     def _check_beside(self, leader: str, name: str, array: Any) -> None:
         name = spoken(name)
@@ -124,7 +126,7 @@ class Request:
     @property
     def forms(self) -> dict[str, TensorDesc]:
         """The descriptions of the caller's arrays, and then of the host's small arrays as the device gets them."""
-        host_arrays = {name: _uploaded_form(name, values) for name, values in self.host_arrays.items()}
+        host_arrays = {name: _small_array_form(name, values) for name, values in self.host_arrays.items()}
         return {name: operand.form for name, operand in self.arrays.items()} | host_arrays
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: Device) -> tuple[Any, int]:
@@ -138,10 +140,10 @@ def without_repeats(values: NDArray[Any]) -> NDArray[Any]:
     return values[index]  # type: ignore[no-any-return]
 
 
-def _uploaded_form(name: str, values: NDArray[Any]) -> TensorDesc:
+def _small_array_form(name: str, values: NDArray[Any]) -> TensorDesc:
     if name not in CAPTURED_ARRAYS:
         return TensorDesc.compact(values.shape, SMALL_ARRAYS[name])
-    stored = TensorDesc.compact(without_repeats(values).shape, values.dtype.name)
+    stored = TensorDesc.compact(without_repeats(values).shape, dtype_name(values.dtype))
     return stored._replace(shape=values.shape, strides=stored.steps)
 
 
@@ -152,15 +154,14 @@ def _is_on_a_gpu(name: str, value: Any) -> bool:
 def host_values(name: str, value: Any) -> NDArray[Any]:
     """Returns a copy, so that what is checked is what runs. It has 64 bits, so that a wrong value is not cut short.
     Any values are right for a captured array, so of that it returns a view."""
-    is_number = isinstance(value, int | float | np.generic)
-    if name == "seed" and is_number and np.array(value).dtype.kind not in "iu":
+    if name == "seed" and isinstance(value, int | float | np.generic) and np.array(value).dtype.kind not in "iu":
         raise ArgumentError(f"seed is {shown(value)}: pass a whole number of at most 64 bits")
     if isinstance(value, PLAIN_VALUES):
         try:
             values = np.array(value)
         except (ValueError, TypeError, RuntimeError):
             raise ArgumentError(f"{name} is no regular list of numbers: give every row the same length") from None
-        dtype = values.dtype.name
+        dtype = dtype_name(values.dtype)
     else:
         library = library_of(spoken(name), value)
         if library.gpu(spoken(name), value) is not None:

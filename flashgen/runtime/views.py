@@ -1,5 +1,7 @@
 """A caller's array as the kernels see it: with four axes, and with strides in elements."""
 
+import operator
+
 from flashgen.errors import ArgumentError
 from flashgen.kernels.copy import NamedView, View
 from flashgen.runtime.arrays import TensorDesc
@@ -15,13 +17,13 @@ def element_strides(name: str, form: TensorDesc) -> tuple[int, ...]:
 def view_of(name: str, form: TensorDesc, axes: tuple[int, ...]) -> View:
     """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
     missing = 4 - len(form.shape)
-    shape = (*[1] * missing, *form.shape)
-    strides = (*[0] * missing, *element_strides(name, form))
+    shape, strides = (1,) * missing + tuple(form.shape), (0,) * missing + element_strides(name, form)
     if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
         axes = 1, 0, 2, 3
     elif missing or name in ("mask", "dmask"):
         return View(shape, strides)
-    return View(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]))
+    reorder = operator.itemgetter(*axes)
+    return View(reorder(shape), reorder(strides))
 
 
 def named_view(name: str, form: TensorDesc) -> NamedView:

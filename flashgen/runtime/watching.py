@@ -31,7 +31,7 @@ Watch = Callable[[Any, Any], Any]  # takes a function and a device, and returns 
 _MOST_READS = 200
 _MOST_CODES = 256
 _MOST_WATCHES = 8  # of one code object
-_MOST_MISSES = 512  # between two tries at a new watch
+_MOST_MISSES = 4096  # between two tries at a new watch
 _CONSTANTS = bool, int, float, str, type(None), type(...), range, np.number, np.bool_, np.dtype
 _PURE_BUILTINS = "abs all any bool divmod enumerate float int len list max min pow range reversed round sum tuple zip"
 _PURE = {id(x) for x in (*map(vars(builtins).get, _PURE_BUILTINS.split()), *vars(math).values(), functools.reduce)}
@@ -49,6 +49,7 @@ class _Unwatchable(Exception):
 class _Watches:
     newest_first: tuple[Watch, ...] = ()
     misses: int = 0
+    served: bool = False  # whether any has served a call since the newest was made
 
 
 _WATCHES: dict[tuple[str, int], _Watches] = {}  # by keyword and the id of a code object, which each watch checks again
@@ -64,6 +65,7 @@ def function_arguments(name: str, function: Any, device: Any) -> Arguments:
         watches = _WATCHES[key] = _Watches()
     for watch in watches.newest_first:
         if (found := watch(function, device)) is not MISS:
+            watches.served = True
             return found  # type: ignore[no-any-return]
     # A new watch takes as long as several traces, so it is made ever more rarely.
     watches.misses += 1
@@ -73,7 +75,8 @@ def function_arguments(name: str, function: Any, device: Any) -> Arguments:
     else:
         arguments, on_the_host = _computes_on_the_host(lambda: _traced(name, function, device))
         if not on_the_host and (new := writer.finish(name, arguments, device)) and new(function, device) is not MISS:
-            watches.newest_first = new, *watches.newest_first[: _MOST_WATCHES - 1]
+            kept = watches.newest_first[: _MOST_WATCHES - 1] if watches.served else ()  # each one slows a miss
+            watches.newest_first, watches.served = (new, *kept), False
     if name == "mask_mod":  # a mask has no gradient
         arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
     return arguments

@@ -167,6 +167,13 @@ def test_a_watch_serves_fresh_closures_and_keeps_no_tensor(monkeypatch):
     assert alive() is None
 
 
+def test_watches_that_never_serve_a_call_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(watching, "_WATCHES", {})
+    for factor in range(16):
+        watching.function_arguments("score_mod", functools.partial(scaled, extra=factor + 0.5), None)
+    assert [len(watches.newest_first) for watches in watching._WATCHES.values()] == [1]
+
+
 @pytest.mark.slow
 @on_standin()
 def test_training_with_functions_and_dropout_has_fast_paths():

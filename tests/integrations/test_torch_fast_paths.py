@@ -54,7 +54,7 @@ def test_a_fast_path_leaves_to_pytorch_what_is_not_plain_memory():
         call = prepare(attention, q, k, v, device="cuda")
         fast_path = call.__closure__[call.__code__.co_freevars.index("fast_path")].cell_contents
         launches.clear()
-        assert [fast_path((q, other, v), {}) for other in others] == [NotImplemented] * len(others)
+        assert [fast_path((q, other, v), {}, None) for other in others] == [NotImplemented] * len(others)
         with torch.autocast("cpu"):
             assert call(q, k, v).dtype == torch.bfloat16
         with torch.autograd.forward_ad.dual_level(), pytest.raises(ArgumentError, match="has a tangent"):

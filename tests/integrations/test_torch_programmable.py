@@ -120,10 +120,17 @@ def test_gradients_are_computed_only_when_wanted():
         assert (bool(given.get("bias_grad")), bool(given.get("alibi_grad"))) == wanted
 
 
-def test_a_gradient_that_cannot_repeat_is_refused_when_it_must():
-    out = gated(lambda *given, **options: attention(*given, **options, deterministic=True), *gated_inputs())
-    with pytest.raises(ArgumentError, match="deterministic"):
-        out.sum().backward()
+def test_a_gradient_that_cannot_repeat_is_refused_unless_pytorch_only_warns(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    inputs = gated_inputs()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with pytest.warns(flashgen.FlashgenWarning, match="not deterministic, because the gradient of an array"):
+        found = results(functools.partial(gated, attention), inputs)
+    assert_close(found, results(functools.partial(gated, exact), inputs))
+    for mode, asked in ("default", True), ("warn", True), ("error", False):
+        torch.set_deterministic_debug_mode(mode)
+        with pytest.raises(ArgumentError, match="no fixed order"):
+            gated(functools.partial(attention, deterministic=asked), *inputs).sum().backward()
 
 
 @pytest.mark.slow

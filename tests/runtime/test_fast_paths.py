@@ -188,7 +188,7 @@ def test_a_new_winner_or_cache_ends_a_fast_path_and_groups_are_evicted_one_by_on
     def warm(**options):
         return [is_fast(lambda: flashgen.attention(*arrays, **options)) for _ in range(200)]
 
-    assert warm().index(True) == fast_paths.CALLS_BEFORE_TRACING - fast_paths.CALLS_FOR_A_PLAN + 1
+    assert warm().index(True) == 1 + 2 * fast_paths.CALLS_FOR_A_SAMPLE
     Cache.generation += 1
     assert warm()[::199] == [False, True]
     os.environ["FLASHGEN_CACHE"] = str(tmp_path)

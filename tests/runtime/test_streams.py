@@ -184,7 +184,7 @@ def test_a_planted_missing_wait_fails():
 
 @on_standin()
 def test_a_planted_launch_on_the_wrong_gpu_fails():
-    dispatch.open_device = lambda gpu: open_device("cuda:0")
+    dispatch.open_gpu = lambda gpu: open_device("cuda:0")
     attention(*upload(install_doubles()["torch"], inputs(), gpu=1))
     with pytest.raises(KernelError, match="ILLEGAL_ADDRESS"):
         open_device("cuda:0").synchronize()

@@ -43,10 +43,11 @@ def call_eagerly(name: str, given: dict[str, Any], autocast: bool) -> Any:
     if (result := fast_paths.latest(given)) is MISS and (result := fast_paths.call(given)) is MISS:
         plans = DISPATCHERS[name].plans_made
         result = call_with_pytorch(name, given)
-        if _is_direct(name, {key: value for key, value in given.items() if value is not None}):
+        calls = fast_paths.weight(DISPATCHERS[name].plans_made != plans)
+        if calls and _is_direct(name, {key: value for key, value in given.items() if value is not None}):
             with torch.no_grad():
                 request = Request(given)
-            fast_paths.count(functools.partial(_repeat, name), request, given, DISPATCHERS[name].plans_made != plans)
+            fast_paths.count(functools.partial(_repeat, name), request, given, calls)
     return result
 
 

@@ -6,12 +6,12 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.devices import Device
+from flashgen.devices import Device, open_device
 from flashgen.forks import fork_guard
 
 ALIGNMENT = 256  # every GPU allocator aligns its memory to this
@@ -20,6 +20,9 @@ ITEMSIZES = {
     **{"bool": 1, "float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8},
     **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
 }
+
+Determinism = Literal["warn", "error"] | None  # what becomes of a call whose results cannot repeat bit for bit
+open_gpu = functools.cache(open_device)  # by its index; `open_device` parses a name and takes a lock each time
 
 
 class TensorDesc(NamedTuple):
@@ -87,6 +90,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+@functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # the same for either byte order
+
+
 def raw_view(operand: TensorRef) -> NDArray[Any]:
     """Returns the array's bits as a NumPy array that keeps its owner alive. Over GPU memory it must never be read."""
     form = operand.form
@@ -127,9 +135,9 @@ class Library(ABC):
         """Returns the stream in whose order the library computes and reuses memory, or None if it does not say."""
         return None
 
-    def wants_determinism(self) -> bool:
-        """Whether the caller has told the library that all results must repeat bit for bit."""
-        return False
+    def determinism(self) -> Determinism:
+        """Returns None unless the caller has told the library that all results should repeat bit for bit."""
+        return None
 
     def host_view(self, operand: TensorRef) -> NDArray[Any]:
         return raw_view(operand).view(numpy_dtype(operand.form.dtype))

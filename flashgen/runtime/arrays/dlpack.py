@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flashgen.devices import Device, Event, open_device
+from flashgen.devices import Device, Event
 from flashgen.errors import ArgumentError, FlashgenError
-from flashgen.runtime.arrays.base import Library, TensorDesc, TensorRef
+from flashgen.runtime.arrays.base import Library, TensorDesc, TensorRef, open_gpu
 from flashgen.runtime.arrays.capsule import CPU, CUDA, CUDA_HOST, CUDA_MANAGED, VERSION, make_capsule, read_capsule
 
 _DEFAULT_STREAM = 1  # DLPack forbids 0
@@ -80,7 +80,7 @@ class DLPackLibrary(Library):
     def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         options = {}
         if gpu is not None:
-            capturing = open_device(gpu).is_capturing(stream)
+            capturing = open_gpu(gpu).is_capturing(stream)
             options["stream"] = self.stream_during_capture() if capturing else stream or _DEFAULT_STREAM
         try:
             try:

@@ -1,6 +1,5 @@
 """The adapters for NumPy, PyTorch, CuPy and JAX. Each is given the module that the caller has already imported."""
 
-import functools
 from math import gcd
 from typing import Any
 
@@ -9,7 +8,16 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ITEMSIZES, VECTOR_BYTES, Library, TensorDesc, TensorRef, numpy_dtype
+from flashgen.runtime.arrays.base import (
+    ITEMSIZES,
+    VECTOR_BYTES,
+    Determinism,
+    Library,
+    TensorDesc,
+    TensorRef,
+    dtype_name,
+    numpy_dtype,
+)
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
 from flashgen.runtime.torch_internals import raw_stream_getter
 
@@ -21,13 +29,8 @@ class PyTorchRequired(ArgumentError):
     """The tensor cannot be treated as plain memory. The public functions catch this, and go through PyTorch."""
 
 
-@functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # the same for either byte order
-
-
 def _byte_strided(array: Any, address: int, writable: bool) -> TensorRef:
-    dtype = _dtype_name(array.dtype)
+    dtype = dtype_name(array.dtype)
     form = _new(TensorDesc, (array.shape, array.strides, 1, dtype, gcd(address, VECTOR_BYTES), writable))
     return _new(TensorRef, (form, address, array))
 
@@ -107,8 +110,10 @@ class PyTorch(Library):
     def current_stream(self, gpu: int) -> int:
         return self._raw_stream(gpu)
 
-    def wants_determinism(self) -> bool:
-        return bool(self.torch.are_deterministic_algorithms_enabled())
+    def determinism(self) -> Determinism:
+        if not self.torch.are_deterministic_algorithms_enabled():
+            return None
+        return "warn" if self.torch.is_deterministic_algorithms_warn_only_enabled() else "error"
 
     def written(self, array: Any, device: Device, stream: int) -> None:
         # Autograd must notice if this tensor's old values were saved for a backward pass.

@@ -59,7 +59,8 @@ def for_the_device(name: str, values: Values) -> Values:
         return np.asarray(without_repeats(values), numpy_dtype(dtype_name(values.dtype)), order="C")
     if SMALL_ARRAYS[name] != "int32":
         return values.astype(SMALL_ARRAYS[name], order="C")
-    return np.maximum(np.minimum(values, _LARGEST_INDEX), _NO_INDEX).astype(np.int32, order="C")
+    clamped: Values = np.maximum(np.minimum(values, _LARGEST_INDEX), _NO_INDEX)
+    return clamped.astype(np.int32, order="C")
 
 
 def _bucket(lengths: Values | None, bound: int) -> int:

@@ -147,7 +147,7 @@ def _launch(prepared: PreparedCall, request: Request, scratch: int, addresses: l
         if size and values.ndim:
             prepared.device.upload(scratch + offset, values, request.stream)
         elif size:  # unlike an upload, this does not wait for the stream; a number of 64 bits is alone, and takes two
-            for index, word in enumerate(values.reshape(1).view(np.uint32) if values.itemsize > 4 else [values[()]]):
+            for index, word in enumerate(values.reshape(1).view(f"u{min(values.itemsize, 4)}")):
                 prepared.device.fill(scratch + offset + 4 * index, word, size, request.stream)
     prepared.run(request.stream, scratch, *addresses)
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from flashgen.arithmetic import ceil_div
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import TensorRef
-from flashgen.runtime.arrays.base import dtype_name, numpy_dtype
+from flashgen.runtime.arrays.base import numpy_dtype
+from flashgen.runtime.arrays.libraries import dtype_name
 from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.overlap import caches_overlap, check_rows_apart
 from flashgen.runtime.request import SMALL_ARRAYS, without_repeats

@@ -1,5 +1,6 @@
 """The check, before their first use, of the kernels that append, merge, or build a block mask."""
 
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -25,10 +26,7 @@ def require_checked_builder(
     device: Device, cache: Cache, worker: Worker | None, binary: Binary, function: UserFunction
 ) -> None:
     """Does the same for the kernels that build a block mask from this function."""
-
-    def verify(worker: Worker, cache: Cache, device: Device, binary: Binary) -> Verdict:
-        return verify_builder(worker, cache, device, binary, function)
-
+    verify = functools.partial(verify_builder, function=function)
     _require("the kernels that build this block mask", "build it once", verify, worker, cache, device, binary)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flashgen.tracing import Traced
+from flashgen.tracing import performer
 
 
 class Gradients(NamedTuple):
@@ -49,9 +49,7 @@ def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
     names = tuple(names)
     if names == Gradients._fields[: len(names)]:
         return Gradients(*results)
-    if isinstance(results[0], Traced):
-        return results[0].trace.perform(_with_added, names, *results)  # type: ignore[no-any-return]
-    return _with_added(names, *results)
+    return performer(results[0])(_with_added, names, *results)  # type: ignore[no-any-return]
 
 
 def _with_added(names: tuple[str, ...], *results: Any) -> Gradients:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import Library, TensorDesc, TensorRef, library_of
-from flashgen.runtime.arrays.base import ITEMSIZES, dtype_name
+from flashgen.runtime.arrays.base import ITEMSIZES
+from flashgen.runtime.arrays.libraries import dtype_name
 from flashgen.runtime.options import BLOCK_LISTS, CAPTURED_ARRAYS, CAPTURED_NUMBERS, OPTIONS, stream_handle
 from flashgen.scalars import shown
 from flashgen.spec.args import APPEND_ARGS, INDEX_ARGS

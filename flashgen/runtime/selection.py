@@ -77,20 +77,17 @@ def choose(
     return choices[key]
 
 
-def choose_for_shared_kv(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
-    """A kernel for a separate V is right for a shared one too. It serves if only its class was warmed up, tuned
-    or built."""
+def choose_for_call(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
+    """Returns the kernel of the problem's class, or of another that is right for its calls too. One for a separate V
+    serves a shared one, if only its class was warmed up, tuned or built."""
+    if not problem.shared_kv:
+        return _choose_for_mask(problem, device, cache, capturing)
     separate = replace(problem, shared_kv=False)
     ready = [_is_preloaded(one, device, cache) for one in (problem, separate)]
     if not any(ready):
         ready = [_was_tuned(one, device, cache) for one in (problem, separate)]
     in_order = (separate, problem) if ready == [False, True] else (problem, separate)
     return _first_built(*in_order, lambda one: _choose_for_mask(one, device, cache, capturing))
-
-
-def choose_for_call(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:
-    """Returns the kernel of the problem's class, or of another class that is right for its calls too."""
-    return (choose_for_shared_kv if problem.shared_kv else _choose_for_mask)(problem, device, cache, capturing)
 
 
 def _choose_for_mask(problem: Problem, device: Device, cache: Cache, capturing: bool) -> Choice:

@@ -70,21 +70,18 @@ def function_arguments(name: str, function: Any, device: Any) -> Arguments:
     # A new watch takes as long as several traces, so it is made ever more rarely.
     watches.misses += 1
     is_due = watches.misses.bit_count() == 1 or watches.misses % _MOST_MISSES == 0
-    if not (is_due and (writer := _WatchWriter()).add(function)):
-        arguments = _traced(name, function, device)
+    if may_watch := is_due and (writer := _WatchWriter()).add(function):
+        (graph, values), on_the_host = _computes_on_the_host(lambda: trace(function, FUNCTION_FIELDS[name], device))
+        may_watch = not on_the_host
     else:
-        arguments, on_the_host = _computes_on_the_host(lambda: _traced(name, function, device))
-        if not on_the_host and (new := writer.finish(name, arguments, device)) and new(function, device) is not MISS:
-            kept = watches.newest_first[: _MOST_WATCHES - 1] if watches.served else ()  # each one slows a miss
-            watches.newest_first, watches.served = (new, *kept), False
+        graph, values = trace(function, FUNCTION_FIELDS[name], device)
+    arguments = {name: with_gradients(graph, ()), **values}
+    if may_watch and (new := writer.finish(name, arguments, device)) and new(function, device) is not MISS:
+        kept = watches.newest_first[: _MOST_WATCHES - 1] if watches.served else ()  # each one slows a miss
+        watches.newest_first, watches.served = (new, *kept), False
     if name == "mask_mod":  # a mask has no gradient
         arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
     return arguments
-
-
-def _traced(name: str, function: Any, device: Any) -> Arguments:
-    graph, values = trace(function, FUNCTION_FIELDS[name], device)
-    return {name: with_gradients(graph, ()), **values}
 
 
 class _WatchWriter:
@@ -207,7 +204,7 @@ class _WatchWriter:
         for name in "__defaults__", "__kwdefaults__":
             self._visit(self._attribute(variable, name))
         self._visit_own_attributes(variable)
-        for is_global, name, attributes in _reads(code):
+        for is_global, name, attributes in set(_reads(code)):
             if is_global:
                 scope = "__globals__" if name in function.__globals__ else "__builtins__"
                 self._require(f"({name!r} in {variable.name}.__globals__)", "is", scope == "__globals__")
@@ -230,13 +227,8 @@ def _is_pure(value: Any) -> bool:
     return is_of_library and callable(value) and operation_name(value).rstrip("_") in OPERATIONS
 
 
-@functools.lru_cache(maxsize=256)
-def _reads(code: types.CodeType) -> frozenset[tuple[bool, str, tuple[str, ...]]]:
-    """Returns for each use of a variable whether it is a global, its name, and the attributes taken from it at once."""
-    return frozenset(_find_reads(code))
-
-
-def _find_reads(code: types.CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
+def _reads(code: types.CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
+    """Yields for each use of a variable whether it is a global, its name, and the attributes taken from it at once."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for place, step in enumerate(steps):
         if step.opname.startswith(_EFFECTS):
@@ -250,7 +242,7 @@ def _find_reads(code: types.CodeType) -> Iterator[tuple[bool, str, tuple[str, ..
             yield step.opname == "LOAD_GLOBAL", name, tuple([later.argval for later in steps[place + 1 : end]])
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from (read for read in _find_reads(inner) if read[0])  # passing it a variable is a use of that
+            yield from (read for read in _reads(inner) if read[0])  # passing it a variable is a use of that
 
 
 def _computes_on_the_host(action: Callable[[], Any]) -> tuple[Any, bool]:

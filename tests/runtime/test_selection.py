@@ -234,4 +234,4 @@ def test_a_record_for_a_separate_v_serves_a_shared_one_unless_that_has_its_own(t
     monkeypatch.setattr(selection, "choose", lambda problem, *given, capturing: problem)
     for place, problem, expected in (shipped, separate, shared), (cache, separate, separate), (cache, shared, shared):
         place.store_winner(winner(problem, origin="estimated"))
-        assert selection.choose_for_shared_kv(shared, open_device(DEVICE), cache, False) == expected
+        assert selection.choose_for_call(shared, open_device(DEVICE), cache, False) == expected

@@ -6,7 +6,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,6 @@ ITEMSIZES = {
     **{f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)},
 }
 
-Determinism = Literal["warn", "error"] | None  # what becomes of a call whose results cannot repeat bit for bit
 open_gpu = functools.cache(open_device)  # by its index; `open_device` parses a name and takes a lock each time
 
 
@@ -90,11 +89,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-@functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # the same for either byte order
-
-
 def raw_view(operand: TensorRef) -> NDArray[Any]:
     """Returns the array's bits as a NumPy array that keeps its owner alive. Over GPU memory it must never be read."""
     form = operand.form
@@ -135,8 +129,8 @@ class Library(ABC):
         """Returns the stream in whose order the library computes and reuses memory, or None if it does not say."""
         return None
 
-    def determinism(self) -> Determinism:
-        """Returns None unless the caller has told the library that all results should repeat bit for bit."""
+    def determinism(self) -> str | None:
+        """Returns "warn" or "error", if the caller has told the library that all results should repeat bit for bit."""
         return None
 
     def host_view(self, operand: TensorRef) -> NDArray[Any]:

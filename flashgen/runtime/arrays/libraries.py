@@ -1,5 +1,6 @@
 """The adapters for NumPy, PyTorch, CuPy and JAX. Each is given the module that the caller has already imported."""
 
+import functools
 from math import gcd
 from typing import Any
 
@@ -8,16 +9,7 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import (
-    ITEMSIZES,
-    VECTOR_BYTES,
-    Determinism,
-    Library,
-    TensorDesc,
-    TensorRef,
-    dtype_name,
-    numpy_dtype,
-)
+from flashgen.runtime.arrays.base import ITEMSIZES, VECTOR_BYTES, Library, TensorDesc, TensorRef, numpy_dtype
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
 from flashgen.runtime.torch_internals import raw_stream_getter
 
@@ -27,6 +19,11 @@ MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
 
 class PyTorchRequired(ArgumentError):
     """The tensor cannot be treated as plain memory. The public functions catch this, and go through PyTorch."""
+
+
+@functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # the same for either byte order
 
 
 def _byte_strided(array: Any, address: int, writable: bool) -> TensorRef:
@@ -110,7 +107,7 @@ class PyTorch(Library):
     def current_stream(self, gpu: int) -> int:
         return self._raw_stream(gpu)
 
-    def determinism(self) -> Determinism:
+    def determinism(self) -> str | None:
         if not self.torch.are_deterministic_algorithms_enabled():
             return None
         return "warn" if self.torch.is_deterministic_algorithms_warn_only_enabled() else "error"

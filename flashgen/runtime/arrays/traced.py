@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from flashgen.devices import Device
-from flashgen.runtime.arrays.base import ALIGNMENT, VECTOR_BYTES, Determinism, Library, TensorRef, compact_strides
+from flashgen.runtime.arrays.base import ALIGNMENT, VECTOR_BYTES, Library, TensorRef, compact_strides
 from flashgen.runtime.arrays.libraries import MAX_STORAGE_BYTES, CuPy, PyTorch
 from flashgen.runtime.torch_internals import direct_allocator, tensor_guard
 from flashgen.tracing import Trace, Traced, performer
@@ -96,7 +96,7 @@ class TracedLibrary(Library):
     def current_stream(self, gpu: int) -> int:
         return self._stream  # type: ignore[no-any-return]
 
-    def determinism(self) -> Determinism:
+    def determinism(self) -> str | None:
         current = self._library.determinism
         self._trace.require(f"{self._trace.text(current)}() == {current()!r}")
         return current()

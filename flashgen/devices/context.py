@@ -35,12 +35,15 @@ class Context:
         # While any thread captures a graph, the driver refuses calls that a replay would not repeat, such as loading a
         # module or polling an event, and invalidates the capture. The relaxed mode declares that no graph needs these
         # calls repeated.
-        with contextlib.ExitStack() as undo:
-            call("cuCtxPushCurrent", self._retained())
-            undo.callback(call, "cuCtxPopCurrent")
+        call("cuCtxPushCurrent", self._retained())
+        try:
             mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
-            yield
+            try:
+                yield
+            finally:
+                call("cuThreadExchangeStreamCaptureMode", mode)
+        finally:
+            call("cuCtxPopCurrent")
 
     def call(self, function: str, *arguments: object) -> Any:
         with self.entered():

@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from flashgen.arithmetic import ceil_div
 from flashgen.checking.captured.proposals import stored_as
 from flashgen.checking.captured.search import invent
-from flashgen.checking.functions import INDICES, captured_gradients_repeat, mask_outcome
+from flashgen.checking.functions import captured_gradients_repeat, leaves_of, mask_outcome
 from flashgen.checking.inputs import with_features
 from flashgen.checking.reference import NUMPY_TYPES, Head, unmodified, within_reach
 from flashgen.checking.sparsity import EMPTY, FULL, PARTIAL, block_lists
 from flashgen.kernels import Call, kernel_strides
 from flashgen.problem import Problem
-from flashgen.spec.expr import Approximation
 from flashgen.spec.features import OPTIONS
 
 Widths = tuple[int, int]  # the elements in a row of Q and K, and of V and O
@@ -106,7 +105,7 @@ class BenchmarkInputs:
     def flops(self) -> int:
         """The problem's work over the scores that its `mask_mod`, block lists and dense mask leave, from a sample."""
         problem = self.problem
-        if not (problem.mask_mod or problem.block_mask or (problem.dense_mask and problem.mask == "bool")):
+        if not problem.sparse:
             return problem.flops
         visible = candidates = 0
         for head in self._sample_heads(max(COUNTED_SCORES // 4 // problem.seqlen_k, 8)):
@@ -133,8 +132,7 @@ class BenchmarkInputs:
         arrays = [array for function in problem.spec.functions for array in function.arrays]
         scalars = [scalar.name for function in problem.spec.functions for scalar in function.scalars]
         if not values.keys() >= {*scalars, *(array.name for array in arrays)}:
-            functions = filter(None, (problem.score_mod, problem.mask_mod))
-            values = {name: value for function in functions for name, value in function.examples.items()}
+            values = dict(problem.examples)
             if arrays:  # the traced numbers suit the problem's size, but not invented arrays
                 unlisted = replace(problem, block_mask=False)
                 found = invent(unlisted, self._sample_heads(16), (BLOCK, BLOCK), np.random.default_rng(0))
@@ -148,17 +146,10 @@ class BenchmarkInputs:
         rows, keys = (np.arange(0, length, BLOCK) for length in (problem.seqlen_q, problem.seqlen_k))
         if not problem.mask_mod:
             return np.where((rows[:, None] - keys) // BLOCK % 4 == 0, FULL, EMPTY)[None, None]
-        leaves = {name: Approximation(value) for name, value in (self.small | self.scalars).items()}
         seen = np.zeros((len(rows), len(keys)), int)
         for row, key in itertools.product((0, BLOCK // 2, BLOCK - 1), repeat=2):
-            at = (
-                0,
-                0,
-                np.minimum(rows + row, problem.seqlen_q - 1)[:, None],
-                np.minimum(keys + key, problem.seqlen_k - 1),
-            )
-            leaves |= dict(zip(INDICES, map(Approximation, at), strict=True))
-            seen += ~mask_outcome(problem.mask_mod, leaves, False)[0]
+            at = np.minimum(rows + row, problem.seqlen_q - 1)[:, None], np.minimum(keys + key, problem.seqlen_k - 1)
+            seen += ~mask_outcome(problem.mask_mod, leaves_of(self.small | self.scalars, (0, 0, *at)), False)[0]
         return np.select([seen == 0, seen == 9], [EMPTY, FULL], PARTIAL)[None, None]
 
     @property

@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from flashgen.arithmetic import round_up
+from flashgen.checking.captured.tiles import TileGoal
 from flashgen.checking.functions import compiled_reach
 from flashgen.checking.inputs import RAMP, Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
+from flashgen.kernels.block_sparse import sparsity_of
 from flashgen.kernels.splitting import balancing
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
 from flashgen.spec.expr import B, H
@@ -171,15 +174,8 @@ class CaseGenerator:
         queries = min(max(keys, 2 * m + 1), (2 if spec.ragged else MANY_TILES) * m + 1)
         yield self._tiled(queries, keys, mask_axes="qk", narrow_bias=True)
         blocks = m // 2 + 3, n + n // 2 + 1  # no tile divides them
-        yield self._tiled(
-            2 * m + 2,
-            2 * n + 5,
-            sizes=(1, 2, 1),
-            mask_axes="hqk",
-            block_size=blocks,
-            heads_first=True,
-            nearly_full=False,
-        )
+        yield self._tiled(2 * m + 2, 2 * n + 5, sizes=(1, 2, 1), mask_axes="hqk", block_size=blocks, heads_first=True)
+        yield from self._hard_to_class(nearly_full=True)
         if spec.dense_mask and spec.mask == "bias":  # some rows hold the largest floats
             yield self.varied(9, n + 1, mask_axes="qk", aligned_mask=True)
         if spec.functions and spec.ragged:  # the first queries have negative indices
@@ -200,14 +196,27 @@ class CaseGenerator:
             return
         blocks = 2 * m, 2 * n
         yield self._tiled(2 * m + 1, 4 * n, sizes=(2, 1, 1), mask_axes="bkq", block_size=blocks, dropout=0.9)
-        yield self._tiled(
-            3 * m, 2 * n, mask_axes="qk", block_size=(3, 5), aligned_mask=False, nearly_full=False, narrow_bias=True
-        )
+        yield self._tiled(3 * m, 2 * n, mask_axes="qk", block_size=(3, 5), aligned_mask=False, narrow_bias=True)
         if spec.mask_mod or spec.block_mask or spec.dense_mask:
             yield self._tiled(2, MANY_TILES * n + 1, mask_axes="qk", full_lists=False)
             yield self._tiled(MANY_TILES * m + 1, min(n, 8) + 1, mask_axes="qk", align="top_left")
         if spec.dropout:
             yield self.varied(self.few, n + 1, dropout=1.0)
+        yield from self._hard_to_class(nearly_full=False)
+
+    def _hard_to_class(self, nearly_full: bool) -> Iterator[Case]:
+        """Yields a case for each edge of a tile, and one for irregular tables, if captured values can move the mask.
+        Whole tiles lie on each side of the diagonal."""
+        spec, mask = self.spec, self.spec.mask_mod
+        if not mask or not (mask.arrays or mask.scalars):
+            return
+        sparsity = sparsity_of(self.variant)
+        m, n = max(sparsity.tile_m // self.variant.packed_heads, 1), sparsity.tile_n
+        lengths = m + (m if spec.ragged else min(round_up(n, m), MANY_TILES * m)), n + round_up(m, n)
+        forms: dict[str, Any] = {"tile_rows": m, "tile": n, "mask_axes": "qk" if spec.dense_mask else "k"}
+        goals = [TileGoal(nearly_full, axis, place) for axis in (0, 1) for place in (0, -1)]
+        for goal in goals + [TileGoal(not nearly_full)] * bool(mask.arrays):
+            yield self.case("varied", *lengths, dropout=FAINT_DROPOUT, full_lists=False, goal=goal, **forms)
 
     def _tiled(self, seqlen_q: int, seqlen_k: int, **options: Any) -> Case:
         return self.varied(seqlen_q, seqlen_k, **{"tiled_mask": self.spec.dense_mask, "aligned_mask": True} | options)

@@ -29,6 +29,11 @@ class Read(NamedTuple):
     doubtful: Any = False  # whether rounding decides an index
 
 
+def leaves_of(values: Mapping[str, Any], indices: tuple[Any, ...]) -> Leaves:
+    """Returns the leaves of a mask function, from what it captures and from b, h, q_idx and kv_idx."""
+    return {name: Approximation(value) for name, value in (*values.items(), *zip(INDICES, indices, strict=True))}
+
+
 def mask_outcome(mask_mod: UserFunction, leaves: Leaves, exempt: Any) -> tuple[Any, Any]:
     """Returns where the function surely hides a score, and where rounding decides."""
     keeps, error = evaluate(mask_mod.expr, leaves=leaves)[0]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from flashgen.arithmetic import ceil_div
 from flashgen.checking.captured.search import invent
+from flashgen.checking.captured.tiles import TileGoal
 from flashgen.checking.reference import NUMPY_TYPES, Head, largest, rounded
 from flashgen.checking.sparsity import FULL, PARTIAL, block_lists, random_classes, tiled_keeps
 from flashgen.problem import Problem
@@ -46,7 +47,7 @@ class FeatureInputs(NamedTuple):
     aligned_mask: bool = False  # whether its rows can be loaded as vectors
     block_size: tuple[int, int] = (128, 128)  # of block lists, which broadcast along the axes that a mask would
     full_lists: bool = True
-    nearly_full: bool = True  # whether `mask_mod` is to have tiles that are just short of full, or of empty
+    goal: TileGoal | None = None  # for the values that `mask_mod` captures
 
 
 class Backward(NamedTuple):
@@ -208,9 +209,7 @@ def _with_captured_values(case: Case) -> Inputs:
         inputs = replace(case, recipe=recipe)._own_inputs()
         heads = [inputs.head(b, h) for b, h in np.ndindex(problem.batch, problem.heads)]
         tile = features.tile_rows, features.tile
-        found = invent(
-            problem, heads, tile, np.random.default_rng(case.seed), bool(features.strength), features.nearly_full
-        )
+        found = invent(problem, heads, tile, np.random.default_rng(case.seed), bool(features.strength), features.goal)
         inputs = replace(inputs, arrays=inputs.arrays | found.arrays, scalars=inputs.scalars | found.scalars)
         tries.append((found.undefined, inputs))
         if not found.undefined:

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.functions import INDICES, Leaves, mask_outcome, outside_domain
+from flashgen.checking.functions import Leaves, leaves_of, mask_outcome, outside_domain
 from flashgen.checking.sparsity import EMPTY, FULL, PARTIAL, listed_class
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
@@ -255,9 +255,8 @@ def unmodified(problem: Problem, head: Head, dtype: str) -> RawScores:
     leaves = {
         SCORE.name: Approximation(head.scale * (q @ k.T), abs(head.scale) * product_error(q, k, dtype)),
         Q_POS.name: Approximation(q_pos),
-        **{name: Approximation(np.asarray(index)) for name, index in zip(INDICES, indices, strict=True)},
         **{name: Approximation(getattr(problem, name)) for name in OPTIONS},
-        **{name: Approximation(value) for name, value in (*head.values.items(), *head.arrays.items())},
+        **leaves_of({**head.values, **head.arrays}, tuple(map(np.asarray, indices))),
     }
     if problem.mask == "bias":
         leaves[BIAS.name] = Approximation(0.0 if head.mask is None else np.where(hidden, 0, head.mask.astype(float)))

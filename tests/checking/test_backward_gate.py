@@ -12,6 +12,7 @@ from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from tests.checking.backward_kernels import CLASSES, PINS, device_of, kernel
+from tests.checking.faults import with_fault
 from tests.kernels.targets import TARGETS, build, large
 
 TENSOR_CORES = ("wgmma", "mma")
@@ -125,10 +126,8 @@ FAULTS = CHIEF_FAULTS | OTHER_FAULTS
 
 def planted(fault, family):
     name, edits = FAULTS[fault]
-    variant, (old, new) = kernel(family, name), edits[family]
-    found = old in variant.source
-    assert found, "the template has changed"
-    return variant, compile_source(variant.source.replace(old, new), variant.target)
+    variant = kernel(family, name)
+    return variant, with_fault(variant, *edits[family])
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,11 @@ import functools
 
 import pytest
 
-from flashgen.checking.correctness import check_cases
-from flashgen.checking.forward_cases import problem_of
 from flashgen.checking.statistics import loop_bank_conflicts
-from flashgen.checking.workload import check_at_size
-from flashgen.compiler import compile_source
-from flashgen.devices.emulated import EmulatedDevice
-from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
+from tests.checking.faults import assert_passes, assert_rejected
 
 GPU = GPUS["rtx4090"]  # where the FP8 sums of mma.sync are coarse
 WINDOW = {"window": (9, 9)}
@@ -103,17 +98,10 @@ def kernel(name):
     )[0]
 
 
-def device():
-    return EmulatedDevice("emu:rtx4090", GPU)
-
-
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
     variant = kernel(name)
-    binary = compile_source(variant.source, GPU.target)
-    assert 0.01 < check_cases(device(), variant, binary, "full") <= 1
-    problem = problem_of(variant.spec, batch=2, heads=4, kv_heads=2, seqlen_q=3, seqlen_k=41)
-    assert 0 < check_at_size(device(), variant, binary, problem, 1) <= 1
+    binary = assert_passes(variant, batch=2, heads=4, kv_heads=2, seqlen_q=3, seqlen_k=41)
     assert loop_bank_conflicts(variant, binary) == 0
 
 
@@ -131,18 +119,10 @@ SLOW_FAULTS = (
 )
 def test_the_short_check_rejects(fault):
     name, old, new = FAULTS[fault]
-    variant = kernel(name)
-    planted = old in variant.source
-    assert planted, "the template has changed"
-    with pytest.raises(KernelError, match="wrong result"):
-        check_cases(device(), variant, compile_source(variant.source.replace(old, new), GPU.target), "short")
+    assert_rejected(kernel(name), old, new)
 
 
 def test_the_short_check_rejects_a_softcap_by_the_hardwares_tanh():
     """Its relative error of 2^-11 is a large error in a logit that a loose cap leaves large."""
-    variant = kernel("scores")
     fast = '[](float y) { y /= TANH_IN; asm("tanh.approx.f32 %0, %0;" : "+f"(y)); return y / TANH_OUT; }('
-    binary = compile_source(variant.source.replace("scaled_tanh(", fast), GPU.target)
-    assert "tanh.approx" in binary.ptx
-    with pytest.raises(KernelError, match="wrong result"):
-        check_cases(device(), variant, binary, "short")
+    assert "tanh.approx" in assert_rejected(kernel("scores"), "scaled_tanh(", fast).ptx

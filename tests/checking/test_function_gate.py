@@ -5,16 +5,11 @@ import functools
 import numpy as np
 import pytest
 
-from flashgen.checking.correctness import check_cases
-from flashgen.checking.forward_cases import problem_of
-from flashgen.checking.workload import check_at_size
-from flashgen.compiler import compile_source
-from flashgen.devices import open_device
-from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
 from flashgen.spec.tracer import trace
+from tests.checking.faults import assert_passes, assert_rejected
 
 DOCUMENTS, TABLE, GAINS, SHIFT = np.arange(64) // 9, np.ones((2, 64), np.float32), np.ones(2, np.float32), 4
 
@@ -55,31 +50,33 @@ CLASSES = {
     },
 }
 BY_RANGES = "truth.all ? FULL : truth.any ? PARTIAL : EMPTY"
+NO_FIRST_KEY = "Range(at.first_kv, at.last_kv)", "Range(min(at.first_kv + 1, at.last_kv), at.last_kv)"
+NO_LAST_KEY = "Range(at.first_kv, at.last_kv)", "Range(at.first_kv, max(at.first_kv, at.last_kv - 1))"
 
 # The class, the text to replace, and what takes its place.
 FAULTS = {
-    "a partial tile taken for full": ("document", BY_RANGES, "truth.any ? FULL : EMPTY"),
+    "a table's tile classed without its first key": ("document", *NO_FIRST_KEY),
     "a truncating //": ("shifted", "quotient - ((quotient * b != a) & ((a ^ b) < 0))", "quotient"),
     "other dropout bits than the forward pass has": ("dropout", "round < 7", "round < 6"),
     "a captured gradient that loses a term": ("learned", "to == offset ? sum + term : term", "term"),
 }
 SLOW_FAULTS = {
+    "a partial tile taken for full": ("document", BY_RANGES, "truth.any ? FULL : EMPTY"),
+    "an empty tile that ranges leave open taken for full": ("document", "shown ? FULL : EMPTY", "FULL"),
+    "a table's tile classed without its first query": (
+        "document",
+        "Range(at.first_q,",
+        "Range(min(at.first_q + 1, at.last_q),",
+    ),
+    "a table's tile classed without its last key": ("document", *NO_LAST_KEY),
     "a partial tile taken for empty": ("document", BY_RANGES, "truth.all ? FULL : EMPTY"),
     "a tile classed without its last query": (
         "document",
         "Range(at.first_q, at.last_q)",
         "Range(at.first_q, max(at.first_q, at.last_q - 1))",
     ),
-    "a tile classed without its first key": (
-        "window",
-        "Range(at.first_kv, at.last_kv)",
-        "Range(min(at.first_kv + 1, at.last_kv), at.last_kv)",
-    ),
-    "a tile classed without its last key": (
-        "window",
-        "Range(at.first_kv, at.last_kv)",
-        "Range(at.first_kv, max(at.first_kv, at.last_kv - 1))",
-    ),
+    "a tile classed without its first key": ("window", *NO_FIRST_KEY),
+    "a tile classed without its last key": ("window", *NO_LAST_KEY),
     "the first group of heads": ("groups", "Position kv_idx) {\n", "Position kv_idx) {\n  h %= 8;\n"),
     "the first group of sequences": ("groups", "Position kv_idx) {\n", "Position kv_idx) {\n  b %= 4;\n"),
     "a read past an array": ("document", "min((u32)i, (u32)size - 1)", "min((u32)i, (u32)size)"),
@@ -106,19 +103,10 @@ def kernel(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
-    variant, device = kernel(name), open_device("emu:a100")
-    binary = compile_source(variant.source, variant.target)
-    assert 0.01 < check_cases(device, variant, binary, "full") <= 1
-    problem = problem_of(variant.spec, batch=2, heads=2, seqlen_q=35, seqlen_k=41)
-    assert 0 < check_at_size(device, variant, binary, problem, 1) <= 1
+    assert_passes(kernel(name), batch=2, heads=2, seqlen_q=35, seqlen_k=41)
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_FAULTS)])
 def test_the_short_check_rejects(fault):
     name, old, new = (FAULTS | SLOW_FAULTS)[fault]
-    variant = kernel(name)
-    planted = old in variant.source
-    assert planted, "the template has changed"
-    binary = compile_source(variant.source.replace(old, new), variant.target)
-    with pytest.raises(KernelError, match="wrong result"):
-        check_cases(open_device("emu:a100"), variant, binary, "short")
+    assert_rejected(kernel(name), old, new)

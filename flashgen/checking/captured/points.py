@@ -20,7 +20,6 @@ class Points(NamedTuple):
 
     leaves: dict[str, Approximation]
     tile: NDArray[Any]
-    edges: NDArray[Any]  # a bit for each edge of its tile that it lies on: first row, last row, first key, last key
     corner: NDArray[Any]  # whether it is one of the four scores at a corner of its tile
     whole: NDArray[Any]  # whether its tile has all of its rows and keys
     listed_full: NDArray[Any]
@@ -43,21 +42,18 @@ def points_of(problem: Problem, heads: Sequence[Head], tile: tuple[int, int]) ->
         leaves, hidden, listed_full = unmodified(problem, head, problem.spec.dtypes.mma)
         rows, keys = head.rows[:, None], head.key_indices
         across = len(keys) // tile[1] + 1
-        row_edges, key_edges = (
-            (x % size == 0) + 2 * ((x + 1) % size == 0) for x, size in zip((rows, keys), tile, strict=True)
-        )
         tiles = first_tile + rows // tile[0] * across + keys // tile[1]
         whole = (rows < head.seqlen_q // tile[0] * tile[0]) & (keys < len(keys) // tile[1] * tile[1])
         corner = ((rows + 2) % tile[0] < 4) & ((keys + 2) % tile[1] < 4)
-        fields = [tiles, row_edges + 4 * key_edges, corner, whole, listed_full, leaves[SCORE.name].error]
+        fields = [tiles, corner, whole, listed_full, leaves[SCORE.name].error]
         fields += [leaves[name].value for name in names]
         parts.append([np.broadcast_to(field, hidden.shape)[~hidden] for field in fields])
         first_tile += (head.seqlen_q // tile[0] + 1) * across
-    tiles, edges, corner, whole, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
+    tiles, corner, whole, listed_full, score_error, *values = map(np.concatenate, zip(*parts, strict=True))
     found = {name: leaves[name] for name in score_mod_for(problem.spec).scalars} | {BIAS.name: Approximation(0.0)}
     found |= {name: Approximation(value) for name, value in zip(names, values, strict=True)}
     found[SCORE.name] = Approximation(values[0], score_error)
-    return Points(found, tiles, edges, corner, whole, listed_full)
+    return Points(found, tiles, corner, whole, listed_full)
 
 
 def sampled_points(points: Points, random: np.random.Generator) -> NDArray[np.bool_]:

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flashgen.checking.captured.points import Points
+from flashgen.checking.captured.proposals import Values
 from flashgen.checking.functions import outside_domain
 from flashgen.spec import expr
 from flashgen.spec.expr import SCORE, Approximation, Expr, evaluate
 from flashgen.spec.expr.graph import outside_reductions, rewrite
-
-Values = dict[str, Any]
 
 USEFUL_ERROR = 2.0**-4  # of a logit; a row with a greater one shows little
 
@@ -23,7 +21,7 @@ def _evaluate_all(roots: Sequence[Expr], points: Points, values: Values) -> dict
     return dict(zip(order, evaluate(*order, leaves=points.given(values)), strict=True))
 
 
-def rate_mask(root: Expr, points: Points, nearly_full: bool, values: Values, at_work: bool) -> float:
+def rate_mask(root: Expr, points: Points, values: Values, at_work: bool) -> float:
     """Prefers tiles of all three classes, or unless the mask is to be `at_work`, the most visible scores."""
     if not len(points.tile):
         return 0
@@ -33,17 +31,8 @@ def rate_mask(root: Expr, points: Points, nearly_full: bool, values: Values, at_
     if not at_work or not keeps.any():
         return float(keeps.mean() or _coverage(root, known, values) - 3)
     counted = np.bincount(points.tile, points.whole | ~points.whole.any()) > 4  # a kernel masks the others anyway
-
-    def classes(chosen: Any) -> NDArray[Any]:
-        shown, hidden = (np.bincount(points.tile, chosen & x)[counted] > 0 for x in (keeps, ~keeps))
-        return np.asarray(2 * shown + hidden)  # 1 is empty, 2 full and 3 partial
-
-    # An off-by-one error in classing shows only in a tile whose class rests on one of its edges. One value
-    # seldom gives both a tile that is nearly full and one that is nearly empty, so a case asks for one kind.
-    whole = classes(True)
-    inner = (classes(points.edges & 1 << edge == 0)[whole == 3] for edge in range(4))
-    edges = sum((kinds == (2 if nearly_full else 1)).any() for kinds in inner)
-    variety = 2 * len(np.unique(whole)) + 1.25 * edges + 2 * min(keeps.mean() / 0.3, 1)
+    shown, hidden = (np.bincount(points.tile, x)[counted] > 0 for x in (keeps, ~keeps))
+    variety = 2 * len(np.unique(2 * shown + hidden)) + 2 * min(keeps.mean() / 0.3, 1)
     return float(variety + 6 * _coverage(root, known, values) + 2 * _sensitivity(root, known, points, values))
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flashgen.checking.captured.points import SAMPLE, Points, points_of, sampled_points
-from flashgen.checking.captured.proposals import Proposals
-from flashgen.checking.captured.ratings import USEFUL_ERROR, Values, rate_mask, rate_score
+from flashgen.checking.captured.proposals import NODE_BUDGET, Proposals, Values
+from flashgen.checking.captured.ratings import USEFUL_ERROR, rate_mask, rate_score
+from flashgen.checking.captured.tiles import TileGoal, TileSearch
 from flashgen.checking.functions import evaluated_nodes, mask_outcome, outside_domain
 from flashgen.checking.reference import Head
 from flashgen.problem import Problem
@@ -22,7 +23,6 @@ from flashgen.spec.functions import CapturedArray, CapturedScalar
 from flashgen.spec.score_mods import score_mod_for
 
 FEWEST_STEPS, STEPS_PER_VALUE, MAX_STEPS = 40, 10, 160
-NODE_BUDGET = 3000  # about the most nodes that one search evaluates
 ROUNDS = 3
 
 
@@ -38,20 +38,19 @@ def invent(
     tile: tuple[int, int],
     random: np.random.Generator,
     at_work: bool = True,
-    nearly_full: bool = True,
+    goal: TileGoal | None = None,
 ) -> Invention:
     """Returns values for the problem's functions. Unless they are to be `at_work`, they change the scores least.
-    Otherwise a mask seeks tiles that are one row or key short of full, or without `nearly_full`, of empty."""
+    With a `goal`, the mask's values serve that alone."""
     points, values, undefined = points_of(problem, heads, tile), {}, 0.0
     extents = {index: int(np.max(points.leaves[index.name].value, initial=0)) + 1 for index in (B, H, Q_IDX, KV_IDX)}
     if mask := problem.mask_mod:
-        sample = points.only(sampled_points(points, random) & ~points.listed_full)
         proposals = Proposals(mask, extents, tile, random)
-        rate = functools.partial(rate_mask, mask.expr, sample, nearly_full)
-        values = _search(proposals, rate, at_work)
-        with np.errstate(all="ignore"):
-            for changes in proposals.at_tile_edges() if at_work else ():
-                values = max([values, *(values | change for change in changes)], key=lambda tried: rate(tried, True))
+        if goal:
+            values = TileSearch(problem, heads, goal, proposals).values()
+        else:
+            sample = points.only(sampled_points(points, random) & ~points.listed_full)
+            values = _search(proposals, functools.partial(rate_mask, mask.expr, sample), at_work)
         points = points.only(~points.spread(mask_outcome(mask, points.given(values), points.listed_full)[0]))
     if score := problem.score_mod:
         own, undefined = _score_values(problem, Proposals(score, extents, tile, random), points, random, at_work)
@@ -83,8 +82,7 @@ def _search(
     """Returns the best values that it finds, by changing a few at a time. It starts from the traced numbers."""
     function = proposals.function
     captured: list[CapturedArray | CapturedScalar] = [*function.arrays, *function.scalars]
-    best = start or {one.name: proposals.draw(one) for one in function.arrays}
-    best = {one.name: function.examples[one.name] for one in function.scalars} | best
+    best = start or proposals.first()
     steps = min(
         FEWEST_STEPS + STEPS_PER_VALUE * len(captured), NODE_BUDGET // evaluated_nodes(function) + len(captured)
     )

@@ -8,72 +8,33 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
-from flashgen.scalars import plain, shown, whole
+from flashgen.scalars import shown
 from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
 from flashgen.spec.dtypes import Dtypes, parse_dtypes
 from flashgen.spec.dtypes import parse_dtype as parse_dtype
 from flashgen.spec.features import FEATURES, FUNCTION_FIELDS, OPTIONS
+from flashgen.spec.parsing import MAX_SIZE as MAX_SIZE
+from flashgen.spec.parsing import Causal as Causal
+from flashgen.spec.parsing import Window as Window
+from flashgen.spec.parsing import parse_causal as parse_causal
+from flashgen.spec.parsing import parse_flag, parse_size
+from flashgen.spec.parsing import parse_window as parse_window
 
 if TYPE_CHECKING:  # only a problem with a function imports these, so that importing flashgen is quick
     from flashgen.spec.capture import Capture, Function
     from flashgen.spec.functions import UserFunction
 
-Causal = bool | Literal["top_left"]
 Mask = Literal["bool", "bias"] | None
-Window = tuple[int, int]
 
 MAX_HEAD_DIM = 576
 MAX_VALUE_DIM = 512
 MAX_BACKWARD_DIM = 512
-MAX_SIZE = 2**30  # kernels add two lengths in a 32-bit int
 MAX_ROWS = 2**35  # of Q or K; more than any GPU holds at 16 bytes a row
 TYPICAL_BATCH, TYPICAL_QUERIES, TYPICAL_KEYS = 8, 512, 8192
 _FLAGS = [feature.field for feature in FEATURES.values() if feature.field != "dense_mask"] + ["captured_grad"]
 RELEASED_FIELDS = 18  # the fields of Problem that the first release has; later ones are declared after them
-
-
-def parse_causal(causal: Any) -> Causal:
-    """Returns False, True (aligned bottom right) or "top_left"."""
-    causal = plain("causal", causal)
-    if isinstance(causal, str):
-        if causal in ("top_left", "bottom_right"):
-            return "top_left" if causal == "top_left" else True
-    elif getattr(causal, "ndim", 0) == 0 and causal in (False, True):
-        return bool(causal)
-    for_masks = ", and pass a mask as mask=" if getattr(causal, "ndim", 0) else ""
-    raise ArgumentError(f"causal is {shown(causal)}: use False, True (aligned bottom right) or 'top_left'{for_masks}")
-
-
-def _size(name: str, value: Any, low: int, high: int) -> int:
-    size = whole(name, value)
-    if not low <= size <= high:
-        raise ArgumentError(f"{name} is {shown(size)}: it must be from {low} to {high}")
-    return size
-
-
-def parse_window(window: Any, causal: Causal = False) -> Window | None:
-    """Returns (left, right), inclusive and with -1 for no limit, or None if the window hides no more keys."""
-    if window is None:
-        return None
-    window = plain("window", window, (2,))
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise ArgumentError(f"window is {shown(window)}: give (left, right), with -1 or None for no limit")
-    left, right = (-1 if side is None else _size("a side of the window", side, -1, 2**63) for side in window)
-    left, right = (-1 if side >= MAX_SIZE - 1 else side for side in (left, right))
-    return None if left < 0 and (causal or right < 0) else (left, 0 if causal else right)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if type(value) is bool:
-        return value
-    value = plain(name, value)
-    if getattr(value, "ndim", 0) or value not in (False, True):
-        raise ArgumentError(f"{name} is {shown(value)}: in a Problem it is True or False")
-    return bool(value)
-
-
 _feature_fields = operator.attrgetter(*(feature.field for feature in FEATURES.values()))
 
 
@@ -190,43 +151,43 @@ class Problem:
             raise ArgumentError(f"mask is {shown(mask)}: in a Problem it is None, 'bool' or 'bias'")
         causal, dtypes = parse_causal(causal), parse_dtypes(dtype, kv_dtype, out_dtype)
         vars(self).update(
-            batch=_size("batch", batch, 0, MAX_SIZE),
-            heads=_size("heads", heads, 1, MAX_SIZE),
-            kv_heads=_size("kv_heads", heads if kv_heads is None else kv_heads, 1, MAX_SIZE),
-            seqlen_q=_size("seqlen_q", seqlen_q, 0, MAX_SIZE),
-            seqlen_k=_size("seqlen_k", seqlen_q if seqlen_k is None else seqlen_k, 0, MAX_SIZE),
-            head_dim=_size("head_dim", head_dim, 1, MAX_HEAD_DIM),
-            value_dim=_size(
+            batch=parse_size("batch", batch, 0, MAX_SIZE),
+            heads=parse_size("heads", heads, 1, MAX_SIZE),
+            kv_heads=parse_size("kv_heads", heads if kv_heads is None else kv_heads, 1, MAX_SIZE),
+            seqlen_q=parse_size("seqlen_q", seqlen_q, 0, MAX_SIZE),
+            seqlen_k=parse_size("seqlen_k", seqlen_q if seqlen_k is None else seqlen_k, 0, MAX_SIZE),
+            head_dim=parse_size("head_dim", head_dim, 1, MAX_HEAD_DIM),
+            value_dim=parse_size(
                 "value_dim (by default the head dim)", head_dim if value_dim is None else value_dim, 1, MAX_VALUE_DIM
             ),
             dtype=dtypes.q,
             causal=causal,
             window=parse_window(window, causal),
             softcap=OPTIONS["softcap"].parse(softcap),
-            alibi=_flag("alibi", alibi),
-            sinks=_flag("sinks", sinks),
+            alibi=parse_flag("alibi", alibi),
+            sinks=parse_flag("sinks", sinks),
             mask=mask,
-            varlen=_flag("varlen", varlen),
-            kvcache=_flag("kvcache", kvcache),
-            page_size=None if page_size is None else _size("page_size", page_size, 1, MAX_SIZE),
-            backward=_flag("backward", backward),
+            varlen=parse_flag("varlen", varlen),
+            kvcache=parse_flag("kvcache", kvcache),
+            page_size=None if page_size is None else parse_size("page_size", page_size, 1, MAX_SIZE),
+            backward=parse_flag("backward", backward),
             score_mod=None,
             mask_mod=None,
             capture=None,
-            block_mask=_flag("block_mask", block_mask),
-            dense_mask=_flag("dense_mask", dense_mask),
+            block_mask=parse_flag("block_mask", block_mask),
+            dense_mask=parse_flag("dense_mask", dense_mask),
             dropout=OPTIONS["dropout"].parse(dropout),
-            bias_grad=_flag("bias_grad", bias_grad),
-            alibi_grad=_flag("alibi_grad", alibi_grad),
+            bias_grad=parse_flag("bias_grad", bias_grad),
+            alibi_grad=parse_flag("alibi_grad", alibi_grad),
             **dtypes.overrides,
-            shared_kv=_flag("shared_kv", shared_kv),
-            batch_invariant=_flag("batch_invariant", batch_invariant),
+            shared_kv=parse_flag("shared_kv", shared_kv),
+            batch_invariant=parse_flag("batch_invariant", batch_invariant),
         )
         if score_mod is not None or mask_mod is not None or capture is not None or captured_grad is not False:
             from flashgen.spec.capture import parse_functions
 
             functions = {"score_mod": score_mod, "mask_mod": mask_mod}
-            every_grad = _flag("captured_grad", captured_grad)
+            every_grad = parse_flag("captured_grad", captured_grad)
             vars(self).update(parse_functions(functions, capture, self.backward, every_grad))
             if every_grad and not self.captured_grad:
                 raise ArgumentError("captured_grad needs backward, and a score_mod that reads an array of floats")

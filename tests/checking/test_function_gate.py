@@ -50,6 +50,7 @@ CLASSES = {
     },
 }
 BY_RANGES = "truth.all ? FULL : truth.any ? PARTIAL : EMPTY"
+NO_FIRST_QUERY = "Range(at.first_q, at.last_q)", "Range(min(at.first_q + 1, at.last_q), at.last_q)"
 NO_FIRST_KEY = "Range(at.first_kv, at.last_kv)", "Range(min(at.first_kv + 1, at.last_kv), at.last_kv)"
 NO_LAST_KEY = "Range(at.first_kv, at.last_kv)", "Range(at.first_kv, max(at.first_kv, at.last_kv - 1))"
 
@@ -63,11 +64,7 @@ FAULTS = {
 SLOW_FAULTS = {
     "a partial tile taken for full": ("document", BY_RANGES, "truth.any ? FULL : EMPTY"),
     "an empty tile that ranges leave open taken for full": ("document", "shown ? FULL : EMPTY", "FULL"),
-    "a table's tile classed without its first query": (
-        "document",
-        "Range(at.first_q,",
-        "Range(min(at.first_q + 1, at.last_q),",
-    ),
+    "a table's tile classed without its first query": ("document", *NO_FIRST_QUERY),
     "a table's tile classed without its last key": ("document", *NO_LAST_KEY),
     "a partial tile taken for empty": ("document", BY_RANGES, "truth.all ? FULL : EMPTY"),
     "a tile classed without its last query": (

@@ -9,13 +9,14 @@ from flashgen.spec.tracer import trace
 from tests.spec.function_kernels import Kernels
 from tests.spec.test_function_cuda import POINTS, check_mask, check_score, random_points
 from tests.spec.test_tracer import SCORES, SHAPE, leaves_of, traced
+from tests.spec.test_tracer import xp as xp
 from tests.spec.user_functions import on_grid
 
 RANDOM = np.random.default_rng(0)
 LARGE = RANDOM.choice([2**31 - 1, -(2**31), 2**30, 5, 0], 64).astype(np.int32)
 BITS = RANDOM.integers(-(2**63), 2**63, 64)
 TIMES, TAGS = 1.7e9 + np.arange(64.0), RANDOM.integers(0, 9, (64, 3))
-TICKS, COLUMNS = TIMES.astype(np.int64), TAGS[:, :, None]
+TICKS, COLUMNS, BYTES = TIMES.astype(np.int64), TAGS[:, :, None], TAGS.astype(np.uint8)
 
 
 def test_integers_match_numpy_at_the_ends_of_their_types():
@@ -30,6 +31,48 @@ def test_integers_match_numpy_at_the_ends_of_their_types():
     for name, function in functions.items():
         check_mask(kernels, name, points)
         assert np.array_equal(kernels.run(name, points)[0], function(*points.T[:4])), name
+
+
+# Each takes an element of a small integer type, a row of them, the key's index, and the library.
+WRAPS = [
+    lambda x, row, kv, xp: x + 100,
+    lambda x, row, kv, xp: x - row[0],
+    lambda x, row, kv, xp: x * x,
+    lambda x, row, kv, xp: -x,
+    lambda x, row, kv, xp: x << 3,
+    lambda x, row, kv, xp: 2**x,
+    lambda x, row, kv, xp: x < 40_000,
+    lambda x, row, kv, xp: row @ row,
+    lambda x, row, kv, xp: (row + kv).sum(),
+    lambda x, row, kv, xp: xp.where(kv > 5, x, 1) + 1,
+    lambda x, row, kv, xp: (xp.ones_like(row) + row)[1] + (row // 1)[1],
+    lambda x, row, kv, xp: xp.full_like(x, 100) * 100 * 100,
+]
+FITS = [
+    lambda x, row, kv, xp: (x >> 4 & 7) * 18 + x % 2,
+    lambda x, row, kv, xp: x // 2 + 60 + (x > 3),
+    lambda x, row, kv, xp: (x + kv) * 300,
+    lambda x, row, kv, xp: x / 300 + x * 0.5,
+    lambda x, row, kv, xp: xp.clip(x, 1, 9) - 1,
+    lambda x, row, kv, xp: (row == x).sum(-1) * 300 + row.sum(-1) + row.any(-1),
+    lambda x, row, kv, xp: (x.int() if hasattr(xp, "Tensor") else x.astype(np.int32)) * 300 - x,
+]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_small_integers_match_eager_or_are_refused(xp, dtype):
+    limits = np.iinfo(dtype)
+    table = xp.asarray(np.array([[limits.min, limits.max], [limits.max, 3], [7, limits.max]], dtype))
+
+    def as_score(formula):
+        return lambda s, b, h, q, kv: 1.0 * formula(table[q, 0], table[q], kv, xp)
+
+    for formula in WRAPS:
+        with pytest.raises(ArgumentError, match=rf"line {formula.__code__.co_firstlineno}: it computes in {dtype},"):
+            trace(as_score(formula), "score")
+    for formula in FITS:
+        eager = [float(formula(row[0], row, xp.asarray(9), xp)) for row in table]
+        np.testing.assert_allclose(traced(as_score(formula), "score")[0, 0, :3, 9], eager, rtol=1e-6)
 
 
 def test_nans_ties_and_rounding_match_pytorch():
@@ -96,6 +139,9 @@ def test_masked_fill_keeps_the_type():
         (lambda s, b, h, q, kv: s * np.isin(TAGS[q], TAGS[kv]).any(), "second axis"),
         (lambda s, b, h, q, kv: np.max(s, 0), "over an axis"),
         (lambda s, b, h, q, kv: s * TAGS[TAGS[q]][0].sum(), "in one bracket"),
+        (lambda s, b, h, q, kv: s + ~BYTES[q, 0], "in uint8"),
+        (lambda s, b, h, q, kv: s + ((q > kv).astype(np.uint8) - 1), "in uint8"),
+        (lambda s, b, h, q, kv: s + (BYTES[q].sum() - 9), "in uint64"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flashgen.spec.tracer.operands import Symbolic, captured, is_array
+from flashgen.spec.tracer.operands import Symbolic, is_array, read
 
 _MOST_LEVELS = 12  # of references from the function to an array
 _MOST_ITEMS = 256  # in one container or object
@@ -48,7 +48,7 @@ def _numpy_stand_in() -> type:
             return self.source
 
         def __getitem__(self, index: Any) -> Any:
-            return captured(self)[index] if _has_traced(index) else super().__getitem__(index)
+            return read(self, index) if _has_traced(index) else super().__getitem__(index)
 
         def take(self, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
             if _has_traced(indices) and mode == "raise" and (axis is not None or self.ndim == 1):
@@ -68,7 +68,7 @@ class _StandIn:
         return self._array
 
     def __getitem__(self, index: Any) -> Any:
-        return captured(self)[index] if _has_traced(index) else _StandIn(self._array[index])
+        return read(self, index) if _has_traced(index) else _StandIn(self._array[index])
 
     def __len__(self) -> int:
         return len(self._array)

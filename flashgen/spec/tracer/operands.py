@@ -2,13 +2,15 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, MethodDescriptorType
 from typing import Any, NoReturn
 
 from flashgen.scalars import shown
+from flashgen.spec.functions import MAX_NODES
 from flashgen.spec.tracer import terms
-from flashgen.spec.tracer.operations import OPERATIONS, element
+from flashgen.spec.tracer.operations import OPERATIONS
+from flashgen.spec.tracer.operations.rows import element
 from flashgen.spec.tracer.terms import TAPE, Tape, Term, Untraceable
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -18,8 +20,8 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
     for name in ("add", "mul", "eq", "ne", "matmul", "and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor")
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "self": "input"}
-_PLAIN = frozenset((int, float, bool, str, type(None)))
-_REMEMBERED_TYPES, _MOST_RESULTS = _PLAIN | {Term}, 4096
+_PLAIN = frozenset((Term, int, float, bool, str, type(None)))
+_MOST_RESULTS = 4096
 # By an operation and the very values of its operands: its result, and the numbers that it put on the tape.
 _RESULTS: dict[Any, tuple[Term, list[Any]]] = {}
 
@@ -46,9 +48,9 @@ class Symbolic:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
         if name == "getitem":
-            return captured(args[0])[args[1]]
+            return read(args[0], args[1])
         if name == "embedding" and kwargs.get("padding_idx") is None and kwargs.get("max_norm") is None:
-            return captured(args[1])[args[0]]
+            return read(args[1], args[0])
         if name == "where" and type(func) is MethodDescriptorType:  # this is Tensor.where(x, condition, y)
             return call(name, *args[1:2], args[0], *args[2:], **kwargs)
         if name.startswith("r") and (name[1:] in _BINARY or name == "rdiv"):
@@ -108,7 +110,8 @@ class Symbolic:
     @property
     def dtype(self) -> Any:
         """PyTorch's dtype, unless that is not loaded or the code that asks is NumPy's kind."""
-        name = {"float": "float32", "int": "int32", "long": "int64", "bool": "bool"}[self.term().type]
+        term = self.term()
+        name = term.dtype or {"float": "float32", "int": "int32", "long": "int64", "bool": "bool"}[term.type]
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         names = sys._getframe(1).f_code.co_names
         if torch and ("torch" in names or not {"np", "numpy", "astype"}.intersection(names)):
@@ -180,7 +183,7 @@ class Value(Symbolic):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`autograd.Function.apply` has no hook, but it does ask whether each of its arguments is a tensor."""
-        if self._tape.guards_gradients and self._term.type == "float":
+        if self._tape.guards_gradients and self._term.expr.type == "float":
             _refuse_custom_backward(sys._getframe(1))
         return Value
 
@@ -212,12 +215,10 @@ class Captured(Symbolic):
         ]
         if len(self.shape) > 1 and max(self.shape) > 1:
             raise terms.second_axis()
-        return _guarded(terms.gather(self._array, indices), TAPE.get())
+        return _read(self._array, indices)._term
 
     def __getitem__(self, index: Any) -> Any:
         given, tape = list(index) if type(index) is tuple else [index], TAPE.get()
-        if len(given) == len(self._indices) == len(self.shape) and all(map(_is_int32, given)):
-            return Value(_guarded(terms.gather(self._array, [x.term() for x in given]), tape), tape)
         if any(x is None for x in given):
             result = self[tuple(x for x in given if x is not None)]
             if max(result.shape, default=1) > 1:
@@ -236,8 +237,7 @@ class Captured(Symbolic):
                 array = array if _keeps_all(x) else array[(*[slice(None)] * axis, x)]
                 continue
             x, size = operand(x), array.shape[axis]
-            if type(x) is int and not -size <= x < size:
-                raise Untraceable(f"the index {x} is past an axis of {size} elements: use one that the array has")
+            _require_inside(x, size)
             indices[axis] = Value(terms.as_index(x), tape)
         rest = Captured(array, tuple(indices))
         if not rest.shape:
@@ -245,6 +245,31 @@ class Captured(Symbolic):
         if any(x is not None and x.shape for x in indices):
             raise Untraceable("a row of indices selects rows, which gives two axes: index all axes in one bracket")
         return rest
+
+
+_SINGLE = frozenset((Value, int))  # an index of these types takes one axis
+
+
+def read(array: Any, index: Any) -> Any:
+    """Returns `array[index]`, for an array of any library. Most reads give every axis an index, which is quick."""
+    given = index if type(index) is tuple else (index,)
+    if _SINGLE.issuperset(map(type, given)) and is_array(array) and len(given) == len(array.shape):
+        return _read(original(array), given)
+    return captured(array)[index]
+
+
+def _read(array: Any, indices: Sequence[Any]) -> Value:
+    tape = TAPE.get()
+    place = tape.place_of(array)
+    for index, size in zip(indices, tape.shapes[place], strict=True):
+        if type(index) is int:
+            _require_inside(index, size)
+    return _guarded(_result(terms.gather, tape, (place, tape.forms[place][1], *indices), {}), tape)
+
+
+def _require_inside(index: Any, size: int) -> None:
+    if type(index) is int and not -size <= index < size:
+        raise Untraceable(f"the index {index} is past an axis of {size} elements: use one that the array has")
 
 
 def captured(array: Any) -> Any:
@@ -263,11 +288,9 @@ def original(array: Any) -> Any:
 def operand(x: Any) -> Any:
     """Returns a term for a traced value or an array, and a Python number for any other number."""
     kind = type(x)
-    if kind is Value:
-        return x.term()
     if kind in _PLAIN:
         return x
-    if kind is Captured:
+    if kind is Value or kind is Captured:
         return x.term()
     if is_array(x):
         return x.item() if _is_host_number(x) else captured(x).term()
@@ -282,11 +305,6 @@ def _is_host_number(array: Any) -> bool:
     """Returns whether this is a 0-d CPU tensor in a call on a GPU, which PyTorch too reads as a number."""
     on_gpu = getattr(TAPE.get().device, "type", None) == "cuda"
     return on_gpu and getattr(array, "is_cpu", False) and not array.shape and not array.requires_grad
-
-
-def _is_int32(index: Any) -> bool:
-    """Returns whether an index is of the commonest kind, which needs no conversion."""
-    return type(index) is Value and index._term.expr.type == "int"
 
 
 def _keeps_all(index: Any) -> bool:
@@ -311,29 +329,32 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
         raise Untraceable(_why_untraceable(name))
     if (tape := TAPE.get(None)) is None:
         raise Untraceable("a traced value is used after its function has returned: keep none of them")
-    tape.count_step()
     if kwargs:
         kwargs = {_KEYWORDS.get(key, key): operand(value) for key, value in kwargs.items()}
     try:
-        result = _result(function, tape, [*map(operand, args)], kwargs)
+        result = _result(function, tape, args, kwargs)
     except (TypeError, AttributeError, KeyError) as error:
         given = ", ".join([*map(shown, args), *(f"{key}=..." for key in kwargs)])
         raise Untraceable(f"{name}({given}) cannot be traced: pass only traced values, arrays and numbers") from error
-    return Value(result if name == "approx_tanh" else _guarded(result, tape), tape)  # it runs in an autograd.Function
+    return Value(result, tape) if name == "approx_tanh" else _guarded(result, tape)  # it runs in an autograd.Function
 
 
-def _guarded(result: Term, tape: Tape) -> Term:
+def _guarded(result: Term, tape: Tape) -> Value:
     """Returns a result, which passes no gradient if the function computed it under `torch.no_grad()`."""
     if tape.guards_gradients and result.expr.type == "float" and not sys.modules["torch"].is_grad_enabled():
-        return terms.node("detach", "float", result)
-    return result
+        result = terms.node("detach", "float", result)
+    return Value(result, tape)
 
 
-def _result(function: Callable[..., Term], tape: Tape, args: list[Any], kwargs: dict[str, Any]) -> Term:
+def _result(function: Callable[..., Term], tape: Tape, operands: Sequence[Any], kwargs: dict[str, Any]) -> Term:
     """Returns an operation's result, which is remembered, since the next call's trace is likely to need it again."""
+    tape.steps += 1
+    if tape.steps > 4 * MAX_NODES:
+        raise terms.too_long()
+    args = [x._term if type(x) is Value and x._tape is tape else operand(x) for x in operands]
     given, first = (*args, *kwargs.values()), len(tape.numbers)
     kinds = (*map(type, given),)
-    if not _REMEMBERED_TYPES.issuperset(kinds):
+    if not _PLAIN.issuperset(kinds):
         return function(*args, **kwargs)
     if known := _RESULTS.get(key := (function, first, given, kinds, *kwargs)):
         tape.numbers += known[1]
@@ -354,16 +375,13 @@ def _why_untraceable(name: str) -> str:
     )
 
 
-def _refuse_custom_backward(frame: FrameType) -> None:
-    for caller in frame, frame.f_back, frame.f_back and frame.f_back.f_back:
-        if (
-            caller
-            and caller.f_code.co_name == "apply"
-            and caller.f_globals.get("__name__") == "torch.autograd.function"
-        ):
-            owner = caller.f_locals["cls"]
+def _refuse_custom_backward(frame: FrameType | None) -> None:
+    while frame and str(module := frame.f_globals.get("__name__")).startswith("torch."):
+        if module == "torch.autograd.function" and frame.f_code.co_name == "apply":
+            owner = frame.f_locals["cls"]
             if not {"approx", "tanh"}.issubset(owner.forward.__code__.co_names):
                 raise Untraceable(
                     f"{owner.__name__} is an autograd.Function, whose own backward would be lost: write its formula "
                     "directly, since the derivative is automatic, and use .detach() to stop a gradient"
                 )
+        frame = frame.f_back

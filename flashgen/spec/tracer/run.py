@@ -68,8 +68,10 @@ def _run(function: Any, kind: str, device: Any) -> tuple[UserFunction, dict[str,
     finally:
         TAPE.reset(token)
     form, arrays, scalars = _form(kind, root, tuple(tape.forms))
-    values = {array.name: tape.arrays[place] for array, place in zip(form.arrays, arrays, strict=True)}
-    examples: dict[str, Any] = {name: tuple(map(int, array.shape)) for name, array in values.items()}
+    values: dict[str, Any] = {}
+    examples: dict[str, Any] = {}
+    for array, place in zip(form.arrays, arrays, strict=True):
+        values[array.name], examples[array.name] = tape.arrays[place], tape.shapes[place]
     for (name, _), (place, is_inverted) in zip(form.scalars, scalars, strict=True):
         number = tape.numbers[place]
         values[name] = examples[name] = min(max(1 / number, -_FP32_MAX), _FP32_MAX) if is_inverted else number

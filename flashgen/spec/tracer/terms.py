@@ -16,13 +16,15 @@ from flashgen.spec.functions import ELEMENT_TYPES, MAX_NDIM, MAX_NODES, MAX_ROW
 
 INT, LONG = 2**31, 2**63  # each type holds the integers from minus this up to, but not including, this
 FP32_OVERFLOW = 2.0**128 - 2.0**103  # this is the least number that rounds to infinity
-_ELEMENT_BOUNDS = {
+BOUNDS = {
     "int8": (-128, 127),
     "uint8": (0, 255),
     "int16": (-(2**15), 2**15 - 1),
     "int32": (-INT, INT - 1),
     "int64": (-LONG, LONG - 1),
+    "uint64": (0, LONG - 1),  # only of a sum
 }
+WRAPPING = "int8", "uint8", "int16", "uint64"  # eager code keeps these types, so that modest values wrap around
 _NUMBER_TYPES = {bool: "bool", int: "int", float: "float"}
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE_NAMES: dict[Any, str] = {}  # by a library's own object, which is slow to print
@@ -41,6 +43,7 @@ class Term(NamedTuple):
     length: int = 0  # of a row, whose element LANE the expression gives; 0 for one number
     from_array: bool = False  # whether it comes from an int32 or int64 array, whose bounds say little
     is_double: bool = False  # whether it comes from data in float64, which a kernel rounds to fp32
+    dtype: str = ""  # its type in eager mode, if that is one of WRAPPING
 
     @property
     def type(self) -> str:
@@ -57,28 +60,25 @@ class Tape:
     def __init__(self, kind: str, device: Any) -> None:
         self.kind, self.device = kind, device
         self.arrays: list[Any] = []
+        self.shapes: list[tuple[int, ...]] = []
         self.forms: list[tuple[int, str, bool]] = []  # each array's axes, its dtype, and whether it needs a gradient
         self.numbers: list[int | float] = []
         self.steps = 0  # the operations and reads so far
         self.guards_gradients = False  # whether a backward pass may follow, which a custom one would be missing from
 
-    def count_step(self) -> None:
-        self.steps += 1
-        if self.steps > 4 * MAX_NODES:
-            raise too_long()
-
     def place_of(self, array: Any) -> int:
         for place, known in enumerate(self.arrays):
             if known is array:
                 return place
-        shape, dtype = tuple(array.shape), dtype_name(array.dtype)
+        shape, dtype = tuple(map(int, array.shape)), dtype_name(array.dtype)
         if dtype not in ELEMENT_TYPES:
             raise Untraceable(f"a captured array has the dtype {dtype}: convert it to a signed integer or to float32")
         if len(shape) > MAX_NDIM:
             raise Untraceable(f"a captured array has {len(shape)} axes, and the limit is {MAX_NDIM}: merge some")
-        if not all(0 < size < INT for size in shape):
+        if shape and not 0 < min(shape) <= max(shape) < INT:
             raise Untraceable(f"a captured array has the shape {shape}: each axis must have 1 to 2^31 - 1 elements")
         self.arrays.append(array)
+        self.shapes.append(shape)
         self.forms.append((len(shape), dtype, self.kind == "score" and getattr(array, "requires_grad", False) is True))
         return len(self.arrays) - 1
 
@@ -175,14 +175,10 @@ def as_index(x: Operand) -> Term:
     return node("saturate", "int", x, low=max(x.low, -INT), high=min(x.high, INT - 1)) if x.type == "long" else x
 
 
-def gather(array: Any, indices: list[Term]) -> Term:
-    tape = TAPE.get()
-    tape.count_step()
-    place = tape.place_of(array)
-    dtype = tape.forms[place][1]
-    low, high = _ELEMENT_BOUNDS.get(dtype, (0, 1))
-    read = node("gather", ELEMENT_TYPES[dtype], *indices, name=str(place))
-    return Term(read.expr, low, high, read.length, dtype in ("int32", "int64"), dtype == "float64")
+def gather(place: int, dtype: str, *indices: Operand) -> Term:
+    read = node("gather", ELEMENT_TYPES[dtype], *map(as_index, indices), name=str(place))
+    origin = dtype in ("int32", "int64"), dtype == "float64", dtype if dtype in WRAPPING else ""
+    return Term(read.expr, *BOUNDS.get(dtype, (0, 1)), read.length, *origin)
 
 
 # Casts
@@ -225,6 +221,10 @@ def as_bool(x: Operand) -> Term:
     return node("ne", "bool", x, Term(Expr("constant", (), "0.0" if x.type == "float" else "0", x.type)))
 
 
+def fits(x: Term, dtype: str) -> bool:
+    return BOUNDS[dtype][0] <= x.low and x.high <= BOUNDS[dtype][1]
+
+
 def widened(x: Term) -> Term:
     if x.type == "long":
         return x
@@ -237,7 +237,7 @@ def narrowed(x: Term) -> Term:
     """Returns the low 32 bits of an integer."""
     if x.type == "int":
         return x
-    low, high = (x.low, x.high) if x.low >= -INT and x.high < INT else (-INT, INT - 1)
+    low, high = (x.low, x.high) if fits(x, "int32") else (-INT, INT - 1)
     return node("narrow", "int", x, low=low, high=high)
 
 

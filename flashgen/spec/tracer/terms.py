@@ -177,8 +177,9 @@ def as_index(x: Operand) -> Term:
 
 def gather(place: int, dtype: str, *indices: Operand) -> Term:
     read = node("gather", ELEMENT_TYPES[dtype], *map(as_index, indices), name=str(place))
-    origin = dtype in ("int32", "int64"), dtype == "float64", dtype if dtype in WRAPPING else ""
-    return Term(read.expr, *BOUNDS.get(dtype, (0, 1)), read.length, *origin)
+    low, high = BOUNDS.get(dtype, (0, 1))
+    wrapping = dtype if dtype in WRAPPING else ""
+    return Term(read.expr, low, high, read.length, dtype in ("int32", "int64"), dtype == "float64", wrapping)
 
 
 # Casts

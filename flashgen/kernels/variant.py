@@ -71,6 +71,7 @@ class Variant(ABC):
     split_kv: ClassVar[bool] = False  # whether several blocks can share one tile's keys
     tensor_cores: ClassVar[bool] = True  # whether it runs on them, and so holds its scores in a Fragment
     async_mma: ClassVar[bool] = False  # whether a GEMM reads shared memory itself, and runs on after its instruction
+    tensor_memory: ClassVar[bool] = False  # whether its GEMMs sum there, so that a thread loads a whole row
     has_stmatrix: ClassVar[bool] = False  # whether it writes fragments to shared memory with that instruction
     loops_over_keys: ClassVar[bool] = True  # whether any of its kernels keeps queries and steps through the keys
 
@@ -164,8 +165,8 @@ class Variant(ABC):
 
     @property
     def transposes_v(self) -> bool:
-        """Returns whether the kernel transposes V itself, as the hardware does that only for 16-bit types."""
-        return self.tensor_cores and self.dtypes.mma == "fp8"
+        """Returns whether the kernel transposes V itself, as only tcgen05 does that for 8-bit types."""
+        return self.tensor_cores and not self.tensor_memory and self.dtypes.mma == "fp8"
 
     @property
     def transposes_scores(self) -> bool:
@@ -315,6 +316,11 @@ class Variant(ABC):
         return self.block_m * self.block_n // self.threads
 
     @property
+    def tensor_columns(self) -> int:
+        """Returns the columns of tensor memory that a block allocates."""
+        return 0
+
+    @property
     def register_limit(self) -> int:
         return min(MAX_REGISTERS, REGISTERS_PER_SM // self.threads)
 
@@ -361,7 +367,8 @@ class Variant(ABC):
 
     def _footprint(self, registers: int | None = None) -> Footprint:
         registers = registers or min(self.registers + SPARE_REGISTERS, MAX_REGISTERS)
-        return Footprint(self.block_m, self.block_n, self.threads // 32, registers, self.shared_bytes)
+        warps = self.threads // 32
+        return Footprint(self.block_m, self.block_n, warps, registers, self.shared_bytes, self.tensor_columns)
 
     # Its name and its source
 

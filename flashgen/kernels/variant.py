@@ -71,7 +71,7 @@ class Variant(ABC):
     split_kv: ClassVar[bool] = False  # whether several blocks can share one tile's keys
     tensor_cores: ClassVar[bool] = True  # whether it runs on them, and so holds its scores in a Fragment
     async_mma: ClassVar[bool] = False  # whether a GEMM reads shared memory itself, and runs on after its instruction
-    tensor_memory: ClassVar[bool] = False  # whether its GEMMs sum there, so that a thread loads a whole row
+    tensor_memory: ClassVar[bool] = False  # whether its GEMMs sum there, and not in registers
     has_stmatrix: ClassVar[bool] = False  # whether it writes fragments to shared memory with that instruction
     loops_over_keys: ClassVar[bool] = True  # whether any of its kernels keeps queries and steps through the keys
 
@@ -167,6 +167,11 @@ class Variant(ABC):
     def transposes_v(self) -> bool:
         """Returns whether the kernel transposes V itself, as only tcgen05 does that for 8-bit types."""
         return self.tensor_cores and not self.tensor_memory and self.dtypes.mma == "fp8"
+
+    @property
+    def owns_rows(self) -> bool:
+        """Returns whether a thread holds one whole row of an accumulator, and not parts of 16 x 8 blocks."""
+        return self.tensor_memory and not self.spec.backward
 
     @property
     def transposes_scores(self) -> bool:

@@ -9,8 +9,9 @@ from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.hopper import HopperVariant
+from flashgen.kernels.tma_variant import SHORTEST_BOX
 from flashgen.kernels.variant import SmemLayout, Space
-from flashgen.kernels.wgmma import BARRIER_BYTES, POWER_LIMIT, SHORTEST_BOX, RegisterSplit, Wgmma
+from flashgen.kernels.wgmma import BARRIER_BYTES, POWER_LIMIT, RegisterSplit, Wgmma
 from flashgen.problem import AttentionSpec
 
 PANEL_COLUMNS = 64  # every tile of Q, K and V is whole panels of 128 bytes

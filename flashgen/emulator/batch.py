@@ -41,7 +41,7 @@ class LaunchContext:
 
     `shared_bytes` counts static and dynamic shared memory. `registers` is each thread's count at entry, if known. A
     `coordinated` kernel needs a `Coordinator`. `random` varies the order in which threads run. A dependent launch has a
-    `prerequisite`.
+    `prerequisite`. Without `tcgen05_fences`, those fences are implied wherever they would be needed.
     """
 
     capability: int
@@ -57,6 +57,7 @@ class LaunchContext:
     stats: Stats
     random: np.random.Generator | None
     prerequisite: Prerequisite | None
+    tcgen05_fences: bool
     flags: dict[int, Flag] = field(default_factory=dict)
 
     @property

@@ -137,8 +137,8 @@ def _use(statement: Statement, entry: PtxEntry, source: Sequence[str]) -> _Use:
     except Hazard as hazard:
         raise hazard.at(statement.opcode, statement.lines, source) from None
     registers, operands = entry.registers, statement.operands
-    results = 1 if form and form.has_result and operands else 0
-    writes = [name for name in NAME.findall(operands[0]) if name in registers] if results else []
+    results = form.has_result + form.second_result if form else 0
+    writes = [name for name in NAME.findall(",".join(operands[:results])) if name in registers]
     reads = [name for name in NAME.findall(",".join([statement.guard, *operands[results:]])) if name in registers]
     # Under a guard, some lanes keep the old value.
     return _Use(statement, form, reads + writes if statement.guard or (form and form.accumulates) else reads, writes)

@@ -1,5 +1,6 @@
 """Rejects the launches that the driver would reject."""
 
+import re
 from collections.abc import Sequence
 from math import prod
 
@@ -16,6 +17,12 @@ _MAX_THREADS = 1024
 _MAX_CLUSTER = 8  # a larger cluster needs an opt-in
 _CLUSTERS_SINCE = 90
 _REGISTER_UNIT = 8
+# These patterns map an opcode, followed by its number of operands, to the targets that have it.
+_TARGETS = {
+    r"^tcgen05\.|\.cta_group::": r"sm_(10\d|110)[af]",
+    r"^tcgen05\.ld\.red\.": r"sm_(10[1-9]|110)[af]",
+    r"\.f32x2\b|^(min|max)\..*/4": r"sm_1\d\d[af]?",
+}
 
 
 def check_target(target: str, gpu: Gpu) -> None:
@@ -28,6 +35,21 @@ def check_target(target: str, gpu: Gpu) -> None:
         runs = capability == gpu.capability
     if not runs:
         raise Hazard("launch", f"code for {target} cannot run on {gpu.name}, which is sm_{gpu.capability}")
+
+
+def check_instructions(entry: PtxEntry, target: str, source: Sequence[str]) -> None:
+    """Rejects the Blackwell instructions that the target lacks, and a kernel whose `cta_group`s differ."""
+    groups = set()
+    for statement in {(s.opcode, len(s.operands)): s for s in entry.statements}.values():
+        opcode = statement.opcode
+        form = f"{opcode}/{len(statement.operands)}"
+        for instructions, targets in _TARGETS.items():
+            if re.search(instructions, form) and not re.fullmatch(targets, target):
+                raise Hazard("launch", f"{target} lacks this instruction").at(opcode, statement.lines, source)
+        groups.update(re.findall(r"^tcgen05.*(cta_group::\d)", opcode))
+        if len(groups) > 1:
+            hazard = Hazard("tensor-memory", f"{entry.name} mixes cta_group::1 and cta_group::2")
+            raise hazard.at(opcode, statement.lines, source)
 
 
 def check_launch(

@@ -11,7 +11,7 @@ from flashgen.emulator.decoder import DecodedKernel, decode
 from flashgen.emulator.dependent_launch import Prerequisite
 from flashgen.emulator.dtypes import U8, poison
 from flashgen.emulator.hazard import Hazard
-from flashgen.emulator.limits import check_launch, check_target, cluster_shape, registers_at_entry
+from flashgen.emulator.limits import check_instructions, check_launch, check_target, cluster_shape, registers_at_entry
 from flashgen.emulator.memory import Memory
 from flashgen.emulator.parser import parse
 from flashgen.emulator.scheduler import run_batch
@@ -28,6 +28,8 @@ class Program:
     def __init__(self, ptx: str, source: str | None = None) -> None:
         self._source = source.split("\n") if source else []
         self._target, entries = parse(ptx)
+        for entry in entries:
+            check_instructions(entry, self._target, self._source)
         self._kernels = {entry.name: decode(entry, self._source) for entry in entries}
 
     def parameter_sizes(self, entry: str) -> list[int]:
@@ -48,13 +50,15 @@ class Program:
         registers: int | None = None,
         seed: int | None = None,
         overlaps: Stats | None = None,
+        tcgen05_fences: bool = True,
     ) -> Stats:
         """Launches a kernel, and returns its statistics.
 
         `blocks` selects part of the grid by linear index, x fastest, along with the rest of their clusters. `cluster`
         is for a kernel that does not fix its own. `registers` is ptxas's count, for `setmaxnreg`. Each `seed` starts
         the blocks in another order, and interleaves their warps in another way. For a programmatic dependent launch,
-        `overlaps` is what the launch before it returned.
+        `overlaps` is what the launch before it returned. `tcgen05_fences=False` is for other compilers' code, which
+        leaves out the fences that the manual asks for.
         """
         kernel = self._kernel(entry)
         check_target(self._target, gpu)
@@ -84,6 +88,7 @@ class Program:
             Stats(),
             None if seed is None else np.random.default_rng(seed),
             Prerequisite(overlaps.touched) if overlaps else None,
+            tcgen05_fences,
         )
         size = launch.per_cluster
         if size > 1:

@@ -10,7 +10,8 @@ from flashgen.emulator.hazard import Hazard
 TENSOR_MAP_BYTES = 128
 _MAX_RANK = 5
 _MAGIC = b"flashgen"
-_ENCODING = struct.Struct(f"<8sQ2H{_MAX_RANK}H{_MAX_RANK}Q{_MAX_RANK}Q")
+# The second word stays unused, because the workaround for a driver bug on Blackwell clears a bit of it.
+_ENCODING = struct.Struct(f"<8s8xQ2H{_MAX_RANK}H{_MAX_RANK}Q{_MAX_RANK}Q")
 
 
 class DecodedTensorMap(NamedTuple):

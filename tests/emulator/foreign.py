@@ -35,13 +35,13 @@ def described(kernel, *arrays):
     return values
 
 
-def run(kernel, *values, uses, blocks=1, edit=str, seed=None):
+def run(kernel, *values, uses, blocks=1, edit=str, **options):
     """Launch a Triton kernel. `uses` lists what the test is there to exercise."""
     ptx, metadata = kernel.asm["ptx"], kernel.metadata
     assert_uses(ptx, uses)
     shape = {"blocks": blocks, "threads": 32 * metadata.num_warps, "shared_bytes": metadata.shared}
-    gpu = {80: "a100", 89: "rtx4090", 90: "h100"}[metadata.target.arch]
-    launch(Program(edit(ptx)), *values, entry=metadata.name, gpu=gpu, seed=seed, **shape)
+    gpu = {80: "a100", 89: "rtx4090", 90: "h100", 100: "b200", 103: "b300"}[metadata.target.arch]
+    launch(Program(edit(ptx)), *values, entry=metadata.name, gpu=gpu, **shape, **{"tcgen05_fences": False, **options})
 
 
 def passes(check):

@@ -81,7 +81,6 @@ def evaluate(instruction, result, *columns):
     lines += [instruction + ";", f"st.global.b{8 * out.itemsize} [d_at], d;"]
     parameters = ", ".join(f".param .u64 {name}_start" for name in operands)
     body = "\n".join(lines)
-    launch(
-        Program(f"{HEADER}.visible .entry kernel({parameters}) {{\n{body}\n}}"), *operands.values(), threads=len(out)
-    )
+    program = Program(f"{HEADER.replace('sm_80', 'sm_100')}.visible .entry kernel({parameters}) {{\n{body}\n}}")
+    launch(program, *operands.values(), threads=len(out), gpu="b200")
     return out

@@ -109,8 +109,8 @@ def gluon_descriptor(rows, **layout):
     return f"tensordesc<fp16[{rows},64],{gl.NVMMASharedLayout(128, 16, **layout)!r}>"
 
 
-def compile_gluon(kernel, types, constants=None, aligned=(), **options):
+def compile_gluon(kernel, types, constants=None, aligned=(), capability=90, **options):
     """`aligned` lists the pointers that are multiples of 16 bytes."""
     signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants or ())], strict=True))
     source = GluonASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned})
-    return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options)

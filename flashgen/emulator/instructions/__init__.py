@@ -16,6 +16,8 @@ from flashgen.emulator.instructions import (  # noqa: F401
     mbarrier,
     move,
     tensor_copy,
+    tensor_memory,
+    tensor_product,
     warp,
     warpgroup,
 )

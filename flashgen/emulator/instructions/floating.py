@@ -81,12 +81,11 @@ def _copysign(opcode: Opcode) -> InstructionForm:
     return elementwise(lambda sign, magnitude: np.copysign(magnitude, sign), dtype, dtype, dtype)
 
 
-@instruction("min", "max", when=_ELEMENTS)
-def _extreme(opcode: Opcode) -> InstructionForm:
-    name, keep_nan = opcode.one_of(_ELEMENTS), opcode.flag("NaN")
-    bits = UNSIGNED[_ELEMENTS[name].itemsize]
+def extreme_of(which: str, dtype: Type, *, keep_nan: bool) -> Function:
+    """Returns PTX's "min" or "max", over any number of vectors."""
+    bits = UNSIGNED[dtype.itemsize]
     propagating, ignoring, tie = (
-        (np.maximum, np.fmax, np.bitwise_and) if opcode.name == "max" else (np.minimum, np.fmin, np.bitwise_or)
+        (np.maximum, np.fmax, np.bitwise_and) if which == "max" else (np.minimum, np.fmin, np.bitwise_or)
     )
     pick = propagating if keep_nan else ignoring
 
@@ -98,6 +97,13 @@ def _extreme(opcode: Opcode) -> InstructionForm:
             a = result
         return a
 
+    return extreme
+
+
+@instruction("min", "max", when=_ELEMENTS)
+def _extreme(opcode: Opcode) -> InstructionForm:
+    name = opcode.one_of(_ELEMENTS)
+    extreme = extreme_of(opcode.name, _ELEMENTS[name], keep_nan=opcode.flag("NaN"))
     function, dtype = _finish(opcode, name, extreme), TYPES[name]
 
     def bind(operands: Operands) -> Step:

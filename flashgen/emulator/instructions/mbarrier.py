@@ -18,6 +18,13 @@ from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES, MBarrier
 _Targets = Callable[[Batch], Iterator[tuple[LaneGroup, Cta, int, int]]]
 
 
+def shared_address(generic: int, what: str) -> int:
+    space, address = generic_space(generic)
+    if space != "shared":
+        raise Hazard("out-of-bounds", f"{what} must lie in shared memory, and this is {space}")
+    return address
+
+
 def _addressing(opcode: Opcode, *, reaches_peers: bool = False) -> Callable[[Operands, int, int], _Targets]:
     opcode.require("b64")
     space = opcode.choice(("shared", "shared::cta", "shared::cluster") if reaches_peers else ("shared", "shared::cta"))
@@ -29,10 +36,7 @@ def _addressing(opcode: Opcode, *, reaches_peers: bool = False) -> Callable[[Ope
         def targets(batch: Batch) -> Iterator[tuple[LaneGroup, Cta, int, int]]:
             for run in batch.coordinator.lane_groups(batch.active, batch.registers[base], batch.registers[operand]):
                 address, value = run.values[0] + offset, run.values[1]
-                if not space:
-                    found, address = generic_space(address)
-                    if found != "shared":
-                        raise Hazard("out-of-bounds", f"an mbarrier must lie in shared memory, and this is {found}")
+                address = address if space else shared_address(address, "an mbarrier")
                 cta, place = run.cta.locate(address, MBARRIER_BYTES, MBARRIER_BYTES, remote=remote)
                 cta.signal_from(run.cta, run.warps, line)
                 yield run, cta, place, value
@@ -112,7 +116,7 @@ def _arrive_after_copies(opcode: Opcode) -> InstructionForm:
                 barrier, threads = cta.mbarrier(offset), run.bits.bit_count()
                 if not counts:
                     barrier.add_pending(threads)
-                barrier.arrive(run.warps, threads, relaxed=True, copies=copies)
+                barrier.arrive(run.warps, threads, relaxed=True, completes=copies)
 
         return step
 

@@ -15,6 +15,7 @@ class InstructionForm(NamedTuple):
 
     bind: Callable[[Operands], Step]
     has_result: bool = True  # it writes its first operand
+    second_result: bool = False  # it writes its second operand too
     collective: bool = False  # the lanes of a warp execute it together
     blocking: bool = False  # it may leave its threads blocked
     accumulates: bool = False  # it also reads its first operand

@@ -101,6 +101,7 @@ def _load(opcode: Opcode) -> InstructionForm:
     rank, extra = _common(opcode)
     remote = opcode.one_of(("shared::cta", "shared::cluster")) == "shared::cluster"
     multicast = remote and opcode.flag("multicast::cluster")
+    paired = rank > 0 and opcode.choice(("cta_group::1", "cta_group::2")) == "cta_group::2"
 
     def bind(operands: Operands) -> Step:
         operands.expect(3 + multicast + extra)
@@ -113,8 +114,8 @@ def _load(opcode: Opcode) -> InstructionForm:
             for issue in copies.issues(batch):
                 cta, box, (address, signal, *mask) = issue.cta, issue.box, issue.operands
                 target, offset = cta.locate(address, box.nbytes, box.alignment, remote=remote)
-                owner, barrier_offset = cta.locate(signal, MBARRIER_BYTES, MBARRIER_BYTES, remote=remote)
-                if owner is not target and not multicast:
+                owner, barrier_offset = cta.locate(signal, MBARRIER_BYTES, MBARRIER_BYTES, remote=remote or paired)
+                if owner not in (target.pair() if paired else [target]) and not multicast:
                     raise Hazard("cluster", "a TMA load and its mbarrier lie in different blocks")
                 values = np.zeros(box.inside.size, UNITS[box.width])
                 if box.addresses.size:
@@ -122,9 +123,12 @@ def _load(opcode: Opcode) -> InstructionForm:
                     values[box.inside] = batch.launch.memory.gather(box.addresses, box.width)
                 batch.stats.global_bytes_read += box.addresses.size * box.width
                 order = layouts.box_chunks(box.nbytes, box.swizzle)
-                for receiver in _receivers(cta, mask[0]) if multicast else [target]:
+                for receiver in cta.receivers(mask[0]) if multicast else [target]:
                     receiver.signal_from(cta, issue.warps, line)
-                    barrier = receiver.mbarrier(barrier_offset)
+                    signalled = receiver.pair()[owner.rank % 2] if paired else receiver
+                    if signalled is not receiver:
+                        signalled.signal_from(cta, issue.warps, line)
+                    barrier = signalled.mbarrier(barrier_offset)
                     receiver.enter(issue.record(TMA_LOAD, offset, barrier.end, line))
                     batch.shared.chunks[receiver.index, offset // CHUNK :].put(order, values.view(UNITS[CHUNK]))
                     barrier.deliver(issue.warps, box.nbytes)
@@ -132,13 +136,6 @@ def _load(opcode: Opcode) -> InstructionForm:
         return step
 
     return InstructionForm(bind, has_result=False, coordinated=True)
-
-
-def _receivers(cta: Cta, mask: int) -> list[Cta]:
-    peers = cta.cluster.ctas
-    if not 0 < mask < 1 << len(peers):
-        raise Hazard("cluster", f"the multicast mask {mask:#b} does not fit a cluster of {len(peers)}")
-    return [peer for peer in peers if mask >> peer.rank & 1]
 
 
 @instruction("cp", when=("bulk_group",))

@@ -28,6 +28,7 @@ COPY = AccessKind("cp.async", writes=True, waited_by="cp.async.wait_group")
 TMA_LOAD = AccessKind("TMA load", writes=True, proxy=True, waited_by="wait for that phase of its mbarrier")
 TMA_STORE = AccessKind("TMA store", writes=False, proxy=True, waited_by="cp.async.bulk.wait_group")
 WGMMA = AccessKind("wgmma", writes=False, proxy=True, waited_by="wgmma.wait_group")
+TCGEN05_MMA = AccessKind("tcgen05.mma", writes=False, proxy=True, waited_by="wait for a later tcgen05.commit")
 
 
 class Shape:
@@ -55,7 +56,7 @@ def contiguous_shape(nbytes: int) -> Shape:
 class AccessRecord:
     """Describes one instruction's access. `events` has one event for each of `warps`, or a single one for all.
 
-    `threads` has the thread that touches each piece of the shape, numbered across the cluster. It is None for a wgmma,
+    `threads` has the thread that touches each piece of the shape, numbered across the cluster. It is None for an MMA,
     all of whose warps touch everything. In a `collective` access, a piece belongs to the thread's whole warp.
     """
 

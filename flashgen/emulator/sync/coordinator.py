@@ -14,6 +14,7 @@ from flashgen.emulator.sync.access_log import COPY, READ, WRITE, AccessKind, Acc
 from flashgen.emulator.sync.barriers import ClusterBarrier
 from flashgen.emulator.sync.cta import Cta, CtaCluster
 from flashgen.emulator.sync.history import EventHistory, Warps
+from flashgen.emulator.sync.tensor_order import TensorOrder
 from flashgen.emulator.sync.waits import Waits
 
 
@@ -52,7 +53,8 @@ class Coordinator:
         self._copies: list[_PendingCopy] = []
         for first in range(0, blocks, per_cluster):
             history = EventHistory(per_cluster * lanes // WARP)
-            cluster = CtaCluster(history, ClusterBarrier(history, self.waits), self.waits, [])
+            order = TensorOrder(history, lanes // WARP)
+            cluster = CtaCluster(history, ClusterBarrier(history, self.waits), self.waits, order, [])
             for index in range(first, first + per_cluster):
                 cluster.ctas.append(Cta(cluster, index, lanes, shared_bytes, registers))
             self.ctas += cluster.ctas

@@ -14,6 +14,8 @@ from flashgen.emulator.sync.barriers import ClusterBarrier, NamedBarrier
 from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.mbarrier import MBARRIER_BYTES, MBarrier
 from flashgen.emulator.sync.pool import RegisterPool
+from flashgen.emulator.sync.tensor_memory import TensorMemory
+from flashgen.emulator.sync.tensor_order import TensorOrder
 from flashgen.emulator.sync.waits import Waits
 
 _NAMED_BARRIERS = 16
@@ -63,6 +65,7 @@ class CtaCluster(NamedTuple):
     history: EventHistory
     barrier: ClusterBarrier
     waits: Waits
+    tensor_order: TensorOrder
     ctas: list["Cta"]
 
 
@@ -85,6 +88,9 @@ class Cta:
         self.first_warp = self.rank * lanes // WARP
         self.live = set(self.warps((1 << lanes) - 1))
         self.pool = RegisterPool(cluster.waits, registers)
+        self.tensor_memory = TensorMemory(self.history, cluster.tensor_order, cluster.waits)
+        self.started = self.history.event()  # a peer that has this event knows that the block is running
+        self.history.acquire(self.live, self.started)
         self.mbarriers: dict[int, MBarrier] = {}
         self.wgmma_groups = defaultdict[int, CommitGroups](CommitGroups)  # keyed by the warpgroup's first warp
         self.stores = defaultdict[int, BulkStores](BulkStores)  # keyed by thread
@@ -112,6 +118,19 @@ class Cta:
         if address % alignment:
             raise Hazard("misaligned", f"shared address {address:#x} must be a multiple of {alignment}")
         return self.cluster.ctas[rank], offset
+
+    def pair(self) -> list["Cta"]:
+        """Returns the even and the odd block of the pair that this one is in."""
+        if len(self.cluster.ctas) % 2:
+            raise Hazard("cluster", f"cta_group::2 needs pairs of blocks, and the cluster has {len(self.cluster.ctas)}")
+        return self.cluster.ctas[self.rank & ~1 :][:2]
+
+    def receivers(self, mask: int) -> list["Cta"]:
+        """Returns the blocks that a multicast reaches."""
+        peers = self.cluster.ctas
+        if not 0 < mask < 1 << len(peers):
+            raise Hazard("cluster", f"the multicast mask {mask:#b} does not fit a cluster of {len(peers)}")
+        return [peer for peer in peers if mask >> peer.rank & 1]
 
     def enter(self, record: AccessRecord) -> None:
         if record.kind.writes:
@@ -156,6 +175,7 @@ class Cta:
         if self.live:
             return
         known = self.history.release(self._all_warps)
+        self.tensor_memory.check_exit(known)
         if record := self._access_log.unfinished(known):
             detail = f"a block exits while the {record.kind.name} of line {record.line} may be using its shared memory"
             raise Hazard("in-flight", f"{detail}: no {record.kind.waited_by} covers it")

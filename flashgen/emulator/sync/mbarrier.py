@@ -45,13 +45,13 @@ class MBarrier:
         """Makes this phase wait for more arrivals, as `cp.async.mbarrier.arrive` does without `.noinc`."""
         self._pending += count
 
-    def arrive(self, warps: Warps, count: int, *, relaxed: bool, copies: int = 0) -> None:
-        """Counts arrivals. `copies` has the completion events of the cp.async operations that they follow."""
+    def arrive(self, warps: Warps, count: int, *, relaxed: bool, completes: int = 0) -> None:
+        """Counts arrivals. `completes` has the events of the cp.async or tcgen05 operations that they follow."""
         self._enter_phase(warps, "a thread arrives on")
         if not 1 <= count <= self._pending:
             raise Hazard("mbarrier", f"{count} arrivals on {self._name}, whose phase lacks {self._pending}")
         self._pending -= count
-        self._gather(self._history.release(warps, relaxed=relaxed) | copies)
+        self._gather(self._history.release(warps, relaxed=relaxed) | completes)
 
     def deliver(self, warps: Warps, nbytes: int) -> None:
         self._enter_phase(warps, "a TMA load signals", ": does expect_tx count too few bytes, or is a wait missing?")

@@ -32,6 +32,12 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]  # the elements that one copy moves
     swizzle: int  # bytes: 0, 32, 64 or 128
 
+    @property
+    def span(self) -> int:
+        """Returns the bytes from the start of the first element to the end of the last."""
+        steps = zip(self.sizes, (self.itemsize, *self.strides), strict=True)
+        return self.itemsize + sum((size - 1) * stride for size, stride in steps)
+
 
 @functools.cache
 def _packer(codes: str) -> Callable[..., bytes]:

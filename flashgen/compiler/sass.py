@@ -21,6 +21,7 @@ _LINE = re.compile(
 _STALL_SHIFT, _STALL_MASK = 41, 0xF  # in an instruction's upper 64 bits, from Volta on
 _MMA = r"\w*MMA"
 _LOADING = ("LDG", "UTMALDG", "IMAD.WIDE")  # a load from global memory, or the forming of its address
+_FEWEST_EXPONENTIALS = 8  # in a softmax loop. The loop that writes O reads tensor memory too, and may take a few
 
 
 class Instruction(NamedTuple):
@@ -86,7 +87,7 @@ def _shortest_cycle(graph: list[Instruction], start: int) -> list[int]:
     return cycle[::-1]
 
 
-def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
+def _loops(graph: list[Instruction], mnemonics: str) -> list[list[int]]:
     seen: set[int] = set()
     cycles = []
     for index, instruction in enumerate(graph):
@@ -94,18 +95,22 @@ def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
         if named and index not in seen and (cycle := _shortest_cycle(graph, index)):
             seen.update(cycle)
             cycles.append(cycle)
-    return min(cycles, key=len, default=[])
+    return cycles
 
 
-def _busiest_path(graph: list[Instruction], first: int, last: int, loads: tuple[str, ...]) -> list[int]:
-    """Returns the forward path between two instructions that has the most MMAs, then the most `loads`, and then
-    the fewest instructions."""
+def _shortest_loop(graph: list[Instruction], mnemonics: str) -> list[int]:
+    return min(_loops(graph, mnemonics), key=len, default=[])
+
+
+def _busiest_path(graph: list[Instruction], first: int, last: int, work: str, loads: tuple[str, ...]) -> list[int]:
+    """Returns the forward path between two instructions that has the most opcodes with `work` in them, then the most
+    `loads`, and then the fewest instructions."""
     ways = {last: ((0, 0, 0), last)}  # from each place that leads there: its merit, and where it goes next
     for at in range(last - 1, first - 1, -1):
         if onward := [(ways[to][0], to) for to in graph[at].successors if to in ways]:
-            (products, loading, length), to = max(onward)
+            (working, loading, length), to = max(onward)
             opcode = graph[at].opcode
-            ways[at] = (products + ("MMA" in opcode), loading + opcode.startswith(loads), length - 1), to
+            ways[at] = (working + (work in opcode), loading + opcode.startswith(loads), length - 1), to
     way = [first]
     while way[-1] != last:
         way.append(ways[way[-1]][1])
@@ -138,22 +143,31 @@ def main_path(listing: str, mask_bytes: int = 0, loading: bool = True) -> list[I
     rescaling, and the exact form for huge scores. An inner loop counts once, unless it reads the `mask_bytes` that a
     thread needs in a step. Without `loading` it skips the branches that load too.
     """
-    return _step(_flow_graph(listing), _MMA, mask_bytes, _LOADING if loading else ())
+    graph = _flow_graph(listing)
+    return _step(graph, _shortest_loop(graph, _MMA), "MMA", mask_bytes, _LOADING if loading else ())
+
+
+def softmax_path(listing: str, mask_bytes: int = 0, loading: bool = True) -> list[Instruction]:
+    """Returns one step of the shortest loop that reads tensor memory and takes exponentials, as `main_path` does."""
+    graph, loads = _flow_graph(listing), _LOADING if loading else ()
+    steps = (_step(graph, cycle, "MUFU.EX2", mask_bytes, loads) for cycle in _loops(graph, "LDTM"))
+    found = (step for step in steps if sum("MUFU.EX2" in one.opcode for one in step) >= _FEWEST_EXPONENTIALS)
+    return min(found, key=len, default=[])
 
 
 def producer_loop(listing: str) -> list[str]:
     """Returns the opcodes of one step of the shortest loop that copies to shared memory, by TMA or by cp.async."""
-    return [instruction.opcode for instruction in _step(_flow_graph(listing), "UTMALDG|LDGSTS")]
+    graph = _flow_graph(listing)
+    return [instruction.opcode for instruction in _step(graph, _shortest_loop(graph, "UTMALDG|LDGSTS"), "MMA")]
 
 
 def _step(
-    graph: list[Instruction], mnemonics: str, mask_bytes: int = 0, loads: tuple[str, ...] = _LOADING
+    graph: list[Instruction], cycle: list[int], work: str, mask_bytes: int = 0, loads: tuple[str, ...] = _LOADING
 ) -> list[Instruction]:
-    cycle = _shortest_loop(graph, mnemonics)
     jumps = [(at, to) for at, to in itertools.pairwise(cycle + cycle[:1]) if to <= at]
     path: list[int] = []
     for (_, first), (last, _) in itertools.pairwise(jumps + jumps[:1]):
-        way = _busiest_path(graph, first, last, loads)
+        way = _busiest_path(graph, first, last, work, loads)
         path += way + _further_trips(graph, way, mask_bytes)
     return [graph[index] for index in path]
 
@@ -166,6 +180,16 @@ def main_loop(listing: str) -> list[str]:
 def copied_bytes(opcodes: Iterable[str]) -> int:
     """Returns the bytes that a thread copies by cp.async in these instructions."""
     return sum(16 if ".128" in name else 8 if ".64" in name else 4 for name in opcodes if name.startswith("LDGSTS"))
+
+
+def tensor_memory_words(opcodes: Iterable[str]) -> int:
+    """Returns the 32-bit words that a thread reads from tensor memory in these instructions."""
+    words = 0
+    for name in opcodes:
+        if name.startswith("LDTM"):
+            repeats = re.search(r"\.x(\d+)", name)
+            words += (int(repeats[1]) if repeats else 1) * (4 if "256bit" in name else 2 if "128bit" in name else 1)
+    return words
 
 
 def multiply_adds(opcodes: Iterable[str]) -> int:

@@ -17,8 +17,8 @@ _UNREAD = ctypes.byref(ctypes.c_void_p())  # where the driver puts the context t
 class Context:
     """Pushes the primary context for each call and pops it afterwards, so the calling thread's device is unchanged."""
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, device: Any, capability: int) -> None:
+        self._device, self.capability = device, capability
         self._handle: Any = None
 
     def _retained(self) -> Any:

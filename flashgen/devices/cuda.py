@@ -79,7 +79,7 @@ class CudaDevice(Device):
         self.name = f"cuda:{index}"
         self.gpu = _describe(self._handle)
         self._has_pool = bool(_attribute(self._handle, "MEMORY_POOLS_SUPPORTED"))  # some virtual GPUs have none
-        self._context = Context(self._handle)
+        self._context = Context(self._handle, self.gpu.capability)
         # Modules stay loaded, because a queued launch or a caller's graph may still need them.
         self._modules: dict[bytes, Any] = {}
         self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}  # each with its dynamic shared memory limit

@@ -6,6 +6,7 @@ import struct
 import threading
 from collections import deque
 
+from flashgen.devices.context import Context
 from flashgen.devices.driver import entry_point, failure, pointer
 from flashgen.launch import TensorMap
 from flashgen.tracing import computed
@@ -21,6 +22,14 @@ _DATA_TYPES = {1: 0, 2: 1, 4: 2}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _PACK_NUMBERS = [struct.Struct(f"{count}q").pack for count in range(6)]  # a map has at most five dimensions
+
+# On Blackwell the driver sets bit 85 in the maps of some small tensors, and TMA then faults now and then. NVIDIA's
+# release notes for driver 595.71.05 say to clear it for tensors under 128 KiB.
+SMALL_TENSOR_BYTES, LARGE_TENSOR_BIT = 128 * 1024, 85
+
+
+def has_small_tensor_bug(capability: int) -> bool:
+    return 100 <= capability < 130
 
 
 def driver_codes(tensor_map: TensorMap) -> tuple[int, tuple[int, int, int, int]]:
@@ -48,7 +57,8 @@ _buffer = _MapBuffer()
 class _MapFormat:
     """Holds the fields of a tensor map that a kernel fixes: all but its sizes, its strides and its address."""
 
-    def __init__(self, context: object, fixed: TensorMap) -> None:
+    def __init__(self, context: Context, fixed: TensorMap) -> None:
+        self._mends_small_tensors = has_small_tensor_bug(context.capability)
         self._function, self._fixed, self._rank = entry_point(_ENCODE), fixed, len(fixed.box)
         self._data_type, codes = driver_codes(fixed)
         narrow = struct.Struct(f"{self._rank}I").pack
@@ -57,10 +67,14 @@ class _MapFormat:
     def encode(self, sizes: bytes, strides: bytes, address: int) -> bytes:
         memory, target = _buffer.parts
         if status := self._function(target, self._data_type, self._rank, pointer(address), sizes, strides, *self._tail):
-            numbers = ((*memoryview(packed).cast("q"),) for packed in (sizes, strides))
-            tensor_map = self._fixed._replace(sizes=next(numbers), strides=next(numbers))
-            raise failure(_ENCODE, status, f" of {tensor_map} at {address:#x}")
+            raise failure(_ENCODE, status, f" of {self._whole(sizes, strides)} at {address:#x}")
+        if self._mends_small_tensors and self._whole(sizes, strides).span < SMALL_TENSOR_BYTES:
+            memory[LARGE_TENSOR_BIT // 8] &= ~(1 << LARGE_TENSOR_BIT % 8)
         return memory.tobytes()
+
+    def _whole(self, sizes: bytes, strides: bytes) -> TensorMap:
+        numbers = ((*memoryview(packed).cast("q"),) for packed in (sizes, strides))
+        return self._fixed._replace(sizes=next(numbers), strides=next(numbers))
 
 
 class Encodings(dict[int, bytes]):
@@ -88,7 +102,7 @@ _format = functools.cache(_MapFormat)
 _encodings = functools.lru_cache(maxsize=_CACHED_SHAPES)(Encodings)
 
 
-def encodings_of(context: object, tensor_map: TensorMap) -> Encodings:
+def encodings_of(context: Context, tensor_map: TensorMap) -> Encodings:
     """Returns a map's encodings for one context, which must be current whenever they are read."""
     sizes, strides = (computed(_PACK_NUMBERS[len(each)], *each) for each in (tensor_map.sizes, tensor_map.strides))
     fixed = _format(context, tensor_map._replace(sizes=(), strides=()))

@@ -5,7 +5,7 @@ import struct
 
 from flashgen.compiler import Binary, render
 from flashgen.compiler.nvrtc import nvrtc_version
-from flashgen.devices.tensor_maps import MAP_BYTES
+from flashgen.devices.tensor_maps import LARGE_TENSOR_BIT, MAP_BYTES, SMALL_TENSOR_BYTES, has_small_tensor_bug
 from flashgen.errors import ArgumentError
 from flashgen.export.arguments import Arguments
 from flashgen.export.arrays import ELEMENT_BYTES, MAX_STRIDE, Arrays, CArray
@@ -69,6 +69,8 @@ def bundle(name: str, variant: Variant, problem: Problem, binary: Binary, copies
         "cuda_major": nvrtc_version()[0],
         "scratch_alignment": SCRATCH_ALIGNMENT,
         "map_bytes": MAP_BYTES,
+        "small_tensor_bytes": SMALL_TENSOR_BYTES if has_small_tensor_bug(variant.gpu.capability) else None,
+        "large_tensor_bit": LARGE_TENSOR_BIT,
         "max_stride": MAX_STRIDE,
         "huge": HUGE,
     }

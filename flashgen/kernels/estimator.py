@@ -19,6 +19,7 @@ MAX_BLOCKS = 16
 
 # These are assumed.
 L2_BYTES = 32  # for each SM and clock, when every SM reads at once
+BLACKWELL_L2_BYTES = 64  # flash-attn-4 reaches its best speeds there with loads that 32 would not allow
 LOAD_LATENCY = 600  # clocks from global memory
 BARRIER_CLOCKS = 40
 STEP_LATENCY = 300  # clocks in each tile of keys for which a warp only waits for its own results
@@ -33,6 +34,7 @@ UNPROVEN = 1.06  # the handicap for each departure from what FlashAttention's au
 # These come from other libraries' measured times. docs/kernels.md names the source.
 CALL_MS = 0.0085  # about the least that any call takes
 REACHED_SHARES = {80: 0.71, 89: 0.58, 90: 0.84}  # of the modelled speed, in prefill on an A100, an L40S and an H100
+TCGEN05_SHARE = 0.92  # the same, for flash-attn-4 and cuDNN on a B200 and a B300
 
 
 class Footprint(NamedTuple):
@@ -141,8 +143,10 @@ def backward_grid(problem: Problem, block_m: int, block_n: int, splits: int) -> 
     return Grid(blocks, most_steps * mean / max(most, 1), most_steps, sums, 2 + (splits > 1))
 
 
-def _reached_share(gpu: Gpu) -> float:
+def _reached_share(gpu: Gpu, footprint: Footprint) -> float:
     """A GPU with no measurement takes the A100's. A GeForce card's half-rate MMAs hide what the model omits."""
+    if footprint.tensor_columns:
+        return TCGEN05_SHARE
     return 1 if gpu.mma_flops < gpu.sm.mma_flops else REACHED_SHARES.get(gpu.capability, REACHED_SHARES[80])
 
 
@@ -151,13 +155,30 @@ def _longer(first: float, second: float) -> float:
     return math.sqrt(math.hypot(first**2, second**2))
 
 
+def _tcgen05_step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
+    """The products run by themselves, out of tensor memory. They overlap the softmax of another stream, if any."""
+    scores = footprint.block_m * footprint.block_n
+    exponentials, issue = scores * (1 - work.polynomial_share) / gpu.sm.exponentials, work.instructions / SCHEDULERS
+    shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / BLACKWELL_L2_BYTES
+    products = work.product_clocks
+    units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
+
+    gemms = resident * _longer(products, max(shared, l2))
+    softmax = resident * _longer(exponentials, issue) + STEP_LATENCY
+    clocks = math.hypot(gemms, softmax) if resident * (work.streams or 1) > 1 else gemms + softmax
+    clocks += max(0, LOAD_LATENCY - work.lookahead * clocks)
+    return clocks * work.handicap / share, max(units, key=units.__getitem__)
+
+
 def _step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
     """Returns the clocks in which each of an SM's `resident` blocks takes one step, and the busiest unit."""
+    if footprint.tensor_columns:
+        return _tcgen05_step_clocks(gpu, footprint, work, resident, share)
     warps = resident * footprint.warps
     # Each scheduler has its own cores, so the fullest one counts.
     spread = SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
     products, issue = work.product_clocks * spread, work.instructions / SCHEDULERS * spread
-    exponentials = footprint.block_m * footprint.block_n * (1 - work.polynomial_share) / gpu.sm.exponentials * spread
+    exponentials = footprint.block_m * footprint.block_n / gpu.sm.exponentials * spread
     shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / L2_BYTES
     units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
     bound = max(units, key=units.__getitem__)
@@ -178,7 +199,7 @@ def _step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, shar
 def estimate(problem: Problem, gpu: Gpu, footprint: Footprint, work: Work, grid: Grid) -> Estimate:
     """Returns the modelled time of one call."""
     blocks, mean, longest = grid.blocks, grid.mean_steps, grid.most_steps
-    capacity, share = blocks_per_sm(gpu, footprint), _reached_share(gpu)
+    capacity, share = blocks_per_sm(gpu, footprint), _reached_share(gpu, footprint)
     start = work.exposed_start * BLOCK_CLOCKS / share
 
     def wave(resident: int, tiles: float) -> float:

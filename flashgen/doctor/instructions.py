@@ -83,21 +83,24 @@ def _wrapped(line: str) -> Iterator[str]:
 _HINT = ".L2::cache_hint"
 _FROM_AMPERE = range(80, 1000)
 _FROM_ADA = range(89, 1000)
-_hopper = functools.partial(InstructionProbe, capabilities=range(90, 91))
+_HOPPER = range(90, 91)
+_from_hopper = functools.partial(InstructionProbe, capabilities=range(90, 120))  # sm_120 runs only `mma`
+_blackwell = functools.partial(InstructionProbe, threads=128, capabilities=range(100, 120))
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 _BULK_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group{}.add.f32"
+_LOAD_AND_MAX = "tcgen05.ld.red.sync.aligned.32x32b.x32.max.f32"
 _TMA_STORE = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
 
 
 def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]:
     def form(name: str, template: str, **fields: Any) -> InstructionProbe:
-        return _hopper(f"{name}, {swizzle}-byte swizzle", template, swizzle=swizzle, **fields)
+        return _from_hopper(f"{name}, {swizzle}-byte swizzle", template, swizzle=swizzle, **fields)
 
     def product(columns: int, operands: str, template: str, inputs: str = precision) -> InstructionProbe:
         kind, depth = ("e4m3", 32) if inputs == "fp8" else (inputs.replace("fp", "f"), 16)
         name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}, {operands}"
-        return form(name, template, inputs=inputs, threads=128, words=columns // 2)
+        return form(name, template, inputs=inputs, threads=128, words=columns // 2, capabilities=_HOPPER)
 
     yield form(_TMA_LOAD, "tma_load", threads=swizzle)  # a thread for each 16 bytes of the tile
     yield form(f"{_TMA_LOAD}, 1-byte elements", "tma_load", threads=swizzle, itemsize=1)
@@ -112,6 +115,22 @@ def _swizzled_probes(swizzle: int, precision: str) -> Iterator[InstructionProbe]
     yield product(swizzle, "A in registers, B transposed", "wgmma_registers")
     yield product(swizzle, "A in shared memory, B transposed", "wgmma_transposed")
     yield product(swizzle, "A and B transposed", "wgmma_transposed")
+
+
+def _tcgen05_products(swizzle: int, precision: str, blocks: int = 1) -> Iterator[InstructionProbe]:
+    def product(operands: str, inputs: str = precision) -> InstructionProbe:
+        kind, itemsize = ("f8f6f4", 1) if inputs == "fp8" else ("f16", 2)
+        name = f"tcgen05.mma.cta_group::{blocks}.kind::{kind}, {inputs}, {operands}, {swizzle}-byte swizzle"
+        columns = 2 * swizzle // itemsize if "B transposed" in operands else 32  # a transposed B has two panels
+        return _blackwell(name, "tcgen05_product", inputs, words=columns, blocks=blocks, swizzle=swizzle)
+
+    for inputs in (precision, "fp8"):
+        yield product("A and B in shared memory", inputs)
+        yield product("A in tensor memory, B transposed", inputs)
+    if blocks == 1:
+        yield product("A and B transposed")
+    if (blocks, swizzle) == (1, 128):
+        yield product("A negated")
 
 
 # Each probe comes after the probes of the instructions that it relies on.
@@ -145,23 +164,33 @@ INSTRUCTION_PROBES = (
     InstructionProbe("cvt.rn.f16x2.e4m3x2", "widen_e4m3", capabilities=_FROM_ADA),
     InstructionProbe("set.eq.u32.f16x2", "compare_pairs"),
     InstructionProbe("griddepcontrol.launch_dependents, .wait", "dependent_launch", capabilities=range(90, 1000)),
-    _hopper("elect.sync", "elect"),
-    _hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
-    _hopper("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "stmatrix"),
-    _hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
-    _hopper("setmaxnreg", "setmaxnreg", threads=384),
-    _hopper("mbarrier.arrive.shared::cta.b64, mbarrier.try_wait.parity", "mbarrier", threads=64),
-    _hopper("barrier.cluster", "cluster_barrier", blocks=2),
-    _hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
-    _hopper(_BULK_LOAD, "bulk_load"),
-    _hopper(_BULK_LOAD + _HINT, "bulk_load"),
-    _hopper(_BULK_ADD.format(""), "bulk_add", "fp32"),
-    _hopper(_BULK_ADD.format(_HINT), "bulk_add", "fp32"),
-    _hopper(_TMA_LOAD + _HINT, "tma_load", threads=128, swizzle=128),
-    _hopper(f"{_TMA_LOAD}.multicast::cluster{_HINT}", "tma_load", threads=128, swizzle=128, blocks=2),
+    _from_hopper("elect.sync", "elect"),
+    _from_hopper("stmatrix.sync.aligned.m8n8.x4.shared.b16", "stmatrix"),
+    _from_hopper("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", "stmatrix"),
+    _from_hopper("bar.arrive, bar.sync with a thread count", "named_barrier", threads=256),
+    _from_hopper("setmaxnreg", "setmaxnreg", threads=384),
+    _from_hopper("mbarrier.arrive.shared::cta.b64, mbarrier.try_wait.parity", "mbarrier", threads=64),
+    _from_hopper("barrier.cluster", "cluster_barrier", blocks=2),
+    _from_hopper("mbarrier.arrive.shared::cluster.b64", "remote_arrive", threads=64, blocks=2),
+    _from_hopper(_BULK_LOAD, "bulk_load"),
+    _from_hopper(_BULK_LOAD + _HINT, "bulk_load"),
+    _from_hopper(_BULK_ADD.format(""), "bulk_add", "fp32"),
+    _from_hopper(_BULK_ADD.format(_HINT), "bulk_add", "fp32"),
+    _from_hopper(_TMA_LOAD + _HINT, "tma_load", threads=128, swizzle=128),
+    _from_hopper(f"{_TMA_LOAD}.multicast::cluster{_HINT}", "tma_load", threads=128, swizzle=128, blocks=2),
     *_swizzled_probes(128, "bf16"),
     *_swizzled_probes(64, "fp16"),
     *_swizzled_probes(32, "fp16"),
+    *(_blackwell(f"{name}.f32x2", "float_pairs", "fp32") for name in ("add.rn", "add.rm", "mul.rn", "fma.rn")),
+    _blackwell("max.f32, three inputs", "largest_of_three", "fp32"),
+    _blackwell("tcgen05.ld.sync.aligned.32x32b.x32.b32, with alloc, st and dealloc", "tcgen05_load", words=32),
+    _blackwell("tcgen05.ld.sync.aligned.16x256b.x4.b32", "tcgen05_load", words=16),
+    _blackwell("tcgen05.st.sync.aligned.16x128b.x4.b32", "tcgen05_store", words=32),
+    _blackwell(_LOAD_AND_MAX, "tcgen05_load", "fp32", words=33, capabilities=range(103, 120)),
+    *_tcgen05_products(128, "bf16"),
+    *_tcgen05_products(64, "fp16"),
+    *_tcgen05_products(32, "fp16"),
+    *_tcgen05_products(128, "bf16", blocks=2),
 )
 
 

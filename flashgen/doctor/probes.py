@@ -71,7 +71,7 @@ def _attempt(
 def _form(worker: Worker, device: Device, form: instructions.InstructionProbe) -> Finding:
     failure = Finding(form.name, "failed", "", seed=instructions.SEED, source=form.source)
     try:
-        binary = compile_source(form.source, device.gpu.target)
+        binary = compile_source(form.source, device.gpu.specific_target)
     except FlashgenError as error:
         return dataclasses.replace(failure, detail=str(error))
     return _attempt(worker, deadline(device), failure, instructions.compare, form, binary)
@@ -82,7 +82,7 @@ def _family(worker: Worker, device: Device, problem: Problem, family: str) -> Fi
     name = f"{family} family" + (", backward" if problem.backward else "")
     try:
         variant, binary = default_variant(
-            problem, device.gpu, lambda variant: compile_source(variant.source, device.gpu.target), {"family": family}
+            problem, device.gpu, lambda variant: compile_source(variant.source, variant.target), {"family": family}
         )
     except FlashgenError as error:
         return Finding(name, "failed", str(error))

@@ -1,5 +1,6 @@
 """Tensor maps, cleared scratch and clusters, on both devices."""
 
+import contextlib
 import struct
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from flashgen.cache import Cache
 from flashgen.devices import open_device, tensor_maps
 from flashgen.emulator import encode_tensor_map
-from flashgen.errors import DeviceError
+from flashgen.errors import DeviceError, KernelError
 from flashgen.launch import Launch, Scalar, TensorMap
 from tests.devices.contract import download, upload
 from tests.standin import on_standin
@@ -94,3 +95,27 @@ def test_what_the_driver_refuses_is_reported():
     with pytest.raises(DeviceError, match="INVALID_CLUSTER_SIZE"):
         bind_echo(device, cluster="__cluster_dims__(2, 1, 1)")(0, 2**40, 2**40, out, counter)
     assert not THREAD.contexts
+
+
+def has_bit_85(device, tensor_map):
+    with device._context.entered():
+        return bool(int.from_bytes(tensor_maps.encodings_of(device._context, tensor_map)[2**40], "little") >> 85 & 1)
+
+
+@on_standin(gpu="b200")
+def test_on_blackwell_a_map_loses_bit_85_only_if_its_tensor_spans_under_128_kib():
+    device = open_device("cuda:0")
+    for last_row, kept in (128 * 1024 - 144, False), (128 * 1024 - 128, True):
+        assert has_bit_85(device, TensorMap(2, (64, 2, 1, 1), (last_row, 2**30, 16), (64, 8, 1, 1), 128)) == kept
+
+
+@pytest.mark.parametrize("mended", [True, False])
+@on_standin(gpu="b300")
+def test_a_small_tensor_with_gaps_faults_unless_its_map_is_mended(mended):
+    if not mended:
+        tensor_maps.SMALL_TENSOR_BYTES = 0
+    device = open_device("cuda:0")
+    small, out, counter = device.allocate(4096), upload(device), upload(device)
+    bind_echo(device, (MAPS[0], MAPS[0]))(0, small, small, out, counter)
+    with contextlib.nullcontext() if mended else pytest.raises(KernelError, match="ILLEGAL_ADDRESS"):
+        device.synchronize()

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import math
 import re
 
 from flashgen.emulator import Hazard, Program, encode_tensor_map
+from flashgen.emulator.tensor_map import TENSOR_MAP_BYTES, decode_tensor_map
 from tests.standin.cubin import read_ptx, read_registers, read_sections
 from tests.standin.machine import Refusal, Resource, current, options, require
 
@@ -14,6 +16,8 @@ _ITEMSIZES = 1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4  # of each CUtensorMapDataTyp
 _SWIZZLES = 0, 32, 64, 128
 # The clock is made up, but it repeats exactly and favours kernels that do less.
 _LAUNCH_MS, _INSTRUCTION_MS = 2e-3, 1e-6
+# Blackwell's driver sets this bit in every map here. The real one does so for some, and those fault only now and then.
+_LARGE_TENSOR_BIT, _SMALL_ALLOCATION = 1 << 85, 128 * 1024
 
 
 class Module(Resource):
@@ -55,8 +59,21 @@ def encode_tiled(target, data_type, rank, address, sizes, strides, box, steps, i
         encoding = encode_tensor_map(address=address, itemsize=_ITEMSIZES[data_type], **fields)
     except Hazard:
         raise Refusal("INVALID_VALUE") from None
+    if current().gpu.capability >= 100:
+        encoding = (int.from_bytes(encoding, "little") | _LARGE_TENSOR_BIT).to_bytes(len(encoding), "little")
     ctypes.memmove(target, encoding, len(encoding))
     current().encoded += 1
+
+
+def _check_small_tensor(memory, argument):
+    """The bug of driver 595.71.05: the bit faults for a tensor that is not dense, in an allocation under 128 KiB."""
+    is_map = len(argument) == TENSOR_MAP_BYTES and argument.startswith(b"flashgen")
+    if is_map and int.from_bytes(argument, "little") & _LARGE_TENSOR_BIT:
+        address, sizes, strides, *_ = decode_tensor_map(argument)
+        dense = all(stride == strides[0] * math.prod(sizes[:axis]) for axis, stride in enumerate(strides))
+        allocation = memory._find(address, 1)
+        if not dense and allocation.end - allocation.start < _SMALL_ALLOCATION:
+            raise Hazard("out-of-bounds", f"the map of the small tensor at {address:#x} has bit 85 set")
 
 
 def _wait_for_ever():
@@ -79,7 +96,7 @@ class KernelRun:
         sizes = program.parameter_sizes(function.entry)
         pointers = (ctypes.c_void_p * len(sizes)).from_address(parameters)
         arguments = [ctypes.string_at(pointer, size) for pointer, size in zip(pointers, sizes, strict=True)]
-        self._context, self._ms, self.stats = context, 0.0, None
+        self._context, self._arguments, self._ms, self.stats = context, arguments, 0.0, None
         self.overlaps = None  # the launch that it is a programmatic dependent of
         self._hangs = options()["hang"] and re.search(options()["hang"], function.module.ptx)
         self._run = functools.partial(
@@ -99,6 +116,8 @@ class KernelRun:
     def __call__(self):
         if self._hangs:
             _wait_for_ever()
+        for argument in self._arguments:
+            _check_small_tensor(self._context.memory, argument)
         self.stats = self._run(overlaps=self.overlaps and self.overlaps.stats)
         self._ms = _LAUNCH_MS + _INSTRUCTION_MS * self.stats.instructions
         self.take_time()

@@ -19,6 +19,7 @@ INSTRUCTIONS = re.compile(
     r"\b(?:w?g?mma|ldmatrix|stmatrix|cp|m?bar(?:rier)?|fence|shfl|vote|elect|setmaxnreg|atom|red|mapa|prefetch|nanosleep)"
     r"\.[\w.:]+|\b(?:ld\.acquire|st\.release)[\w.]+|\bcvt[\w.]+e4m3[\w.]+"
     r"|\b(?:griddepcontrol|createpolicy|set)\.[\w.:]+|\b(?:div\.full|sqrt\.approx)\.f32"
+    r"|\btcgen05\.[\w.:]+|\b[\w.]+\.f32x2\b"
 )
 PRODUCT = re.compile(r"(wgmma\.mma_async\S+)\s+\{[^}]*\},\s*(\{[^}]*\}|\S+),([^;]*);")
 PLAIN = (
@@ -57,6 +58,9 @@ PROGRAMMABLE = (
 HOPPER_FORMS = [
     form for form in instructions.INSTRUCTION_PROBES if 80 not in form.capabilities and 90 in form.capabilities
 ]
+BLACKWELL_FORMS = [
+    form for form in instructions.INSTRUCTION_PROBES if 90 not in form.capabilities and 103 in form.capabilities
+]
 
 # For a probe's template: a misreading of its instruction, as the text to replace and what takes its place.
 MISREADINGS = {
@@ -77,9 +81,15 @@ MISREADINGS = {
     "bulk_load": ("in + 12", "in + 16"),
     "bulk_add": ("wait_group 0", "wait_group.read 0"),
     "wgmma_transposed": ("8 * PANEL / 16", "16 * PANEL / 16"),
+    "float_pairs": ("b, {%4, %5}", "b, {%5, %4}"),
+    "largest_of_three": ("%2, %3;", "%2, %2;"),
+    "tcgen05_load": ("{%0, %1,", "{%1, %0,"),
+    "tcgen05_store": ("INPUTS + 8", "INPUTS + 4"),
+    "tcgen05_product": ("1 << 14 | 8 * PANEL / 16", "1 << 14"),
 }
 MISREAD_FORMS = [
-    form for form in instructions.INSTRUCTION_PROBES if form.template in MISREADINGS and 90 in form.capabilities
+    *(form for form in instructions.INSTRUCTION_PROBES if form.template in MISREADINGS and 90 in form.capabilities),
+    *(pytest.param(form, marks=pytest.mark.slow) for form in BLACKWELL_FORMS),
 ]
 
 
@@ -88,12 +98,13 @@ compiled = functools.cache(compile_source)  # there are more probes than the com
 
 def ptx_of(source, gpu):
     """Compiles for the GPU's virtual architecture, which leaves out ptxas."""
-    return compile_source(source, GPUS[gpu].target.replace("sm_", "compute_")).ptx
+    return compile_source(source, GPUS[gpu].specific_target.replace("sm_", "compute_")).ptx
 
 
 def run(form, source=None):
-    device = open_device(next(f"emu:{name}" for name in ("a100", "rtx4090", "h100", "t4") if serves(form, GPUS[name])))
-    binary = compiled(source or form.source, device.gpu.target)
+    names = (name for name in ("a100", "rtx4090", "h100", "t4", "b300") if serves(form, GPUS[name]))
+    device = open_device(f"emu:{next(names)}")
+    binary = compiled(source or form.source, device.gpu.specific_target)
     assert source or binary.ptxas_warning is None
     return instructions.run(device, form, binary)
 
@@ -149,12 +160,12 @@ def kernel_sources(gpu, kernels):
 )
 def test_every_form_in_the_kernels_has_a_probe(gpu, kernels, least, fp8):
     def found_in(modules):
-        ptx = "".join(modules)
+        ptx = re.sub(r"(x\d+b)\.x\d+", r"\1.xN", "".join(modules))  # the repeats of a tensor-memory shape
         return set(INSTRUCTIONS.findall(re.sub(r"m64n\d+k", "m64nNk", PRODUCT.sub(with_operand_forms, ptx))))
 
     used = found_in(ptx_of(source, gpu) for source in kernel_sources(GPUS[gpu], kernels))
     forms = (form for form in instructions.INSTRUCTION_PROBES if serves(form, GPUS[gpu]))
-    probed = found_in(compiled(form.source, GPUS[gpu].target).ptx for form in forms)
+    probed = found_in(compiled(form.source, GPUS[gpu].specific_target).ptx for form in forms)
     assert len(used) >= least and used - probed == set()
     assert sum("e4m3" in opcode for opcode in used) == fp8
 
@@ -197,6 +208,18 @@ def test_hoppers_probes_pass_through_the_driver_and_name_a_difference(hopper_bin
         assert instructions.compare(device, form, binary).status == "ok", form.name
 
     # The stand-in runs the cubin, and the emulator the PTX. A wrong panel distance spares the first 16 columns.
-    cubin = compile_source(form.source.replace("32 * PANEL)", "8 * PANEL)"), device.gpu.target).cubin
+    cubin = compile_source(form.source.replace("32 * PANEL)", "8 * PANEL)"), device.gpu.specific_target).cubin
     finding = instructions.compare(device, form, dataclasses.replace(binary, cubin=cubin))
     assert finding.status == "failed" and "word 8 of thread 0" in finding.detail
+
+
+@pytest.fixture
+def blackwell_binaries():
+    return [compiled(form.source, "sm_103a") for form in BLACKWELL_FORMS]
+
+
+@on_standin(gpu="b300")
+def test_blackwells_probes_pass_through_the_driver(blackwell_binaries):
+    device = open_device("cuda:0")
+    for form, binary in zip(BLACKWELL_FORMS, blackwell_binaries, strict=True):
+        assert instructions.compare(device, form, binary).status == "ok", form.name

@@ -7,13 +7,12 @@ import pytest
 
 from flashgen.emulator import Hazard
 from flashgen.emulator.instructions import tensor_product
-from tests.emulator import hopper_kernels, triton_kernels
+from tests.emulator import blackwell_kernels, hopper_kernels, triton_kernels
 from tests.emulator.foreign import described, passes, run, swap_offsets, whole_numbers
 from tests.emulator.hopper_kernels import compile_gluon, gl
 from tests.emulator.test_hopper_conformance import assert_attention, descriptor, needs_new_gluon
 from tests.emulator.triton_kernels import compile_triton
 
-blackwell_kernels = pytest.importorskip("tests.emulator.blackwell_kernels", exc_type=ImportError)
 pytestmark = pytest.mark.usefixtures("private_triton_cache")
 
 LIFETIME = ["tcgen05 alloc", "tcgen05 relinquish_alloc_permit", "tcgen05 dealloc"]
@@ -55,23 +54,25 @@ def test_product(name):
     assert product_is_right(name)
 
 
-def pair_product_is_right(rows, a_in_tensor_memory, **options):
+def pair_product_is_right(rows, a_in_tensor_memory, dtype="fp16", **options):
+    bits = 16 if dtype == "fp16" else 8
+
     def tiles(*box, split):
-        return f"tensordesc<fp16[{box[0]},{box[1]}],{gl.NVMMASharedLayout(128, 16, cga_layout=[split])!r}>"
+        return f"tensordesc<{dtype}[{box[0]},{box[1]}],{gl.NVMMASharedLayout(8 * bits, bits, cga_layout=[split])!r}>"
 
     types = [tiles(rows, 64, split=[1, 0]), tiles(64, 128, split=[0, 1]), "*fp32", "i32"]
     constants = {"A_IN_TMEM": a_in_tensor_memory}
     kernel = compile_gluon(blackwell_kernels.pair_product, types, constants, aligned=(2,), capability=100, num_ctas=2)
-    (a, b), c = whole_numbers("fp16", (rows, 192), (192, 128)), np.zeros((rows, 128), np.float32)
+    (a, b), c = whole_numbers(dtype, (rows, 192), (192, 128), limit=8), np.zeros((rows, 128), np.float32)
     uses = [f"{form} cta_group::2" for form in (*LIFETIME, "tcgen05 mma", "commit multicast::cluster", "cp tensor")]
     run(kernel, *described(kernel, a, b), c, 3, uses=uses, blocks=2, **options)
     return np.array_equal(c, a.astype(float) @ b.astype(float))
 
 
 @needs_new_gluon
-@pytest.mark.parametrize(("rows", "a_in_tensor_memory"), [(256, False), (256, True), (128, False)])
-def test_pair_product(rows, a_in_tensor_memory):
-    assert pair_product_is_right(rows, a_in_tensor_memory)
+@pytest.mark.parametrize("form", [(256, False), (256, True), (128, False), (256, True, "fp8e4nv")], ids=str)
+def test_pair_product(form):
+    assert pair_product_is_right(*form)
 
 
 @needs_new_gluon
@@ -100,6 +101,7 @@ def described_attention(head_dim, **options):
     kernel = compile_triton(hopper_kernels.described_attention, types, constants, [1] * 5, capability=100)
     q, k, v, out = np.random.default_rng(0).normal(0, 0.5, (4, 1, 2, 300, head_dim)).astype(np.float16)
     assert re.search(r"tcgen05\.mma\S* \[[^\]]*\], \[", kernel.asm["ptx"]), "P stays in tensor memory"
+    assert re.search(r"max\.f32[^;]*(,[^;,]*){3};", kernel.asm["ptx"]), "the maximum takes three inputs"
     run(kernel, *described(kernel, q, k, v, out), 300, uses=[*PRODUCT, "tcgen05 st"], blocks=(3, 2, 1), **options)
     return out, q, k, v
 

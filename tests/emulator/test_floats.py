@@ -84,6 +84,13 @@ def test_float32_pairs():
     assert_same(evaluate("mul.rn.f32x2 d, a, a", np.uint64, f32(2, -3).view(np.uint64)).view(np.float32), [4, 9])
 
 
+def test_a_pair_rounded_down_has_its_floors_in_its_low_bits():
+    """A polynomial exp2 splits its argument in this way."""
+    x, shift = f32(-127, -0.25, -1e-30, 0, 2.999, 3), f32(3 * 2**22).repeat(6)
+    sums = evaluate("add.rm.ftz.f32x2 d, a, b", np.uint64, x.view(np.uint64), shift.view(np.uint64))
+    assert_same(sums.view(np.float32) - shift, np.floor(x))
+
+
 @pytest.mark.parametrize(
     ("instruction", "result", "columns", "wanted"),
     [

@@ -97,7 +97,7 @@ def tensor_fragment(shape: str, count: int, half_offset: int) -> tuple[Vector, V
 
 
 @functools.cache
-def accumulator_lanes(rows: int, blocks: int, first: int) -> tuple[int, list[slice] | list[Vector]]:
+def accumulator_lanes(rows: int, blocks: int, first: int) -> tuple[int, list[slice | Vector]]:
     """Returns a bit for each lane that a block's rows of D use, and the lanes of those rows for each equal part of N.
 
     An A in tensor memory is read from the same lanes, so a pair with 64 rows each needs it in both halves.

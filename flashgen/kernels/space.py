@@ -15,6 +15,7 @@ from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma, UnwidenedMma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.splitting import is_decoding
+from flashgen.kernels.tcgen05 import Tcgen05
 from flashgen.kernels.variant import Variant
 from flashgen.kernels.wgmma import Wgmma
 from flashgen.kernels.wgmma_latent import WgmmaLatent
@@ -22,7 +23,7 @@ from flashgen.problem import AttentionSpec, Problem
 from flashgen.scalars import shown
 
 # The fastest is first. The first that serves a problem is used, and the next takes over if its kernel fails.
-FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Wgmma, Mma, Simt)}
+FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Tcgen05, Wgmma, Mma, Simt)}
 BACKWARD_FAMILIES: dict[str, type[Variant]] = {
     family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
 }

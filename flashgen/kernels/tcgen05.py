@@ -104,7 +104,7 @@ class Tcgen05(TmaVariant):
 
     @property
     def max_with_load(self) -> bool:
-        """Returns whether the load of S finds its maximum. Only sm_103 can, and only for scores that stay as they are."""
+        """Returns whether the load of S finds its maximum. Only sm_103 can, and only for unmodified scores."""
         return self.gpu.capability == 103 and not (self.scales_before_softmax or self.dense_bias)
 
     @property

@@ -59,7 +59,7 @@ class ForwardVariant(Variant):
         if problem.kvcache and not (cls.async_mma or problem.batch_invariant or BALANCED_SPLITS in suited["splits"]):
             return {"splits": KV_SPLITS}  # these spaces are small enough to try every number
         if splitting.is_decoding(problem):
-            suited["block_m"] = range(splitting.FEW_QUERIES + 1)
+            suited["block_m"] = range(max(splitting.FEW_QUERIES, min(cls.space["block_m"])) + 1)
         elif problem.varlen and max(suited["splits"]) > 1 and not cls.async_mma:  # its decodes take the prefill's tile
             suited["block_m"] = range(splitting.MIXED_BLOCK_M + 1)
         return suited

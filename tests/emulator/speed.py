@@ -15,10 +15,10 @@ HEAD_DIM, KEYS = 128, 512
 
 
 def measure(family, dtype, storage, blocks, model):
-    gpu, block_n = GPUS[model], 128 if family == "wgmma" else 64
+    gpu, block_n = GPUS[model], 128 if family in ("wgmma", "tcgen05") else 64
     problem = Problem(batch=1, heads=blocks, seqlen_q=128, seqlen_k=KEYS, head_dim=HEAD_DIM, dtype=dtype)
     variant = next(v for v in variants(problem, gpu) if (v.family, v.block_m) == (family, 128) and v.block_n <= block_n)
-    binary, device = compile_source(variant.source, gpu.target), EmulatedDevice("emu", gpu)
+    binary, device = compile_source(variant.source, variant.target), EmulatedDevice("emu", gpu)
     data = np.random.default_rng(0).normal(size=(blocks, KEYS, HEAD_DIM)).astype(storage)
     buffers = {name: device.allocate(4 * data.size) for name in ("q", "k", "v", "out")}
     for name in "qkv":
@@ -40,5 +40,6 @@ if __name__ == "__main__":
     measure("simt", "fp32", np.float32, 8, "a100")
     for count in (1, 8, 32):
         measure("wgmma", "bf16", bfloat16, count, "h100")
+        measure("tcgen05", "bf16", bfloat16, count, "b200")
     measure("mma", "fp8", float8_e4m3fn, 8, "rtx4090")
     measure("wgmma", "fp8", float8_e4m3fn, 8, "h100")

@@ -31,6 +31,7 @@ PRODUCTS = {
     "64 rows, A in tensor memory": ("bf16", 64, 32, 32, "tmem", "K", 64, "16x256b", "32x32b"),
     "FP8, K-major": ("fp8e4nv", 128, 32, 128, "K", "K", 128, "32x32b", "32x32b"),
     "FP8, MN-major": ("fp8e4nv", 128, 128, 64, "M", "N", 64, "32x32b", "32x32b"),
+    "FP8, 32-byte swizzle": ("fp8e4nv", 128, 64, 64, "K", "N", 32, "32x32b", "32x32b"),
     "FP8, A in tensor memory": ("fp8e4nv", 128, 128, 64, "tmem", "N", 128, "32x32b", "32x32b"),
 }
 

@@ -155,6 +155,15 @@ def test_a_broken_rule_is_reported(blocks, name):
         run(blocks, old, new)
 
 
+def test_a_proxy_fence_for_one_block_does_not_cover_its_peer():
+    start, end = KERNEL.index("proxy();"), KERNEL.index(ISSUE)
+    old = KERNEL[start:end]
+    moved = old.removeprefix("proxy();")
+    assert is_right(run(2, old, moved + 'BARE("fence.proxy.async;");'))
+    with pytest.raises(Hazard, match=r"fence: .* of rank 1 wrote .* no fence\.proxy\.async"):
+        run(2, old, moved + "proxy();")
+
+
 def test_an_allocation_waits_for_columns_to_be_freed():
     first = "if (warp == 0) alloc(slot + 4, 512); __syncthreads(); if (warp == 0) dealloc(memory[133], 512);"
     assert is_right(run(1, "cluster_sync();  // started", first))

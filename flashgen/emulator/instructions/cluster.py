@@ -31,8 +31,12 @@ def _map_address(opcode: Opcode) -> InstructionForm:
     return InstructionForm(bind)
 
 
-def _fence_proxy(run: LaneGroup) -> None:
-    run.cta.history.fence_proxy(run.warps)
+def _fence_block(run: LaneGroup) -> None:
+    run.cta.history.fence_proxy(run.warps, run.cta.ordinary_writes)
+
+
+def _fence_cluster(run: LaneGroup) -> None:
+    run.cta.history.fence_proxy(run.warps, sum(cta.ordinary_writes for cta in run.cta.cluster.ctas))
 
 
 def _fence_initialisation(run: LaneGroup) -> None:
@@ -45,9 +49,10 @@ def _fence_initialisation(run: LaneGroup) -> None:
 def _fence(opcode: Opcode) -> InstructionForm:
     if opcode.flag("proxy"):
         opcode.require("async")
-        if opcode.choice(("shared::cta", "shared::cluster", "global")) == "global":
+        space = opcode.choice(("shared::cta", "shared::cluster", "global"))
+        if space == "global":
             return no_effect(0)  # the proxies' views of global memory are not modelled
-        action = _fence_proxy
+        action = _fence_block if space == "shared::cta" else _fence_cluster
     else:
         opcode.require("mbarrier_init", "release", "cluster")
         action = _fence_initialisation

@@ -94,6 +94,7 @@ class Cta:
         self.mbarriers: dict[int, MBarrier] = {}
         self.wgmma_groups = defaultdict[int, CommitGroups](CommitGroups)  # keyed by the warpgroup's first warp
         self.stores = defaultdict[int, BulkStores](BulkStores)  # keyed by thread
+        self.ordinary_writes = 0  # the events of the writes to its shared memory that need a proxy fence
         self.tracked_copies = 0  # the completion events of copies that an mbarrier tracks
         self._all_warps = tuple(self.live)
         self._lanes = lanes
@@ -134,6 +135,8 @@ class Cta:
 
     def enter(self, record: AccessRecord) -> None:
         if record.kind.writes:
+            if not record.kind.proxy:
+                self.ordinary_writes |= sum(record.events)
             end = record.start + record.shape.size
             for offset in self.mbarriers:
                 if record.start - MBARRIER_BYTES < offset < end and record.overlaps(offset, (1 << MBARRIER_BYTES) - 1):

@@ -69,8 +69,8 @@ class EventHistory:
             self.past[warp] |= self.own[warp]
             self.own[warp] = 0
 
-    def fence_proxy(self, warps: Iterable[int]) -> None:
-        """A proxy fence may be anywhere between a write and its async reader, and Triton uses both sides."""
+    def fence_proxy(self, warps: Iterable[int], writes: int) -> None:
+        """Fences those of these writes that precede each warp. Triton puts the fence on either side of a barrier."""
         for warp in warps:
-            self.past[warp] |= (self.past[warp] & self._writes) << 1
-            self.own[warp] |= (self.own[warp] & self._writes) << 1
+            self.past[warp] |= (self.past[warp] & writes) << 1
+            self.own[warp] |= (self.own[warp] & writes) << 1

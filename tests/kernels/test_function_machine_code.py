@@ -65,8 +65,9 @@ def without_features():
     return per_score(pins=(("block_m", TILE[0]), ("block_n", TILE[1]), ("cluster", 1)))
 
 
-def test_causal_as_a_function_costs_what_the_option_does():
-    assert per_score(mask_mod=causal) <= 1.05 * per_score(causal=True)
+@pytest.mark.parametrize("varlen", [False, slow(True)])
+def test_causal_as_a_function_costs_what_the_option_does(varlen):
+    assert per_score(mask_mod=causal, varlen=varlen) <= 1.05 * per_score(causal=True, varlen=varlen)
 
 
 @pytest.mark.parametrize("function", [alibi, slow(computed_alibi)])

@@ -10,14 +10,12 @@ from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.hopper import HopperVariant
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
+from flashgen.kernels.tma_variant import SHORTEST_BOX
 from flashgen.kernels.variant import RAGGED_REGISTERS, SmemLayout, Space
 from flashgen.problem import AttentionSpec
 
 POWER_LIMIT = 1.1  # at full load the clock falls below its published figure
 NARROWEST_SLICE = 48  # columns of O; a narrower wgmma is bound by reading P from the registers
-SHORTEST_BOX = 16  # rows; with fewer, TMA is assumed to be slower than cp.async
-WIDENING_INSTRUCTIONS = {"fp16": 15, "bf16": 39}  # for each chunk of a thread, counted in machine code
-WIDENING_STALLS = 2  # for each of those instructions
 SHORTEST_HEAVY_STEP = 96  # keys; with fewer, a bias's or a function's fixed work in each step weighs too much
 BARRIER_BYTES = 512  # the barriers, and the Tile that each stage of Q holds
 
@@ -89,11 +87,6 @@ class Wgmma(HopperVariant):
         return None
 
     @classmethod
-    def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
-        """Packing costs the kernel its TMA for Q and O, so it is a knob."""
-        return False, True
-
-    @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
         space = {**space, "cluster": (1,)} if spec.kvcache or spec.page_size or spec.dtypes.kv == "fp8" else space
@@ -138,15 +131,6 @@ class Wgmma(HopperVariant):
         """In the simplest kernels ptxas then makes the consumers' loop a little shorter. A whole warp keeps more in
         uniform registers, which the others need so as not to spill."""
         return not (self.gathers_q or self.spec.page_size or self.converted or self.stages_o_in_v)
-
-    @property
-    def converting_warps(self) -> int:
-        return 4 - self.loader_threads // 32 if self.widens_kv else 2
-
-    @property
-    def stores_by_tma(self) -> bool:
-        """Where K and V are widened, the warp that would store O helps with that."""
-        return super().stores_by_tma and not self.widens_kv
 
     @functools.cached_property
     def q_stages(self) -> int:
@@ -248,10 +232,6 @@ class Wgmma(HopperVariant):
             return "late_wait places the overlap's wait, so it needs overlap"
         if self.ping_pong and self.consumers == 1:
             return "ping_pong needs two consumer warpgroups, and so a block_m of 128 or more"
-        if self.cluster > 1 and self.variable_tile_cost:
-            return "a cluster shares its keys, so with a mask, a window or ragged lengths, cluster must be 1"
-        if self.cluster > 1 and not self.stores_by_tma:
-            return "a cluster stores O by TMA, so with packed heads or split keys, cluster must be 1"
         if (limit := super().infeasible_reason()) or not self.register_split or self._fits(self.register_split):
             return limit
         return f"one wgmma's registers must fit the {self.register_split.entry} that a thread starts with"
@@ -304,7 +284,6 @@ class Wgmma(HopperVariant):
     def work(self) -> Work:
         scores, loaded = self.block_m * self.block_n, self.layouts["K"].nbytes + self.layouts["V"].nbytes
         polynomial, landed = self.polynomial_eighths / 8, sum(layout.nbytes for layout in self.loaded_layouts)
-        widening = WIDENING_INSTRUCTIONS[self.dtypes.mma] * landed / (32 * 16) if self.widens_kv else 0
         converted = loaded * self.widens_kv + 2 * self.layouts["V"].nbytes * self.transposes_v
         rescale = 0 if self.lazy_rescale else self.block_m * (self.warp_columns / 32 + 1)
         return Work(
@@ -312,7 +291,7 @@ class Wgmma(HopperVariant):
             instructions=(4.5 + 10 * polynomial + self.feature_instructions) * scores / 32
             + rescale
             + self.paging_instructions
-            + widening
+            + self.widening_instructions
             + 5 * self.block_m,
             shared_bytes=self.consumers * self.layouts["Q"].nbytes
             + (self.consumers + 1) * loaded
@@ -321,7 +300,7 @@ class Wgmma(HopperVariant):
             loaded_bytes=landed // self.cluster + self.bias_tile_bytes // 2,  # a bias is taken to have 16 bits
             barriers=1 + self.slices,
             lookahead=self.stages - 1,
-            stall_clocks=WIDENING_STALLS * widening / self.converting_warps,
+            stall_clocks=self.widening_stalls,
             streams=self.consumers * (1.4 if self.overlap else 1),
             exposed_start=self._exposed_start,
             handicap=POWER_LIMIT * UNPROVEN**self._departures,

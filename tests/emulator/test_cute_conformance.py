@@ -30,9 +30,9 @@ def cute_ptx(architecture, source="cute_products.cu"):
     return result.stdout
 
 
-def assert_product(ptx, entry, columns, gpu):
-    (a, b), c = whole_numbers("fp16", (64, 64), (columns, 64)), np.zeros((64, columns), np.float32)
-    launch(Program(ptx), a, b, c, entry=entry, threads=128, shared_bytes=a.nbytes + b.nbytes, gpu=gpu)
+def assert_product(ptx, entry, columns, gpu, rows=64, **options):
+    (a, b), c = whole_numbers("fp16", (rows, 64), (columns, 64)), np.zeros((rows, columns), np.float32)
+    launch(Program(ptx), a, b, c, entry=entry, threads=128, shared_bytes=a.nbytes + b.nbytes + 16, gpu=gpu, **options)
     np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float).T)
 
 
@@ -41,6 +41,15 @@ def test_wgmma_of_odd_widths(entry):
     ptx, columns = cute_ptx("sm_90a"), int(entry.rpartition("_")[2])
     assert_uses(ptx, [f"wgmma m64n{columns}k16"])
     assert_product(ptx, entry, columns, "h100")
+
+
+@pytest.mark.parametrize(
+    "entry", ["k_major_96", "n_major_80", "n_major_96", "n_major_192", "plain_k_major_176", "plain_n_major_176"]
+)
+def test_tcgen05_of_odd_widths(entry):
+    ptx, columns = cute_ptx("sm_100a", "cute_blackwell.cu"), int(entry.rpartition("_")[2])
+    assert_uses(ptx, ["tcgen05 mma kind::f16", "tcgen05 ld 32x32b x16"])
+    assert_product(ptx, entry, columns, "b200", rows=128, tcgen05_fences=False)
 
 
 def test_turing_mma():

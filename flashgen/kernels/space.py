@@ -11,7 +11,7 @@ from typing import Any
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
-from flashgen.kernels.backward import MmaBackward, SimtBackward, WgmmaBackward
+from flashgen.kernels.backward import MmaBackward, SimtBackward, Tcgen05Backward, WgmmaBackward
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, Mma, UnwidenedMma
 from flashgen.kernels.simt import Simt
 from flashgen.kernels.splitting import is_decoding
@@ -25,7 +25,7 @@ from flashgen.scalars import shown
 # The fastest is first. The first that serves a problem is used, and the next takes over if its kernel fails.
 FAMILIES: dict[str, type[Variant]] = {family.family: family for family in (Tcgen05, Wgmma, Mma, Simt)}
 BACKWARD_FAMILIES: dict[str, type[Variant]] = {
-    family.family: family for family in (WgmmaBackward, MmaBackward, SimtBackward)
+    family.family: family for family in (Tcgen05Backward, WgmmaBackward, MmaBackward, SimtBackward)
 }
 _Choices = Mapping[str, tuple[object, ...]]  # the values that some knobs are held to
 _PLAIN: _Choices = {"pack_gqa": (False,), "splits": (1,)}

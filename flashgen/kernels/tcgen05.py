@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,7 +39,6 @@ class Tcgen05(TmaVariant):
         "softmax_registers": (176, 184, 192, 200, ONE_TILE_REGISTERS),
         "cluster": (1, 2),
     }
-    default_knobs: ClassVar[Mapping[str, int]] = {}
     split_kv = True
     tensor_memory = True
     producer_warps = 3
@@ -129,6 +127,10 @@ class Tcgen05(TmaVariant):
             layouts["LoadedK"] = SmemLayout(self.block_n, self.depth * self.kv_itemsize)
             layouts["LoadedV"] = SmemLayout(self.block_n, self.value_depth * self.kv_itemsize)
         return layouts
+
+    @property
+    def _stage_bytes(self) -> int:
+        return sum(layout.nbytes for name, layout in self._input_layouts.items() if name != "Q")
 
     @functools.cached_property
     def _spare_bytes(self) -> int:
@@ -220,6 +222,7 @@ class Tcgen05(TmaVariant):
         differences = (
             self.consumers == 2 and self.softmax_registers != registers,
             self.cluster > 1 and self.depth < 128,
+            self.stages == 2 and self._spare_bytes >= self._stage_bytes + 2 * self.layouts["O"].nbytes,
             self.paged_tma and self.box_rows < SHORTEST_BOX,
         )
         # A score that is modified keeps the FMA units busy, and sm_103 has twice the rate of exponentials.

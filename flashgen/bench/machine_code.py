@@ -33,6 +33,14 @@ BACKWARD_FIGURES = {
     ("a100", 64): (17.84, 21.24),
     ("a100", 128): (28.88, 37.41),
 }
+# These are flash-attn-4's counts in its softmax warps, by GPU, head dim, causal flag and backward flag.
+_TCGEN05_FIGURES = {
+    ("b200", 64, False, False): 3.93,
+    ("b200", 128, False, False): 4.16,
+    ("b200", 128, True, False): 3.90,
+    ("b300", 128, False, False): 2.92,
+    ("b200", 128, False, True): 7.16,
+}
 
 
 class Count(NamedTuple):
@@ -55,7 +63,7 @@ class Count(NamedTuple):
 def _count(cache: Cache, problem: Problem, gpu: Gpu, pins: Mapping[str, int], quoted: dict[str, float | None]) -> Count:
     variant, binary = default_variant(problem, gpu, cache.build_kernel, pins)
     loop = loop_instructions(variant, binary)
-    about = gpu.target, problem.head_dim, bool(problem.causal), problem.backward, variant.config
+    about = variant.target, problem.head_dim, bool(problem.causal), problem.backward, variant.config
     producers = _producers_per_score(variant, binary) if isinstance(variant, WgmmaBackward) else None
     return Count(*about, binary.spill_bytes, loop["per_score"] if loop else None, producers, quoted)
 
@@ -91,4 +99,14 @@ def backward_counts(cache: Cache) -> list[Count]:
     for (name, head_dim), figures in BACKWARD_FIGURES.items():
         problem = replace(standard_problem(GPUS[name], head_dim, False), backward=True)
         counts.append(_count(cache, problem, GPUS[name], {}, dict(zip(QUOTED_BACKWARD, figures, strict=True))))
+    return counts
+
+
+def tcgen05_counts(cache: Cache, backward: bool) -> list[Count]:
+    """Returns the counts of the default kernels for a B200 and a B300, in one pass."""
+    counts = []
+    for (name, head_dim, causal, is_backward), figure in _TCGEN05_FIGURES.items():
+        if is_backward == backward:
+            problem = replace(standard_problem(GPUS[name], head_dim, causal), backward=backward)
+            counts.append(_count(cache, problem, GPUS[name], {}, {QUOTED[0]: figure}))
     return counts

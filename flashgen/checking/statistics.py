@@ -13,7 +13,7 @@ from flashgen.devices import Launcher
 from flashgen.devices.emulated import EmulatedDevice
 from flashgen.gpus import KIB
 from flashgen.kernels import Variant
-from flashgen.kernels.hopper import HopperVariant
+from flashgen.kernels.tma_variant import TmaVariant
 from flashgen.launch import Launch
 
 
@@ -53,7 +53,7 @@ def loop_bank_conflicts(variant: Variant, binary: Binary) -> int:
 
 def _producer_instructions(variant: Variant, listing: str) -> int | None:
     """Returns what each loading warp executes for one block of keys, if a single loop loads all of its K and V."""
-    if not isinstance(variant, HopperVariant):
+    if not isinstance(variant, TmaVariant):
         return None
     loop, tiles = sass.producer_loop(listing), variant.loaded_layouts
     if variant.gathers_kv:
@@ -70,21 +70,25 @@ def loop_instructions(variant: Variant, binary: Binary) -> dict[str, Any] | None
     """Returns the instructions that a thread executes in one step, or None for a kernel without tensor cores.
 
     The step is one that a causal mask, a window or block sparsity leaves whole. Any other `mask` has a value for every
-    score.
+    score. With tensor memory, the thread is one that does the softmax.
     """
     spec = variant.spec
     mask_bytes = variant.scores_per_thread if spec.mask == "bool" and not spec.dense_mask else 0
     # A block-sparse backward pass has one loop, in which only a partial tile takes the mask's branch.
     loading = not (variant.block_sparse and spec.backward) or spec.mask == "bias" or bool(spec.added_gradients)
     listing = sass.disassemble(binary.cubin, encodings=True)
-    if not (path := sass.main_path(listing, mask_bytes, loading)):
+    if not (path := (sass.softmax_path if variant.tensor_memory else sass.main_path)(listing, mask_bytes, loading)):
         return None
-    warp_bytes = 32 * sass.copied_bytes(instruction.opcode for instruction in path)
+    opcodes = [instruction.opcode for instruction in path]
+    # A backward pass reads two words of tensor memory for each score: S and dP.
+    scores = sass.tensor_memory_words(opcodes) // (1 + spec.backward) or variant.scores_per_thread
+    warp_bytes = 32 * sass.copied_bytes(opcodes)
     return {
         "instructions": len(path),
-        "per_score": round(len(path) / variant.scores_per_thread, 2),
+        "per_score": round(len(path) / scores, 2),
+        "mufu_per_score": round(sum(opcode.startswith("MUFU") for opcode in opcodes) / scores, 2),
         "per_kib_copied": round(len(path) * KIB / warp_bytes, 1) if warp_bytes else None,
         "producer_instructions": _producer_instructions(variant, listing),
         "stall_cycles": sum(instruction.stall for instruction in path),
-        "mix": dict(collections.Counter(instruction.opcode.partition(".")[0] for instruction in path).most_common()),
+        "mix": dict(collections.Counter(opcode.partition(".")[0] for opcode in opcodes).most_common()),
     }

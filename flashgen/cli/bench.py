@@ -60,7 +60,7 @@ def bench(
 ) -> None:
     """Time flashgen beside each peer that is installed. With no GPU, compare machine code instead."""
     from flashgen.bench import FLASHGEN, Session, suite_for
-    from flashgen.bench.machine_code import backward_counts, case_counts, forward_counts
+    from flashgen.bench.machine_code import backward_counts, case_counts, forward_counts, tcgen05_counts
     from flashgen.bench.plot import draw, plot_format
     from flashgen.doctor import versions
 
@@ -82,6 +82,8 @@ def bench(
         note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. Comparing machine code at fixed shapes.")
         if suite is SuiteName.FLEX:
             tables = [case_counts(store, problems, gpu, backward) for backward in sorted(passes)]
+        elif gpu.sm.tensor_columns:
+            tables = [tcgen05_counts(store, backward) for backward in sorted(passes)]
         else:
             tables = [(backward_counts if backward else forward_counts)(store) for backward in sorted(passes)]
         _print_counts(tables, json)
@@ -184,6 +186,8 @@ def _print_counts(tables: list[list["Count"]], json: bool) -> None:
         about += "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
     else:
         about += "Each is for a tile that the mask leaves whole. FlexAttention needs a GPU, so it has no count here."
+    if any(count.config["family"] == "tcgen05" for table in tables for count in table):
+        about += "\nA tcgen05 kernel's count is that of its softmax warps alone."
     if json:
         print_json({"measured": False, "about": about, "counts": [row._asdict() for table in tables for row in table]})
         return

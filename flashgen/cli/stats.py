@@ -28,6 +28,7 @@ def collect(problem: Problem, choice: Choice, pins: Mapping[str, object]) -> dic
         "registers": binary.registers,
         "spill_bytes": binary.spill_bytes,
         "shared_bytes": variant.shared_bytes,
+        "tensor_columns": variant.tensor_columns,
         "bank_conflicts": statistics.loop_bank_conflicts(variant, binary),
         "main_loop": loop,
         "estimate": _estimate(problem, variant, binary.registers),
@@ -59,13 +60,14 @@ def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
 
 
 def describe(problem: Problem, figures: dict[str, Any]) -> str:
-    estimate, loop = figures["estimate"], figures["main_loop"]
+    estimate, loop, columns = figures["estimate"], figures["main_loop"], figures["tensor_columns"]
     lines = {
         "target": figures["target"],
         "threads": figures["threads"],
         "registers": f"{figures['registers']} a thread",
         "spills": f"{figures['spill_bytes']} bytes",
         "shared memory": f"{figures['shared_bytes']} bytes",
+        **({"tensor memory": f"{columns} columns"} if columns else {}),
         "occupancy": f"{estimate['blocks_per_sm']} blocks an SM, {estimate['waves']:.2f} waves",
         "bank conflicts": f"{figures['bank_conflicts']} in the main loop (counted on the emulator)",
     }
@@ -82,6 +84,8 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
             lines["main loop"] += ", with a dense mask; key padding takes fewer"
         elif problem.window:
             lines["main loop"] += ", only for tiles that the window leaves unchanged"
+        if columns:
+            lines["softmax warps"] = f"that loop is theirs, and has {loop['mufu_per_score']:.2f} MUFU per score"
         if loop["per_kib_copied"]:
             lines["copying"] = f"{loop['per_kib_copied']:g} warp instructions in that loop for each KiB that it copies"
         if loop["producer_instructions"]:

@@ -167,7 +167,9 @@ def _tcgen05_step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: i
     softmax = resident * _longer(exponentials, issue) + STEP_LATENCY
     clocks = math.hypot(gemms, softmax) if resident * (work.streams or 1) > 1 else gemms + softmax
     clocks += max(0, LOAD_LATENCY - work.lookahead * clocks)
-    return clocks * work.handicap / share, max(units, key=units.__getitem__)
+    bound = max(units, key=units.__getitem__)
+    clocks = _longer(clocks / share, work.stall_clocks) * work.handicap
+    return clocks, "issue" if work.stall_clocks > resident * units[bound] else bound
 
 
 def _step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:

@@ -174,3 +174,12 @@ def test_a_suite_leaves_out_only_what_a_gpu_cannot_run(name):
 def test_each_masked_or_fp8_layer_has_its_twin():
     problems = suite_for("models", GPUS["h100"]).problems
     assert {replace(problem, mask=None, dtype="bf16") for problem in problems} < problems.keys()
+
+
+@pytest.mark.slow
+def test_for_blackwell_it_counts_the_softmax_warps_beside_flash_attn_4(capsys):
+    assert cli.run(["bench", "--device", "emu:b200", "--suite", "video", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert "softmax warps alone" in found["about"]
+    assert [count["target"] for count in found["counts"]] == [*["sm_100a"] * 3, "sm_103a", "sm_100a"]
+    assert all(2 < count["per_score"] <= min(count["quoted"].values()) for count in found["counts"])

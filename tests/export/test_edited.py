@@ -248,3 +248,16 @@ def test_inspect_keeps_the_edits_of_a_file_that_it_overwrites(flashgen):
         assert f"k.cu.{number}.bak" in flashgen(command).err
         assert " edit" not in Path("k.cu").read_text()
     assert "first edit" in Path("k.cu.1.bak").read_text() and "second edit" in Path("k.cu.2.bak").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "options"), [("b200", "--causal"), ("b300", ""), ("b200", "--backward")])
+def test_an_edited_tcgen05_source_verifies_loads_and_exports(flashgen, gpu, options):
+    sizes = f"--batch 2 --heads 2 --kv-heads 1 --head-dim 16 --seqlen 140 {options}"
+    assert flashgen(f"inspect {sizes} --set family=tcgen05 --device emu:{gpu} -o k.cu").status == 0
+    Path("k.cu").write_text(at_start_of_kernels(Path("k.cu").read_text(), 'asm volatile("// my edit");'))
+    assert flashgen("verify --source k.cu --json").json[0]["passed"]  # the file alone names its GPU
+    about = flashgen(f"export --name attn -o out --source k.cu {sizes} --json").json
+    kernel = package.load(package.Problem(**about["problem"]), source="k.cu", device=f"emu:{gpu}")
+    assert about["target"] == GPUS[gpu].specific_target and "my edit" in kernel.ptx
+    assert_example_gives_pythons_bits(kernel, Path("out").resolve(), "attn", environment_for_c(gpu=gpu))

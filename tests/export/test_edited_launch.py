@@ -60,7 +60,7 @@ def change_the_templates(monkeypatch):
         for table in FAMILIES, BACKWARD_FAMILIES:
             for name, family in table.items():
                 monkeypatch.setitem(table, name, future_of(family))
-        monkeypatch.setattr(Gpu, "target", property(lambda gpu: f"sm_{gpu.capability}{'a' * (gpu.capability >= 90)}"))
+        monkeypatch.setattr(Gpu, "target", Gpu.specific_target)
 
     return change
 
@@ -98,6 +98,24 @@ def test_an_unedited_source_is_launched_as_its_variant_is(fields, pins, tmp_path
         Path(tmp_path, "k.cu").write_text(original.source)
         edited = EditedSource.read(tmp_path / "k.cu").variant(problem, gpu, original.config)
         assert launcher(edited, problem) == launcher(original, problem)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pins"),
+    [
+        ({"head_dim": 192, "value_dim": 128, "causal": False}, {"cluster": 2}),
+        ({"dtype": "fp8", "varlen": True, "page_size": 16, "seqlen_k": 4096}, {}),
+        ({"kvcache": True, "page_size": 1, "kv_dtype": "fp8", "seqlen_k": 4096}, {}),
+        ({"backward": True, "head_dim": 72, "mask": "bias"}, {}),
+    ],
+    ids=str,
+)
+def test_so_is_an_unedited_tcgen05_source(fields, pins, tmp_path):
+    problem, gpu = dataclasses.replace(PROBLEM, **fields), GPUS["b200"]
+    original = variants(problem, gpu, {"family": "tcgen05", **pins})[0]
+    Path(tmp_path, "k.cu").write_text(original.source)
+    edited = EditedSource.read(tmp_path / "k.cu").variant(problem, gpu, original.config)
+    assert launcher(edited, problem) == launcher(original, problem)
 
 
 @pytest.mark.parametrize("name", ["mma-backward", "simt-kvcache", "wgmma-backward", "wgmma-cluster", "wgmma-fp8"])

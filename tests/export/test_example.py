@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("passing_check")
 SIZES = "--batch 2 --heads 2 --kv-heads 1 --head-dim 16"
 MMA = "--set family=mma,block_m=32,block_n=32"
 WGMMA = "--set family=wgmma,block_m=64,block_n=64"
+TCGEN05 = "--set family=tcgen05"
 FEATURES = "--window 20:3 --softcap 5 --alibi --sinks"
 
 
@@ -27,6 +28,11 @@ CASES = {
     "mma backward": ("a100", f"--backward --seqlen 40 --causal --sinks {MMA},splits=2"),
     "wgmma backward": ("h100", f"--backward --seqlen 20 --seqlen-k 70 {WGMMA}"),
     "decoding": ("a100", f"--kvcache --seqlen 2 --seqlen-k 96 --page-size 8 --causal {MMA},splits=3"),
+    "tcgen05": ("b200", f"--seqlen 70 --dtype bf16 --causal {TCGEN05},block_m=128,block_n=32"),
+    "tcgen05 pair": slow("b300", f"--seqlen 270 {TCGEN05},block_m=256,cluster=2"),
+    "tcgen05 backward": slow("b300", f"--backward --seqlen 20 --seqlen-k 140 --causal {TCGEN05}"),
+    "tcgen05 pages": slow("b200", f"--varlen --page-size 8 --seqlen 3 --seqlen-k 320 {TCGEN05},pack_gqa=true,splits=4"),
+    "tcgen05 fp8": slow("b200", f"--seqlen 70 --dtype fp8 {FEATURES} {TCGEN05}"),
     "shared": slow("a100", f"--kvcache --seqlen-k 96 --page-size 8 --value-dim 8 --shared-kv --out-dtype fp32 {MMA}"),
     "balanced": slow("h100", f"--varlen --page-size 8 --seqlen 3 --seqlen-k 320 {WGMMA},pack_gqa=true,splits=4"),
     "fp8 cache": slow("h100", f"--kvcache --seqlen-k 96 --kv-dtype fp8 --batch-invariant {MMA},splits=2"),

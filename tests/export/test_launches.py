@@ -47,6 +47,12 @@ BACKWARD = [
     ({**MMA, "splits": 32}, {"backward": True, "varlen": True, "causal": True}),
     (SIMT, {"backward": True, "mask": "bias", **FEATURES}),
 ]
+TCGEN05 = {"family": "tcgen05", "block_m": 128, "block_n": 128}
+BLACKWELL = [
+    ({**TCGEN05, "block_m": 256, "cluster": 2}, {}),
+    ({**TCGEN05, "splits": 8, "pack_gqa": True, "paged_tma": True}, {"varlen": True, "page_size": 16, "causal": True}),
+    ({**TCGEN05, "splits": 4}, {"backward": True, "causal": True}),
+]
 
 
 def draw(library, variant, rng):
@@ -147,13 +153,20 @@ def python_schedule(library, variant, example, args):
     return dataclasses.replace(schedule, scratch={**schedule.scratch, **schedule.counters})
 
 
+def encoded(tensor_map, address, gpu):
+    """The stand-in sets bit 85 on Blackwell, and the launcher must clear it for a tensor under 128 KiB."""
+    encoding = bytearray(encode_tensor_map(address=address, **tensor_map._asdict()))
+    encoding[10] |= (gpu.capability >= 100 and tensor_map.span >= 128 * 1024) << 5
+    return bytes(encoding)
+
+
 def python_launches(schedule, spec, args, recorder):
     offsets = dict(zip(schedule.scratch, schedule.offsets(), strict=False))
     expected = [(args.workspace + offsets[name], bytes(nbytes)) for name, nbytes in schedule.counters.items()]
 
     def bind(launch):
         def queue(stream, *addresses):
-            maps = [encode_tensor_map(address=a, **m._asdict()) for m, a in zip(launch.maps, addresses, strict=False)]
+            maps = [encoded(m, a, recorder.context.gpu) for m, a in zip(launch.maps, addresses, strict=False)]
             size = struct.calcsize("Q" * (len(addresses) - len(maps)) + "".join(s.code for s in launch.scalars))
             recorder.layouts[launch.entry] = len(maps), size  # the padding after it holds anything
             if launch.zeroed_bytes:
@@ -173,9 +186,18 @@ def python_launches(schedule, spec, args, recorder):
 )
 @on_standin(gpu="h100", l2_bytes=3 * 2**20 + 1)
 def test_c_and_python_make_the_same_launches(classes, tmp_path):
+    assert_same_launches("h100", classes, tmp_path)
+
+
+@on_standin(gpu="b200")
+def test_they_do_on_blackwell_where_small_tensor_maps_are_mended(tmp_path):
+    assert_same_launches("b200", BLACKWELL, tmp_path)
+
+
+def assert_same_launches(gpu, classes, tmp_path):
     recorder, rng = Recorder(), random.Random(0)
     for index, (pins, fields) in enumerate(classes):
-        variant, example, library = launcher(tmp_path / str(index), "h100", pins, **fields)
+        variant, example, library = launcher(tmp_path / str(index), gpu, pins, **fields)
         # The launcher asks the GPU for its figures, and does not keep those of the one that it was exported for.
         recorder.context.gpu = dataclasses.replace(recorder.context.gpu, sms=114)
         variant = dataclasses.replace(variant, gpu=recorder.context.gpu)

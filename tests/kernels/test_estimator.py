@@ -127,3 +127,24 @@ def test_the_least_time_of_a_call_leaves_small_configs_in_order():
 def test_peak_rates_are_the_data_sheets(gpu, dtype, tflops):
     gpu = GPUS[gpu]
     assert gpu.peak_flops(dtype) * gpu.sms * gpu.clock_ghz / 1000 == pytest.approx(tflops, rel=0.01)
+
+
+@pytest.mark.parametrize(("gpu", "columns", "blocks"), [("b200", 512, 1), ("b200", 256, 2), ("b300", 128, 4)])
+def test_tensor_memory_bounds_the_occupancy(gpu, columns, blocks):
+    assert blocks_per_sm(GPUS[gpu], Footprint(128, 64, 4, 32, KIB, columns)) == blocks
+
+
+def default_tcgen05(problem, gpu, **pins):
+    return variants(problem, GPUS[gpu], {"family": "tcgen05", **pins})[0].estimate(problem)
+
+
+@pytest.mark.parametrize("fields", [{}, {"causal": True}, {"dtype": "fp8"}, {"softcap": 50}, {"backward": True}], ids=str)
+def test_tcgen05_beats_mma_in_long_prefill(fields):
+    problem = large(head_dim=128, **fields)
+    assert default_tcgen05(problem, "b200").ms < best_ms(problem, "b200", family="mma") / 1.5
+
+
+def test_exponentials_bound_head_dim_64_on_a_b200_and_not_on_a_b300():
+    b200, b300 = (default_tcgen05(large(head_dim=64), gpu, polynomial_eighths=0) for gpu in ("b200", "b300"))
+    assert (b200.bound, b300.bound) == ("exponentials", "products")
+    assert b300.ms * GPUS["b300"].clock_ghz < 0.8 * b200.ms * GPUS["b200"].clock_ghz

@@ -235,3 +235,12 @@ def test_a_record_for_a_separate_v_serves_a_shared_one_unless_that_has_its_own(t
     for place, problem, expected in (shipped, separate, shared), (cache, separate, separate), (cache, shared, shared):
         place.store_winner(winner(problem, origin="estimated"))
         assert selection.choose_for_call(shared, open_device(DEVICE), cache, False) == expected
+
+
+def test_mma_takes_over_from_a_tcgen05_kernel_that_fails(cache, checks, monkeypatch):
+    plant(monkeypatch, "wrong", marker="tcgen05.mma")
+    problem = dataclasses.replace(PROBLEM, heads=32, kv_heads=32, seqlen_q=4096, seqlen_k=4096)
+    with pytest.warns(FlashgenWarning, match="`tcgen05 .*wrong result.*mma family takes over"):
+        kernel = flashgen.load(problem, device="emu:b200", cache=cache)
+    assert (kernel.config["family"], checks) == ("mma", ["tcgen05", "mma"])
+    assert ".target sm_100\n" in kernel.ptx and computes(kernel)

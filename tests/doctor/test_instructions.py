@@ -135,6 +135,8 @@ def kernel_sources(gpu, kernels):
             pins = {"block_m": 64, "block_n": 32} if family == "mma" else {}
             if family == "wgmma":
                 pins = {"block_m": 128, "block_n": 32, "ping_pong": True, "cluster": 2 if fields is PLAIN[0] else 1}
+            if family == "tcgen05" and not problem.backward:
+                pins = {"block_n": 64, "polynomial_eighths": 1, "cluster": 2 if fields is PLAIN[0] else 1}
             if family == "wgmma" and problem.backward:
                 pins = (
                     {"block_n": 128, "bulk_add": True} if fields is BACKWARD[0] else {"block_n": 64, "bulk_add": False}
@@ -151,6 +153,8 @@ def kernel_sources(gpu, kernels):
         ("h100", PLAIN + FEATURED, 38, 4),
         ("h100", BACKWARD[:1], 38, 0),
         *(pytest.param(gpu, BACKWARD, 12, 0, marks=pytest.mark.slow) for gpu in ("t4", "a100", "h100", "b200")),
+        pytest.param("b200", PLAIN + FEATURED, 38, 2, marks=pytest.mark.slow),
+        pytest.param("b300", PLAIN[:1] + SERVING[:2] + PROGRAMMABLE, 38, 1, marks=pytest.mark.slow),
         pytest.param("h100", SERVING, 30, 1, marks=pytest.mark.slow),
         pytest.param("a100", SERVING[:1], 7, 0, marks=pytest.mark.slow),
         pytest.param("h100", PROGRAMMABLE, 38, 0, marks=pytest.mark.slow),

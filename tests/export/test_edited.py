@@ -22,7 +22,9 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import families, stored_variant, variants
 from flashgen.kernels.edited import EditedSource
 from flashgen.tuning import timer
-from tests.standin import on_standin
+from tests.export.exported import assert_example_gives_pythons_bits
+from tests.release.make_sources import at_start_of_kernels
+from tests.standin import environment_for_c, on_standin
 from tests.tuning import jobs
 
 PROBLEM = package.Problem(heads=2, kv_heads=1, seqlen_q=40, head_dim=16, causal=True)

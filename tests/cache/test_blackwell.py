@@ -49,7 +49,7 @@ def test_a_released_source_for_a_b300_runs_and_exports(name, flashgen):  # noqa:
 
 def test_a_winner_with_its_own_target_is_built_moved_and_kept(flashgen, caches, passing_check, tmp_path):  # noqa: F811
     wanted = [("copy", "sm_100"), ("tcgen05", "sm_100a")]
-    (record,) = flashgen(f"tune {SIZES} --set family=tcgen05 --trials 1 --device emu:b200 --json").json
+    (record,) = flashgen(f"tune {SIZES} --trials 1 --device emu:b200 --json").json
     assert built(caches[0]) == wanted
 
     assert flashgen("cache export b300.zip --device emu:b300 --json").json["kernels"] == 0

@@ -39,7 +39,9 @@ def test_a_mask_names_the_workload_of_each_figure(flashgen):
     assert "with a dense mask" in lines["main loop"] and "with key padding" in lines["time"]
 
 
-@pytest.mark.parametrize(("gpu", "options", "scores"), [("b300", "", 128), ("b200", "--backward", 64)])
+@pytest.mark.parametrize(
+    ("gpu", "options", "scores"), [("b300", "", 128), pytest.param("b200", "--backward", 64, marks=pytest.mark.slow)]
+)
 def test_a_tcgen05_kernel_is_counted_by_its_softmax_loop(flashgen, gpu, options, scores):
     command = f"inspect --emit stats --heads 32 --seqlen 4k --head-dim 64 --dtype bf16 {options} --device emu:{gpu}"
     figures = flashgen(f"{command} --json").json

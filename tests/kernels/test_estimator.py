@@ -138,7 +138,9 @@ def default_tcgen05(problem, gpu, **pins):
     return variants(problem, GPUS[gpu], {"family": "tcgen05", **pins})[0].estimate(problem)
 
 
-@pytest.mark.parametrize("fields", [{}, {"causal": True}, {"dtype": "fp8"}, {"softcap": 50}, {"backward": True}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"causal": True}, {"dtype": "fp8"}, {"softcap": 50}, {"backward": True}], ids=str
+)
 def test_tcgen05_beats_mma_in_long_prefill(fields):
     problem = large(head_dim=128, **fields)
     assert default_tcgen05(problem, "b200").ms < best_ms(problem, "b200", family="mma") / 1.5

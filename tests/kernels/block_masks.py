@@ -11,7 +11,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import FAMILIES, Call, kernel_strides, variants
 from tests.kernels.plain import TYPES
 
-DEVICES = {GPUS[name].name: EmulatedDevice(f"emu:{name}", GPUS[name]) for name in ("h100", "a100")}
+DEVICES = {GPUS[name].name: EmulatedDevice(f"emu:{name}", GPUS[name]) for name in ("b200", "h100", "a100")}
 _compiled = functools.cache(compile_source)
 
 

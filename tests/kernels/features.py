@@ -8,10 +8,11 @@ import flashgen
 from flashgen.gpus import GPUS
 from flashgen.kernels import FAMILIES, families, variants
 from flashgen.problem import Problem
-from tests.kernels.targets import HOPPER, Target, build
+from tests.kernels.targets import BLACKWELL, BLACKWELL_ULTRA, HOPPER, Target, build
 
 GPU_NAMES = "h100", "a100", "rtx4090", "t4"
 EVERY_TARGET = [Target(gpu, family) for gpu in GPU_NAMES for family in FAMILIES if Target(gpu, family).dtypes]
+EVERY_TARGET += BLACKWELL, BLACKWELL_ULTRA
 QUICK_TARGETS = [HOPPER, Target("rtx4090", "mma"), Target("t4", "simt")]
 
 FEATURES = {
@@ -34,6 +35,7 @@ GROUP = 3  # which divides no tile
 BLOCK_N = 32
 SPLITS = 4
 _SMALL = {
+    "tcgen05": {"block_m": 256, "stages": 2, "cluster": 1, "polynomial_eighths": 1},
     "wgmma": {"block_m": 128, "stages": 2, "ping_pong": True, "late_wait": True, "cluster": 1, "polynomial_eighths": 0},
     "mma": {"block_m": 32, "warps": 2},
     "simt": {"block_m": 16, "warps": 4},
@@ -50,10 +52,10 @@ def serves(target, problem):
 
 
 def with_features(*features, slow=()):
-    """Runs a test on each quick target with each feature that it serves, and on the `slow` targets too."""
+    """Runs a test on each quick target with each feature that it serves, and slowly on Blackwell and on `slow`."""
     cases = [
         pytest.param(target, feature, marks=() if target in QUICK_TARGETS else pytest.mark.slow)
-        for target in dict.fromkeys((*QUICK_TARGETS, *slow))
+        for target in dict.fromkeys((*QUICK_TARGETS, BLACKWELL, *slow))
         for feature in features
         if serves(target, problem_with(feature))
     ]
@@ -61,7 +63,8 @@ def with_features(*features, slow=()):
 
 
 def small_variant(target, problem, **pins):
-    pins = {"family": target.family, "block_n": BLOCK_N, **_SMALL[target.family], **pins}
+    block_n = max(BLOCK_N, min(FAMILIES[target.family].space_for(problem.spec)["block_n"]))
+    pins = {"family": target.family, "block_n": block_n, **_SMALL[target.family], **pins}
     return _best(
         problem.spec,
         target.gpu,
@@ -79,7 +82,7 @@ def _best(spec, gpu, **pins):
 
 def load(variant, problem):
     """The variant as a user gets it. Every kernel that comes this way must compile without a warning."""
-    name = next(name for name in GPU_NAMES if GPUS[name] == variant.gpu)
+    name = next(name for name in GPUS if GPUS[name] == variant.gpu)
     kernel = flashgen.load(problem, device=f"emu:{name}", config=variant.config)
     assert kernel.source == variant.source
     assert "warning" not in _log(variant).lower(), _log(variant)

@@ -30,6 +30,10 @@ class Target(NamedTuple):
         """That precision, or fp16 where the target lacks it."""
         return dtype if dtype in self.dtypes else "fp16"
 
+    def block_m(self, rows):
+        """The family's shortest tile that has this many rows."""
+        return min(height for height in FAMILIES[self.family].space["block_m"] if height >= rows)
+
     def device(self):
         """A fresh device, with its own memory and statistics."""
         return EmulatedDevice(f"emu:{self.gpu}", GPUS[self.gpu])
@@ -44,7 +48,10 @@ class Target(NamedTuple):
 
 
 HOPPER = Target("h100", "wgmma")
+BLACKWELL = Target("b200", "tcgen05")
+BLACKWELL_ULTRA = Target("b300", "tcgen05")
 TARGETS = [
+    BLACKWELL,
     HOPPER,
     Target("a100", "mma"),
     Target("t4", "mma"),
@@ -52,8 +59,18 @@ TARGETS = [
 ]
 ONE_FOR_EACH_FAMILY = list({target.family: target for target in reversed(TARGETS)}.values())
 
-every_target = pytest.mark.parametrize("target", TARGETS, ids=str)
-every_family = pytest.mark.parametrize("target", ONE_FOR_EACH_FAMILY, ids=str)
+
+def case(target, *values):
+    """A test's parameters. The default run has time for only a few tests on Blackwell, which do not come this way."""
+    return pytest.param(target, *values, marks=pytest.mark.slow if target.family == BLACKWELL.family else ())
+
+
+def on(*targets):
+    return pytest.mark.parametrize("target", [case(target) for target in targets], ids=str)
+
+
+every_target = on(*TARGETS)
+every_family = on(*ONE_FOR_EACH_FAMILY)
 
 
 def large(dtype="fp16", head_dim=64, causal=False, **features):
@@ -67,5 +84,6 @@ def build(variant):
 
 @functools.cache
 def _variant(target, dtype, head_dim, causal, **pins):
-    usual = FAMILIES["wgmma"].default_knobs if target == HOPPER else {}  # its whole space takes seconds to rank
+    family = FAMILIES[target.family]
+    usual = family.default_knobs if family.async_mma else {}  # the whole space of one of these takes seconds to rank
     return variants(large(dtype, head_dim, causal), GPUS[target.gpu], {"family": target.family, **usual, **pins})[0]

@@ -34,7 +34,7 @@ MAXIMA = {
     "exact maxima": {"max_seqlen_q": 1100, "max_seqlen_k": 2048},
     "equal maxima": {"max_seqlen_q": 2048, "max_seqlen_k": 2048},
 }
-slow_gpus = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("a100", "rtx4090", "t4")]
+slow_gpus = [pytest.param(gpu, marks=pytest.mark.slow) for gpu in ("a100", "rtx4090", "t4", "b200")]
 
 
 class Tile(NamedTuple):

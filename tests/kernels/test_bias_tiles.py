@@ -16,6 +16,7 @@ from tests.kernels.targets import Target, build
 WGMMA = {"family": "wgmma", "block_m": 64, "block_n": 32, "stages": 2, "lazy_rescale": True, "persistent": True}
 NARROW = {**WGMMA, "late_wait": True, "cluster": 1, "polynomial_eighths": 0, "l2_hints": False}
 MMA = {"family": "mma", "block_m": 32, "block_n": 32, "warps": 2, "stages": 2, "q_in_registers": False}
+TCGEN05 = {"family": "tcgen05", "block_m": 128, "block_n": 32, "stages": 2, "cluster": 1}
 PACKED = {"pack_gqa": True, "splits": 2}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -59,6 +60,8 @@ def run(variant, binary, device, problem, q, k, v, bias):
         ("h100", NARROW, {"dtype": "bf16"}),
         ("a100", MMA | PACKED | {"block_m": 16}, {"causal": True}),
         slow("h100", NARROW | PACKED | {"block_m": 128, "block_n": 48}, {"window": (30, 9)}),
+        slow("b200", TCGEN05, {"dtype": "bf16"}),
+        slow("b300", TCGEN05 | PACKED | {"block_m": 256, "block_n": 64}, {"window": (30, 9)}),
         slow("h100", WGMMA, {"value_dim": 320}),
         slow("a100", MMA | {"block_m": 64, "block_n": 48, "stages": 1}, {"dtype": "bf16", "softcap": 2.0}),
         slow("a100", MMA | {"stages": 1, "q_in_registers": True}, {"dtype": "tf32"}),

@@ -16,15 +16,22 @@ from tests.spec.user_functions import masks
 
 slow = pytest.mark.slow
 FORWARD = {
+    "tcgen05": ("b200", {"block_m": 128, "block_n": 32, "stages": 2}),
     "wgmma": ("h100", {"block_m": 64, "block_n": 48}),
     "mma": ("a100", {"block_m": 64, "block_n": 32}),
     "simt": ("a100", {"block_m": 16, "block_n": 16, "warps": 2}),
 }
 BACKWARD = {
+    "tcgen05": ("b200", {"block_m": 128, "block_n": 128, "stages": 2}),
     "wgmma": ("h100", {"block_m": 64, "block_n": 64}),
     "mma": ("a100", {"block_m": 32, "block_n": 64}),
     "simt": ("a100", {"block_m": 8, "block_n": 16, "warps": 2}),
 }
+
+
+def families(quick, *others):
+    """Runs a test on one family, and slowly on the others."""
+    return pytest.mark.parametrize("family", [quick, *(pytest.param(family, marks=slow) for family in others)])
 
 
 def small_kernel(problem, family, **knobs):
@@ -77,7 +84,7 @@ def sparse_features(kind):
     [
         ("wgmma", "function"),
         *(pytest.param("wgmma", kind, marks=slow) for kind in ("bool", "lists")),
-        *(pytest.param("mma", kind, marks=slow) for kind in ("function", "bool", "lists")),
+        *(pytest.param(f, kind, marks=slow) for f in ("tcgen05", "mma") for kind in ("function", "bool", "lists")),
     ],
 )
 def test_a_mask_with_nine_tenths_of_its_tiles_empty_loads_at_most_15_percent_of_k_and_v(family, kind):
@@ -95,7 +102,7 @@ def test_a_mask_with_nine_tenths_of_its_tiles_empty_loads_at_most_15_percent_of_
     assert_close(results(run), plain_attention(*arrays.values(), mask=evaluate(block_diagonal, 1, 1, 1280, 1280)))
 
 
-@pytest.mark.parametrize("family", ["wgmma", pytest.param("mma", marks=slow), pytest.param("simt", marks=slow)])
+@families("wgmma", "tcgen05", "mma", "simt")
 def test_the_keys_of_empty_tiles_are_never_loaded_even_for_queries_that_see_none(family):
     classes = np.array([[[[0, 2, 0, 1], [0, 0, 0, 0], [0, 0, 0, 2]]]])
     problem, arrays = dense_call(150, 350, block_mask=True)
@@ -107,13 +114,14 @@ def test_the_keys_of_empty_tiles_are_never_loaded_even_for_queries_that_see_none
     assert_close(results(launch(small_kernel(problem, family), problem, arrays | lists_of(classes), sizes)), exact)
 
 
-@pytest.mark.parametrize("family", [pytest.param("wgmma", marks=slow), "mma", pytest.param("simt", marks=slow)])
+@families("mma", "tcgen05", "wgmma", "simt")
 def test_the_backward_pass_never_loads_the_queries_of_empty_tiles(family):
+    side = max(64, BACKWARD[family][1]["block_m"])
     classes = np.array([[[[2, 0], [0, 0], [1, 0]], [[0, 0], [0, 2], [0, 0]]]])
-    problem, arrays = dense_call(192, 128, heads=2, kv_heads=1, block_mask=True, backward=True)
-    variant, sizes = small_kernel(problem, family), {"block_size_q": 64, "block_size_kv": 64}
+    problem, arrays = dense_call(3 * side, 2 * side, heads=2, kv_heads=1, block_mask=True, backward=True)
+    variant, sizes = small_kernel(problem, family), {"block_size_q": side, "block_size_kv": side}
     clean = launch(variant, problem, arrays | lists_of(classes), sizes, deterministic=True)
-    unseen = (classes == 0).all(-1).repeat(64, -1).swapaxes(1, 2)
+    unseen = (classes == 0).all(-1).repeat(side, -1).swapaxes(1, 2)
     arrays["q"] = np.where(unseen[..., None], np.float16("nan"), arrays["q"])
     poisoned = launch(variant, problem, arrays | lists_of(classes), sizes, deterministic=True)
     for name in "dq", "dk", "dv":
@@ -217,7 +225,7 @@ def test_the_lists_of_packed_sequences_grow_with_the_batch_and_not_with_its_squa
     assert list_bytes(256) == 256 * list_bytes(1)
 
 
-@pytest.mark.parametrize("family", [pytest.param("wgmma", marks=slow), "mma", pytest.param("simt", marks=slow)])
+@families("mma", "tcgen05", "wgmma", "simt")
 def test_a_sequence_may_have_more_keys_than_the_call_states(family):
     q, k, v = (x[0] for x in normal(70, 300, head_dim=16, batch=1, heads=1))
     function, sizes = FUNCTIONS["dilated"], {"batch": 2, "heads": 1, "seqlen_q": 64, "seqlen_k": 70, "head_dim": 16}
@@ -231,8 +239,9 @@ def test_a_sequence_may_have_more_keys_than_the_call_states(family):
 # The caller's lists
 
 
+@families("mma", "tcgen05")
 @pytest.mark.parametrize("size", [(40, 70), (7, 3), (1024, 1)])
-def test_lists_of_any_block_size_mean_what_they_say_and_wrong_entries_are_ignored(size):
+def test_lists_of_any_block_size_mean_what_they_say_and_wrong_entries_are_ignored(size, family):
     """A full block skips the function, and one that is not listed is hidden although the function shows it."""
     stripes, random = FUNCTIONS["stripes"], np.random.default_rng(1)
     problem, arrays = dense_call(90, 150, batch=2, heads=2, kv_heads=1, block_mask=True, mask_mod=stripes)
@@ -248,7 +257,7 @@ def test_lists_of_any_block_size_mean_what_they_say_and_wrong_entries_are_ignore
     scores = expand(classes, size, 90, 150)
     exact = plain_attention(*arrays.values(), mask=(scores == 2) | (scores == 1) & evaluate(stripes, 2, 2, 90, 150))
     sizes = {"block_size_q": size[0], "block_size_kv": size[1]}
-    assert_close(results(launch(small_kernel(problem, "mma", pack_gqa=True), problem, arrays | lists, sizes)), exact)
+    assert_close(results(launch(small_kernel(problem, family, pack_gqa=True), problem, arrays | lists, sizes)), exact)
 
 
 # Beside other features
@@ -256,7 +265,11 @@ def test_lists_of_any_block_size_mean_what_they_say_and_wrong_entries_are_ignore
 
 @pytest.mark.parametrize(
     ("family", "splits"),
-    [("mma", 256), *(pytest.param(f, n, marks=slow) for f, n in (("wgmma", 3), ("wgmma", 256), ("simt", 3)))],
+    [
+        ("mma", 256),
+        *(pytest.param(family, splits, marks=slow) for family in ("tcgen05", "wgmma") for splits in (3, 256)),
+        pytest.param("simt", 3, marks=slow),
+    ],
 )
 def test_a_tree_of_guesses_at_the_end_of_each_cache_with_split_keys(family, splits):
     lengths, parents = np.array([400, 6, 131], np.int32), [0, 0, 0, 1, 1, 4]
@@ -280,7 +293,7 @@ def test_a_tree_of_guesses_at_the_end_of_each_cache_with_split_keys(family, spli
         assert_close([x[b : b + 1] for x in results(run)], plain_attention(q, k, v, mask=tree(b, h, q_idx, kv_idx)))
 
 
-@pytest.mark.parametrize("family", ["mma", pytest.param("wgmma", marks=slow)])
+@families("mma", "tcgen05", "wgmma")
 def test_a_packed_batch_whose_stated_maximum_is_too_small(family):
     def band(b, h, q_idx, kv_idx):
         return (abs(q_idx - kv_idx) < 40 + 9 * b) | (kv_idx < 5)

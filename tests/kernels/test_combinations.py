@@ -11,11 +11,11 @@ from flashgen.problem import Problem
 from tests.kernels.features import EVERY_TARGET, FEATURES, load, serves
 from tests.kernels.plain import TYPES
 from tests.kernels.scenes import Scene
-from tests.kernels.targets import HOPPER, Target
+from tests.kernels.targets import BLACKWELL, HOPPER, Target
 
 QUICK = [(HOPPER, 0), (Target("h100", "mma"), 0), (Target("a100", "mma"), 0), (Target("t4", "mma"), 0)]
-QUICK += [(Target("rtx4090", "simt"), 0)]
-SEEDS = {"wgmma": 13, "mma": 5, "simt": 2}
+QUICK += [(Target("rtx4090", "simt"), 0), (BLACKWELL, 0)]
+SEEDS = {"tcgen05": 7, "wgmma": 13, "mma": 5, "simt": 2}
 DRAWS = [(target, seed) for target in EVERY_TARGET for seed in range(SEEDS[target.family])]
 LAYOUTS = [{}, *(FEATURES[name] for name in ("bool", "bias", "varlen", "kvcache"))]
 MAX_BLOCK_N = 96  # larger tiles take long to compile, and the sweep has them
@@ -49,7 +49,8 @@ def draw_variant(chance, target, spec):
     while True:
         knobs = {knob: chance.choice(values) for knob, values in family.space_for(spec).items()}
         variant = family(gpu=GPUS[target.gpu], spec=spec, **knobs)
-        if variant.infeasible_reason() is None and variant.block_n <= MAX_BLOCK_N and variant.scores_per_thread <= 48:
+        is_small = variant.block_n <= MAX_BLOCK_N and (variant.owns_rows or variant.scores_per_thread <= 48)
+        if is_small and variant.infeasible_reason() is None:
             return variant
 
 

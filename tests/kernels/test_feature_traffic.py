@@ -45,9 +45,10 @@ def test_a_windows_loads_grow_with_the_window_and_not_with_the_length(target, fe
         bytes_read(target, Scene(problem_with(feature, rows, rows, window=(-1, reach))), blocks)
         return blocks[-1].read
 
-    short = read(1, 6)
-    assert read(1, 60 if side == "left" else 7) == short
-    assert read(2, 6) == short + TILE_BYTES
+    tiles = max(6, small_variant(target, problem_with(feature)).block_m // BLOCK_N + 2)
+    short = read(1, tiles)
+    assert read(1, 60 if side == "left" else tiles + 1) == short
+    assert read(2, tiles) == short + TILE_BYTES
 
 
 @with_features("bool", "bias")
@@ -83,7 +84,7 @@ def test_splits_divide_the_keys_in_use_and_not_the_capacity(target, feature, sha
 
 @pytest.mark.parametrize(
     ("gpu", "group", "tokens"),
-    [("h100", 8, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("a100", 16, 4), ("t4", 128, 1)))],
+    [("h100", 8, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("a100", 16, 4), ("t4", 128, 1), ("b200", 16, 4)))],
 )
 def test_the_default_decoding_kernel_reads_the_cache_once_for_64_rows(gpu, group, tokens, blocks):
     problem = problem_with("kvcache", tokens, 512, heads=group)
@@ -99,7 +100,7 @@ def test_the_default_decoding_kernel_reads_the_cache_once_for_64_rows(gpu, group
     assert keys * KEY_BYTES <= read(2 * keys) - read(keys) <= keys * KEY_BYTES * ceil_div(group * tokens, 64)
 
 
-@pytest.mark.parametrize("gpu", GPU_NAMES)
+@pytest.mark.parametrize("gpu", [*GPU_NAMES, "b200"])
 def test_no_default_for_decoding_has_a_tile_too_short_for_that(gpu):
     shapes = (1, 1), (8, 1), (7, 5), (8, 8), (48, 1), (128, 1)
     for (group, tokens), (batch, dim) in zip(shapes, itertools.cycle([(1, 128), (64, 64), (8, 256), (64, 128)])):

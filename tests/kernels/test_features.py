@@ -14,10 +14,10 @@ from tests.kernels.features import (
     with_features,
 )
 from tests.kernels.scenes import Scene
-from tests.kernels.targets import Target
+from tests.kernels.targets import BLACKWELL, Target
 
 # simt is the same source on every GPU.
-OTHER_TENSOR_CORES = [target for target in EVERY_TARGET if target.family == "mma"]
+OTHER_TENSOR_CORES = [target for target in EVERY_TARGET if target.family in ("mma", "tcgen05")]
 
 
 def check(target, scene, **options):
@@ -127,7 +127,7 @@ def test_a_long_fp8_row_sums_exactly(target, feature):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [Target("h100", "wgmma"), Target("rtx4090", "mma")], ids=str)
+@pytest.mark.parametrize("target", [BLACKWELL, Target("h100", "wgmma"), Target("rtx4090", "mma")], ids=str)
 def test_a_row_of_128k_fp8_keys_sums_exactly(target):
     assert_a_long_row_sums_exactly(target, 2**17, block_n=128)
 

@@ -19,6 +19,8 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 WGMMA = {"family": "wgmma", "block_m": 64, "block_n": 32, "stages": 2, "lazy_rescale": True, "persistent": True}
 ONE = WGMMA | {"late_wait": True, "cluster": 1, "polynomial_eighths": 0, "l2_hints": False}
 TWO = ONE | {"block_m": 128, "ping_pong": True}
+TCGEN05 = {"family": "tcgen05", "block_m": 128, "block_n": 32, "stages": 2, "cluster": 1}
+TALL = TCGEN05 | {"block_m": 256, "block_n": 64}
 MMA = {"family": "mma", "block_m": 32, "block_n": 32, "warps": 2, "stages": 3, "q_in_registers": False}
 SIMT = {"family": "simt", "block_m": 16, "block_n": 32, "warps": 4}
 PACKED, SPLIT, FP8 = {"pack_gqa": True}, {"splits": 3}, {"lazy_rescale": False}
@@ -76,11 +78,22 @@ BUILT_IN = {"softcap": 3.0, "alibi": True, "sinks": True}
 BIAS = {"mask": "bias", "dense_mask": True}
 LATENT = {"head_dim": 320, "value_dim": 320}
 CASES = {
+    "blackwell": ("b200", TCGEN05, ALL),
     "hopper": ("h100", ONE, ALL),
     "mma, packed and split": ("a100", MMA | SPLIT, ALL | {"varlen": True, "alibi": True}),
 }
 SLOW_CASES = {
     "simt": ("t4", SIMT | SPLIT, ALL | BUILT_IN | {"varlen": True, "causal": "top_left"}),
+    "blackwell, built-in options": ("b300", TALL | PACKED | SPLIT, ALL | BUILT_IN | {"window": (90, 20)}),
+    "blackwell, bias": ("b200", TCGEN05 | SPLIT, ALL | BIAS | {"causal": True}),
+    "blackwell, padding": ("b300", TCGEN05 | SPLIT, MASK | DROP | {"mask": "bool"}),
+    "blackwell, pair": ("b200", TALL | {"cluster": 2}, SCORE | DROP | BIAS),
+    "blackwell, ragged": ("b200", TALL | PACKED, ALL | {"varlen": True, "causal": True}),
+    "blackwell, ragged and split": ("b200", TALL | SPLIT, ALL | {"varlen": True}),
+    "blackwell, boxes": ("b200", TCGEN05 | SPLIT | {"paged_tma": True}, BOTH | {"kvcache": True, "page_size": 16}),
+    "blackwell, pages": ("b200", TCGEN05 | PACKED, BOTH | {"varlen": True, "page_size": 5, "window": (90, 20)}),
+    "blackwell, fp8": ("b200", TCGEN05 | {"block_n": 64}, ALL | {"dtype": "fp8", "varlen": True}),
+    "blackwell, fp8 cache": ("b200", TALL | PACKED, BOTH | {"kv_dtype": "fp8", "kvcache": True}),
     "hopper, built-in options": ("h100", TWO | PACKED | SPLIT, ALL | BUILT_IN | {"window": (90, 20)}),
     "hopper, bias": ("h100", ONE | SPLIT, ALL | BIAS | {"causal": True}),
     "hopper, padding": ("h100", ONE | SPLIT, MASK | DROP | {"mask": "bool"}),
@@ -114,7 +127,7 @@ def test_a_forward_kernel_matches_float64(gpu, pins, fields):
     lengths = RAGGED if fields.get("varlen") else CACHED if fields.get("kvcache") else DENSE
     sizes = {"batch": len(lengths), "heads": HEADS, "kv_heads": 1, "seqlen_q": lengths[0][0], "seqlen_k": 150}
     problem = Problem(**sizes | {"head_dim": 32, "dtype": "fp16"} | fields)
-    if (pins["family"] == "wgmma" and problem.value_dim <= 256) or not problem.spec.ragged:
+    if (pins["family"] in ("tcgen05", "wgmma") and problem.value_dim <= 256) or not problem.spec.ragged:
         pins = {"pack_gqa": False} | pins
     kernel = flashgen.load(problem, device=f"emu:{gpu}", config={"splits": 1} | pins)
     assert max(map(len, kernel.source.splitlines())) <= 120

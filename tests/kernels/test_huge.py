@@ -11,7 +11,7 @@ from tests.kernels.features import DIM, problem_with, small_variant, with_featur
 from tests.kernels.plain import assert_close, normal, plain_attention, problem_of
 from tests.kernels.scenes import Scene
 from tests.kernels.sparse import SparseLaunch, block_for_each_tile, only_launch
-from tests.kernels.targets import TARGETS, every_target
+from tests.kernels.targets import TARGETS, case, every_target
 
 ANY_STRIDES = [Strides(64, 64, 64)] * 4
 
@@ -21,7 +21,7 @@ def huge_strides(target):
     return [2**30, -(2**32) - 64 if FAMILIES[target.family].kv_loader == "pointers" else 2**32 + 64]
 
 
-@pytest.mark.parametrize(("target", "stride"), [(t, stride) for t in TARGETS for stride in huge_strides(t)], ids=str)
+@pytest.mark.parametrize(("target", "stride"), [case(t, stride) for t in TARGETS for stride in huge_strides(t)], ids=str)
 @pytest.mark.parametrize("axis", Strides._fields)
 def test_a_huge_stride_gives_the_bits_of_a_compact_copy(target, axis, stride):
     q, k, v = normal(5, 5, batch=5 if axis == "batch" else 1, heads=5 if axis == "head" else 1)

@@ -87,7 +87,7 @@ def test_the_two_causal_alignments_differ(target, causal, means):
 
 @every_target
 def test_a_key_tile_wider_than_the_query_tile_stops_at_the_diagonal(target):
-    out, _ = attend(target, *counting(128, 128), causal=True, block_m=64, block_n=128)
+    out, _ = attend(target, *counting(128, 128), causal=True, block_m=target.block_m(64), block_n=128)
     np.testing.assert_array_equal(out[0, :, 0].T, np.tile(np.arange(128) / 2, (64, 1)))
 
 

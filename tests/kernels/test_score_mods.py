@@ -16,7 +16,7 @@ from tests.checking.backward_kernels import device_of, kernel
 from tests.emulator.harness import cuda, launch
 from tests.kernels.features import problem_with, small_kernel, small_variant
 from tests.kernels.plain import TYPES
-from tests.kernels.targets import HOPPER, Target, build, large
+from tests.kernels.targets import BLACKWELL, HOPPER, Target, build, large, on
 
 AMPERE = Target("a100", "mma")
 TANH = "using u32 = unsigned;\n" + render("common/tanh.cuh.jinja")
@@ -45,11 +45,12 @@ def softcap_inputs(queries=8, keys=40):
     return [random.standard_normal((1, rows, 1, 32)).astype(np.float16) for rows in (queries, keys, keys)]
 
 
-@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=str)
+@on(BLACKWELL, HOPPER, AMPERE)
 @pytest.mark.parametrize("intruder", [np.nan, 300])
 def test_a_row_that_takes_its_warp_off_the_short_path_changes_no_other(target, intruder):
     q, k, v = softcap_inputs()
-    run = small_kernel(target, problem_with("softcap"), lazy_rescale=False)
+    pins = {} if target == BLACKWELL else {"lazy_rescale": False}  # there, each row decides for itself when to rescale
+    run = small_kernel(target, problem_with("softcap"), **pins)
     out, lse = run(q, k, v, softcap=8, return_lse=True)
     q[0, 0] = intruder
     other_out, other_lse = run(q, k, v, softcap=8, return_lse=True)

@@ -37,7 +37,7 @@ def test_the_default_kernel_matches_float64(gpu):
 def assert_head_dim_works(target, head_dim):
     dtype = target.dtypes[head_dim % len(target.dtypes)]
     q, k, v = normal(19, 70, heads=2, head_dim=head_dim, dtype=dtype)
-    assert_attends(target, q, k, v, dtype=dtype, causal=head_dim % 5 < 2, block_m=64)
+    assert_attends(target, q, k, v, dtype=dtype, causal=head_dim % 5 < 2, block_m=target.block_m(64))
 
 
 @every_family

@@ -10,7 +10,7 @@ from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.kernels.space import BACKWARD_FAMILIES, FAMILIES
 from tests.kernels.features import FEATURES, QUICK_TARGETS, problem_with, serves, small_variant
-from tests.kernels.targets import every_target, large
+from tests.kernels.targets import BLACKWELL, every_target, large
 
 # What each feature puts in a source, its comments included.
 TRACES = {
@@ -48,7 +48,7 @@ def feature_sets():
     yield from ({"dtype": dtype, "mask": "bias", "causal": True} for dtype in ("bf16", "tf32"))
 
 
-@pytest.mark.parametrize(("gpu", "backward"), list(itertools.product(("h100", "t4"), (False, True))))
+@pytest.mark.parametrize(("gpu", "backward"), list(itertools.product(("b200", "h100", "t4"), (False, True))))
 def test_no_line_is_wider_than_120_columns(gpu, backward):
     """Each class is rendered with the first and with the last value of every knob, whether or not that is feasible."""
     table, rendered = BACKWARD_FAMILIES if backward else FAMILIES, 0
@@ -86,7 +86,7 @@ def test_a_kernel_without_a_mask_has_no_causal_code(target):
     assert "p.diagonal" not in code(causal=False)
 
 
-@pytest.mark.parametrize("target", QUICK_TARGETS, ids=str)
+@pytest.mark.parametrize("target", [*QUICK_TARGETS, BLACKWELL], ids=str)
 def test_a_feature_that_is_off_leaves_no_trace(target):
     for feature in FEATURES:
         if serves(target, problem := problem_with(feature)):

@@ -25,8 +25,9 @@ def test_every_family_that_serves_the_widest_head_has_a_variant_that_fits(gpu, d
 
 @every_target
 def test_variants_keep_the_pins_and_come_fastest_first(target):
-    found = variants(large(), GPUS[target.gpu], {"family": target.family, "block_m": 64})
-    assert {(variant.family, variant.block_m) for variant in found} == {(target.family, 64)}
+    block_m = target.block_m(64)
+    found = variants(large(), GPUS[target.gpu], {"family": target.family, "block_m": block_m})
+    assert {(variant.family, variant.block_m) for variant in found} == {(target.family, block_m)}
     times = [variant.estimate(large()).ms for variant in found]
     assert times == sorted(times)
 
@@ -57,9 +58,9 @@ def test_a_bad_pin_names_the_limit(gpu, dtype, head_dim, pins, message):
 
 @every_target
 def test_a_stored_config_outlives_its_knobs(target):
-    variant, gpu = target.variant(), GPUS[target.gpu]
+    variant, gpu, block_m = target.variant(), GPUS[target.gpu], target.block_m(64)
     assert stored_variant(large(), gpu, variant.config | {"retired": 3}) == variant
-    assert stored_variant(large(), gpu, {"family": target.family, "block_m": 64}).block_m == 64
+    assert stored_variant(large(), gpu, {"family": target.family, "block_m": block_m}).block_m == block_m
     assert stored_variant(large(), gpu, variant.config | {"block_m": 7}) is None
     assert stored_variant(large(), gpu, variant.config | {"family": "retired"}) is None
 

@@ -24,7 +24,7 @@ from tests.kernels.features import (
 )
 from tests.kernels.plain import assert_close, normal
 from tests.kernels.scenes import Scene, offsets
-from tests.kernels.targets import HOPPER, Target, build
+from tests.kernels.targets import BLACKWELL, HOPPER, Target, build, on
 from tests.kernels.test_ragged import GARBAGE, launch
 from tests.standin import on_standin
 from tests.standin.arrays import capturing, install_doubles, new_stream, read, upload, using
@@ -33,7 +33,7 @@ from tests.standin.machine import contexts
 ADA = Target("rtx4090", "mma")
 BALANCED = {"splits": 128}
 FEW_QUERIES = {"pack_gqa": True, "splits": 4}
-on_tensor_cores = pytest.mark.parametrize("target", [HOPPER, ADA], ids=str)
+on_tensor_cores = on(BLACKWELL, HOPPER, ADA)
 
 
 def mixed(lengths, **fields):
@@ -125,12 +125,12 @@ def test_each_gpu_passes_the_check_with_packed_heads_and_split_keys(target):
         (problem_with("kvcache", sinks=True, batch_invariant=True), {"splits": 16}),
     ]
     turn = EVERY_TARGET.index(target)
-    for problem, pins in classes if target == HOPPER else [classes[(turn + turn // 3) % 3]]:
+    for problem, pins in classes if target in (BLACKWELL, HOPPER) else [classes[(turn + turn // 3) % 3]]:
         variant = small_variant(target, problem, **pins)
         assert check_cases(target.device(), variant, build(variant), "short") <= 1
 
 
-@pytest.mark.parametrize("target", QUICK_TARGETS, ids=str)
+@on(BLACKWELL, *QUICK_TARGETS)
 def test_an_fp32_output_is_not_rounded(target):
     """Every weight is 1, so the output is a mean of values, which fp16 cannot hold."""
     q, k, v = np.zeros((3, 1, 2, 1, DIM), np.float16)
@@ -161,6 +161,7 @@ def test_an_invariant_config_ignores_the_batch_and_the_bounds(layout):
             pytest.param(*case, marks=pytest.mark.slow)
             for case in (("h100", "paged_kvcache"), ("a100", "paged_varlen"), ("rtx4090", "sinks"), ("t4", "kvcache"))
         ),
+        *(pytest.param("b200", feature, marks=pytest.mark.slow) for feature in ("varlen", "paged_kvcache")),
     ],
 )
 def test_a_sequence_has_the_same_bits_in_any_batch(gpu, feature, monkeypatch):

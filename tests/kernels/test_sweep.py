@@ -12,7 +12,7 @@ from flashgen.kernels import FAMILIES, variants
 from flashgen.kernels.planning import splits_used
 from flashgen.kernels.variant import KV_SPLITS
 from tests.kernels.features import FEATURES, QUICK_TARGETS, problem_with, serves, small_variant
-from tests.kernels.targets import TARGETS, Target, build, large
+from tests.kernels.targets import BLACKWELL, TARGETS, Target, build, large
 
 HEAD_DIMS = (64, 128, 20, 256, 80, 3, 32, 184)
 MORE_HEAD_DIMS = {"wgmma": (16, 72, 96, 160)}  # with each swizzle in one panel and in several
@@ -61,7 +61,7 @@ def test_the_sweep_leaves_out_no_knob_value(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "feature"),
-    [(target, feature) for target in QUICK_TARGETS for feature in FEATURES if serves(target, problem_with(feature))],
+    [(target, feature) for target in (*QUICK_TARGETS, BLACKWELL) for feature in FEATURES if serves(target, problem_with(feature))],
     ids=str,
 )
 def test_every_feature_passes_the_full_check(target, feature):

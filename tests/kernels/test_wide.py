@@ -10,7 +10,7 @@ from tests.kernels.features import small_kernel
 from tests.kernels.plain import assert_close, normal, plain_attention
 from tests.kernels.scenes import Scene
 from tests.kernels.sparse import SparseLaunch
-from tests.kernels.targets import HOPPER, Target
+from tests.kernels.targets import BLACKWELL, HOPPER, Target
 
 slow = pytest.mark.slow
 LATENT = {"head_dim": 576, "value_dim": 512}
@@ -39,6 +39,18 @@ def test_h100_serves_it_on_tensor_cores(fields):
     Scene(problem).check(kernel)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("fields", "family"),
+    [({"head_dim": 192, "value_dim": 128, "causal": True}, "tcgen05"), (LATENT | PAGED_DECODING, "mma")],
+    ids=["192-128", "latent"],
+)
+def test_b200_leaves_only_wider_heads_to_mma(fields, family):
+    kernel = flashgen.load(wide(**fields), device="emu:b200")
+    assert kernel.config["family"] == family
+    Scene(wide(**fields)).check(kernel)
+
+
 def test_a_slower_family_serves_where_shared_memory_is_too_small():
     gpu, dtype = "rtx4090", "tf32"
     problem = wide(**LATENT, dtype=dtype, seqlen_q=2, seqlen_k=9)
@@ -48,7 +60,7 @@ def test_a_slower_family_serves_where_shared_memory_is_too_small():
 
 
 @pytest.mark.parametrize(
-    "target", [HOPPER, *(pytest.param(Target("a100", family), marks=slow) for family in ("mma", "simt"))], ids=str
+    "target", [HOPPER, *(pytest.param(t, marks=slow) for t in (BLACKWELL, Target("a100", "mma"), Target("a100", "simt")))], ids=str
 )
 def test_v_may_be_twice_as_wide_as_k(target):
     problem = wide(head_dim=64, value_dim=128, seqlen_q=129, seqlen_k=769)

@@ -84,7 +84,10 @@ def test_splits_divide_the_keys_in_use_and_not_the_capacity(target, feature, sha
 
 @pytest.mark.parametrize(
     ("gpu", "group", "tokens"),
-    [("h100", 8, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("a100", 16, 4), ("t4", 128, 1), ("b200", 16, 4)))],
+    [
+        ("h100", 8, 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("a100", 16, 4), ("t4", 128, 1), ("b200", 16, 4))),
+    ],
 )
 def test_the_default_decoding_kernel_reads_the_cache_once_for_64_rows(gpu, group, tokens, blocks):
     problem = problem_with("kvcache", tokens, 512, heads=group)

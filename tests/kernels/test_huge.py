@@ -21,7 +21,9 @@ def huge_strides(target):
     return [2**30, -(2**32) - 64 if FAMILIES[target.family].kv_loader == "pointers" else 2**32 + 64]
 
 
-@pytest.mark.parametrize(("target", "stride"), [case(t, stride) for t in TARGETS for stride in huge_strides(t)], ids=str)
+@pytest.mark.parametrize(
+    ("target", "stride"), [case(t, stride) for t in TARGETS for stride in huge_strides(t)], ids=str
+)
 @pytest.mark.parametrize("axis", Strides._fields)
 def test_a_huge_stride_gives_the_bits_of_a_compact_copy(target, axis, stride):
     q, k, v = normal(5, 5, batch=5 if axis == "batch" else 1, heads=5 if axis == "head" else 1)

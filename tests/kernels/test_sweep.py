@@ -61,7 +61,12 @@ def test_the_sweep_leaves_out_no_knob_value(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "feature"),
-    [(target, feature) for target in (*QUICK_TARGETS, BLACKWELL) for feature in FEATURES if serves(target, problem_with(feature))],
+    [
+        (target, feature)
+        for target in (*QUICK_TARGETS, BLACKWELL)
+        for feature in FEATURES
+        if serves(target, problem_with(feature))
+    ],
     ids=str,
 )
 def test_every_feature_passes_the_full_check(target, feature):

@@ -60,7 +60,9 @@ def test_a_slower_family_serves_where_shared_memory_is_too_small():
 
 
 @pytest.mark.parametrize(
-    "target", [HOPPER, *(pytest.param(t, marks=slow) for t in (BLACKWELL, Target("a100", "mma"), Target("a100", "simt")))], ids=str
+    "target",
+    [HOPPER, *(pytest.param(t, marks=slow) for t in (BLACKWELL, Target("a100", "mma"), Target("a100", "simt")))],
+    ids=str,
 )
 def test_v_may_be_twice_as_wide_as_k(target):
     problem = wide(head_dim=64, value_dim=128, seqlen_q=129, seqlen_k=769)

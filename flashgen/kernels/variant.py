@@ -1,25 +1,24 @@
-"""The base class of the kernel families, and the traits that each one states."""
+"""The base class of the kernel families: a variant's knobs, its costs, its source and its launch."""
 
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from flashgen.arithmetic import round_up
 from flashgen.compiler import render
 from flashgen.gpus import KIB, MAX_REGISTERS, REGISTERS_PER_SM, Gpu
 from flashgen.kernels.call import Call, Strides
 from flashgen.kernels.estimator import Estimate, Footprint, Grid, Work, blocks_per_sm, estimate
 from flashgen.kernels.launch_info import with_launch_info
 from flashgen.kernels.params import Params
+from flashgen.kernels.traits import Traits
 from flashgen.launch import Schedule, TensorMap
-from flashgen.problem import ITEMSIZE, AttentionSpec, Problem
-from flashgen.spec.dtypes import Dtypes
+from flashgen.problem import AttentionSpec, Problem
 from flashgen.spec.expr import BIAS, SCORE
 from flashgen.spec.features import ScoreMod
-from flashgen.spec.score_mods import ComposedScoreMod, score_mod_for
+from flashgen.spec.score_mods import ComposedScoreMod
 
 Config = dict[str, str | int | bool]  # "family", then one entry for each knob
 Space = Mapping[str, Sequence[int]]  # the values that each knob may take
@@ -56,7 +55,7 @@ class SmemLayout(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variant(ABC):
+class Variant(Traits, ABC):
     """A variant is one kernel: a family's template with its knobs set, for one GPU and one class of problems.
 
     A family is a subclass. Its fields after `gpu` and `spec` are the knobs, and its template reads it as `cfg`.
@@ -66,24 +65,11 @@ class Variant(ABC):
     space: ClassVar[Space]
     default_knobs: ClassVar[Mapping[str, int]] = {}  # only a pin or a search moves these, so a default is quick to find
 
-    # Shared templates and the planner read these traits, and never a family's name.
-    kv_loader: ClassVar[Literal["pointers", "tma"]]  # how Q, K and V get to shared memory
-    split_kv: ClassVar[bool] = False  # whether several blocks can share one tile's keys
-    tensor_cores: ClassVar[bool] = True  # whether it runs on them, and so holds its scores in a Fragment
-    async_mma: ClassVar[bool] = False  # whether a GEMM reads shared memory itself, and runs on after its instruction
-    tensor_memory: ClassVar[bool] = False  # whether its GEMMs sum there, and not in registers
-    has_stmatrix: ClassVar[bool] = False  # whether it writes fragments to shared memory with that instruction
-    loops_over_keys: ClassVar[bool] = True  # whether any of its kernels keeps queries and steps through the keys
-
-    gpu: Gpu
-    spec: AttentionSpec
     block_m: int
     block_n: int
     stages: int = 1  # how many tiles it takes to fill the pipeline of the main loop
     cluster: int = 1
     l2_hints: bool = False  # whether TMA tells L2 which of its loads to keep
-    pack_gqa: bool = False  # the knob of a family that can both pack heads and leave them apart
-    splits: int = 1  # the most blocks that share one tile's keys
 
     @classmethod
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
@@ -99,16 +85,6 @@ class Variant(ABC):
     def suited_knobs(cls, problem: Problem, gpu: Gpu) -> Space:
         """Returns the values that are worth trying for a problem, of the knobs that its sizes narrow down."""
         return {}
-
-    @classmethod
-    def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
-        """Returns whether the query heads of a GQA group share a tile's rows. Two values make it a knob."""
-        return (False,)
-
-    @property
-    def alignment(self) -> int:
-        """Returns the bytes that must divide the address and each stride of Q, K, V and O."""
-        return 16
 
     @property
     @abstractmethod
@@ -132,126 +108,12 @@ class Variant(ABC):
         """Returns the architecture that NVRTC compiles this kernel for."""
         return self.gpu.target
 
-    # What the class implies
+    # What the knobs imply
 
     @property
-    def dtypes(self) -> Dtypes:
-        return self.spec.dtypes
-
-    @functools.cached_property
-    def itemsize(self) -> int:
-        return ITEMSIZE[self.dtypes.q]
-
-    @functools.cached_property
-    def kv_itemsize(self) -> int:
-        return ITEMSIZE[self.dtypes.kv]
-
-    @property
-    def out_itemsize(self) -> int:
-        return ITEMSIZE[self.dtypes.out]
-
-    @property
-    def out_dtypes(self) -> tuple[str, ...]:
-        """Returns the precisions in which one binary can write O."""
-        return self.dtypes.outputs
-
-    @property
-    def call_picks_out_dtype(self) -> bool:
-        return len(self.out_dtypes) > 1
-
-    @property
-    def has_descales(self) -> bool:
-        return self.dtypes.kv == "fp8"
-
-    @property
-    def transposes_v(self) -> bool:
-        """Returns whether the kernel transposes V itself, as only tcgen05 does that for 8-bit types."""
-        return self.tensor_cores and not self.tensor_memory and self.dtypes.mma == "fp8"
-
-    @property
-    def owns_rows(self) -> bool:
-        """Returns whether a thread holds one whole row of an accumulator, and not parts of 16 x 8 blocks."""
-        return self.tensor_memory and not self.spec.backward
-
-    @property
-    def transposes_scores(self) -> bool:
-        """Returns whether an accumulator of scores has keys for its rows, and queries for its columns."""
-        return self.spec.backward
-
-    @property
-    def block_sparse(self) -> bool:
-        """Returns whether earlier launches list the blocks that each tile visits."""
-        spec = self.spec
-        return bool(spec.mask_mod or spec.block_mask or (spec.dense_mask and spec.mask == "bool"))
-
-    @property
-    def summarises_mask(self) -> bool:
-        """Returns whether the kernel is made for a mask that is the same for every query. It reads any other slowly."""
-        return self.spec.mask is not None and not self.spec.dense_mask
-
-    @property
-    def dense_bias(self) -> bool:
-        """Returns whether the kernel is made for a bias that differs from query to query."""
-        return self.spec.dense_mask and self.spec.mask == "bias"
-
-    @property
-    def bias_tile_bytes(self) -> int:
-        """Returns the shared memory of all the warps' BiasTiles, if each score of a step has one word there."""
-        return 4 * self.block_m * self.block_n * (self.dense_bias and self.tensor_cores)
-
-    @property
-    def bias_has_two_dtypes(self) -> bool:
-        """Returns whether a call's bias may be either fp32 or of Q's type."""
-        return self.spec.mask == "bias" and self.itemsize == 2
-
-    @property
-    def has_final_factor(self) -> bool:
-        """Returns whether the epilogue does more to a row of O than divide it by its sum."""
-        return self.spec.sinks or self.has_descales or self.spec.dropout
-
-    @functools.cached_property
-    def width(self) -> int:
-        """Returns the elements that the kernel reads in a row of Q or K. They must be zero past the head dim."""
-        return round_up(self.spec.head_dim, self.alignment // self.kv_itemsize)
-
-    @functools.cached_property
-    def value_width(self) -> int:
-        """Returns the elements that the kernel reads in a row of V, and writes in a row of O."""
-        return round_up(self.spec.value_dim, self.alignment // self.kv_itemsize)
-
-    @property
-    def score_mod(self) -> ComposedScoreMod:
-        return score_mod_for(self.spec)
-
-    @property
-    def scales_before_softmax(self) -> bool:
-        """Returns whether the kernel scales S before softmax. Otherwise the scale goes into the exponential's FMA."""
-        return bool(self.score_mod) or not self.tensor_cores
-
-    @property
-    def masks_interior_tiles(self) -> bool:
-        """Returns whether blocks of keys that need a mask can come after ones that do not."""
-        return (self.spec.window or self.summarises_mask) and not self.block_sparse
-
-    @property
-    def variable_tile_cost(self) -> bool:
-        """Returns whether tiles differ in how many keys they visit."""
-        return self.spec.causal or self.masks_interior_tiles or self.spec.ragged or self.block_sparse
-
-    @property
-    def gathers_kv(self) -> bool:
-        """Returns whether the address of each row of K and V is looked up, and not found by stepping a pointer."""
-        return self.kv_loader == "pointers" and bool(self.summarises_mask or self.spec.kvcache or self.spec.page_size)
-
-    @property
-    def stores_by_tma(self) -> bool:
-        """Returns whether TMA stores O. In a packed batch it would write over the next sequence."""
-        return self.kv_loader == "tma" and not (self.spec.varlen or self.splits_kv or self.packed_heads > 1)
-
-    @property
-    def splits_kv(self) -> bool:
-        """Returns whether the kernel has the code for split-KV, which a call may or may not use."""
-        return self.split_kv and (self.spec.kvcache or self.splits > 1)
+    def kv_warps(self) -> int:
+        """Returns how many warps hold the same query rows, and share out the keys of each tile."""
+        return 1
 
     @property
     def split_counts(self) -> Sequence[int]:
@@ -274,19 +136,18 @@ class Variant(ABC):
         return self.spec.varlen or self.balances
 
     @property
-    def chains_launches(self) -> bool:
-        """Returns whether the kernels of a call are programmatic dependent launches."""
-        several = self.splits_kv or self.summarises_mask or self.block_sparse or self.spec.backward
-        return several and self.gpu.capability >= 90
+    def bias_tile_bytes(self) -> int:
+        """Returns the shared memory of all the warps' BiasTiles, if each score of a step has one word there."""
+        return 4 * self.block_m * self.block_n * (self.dense_bias and self.tensor_cores)
 
     @property
-    def packs_heads(self) -> bool:
-        return self.pack_gqa or self.packing(self.spec) == (True,)
+    def tile_shape(self) -> tuple[int, int, int]:
+        return self.block_m, self.block_n, self.threads
 
-    @functools.cached_property
-    def packed_heads(self) -> int:
-        """Returns how many query heads share a tile's rows, and so each load of K and V."""
-        return self.spec.group if self.packs_heads else 1
+    @property
+    def scores_per_thread(self) -> int:
+        """Returns how many scores a thread holds in one step."""
+        return self.block_m * self.block_n // self.threads
 
     @property
     def feature_registers(self) -> int:
@@ -303,22 +164,6 @@ class Variant(ABC):
     @property
     def _costed_score_mod(self) -> ComposedScoreMod:
         return _with_bias_tiles(self.score_mod) if self.bias_tile_bytes else self.score_mod
-
-    # What the knobs imply
-
-    @property
-    def kv_warps(self) -> int:
-        """Returns how many warps hold the same query rows, and share out the keys of each tile."""
-        return 1
-
-    @property
-    def tile_shape(self) -> tuple[int, int, int]:
-        return self.block_m, self.block_n, self.threads
-
-    @property
-    def scores_per_thread(self) -> int:
-        """Returns how many scores a thread holds in one step."""
-        return self.block_m * self.block_n // self.threads
 
     @property
     def tensor_columns(self) -> int:

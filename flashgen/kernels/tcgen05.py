@@ -203,10 +203,10 @@ class Tcgen05(TmaVariant):
         return self.softmax_registers
 
     def infeasible_reason(self) -> str | None:
-        if (self.consumers == 1) != (self.softmax_registers == ONE_TILE_REGISTERS):
-            return f"softmax_registers is {ONE_TILE_REGISTERS} with a block_m of 128, and less with one of 256"
         if self._used_columns > self.gpu.sm.tensor_columns:
             return f"S and O need {self._used_columns} columns of tensor memory, of {self.gpu.sm.tensor_columns}"
+        if (self.consumers == 1) != (self.softmax_registers == ONE_TILE_REGISTERS):
+            return f"softmax_registers is {ONE_TILE_REGISTERS} with a block_m of 128, and less with one of 256"
         return super().infeasible_reason()
 
     # The estimate

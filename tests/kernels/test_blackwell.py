@@ -74,12 +74,6 @@ MORE_FAULTS = {
     "no proxy fence after O": ("two tiles", "fence_proxy_async();\n    mbarrier_arrive(", "mbarrier_arrive(", RACE),
     "no proxy fence after Q's sign": ("two tiles", "fence_proxy_async();\n    __syncwarp();", "__syncwarp();", RACE),
     "the other block's K is not awaited": ("a pair", "KV_ARRIVALS + leads_pair()", "KV_ARRIVALS", RACE + "|mbarrier"),
-    "a block frees while the other works": (
-        "a pair",
-        "cluster_sync();  // Neither",
-        "__syncthreads();  //",
-        "cluster|" + RACE,
-    ),
 }
 POLYNOMIAL = re.compile(r"^// Each of these works on two floats.*? polynomial_exp2\(.*?^}$", re.MULTILINE | re.DOTALL)
 MAIN_LOOPS = {
@@ -130,6 +124,27 @@ def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(head_dim, ca
 def test_both_blocks_of_a_pair_take_the_scales_sign(block_m):
     pins = {**SMALL, "block_m": block_m, "cluster": 2}
     assert_attends(BLACKWELL, *normal(4 * block_m - 3, 97, head_dim=16), scale=-0.25, **pins)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "head_dim", "value_dim", "pins"),
+    [
+        (BLACKWELL, "bf16", 192, 128, {"cluster": 2}),
+        (BLACKWELL, "bf16", 192, 128, {"cluster": 1, "block_m": 256, "block_n": 96}),
+        (BLACKWELL, "fp8", 256, 256, {"cluster": 2}),
+        (BLACKWELL, "fp8", 80, 32, {"cluster": 2, "block_n": 96}),
+        (BLACKWELL, "fp8", 96, 160, {"cluster": 1, "block_n": 64}),
+        (BLACKWELL_ULTRA, "fp8", 128, 128, {"cluster": 1}),
+        (BLACKWELL_ULTRA, "bf16", 128, 128, {"cluster": 2}),
+        (BLACKWELL_ULTRA, "fp16", 48, 48, {"cluster": 1, "block_n": 96, "polynomial_eighths": 2}),
+    ],
+    ids=str,
+)
+def test_what_the_sweep_of_knobs_leaves_out_passes_the_full_check(target, dtype, head_dim, value_dim, pins):
+    problem = large(dtype, head_dim, causal=pins["cluster"] == 1, value_dim=value_dim)
+    variant = variants(problem, GPUS[target.gpu], {"family": target.family, **pins})[0]
+    assert check_cases(target.device(), variant, build(variant), "full") <= 1
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -86,10 +86,10 @@ _FROM_ADA = range(89, 1000)
 _HOPPER = range(90, 91)
 _from_hopper = functools.partial(InstructionProbe, capabilities=range(90, 120))  # sm_120 runs only `mma`
 _blackwell = functools.partial(InstructionProbe, threads=128, capabilities=range(100, 120))
+_LOAD_AND_MAX = "tcgen05.ld.red.sync.aligned.32x32b.x32.max.NaN.f32"
 _TMA_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _BULK_LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 _BULK_ADD = "cp.reduce.async.bulk.global.shared::cta.bulk_group{}.add.f32"
-_LOAD_AND_MAX = "tcgen05.ld.red.sync.aligned.32x32b.x32.max.f32"
 _TMA_STORE = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
 
 
@@ -131,6 +131,7 @@ def _tcgen05_products(swizzle: int, precision: str, blocks: int = 1) -> Iterator
         yield product("A and B transposed")
     if (blocks, swizzle) == (1, 128):
         yield product("A negated")
+        yield product("A and B from cp.async.mbarrier.arrive.noinc")
 
 
 # Each probe comes after the probes of the instructions that it relies on.
@@ -181,8 +182,8 @@ INSTRUCTION_PROBES = (
     *_swizzled_probes(128, "bf16"),
     *_swizzled_probes(64, "fp16"),
     *_swizzled_probes(32, "fp16"),
-    *(_blackwell(f"{name}.f32x2", "float_pairs", "fp32") for name in ("add.rn", "add.rm", "mul.rn", "fma.rn")),
-    _blackwell("max.f32, three inputs", "largest_of_three", "fp32"),
+    *(_blackwell(f"{name}.f32x2", "float_pairs", "fp32") for name in ("add.rn", "mul.rn", "fma.rn")),
+    _blackwell("max.NaN.f32, three inputs", "largest_of_three", "fp32"),
     _blackwell("tcgen05.ld.sync.aligned.32x32b.x32.b32, with alloc, st and dealloc", "tcgen05_load", words=32),
     _blackwell("tcgen05.ld.sync.aligned.16x256b.x4.b32", "tcgen05_load", words=16),
     _blackwell("tcgen05.st.sync.aligned.16x128b.x4.b32", "tcgen05_store", words=32),

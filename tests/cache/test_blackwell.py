@@ -52,7 +52,7 @@ def test_a_winner_with_its_own_target_is_built_moved_and_kept(flashgen, caches, 
     (record,) = flashgen(f"tune {SIZES} --trials 1 --device emu:b200 --json").json
     assert built(caches[0]) == wanted
 
-    assert flashgen("cache export b300.zip --device emu:b300 --json").json["kernels"] == 0
+    assert "nothing to export" in flashgen("cache export b300.zip --device emu:b300").err
     assert flashgen("cache export b200.zip --device emu:b200 --json").json["kernels"] == 2
     assert flashgen("cache import b200.zip --device emu:b200 --cache there").status == 0
     there = Cache(tmp_path / "there", strict=True)

@@ -139,9 +139,14 @@ PAIR_FAULTS = {
         "(race|in-flight): .* rank 1|mbarrier: ",
     ),
     "a dealloc under the peer's product": (
-        "  if (warp < 4) {",
-        "  if (warp == 4 && rank) dealloc(base, 64);\n  if (warp < 4) {",
-        "out-of-bounds: .* not allocated",
+        "cluster_sync();  // finished",
+        "if (rank == 0) __syncthreads();",
+        "in-flight: a tcgen05.dealloc of warp 4 of rank 1 frees",
+    ),
+    "a dealloc under the peer's loads": (
+        "cluster_sync();  // finished",
+        "__syncthreads();",
+        "in-flight: .* of rank 1 frees .* tcgen05.ld .* of rank 0",
     ),
     "an N of 24": ("2 * BLOCKS << 17", "3 << 17", "descriptor: .* a multiple of 16"),
     "a cluster of one": ("__cluster_dims__(BLOCKS)", "", "cluster: cta_group::2 needs pairs"),

@@ -49,11 +49,11 @@ def _warps(batch: Batch, *slots: int) -> Iterator[_Warp]:
             yield _Warp(cta, warp, cta.first_lane + (warp - cta.first_warp) * WARP, values)
 
 
-def _meet_peer(warp: _Warp, what: str) -> None:
+def _meet_peer(warp: _Warp, what: str) -> tuple[int, ...]:
     cta, (even, odd) = warp.cta, warp.cta.pair()
     if not cta.history.past[warp.number] & (odd if cta is even else even).started:
         raise Hazard("cluster", f"the peer block may not have started by {what}: put a cluster barrier before it")
-    even.tensor_memory.meeting.arrive(cta.rank, what, cta.lanes_of(warp.number))
+    return even.tensor_memory.meeting.arrive(cta.rank, warp.number, what, cta.lanes_of(warp.number))
 
 
 def _write_address(batch: Batch, warp: _Warp, offset: int, line: int, column: int) -> None:
@@ -101,9 +101,11 @@ def _free(opcode: Opcode) -> InstructionForm:
         def step(batch: Batch) -> None:
             for warp in _warps(batch, base, size):
                 address, count = warp.operands
-                warp.cta.tensor_memory.free(address, count, warp.number, line)
-                if paired:
-                    _meet_peer(warp, f"tcgen05.dealloc of {count} columns")
+                if not paired:
+                    warp.cta.tensor_memory.free(address, count, (warp.number,), line)
+                elif both := _meet_peer(warp, f"tcgen05.dealloc of {count} columns at {address:#x}"):
+                    for cta in warp.cta.pair():
+                        cta.tensor_memory.free(address, count, both, line)
 
         return step
 

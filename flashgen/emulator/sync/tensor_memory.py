@@ -47,19 +47,21 @@ class PairMeeting:
 
     def __init__(self, waits: Waits) -> None:
         self._waits = waits
-        self._waiting: tuple[int, str] | None = None  # the first warp's rank and instruction
+        self._waiting: tuple[int, int, str] | None = None
 
-    def arrive(self, rank: int, instruction: str, lanes: int) -> None:
+    def arrive(self, rank: int, warp: int, instruction: str, lanes: int) -> tuple[int, ...]:
+        """Returns both warps once both are here, and none until then."""
         if not self._waiting:
-            self._waiting = rank, instruction
+            self._waiting = rank, warp, instruction
             self._waits.block(self, lanes)
-            return
-        (other_rank, other), self._waiting = self._waiting, None
+            return ()
+        (other_rank, other_warp, other), self._waiting = self._waiting, None
         if other_rank == rank:
             raise Hazard("tensor-memory", f"two warps of one block run {instruction}, which takes one from each block")
         if other != instruction:
             raise Hazard("tensor-memory", f"one block of a pair runs {other}, and the other {instruction}")
         self._waits.wake(self)
+        return other_warp, warp
 
     def describe(self) -> str:
         return "the other block of its pair to run the same tcgen05 instruction"
@@ -111,11 +113,13 @@ class TensorMemory:
                 return True
         return False
 
-    def free(self, address: int, count: int, warp: int, line: int) -> None:
+    def free(self, address: int, count: int, warps: tuple[int, ...], line: int) -> None:
+        """Frees an allocation. Each of these warps, one for each block of a pair, must follow all its accesses."""
         allocation = self._allocations.get(address)
         if allocation is None or allocation.columns.bit_count() != count:
             raise Hazard("tensor-memory", f"{count} columns at address {address:#x} are freed, and are no allocation")
-        self._check(TensorAccess(FREE, warp * WARP, span(0, LANES), allocation.columns, 0, line))
+        for warp in warps:
+            self._check(TensorAccess(FREE, warp * WARP, span(0, LANES), allocation.columns, 0, line))
         del self._allocations[address]
         self._reads, self._writes = (
             {key: access for key, access in log.items() if not access.columns & allocation.columns}

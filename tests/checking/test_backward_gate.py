@@ -11,11 +11,11 @@ from flashgen.compiler import compile_source
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
-from tests.checking.backward_kernels import CLASSES, PINS, device_of, kernel
+from tests.checking.backward_kernels import CLASSES, PINS, device_of, every_family, kernel, marks
 from tests.checking.faults import with_fault
 from tests.kernels.targets import TARGETS, build, large
 
-TENSOR_CORES = ("wgmma", "mma")
+TENSOR_CORES = ("tcgen05", "wgmma", "mma")
 LAST_TILE = "(end - 1) / BLOCK_M"
 FIRST_QUERY = "max(0, key - p.diagonal"
 NO_KEY = "return key >= p.seqlen_k ?"
@@ -133,7 +133,7 @@ def planted(fault, family):
 @pytest.mark.parametrize(
     ("fault", "family"),
     [
-        pytest.param(fault, family, marks=() if fault in CHIEF_FAULTS else pytest.mark.slow)
+        pytest.param(fault, family, marks=marks(family, fault in CHIEF_FAULTS))
         for fault, (_, edits) in FAULTS.items()
         for family in edits
     ],
@@ -144,7 +144,7 @@ def test_the_short_check_rejects(fault, family):
         check_cases(device_of(variant), variant, binary, "short")
 
 
-@pytest.mark.parametrize("family", PINS)
+@every_family
 def test_a_correct_kernel_passes_the_full_check(family):
     variant = kernel(family, "causal")
     assert 0.1 < check_cases(device_of(variant), variant, build(variant), "full") <= 1
@@ -152,7 +152,13 @@ def test_a_correct_kernel_passes_the_full_check(family):
 
 @pytest.mark.parametrize(
     ("gpu", "family", "name"),
-    [("h100", "wgmma", "varlen"), ("rtx4090", "mma", "scores"), ("t4", "mma", "bias"), ("t4", "simt", "varlen")],
+    [
+        ("b300", "tcgen05", "varlen"),
+        ("h100", "wgmma", "varlen"),
+        ("rtx4090", "mma", "scores"),
+        ("t4", "mma", "bias"),
+        ("t4", "simt", "varlen"),
+    ],
 )
 def test_a_correct_kernel_with_features_passes_the_short_check(gpu, family, name):
     pins = {"family": family, **PINS[family]} | ({"stages": 1} if (gpu, family) == ("t4", "mma") else {})

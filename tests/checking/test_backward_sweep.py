@@ -19,11 +19,12 @@ FEATURES = {
     "bias-scores": {"mask": "bias", "causal": True, "softcap": 30, "alibi": True, "sinks": True},
 }
 DIMS = ((128, 128), (256, 256), (64, 64), (72, 72), (3, 3), (192, 128), (32, 80), (20, 20))
+NARROW_DIMS = (*(dims for dims in DIMS if max(dims) <= 128), (128, 40))
 TENSOR_CORES = [Target("h100", "wgmma"), Target("a100", "mma"), Target("rtx4090", "mma"), Target("t4", "mma")]
 
 
 def sweep():
-    """Every feature and every pair of dims on each GPU's tensor cores, paired differently on each; and once on simt."""
+    """Every feature and pair of dims on each GPU's tensor cores, paired differently on each; and once on simt and tcgen05."""
     for i, features in enumerate(FEATURES):
         for turn, target in enumerate(TENSOR_CORES):
             yield target, target.prefer(("bf16", "fp16")[(i + turn) % 2]), DIMS[(i + 3 * turn) % len(DIMS)], features
@@ -33,6 +34,8 @@ def sweep():
             DIMS[-i % len(DIMS)],
             features,
         )
+        dtype = ("bf16", "fp16")[i // 2 % 2]
+        yield Target(("b200", "b300")[i % 2], "tcgen05"), dtype, NARROW_DIMS[i % len(NARROW_DIMS)], features
 
 
 @pytest.mark.slow

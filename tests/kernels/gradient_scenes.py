@@ -20,6 +20,8 @@ from flashgen.spec.tracer import trace
 from tests.kernels import targets
 
 KERNELS = {
+    "tcgen05": ("b200", {"stages": 2, "bulk_add": True, "l2_hints": False}),
+    "tcgen05-serial": ("b300", {"stages": 3, "overlap": False, "bulk_add": False, "l2_hints": False}),
     "wgmma": ("h100", {"block_m": 64, "block_n": 128, "stages": 2, "bulk_add": True, "l2_hints": False}),
     "wgmma-slices": ("h100", {"block_m": 64, "block_n": 64, "stages": 1, "bulk_add": False, "l2_hints": False}),
     "wgmma-80": ("h100", {"block_m": 64, "block_n": 80, "stages": 2, "bulk_add": False, "l2_hints": False}),

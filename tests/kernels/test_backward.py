@@ -8,18 +8,17 @@ import pytest
 
 import flashgen
 from flashgen.kernels import Call, Strides
-from tests.checking.backward_kernels import PINS, device_of, kernel
+from tests.checking.backward_kernels import GPU_OF, device_of, every_family, kernel
 from tests.kernels.plain import TYPES, normal
 from tests.kernels.targets import build, large
 
-every_family = pytest.mark.parametrize("family", PINS)
 BF16 = TYPES["bf16"]
 
 
 def gradients(family, name, dout, q, k, v, **options):
     """From the family's own forward pass, widened."""
     variant = kernel(family, name)
-    device, features = "emu:h100" if family == "wgmma" else "emu:a100", {"causal": name == "causal"}
+    device, features = f"emu:{GPU_OF[family]}", {"causal": name == "causal"}
     problem = large("bf16", 16, **features, mask="bias" if name == "bias" else None)
     out, lse = flashgen.load(problem, device=device, config={"family": family})(q, k, v, return_lse=True, **options)
     backward = flashgen.load(dataclasses.replace(problem, backward=True), device=device, config=variant.config)

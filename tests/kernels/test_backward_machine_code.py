@@ -9,7 +9,7 @@ from flashgen.checking.correctness import check_cases
 from flashgen.compiler import sass
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant, variants
-from tests.checking.backward_kernels import PINS
+from tests.checking.backward_kernels import GPU_OF, PINS
 from tests.kernels.targets import HOPPER, Target, build, large
 from tests.kernels.test_source import TRACES
 from tests.kernels.test_sweep import spread
@@ -35,6 +35,8 @@ def defaults():
         yield gpu, "fp16", DIMS[(turn + MODELS.index(gpu)) % 3], features
     for gpu, dims in itertools.product(("rtx5090", "b200"), DIMS[:3]):
         yield gpu, "bf16", dims, {"causal": True}
+    for turn, features in enumerate(FEATURES.values()):
+        yield ("b200", "b300")[turn % 2], "fp16", (128, 128), features
     for gpu, dims in zip(MODELS, DIMS, strict=False):
         yield gpu, "fp32", dims, {"causal": True}
 
@@ -90,7 +92,8 @@ def test_every_tile_on_hopper_starts_where_its_swizzle_does():
 
 def source(family, **features):
     problem = large("bf16", 64, backward=True, **features)
-    return variants(problem, GPUS["h100"], {"family": family, **PINS[family]})[0].source
+    gpu = GPU_OF[family] if family == "tcgen05" else "h100"
+    return variants(problem, GPUS[gpu], {"family": family, **PINS[family]})[0].source
 
 
 @pytest.mark.parametrize("family", PINS)

@@ -21,7 +21,7 @@ def kernels(*quick, among=KERNELS):
     )
 
 
-FAMILIES = "wgmma", "mma", "simt"
+FAMILIES = "tcgen05", "wgmma", "mma", "simt"
 
 
 def normal(*shape, dtype=np.float32):
@@ -108,7 +108,7 @@ def test_dropping_everything_leaves_zeros(kernel):
     assert not any(gradient.any() for gradient in Scene(kernel, options={"dropout": 1.0}).check().values())
 
 
-@kernels("wgmma")
+@kernels("tcgen05", "wgmma")
 def test_deterministic_gradients_repeat_where_blocks_are_skipped(kernel):
     """The first and the last keys add to one tile of dQ, and those between them do not."""
     scene = Scene(
@@ -148,12 +148,13 @@ def test_deterministic_is_refused_where_a_sum_has_no_order(kernel, monkeypatch):
 @kernels("simt")
 def test_queries_whose_tiles_are_empty_are_never_loaded(kernel):
     """A NaN in a loaded row of Q or dO would reach dK and dV, even with a weight of zero."""
-    mask = np.random.default_rng(0).random((1, 2, 140, 150)) < 0.7
-    mask[:, :, 64:128] = False
-    scene = Scene(kernel, lengths=((140, 150),), mask=mask, options={"dense_mask": True}, splits=3)
+    rows = 128 if kernel.startswith("tcgen05") else 64
+    mask = np.random.default_rng(0).random((1, 2, 2 * rows + 12, 150)) < 0.7
+    mask[:, :, rows : 2 * rows] = False
+    scene = Scene(kernel, lengths=((2 * rows + 12, 150),), mask=mask, options={"dense_mask": True}, splits=3)
     poisoned = {name: scene.inputs[name][None].copy() for name in ("q", "dout")}
     for values in poisoned.values():
-        values[:, 64:128] = np.nan
+        values[:, rows : 2 * rows] = np.nan
     scene.check(**poisoned)
 
 
@@ -192,7 +193,7 @@ def test_the_widest_heads_read_a_bias_that_shared_memory_may_have_no_room_for(ke
     scene.check()
 
 
-@pytest.mark.parametrize("gpu", ["t4", "a100", "rtx4090", "h100", "rtx5090"])
+@pytest.mark.parametrize("gpu", ["t4", "a100", "rtx4090", "h100", "b200", "rtx5090"])
 def test_some_family_serves_the_widest_heads_with_every_option(gpu):
     options = {"window": (9, 9), "softcap": 9, "alibi": True, "alibi_grad": True, "dropout": 0.1, "mask_mod": documents}
     options |= {"mask": "bias", "dense_mask": True, "bias_grad": True, "score_mod": lambda s, b, h, q, k: s * s}
@@ -231,7 +232,7 @@ CLASSES = {
 }
 
 
-@pytest.mark.parametrize("kernel", [*FAMILIES, "wgmma-80", "mma-repeats"])
+@pytest.mark.parametrize("kernel", [*FAMILIES, "tcgen05-serial", "wgmma-80", "mma-repeats"])
 def test_the_source_keeps_within_120_columns_and_says_why_each_barrier_is_there(kernel):
     (gpu, pins), family = KERNELS[kernel], kernel.partition("-")[0]
     for options in CLASSES.values():
@@ -244,9 +245,9 @@ def test_the_source_keeps_within_120_columns_and_says_why_each_barrier_is_there(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.parametrize("gpu", ["h100", "a100", "rtx4090", "t4"])
+@pytest.mark.parametrize("gpu", ["b200", "h100", "a100", "rtx4090", "t4"])
 def test_no_default_spills_or_draws_a_message(gpu, name):
-    head_dim = (64, 128, 256, 512)[(list(CLASSES).index(name) + list(GPUS).index(gpu)) % 4]
+    head_dim = 128 if gpu == "b200" else (64, 128, 256, 512)[(list(CLASSES).index(name) + list(GPUS).index(gpu)) % 4]
     _, binary = default_variant(large("fp16", head_dim, backward=True, **CLASSES[name]), GPUS[gpu], build)
     assert binary.ptxas_warning is None
     assert "warning" not in binary.log

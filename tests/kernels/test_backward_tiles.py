@@ -74,8 +74,9 @@ def test_from_hopper_on_each_launch_after_the_first_is_a_dependent_and_none_need
     assert ("griddepcontrol" in variant.source) == (gpu == "h100")
 
 
-def test_the_check_rejects_a_kernel_that_does_not_wait_for_the_one_before():
-    variant = kernel("wgmma", "causal")
+@pytest.mark.parametrize("family", ["wgmma", slow("tcgen05")])
+def test_the_check_rejects_a_kernel_that_does_not_wait_for_the_one_before(family):
+    variant = kernel(family, "causal")
     wait = "  grid_dependency_sync();\n  const TileCoord coord = take_tile"
     assert wait in variant.source
     binary = compile_source(variant.source.replace(wait, "  const TileCoord coord = take_tile"), variant.target)

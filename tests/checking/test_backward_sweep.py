@@ -24,7 +24,7 @@ TENSOR_CORES = [Target("h100", "wgmma"), Target("a100", "mma"), Target("rtx4090"
 
 
 def sweep():
-    """Every feature and pair of dims on each GPU's tensor cores, paired differently on each; and once on simt and tcgen05."""
+    """Every feature and pair of dims on each GPU's tensor cores, paired differently; and once on simt and tcgen05."""
     for i, features in enumerate(FEATURES):
         for turn, target in enumerate(TENSOR_CORES):
             yield target, target.prefer(("bf16", "fp16")[(i + turn) % 2]), DIMS[(i + 3 * turn) % len(DIMS)], features

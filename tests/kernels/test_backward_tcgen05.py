@@ -76,7 +76,7 @@ def test_the_sweep_leaves_out_no_knob_value_and_no_plan_of_memory():
 def test_every_knob_value_passes_the_check(dims, dtype, features, pins):
     """The check chooses the splits itself."""
     variant = variant_of(dims, dtype, features, **pins)
-    assert "warning" not in build(variant).log
+    assert "warning" not in build(variant).log and build(variant).registers == variant.entry_registers
     assert 0.01 < check_cases(device_of(variant), variant, build(variant), "short") <= 1
 
 

@@ -159,7 +159,7 @@ class Tcgen05Backward(TmaBackward):
     @property
     def register_split(self) -> RegisterSplit:
         """A thread that adds dQ holds as many sums as a row has. The shares add up to no more than those at entry."""
-        reduce = self.depth + 24
+        reduce = min(self.depth + 40, 152)
         compute = (4 * self.entry_registers - PRODUCER_REGISTERS - reduce) // 16 * 8
         return RegisterSplit(PRODUCER_REGISTERS, compute, reduce)
 

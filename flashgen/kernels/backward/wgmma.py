@@ -6,20 +6,17 @@ Elsewhere the keys are columns: S and dP are made as they are, and dK and dV tra
 
 import functools
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from flashgen.arithmetic import round_up
 from flashgen.gpus import Gpu
-from flashgen.kernels import tma
-from flashgen.kernels.backward.tiling import DqSubtile, TensorCoreBackward
-from flashgen.kernels.call import Call, Strides
+from flashgen.kernels.backward.tiling import DqSubtile
+from flashgen.kernels.backward.tma_variant import TmaBackward
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.variant import Space
 from flashgen.kernels.wgmma import POWER_LIMIT, RegisterSplit, Wgmma, split_for_two
-from flashgen.launch import TensorMap
-from flashgen.problem import AttentionSpec, Problem
+from flashgen.problem import AttentionSpec
 from flashgen.spec.score_mods import score_mod_for
 
 CONSUMERS = 2
@@ -30,7 +27,7 @@ _PUBLISHED_TILES = {96: None, 128: (80, 128), 192: (64, 96), 256: (64, 80)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgmmaBackward(TensorCoreBackward):
+class WgmmaBackward(TmaBackward):
     family: ClassVar[str] = "wgmma"
     space: ClassVar[Space] = {
         "block_m": (64, 80, 96, 128),
@@ -40,14 +37,7 @@ class WgmmaBackward(TensorCoreBackward):
         "bulk_add": (True, False),
         "l2_hints": (False, True),
     }
-    default_knobs: ClassVar[Mapping[str, int]] = {"l2_hints": False}
-    kv_loader = "tma"
-    async_mma = True
-    has_stmatrix = True
     warp_m: ClassVar[int] = 16
-
-    overlap: bool  # whether the exponentials are held under the GEMM that makes dP
-    bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the consumers from their registers
 
     @classmethod
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
@@ -106,8 +96,8 @@ class WgmmaBackward(TensorCoreBackward):
         return CONSUMERS * self.dq_parts
 
     @property
-    def warps_add_dq(self) -> bool:
-        return not self.bulk_add
+    def has_dout_pipeline(self) -> bool:
+        return not self.transposes_scores
 
     @property
     def dq_writers(self) -> int:
@@ -123,7 +113,6 @@ class WgmmaBackward(TensorCoreBackward):
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
-        """Returns where each part of shared memory starts. K and V are first."""
         return self._offsets_with(self.dout_stages, self.bias_tile_bytes)
 
     @functools.cached_property
@@ -151,20 +140,12 @@ class WgmmaBackward(TensorCoreBackward):
         return dict(zip(after, itertools.accumulate(after.values()), strict=True))
 
     @property
-    def shared_bytes(self) -> int:
-        return self.offsets["work_info"] + self.work_info_bytes
-
-    @property
     def registers(self) -> int:
         """Returns the registers that a consumer's thread needs. dQ is made while dS waits, rounded, for dK."""
         kept, scores = self._tile_registers(128 * CONSUMERS)
         waiting = scores // 2 if self.slice_count == 1 and self.transposes_scores else 0
         later = self.dq_floats // (128 * self.dq_subtiles) + waiting
         return kept + max(scores, later) + 32 + 8 * self.overlap + self.feature_registers // 4
-
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
 
     @property
     def register_split(self) -> RegisterSplit:
@@ -219,17 +200,4 @@ class WgmmaBackward(TensorCoreBackward):
             streams=CONSUMERS * (1.4 if self.overlap else 1.2),
             exposed_start=2,
             handicap=POWER_LIMIT * UNPROVEN**self._departures,
-        )
-
-    def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
-        return tma.can_map(strides, rows, heads, batch)
-
-    def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
-        """Returns the maps of Q, K, V and dO."""
-        queries, keys = tma.extents(problem, call)
-        return (
-            tma.tensor_map(self.layouts["Q"], 2, (self.width, *queries), call.strides["q"]),
-            tma.tensor_map(self.layouts["K"], 2, (self.width, *keys), call.strides["k"]),
-            tma.tensor_map(self.layouts["V"], 2, (self.value_width, *keys), call.strides["v"]),
-            tma.tensor_map(self.layouts["O"], 2, (self.value_width, *queries), call.strides["dout"]),
         )

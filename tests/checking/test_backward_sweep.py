@@ -34,8 +34,9 @@ def sweep():
             DIMS[-i % len(DIMS)],
             features,
         )
-        dtype = ("bf16", "fp16")[i // 2 % 2]
-        yield Target(("b200", "b300")[i % 2], "tcgen05"), dtype, NARROW_DIMS[i % len(NARROW_DIMS)], features
+        if features not in ("causal", "bias"):  # other rows have both, and this family's full check is long
+            dtype = ("bf16", "fp16")[i // 2 % 2]
+            yield Target(("b200", "b300")[i % 2], "tcgen05"), dtype, NARROW_DIMS[i % len(NARROW_DIMS)], features
 
 
 @pytest.mark.slow

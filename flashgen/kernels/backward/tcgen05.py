@@ -24,7 +24,7 @@ PRODUCER_REGISTERS = 40
 SCORE_INSTRUCTIONS = 6  # counted in machine code
 
 
-class RegisterSplit(NamedTuple):
+class BackwardRegisters(NamedTuple):
     """These are a thread's registers in each role, after setmaxnreg."""
 
     producer: int
@@ -157,11 +157,11 @@ class Tcgen05Backward(TmaBackward):
     # Registers and costs
 
     @property
-    def register_split(self) -> RegisterSplit:
+    def register_split(self) -> BackwardRegisters:
         """A thread that adds dQ holds as many sums as a row has. The shares add up to no more than those at entry."""
         reduce = min(self.depth + 40, 152)
         compute = (4 * self.entry_registers - PRODUCER_REGISTERS - reduce) // 16 * 8
-        return RegisterSplit(PRODUCER_REGISTERS, compute, reduce)
+        return BackwardRegisters(PRODUCER_REGISTERS, compute, reduce)
 
     @property
     def registers(self) -> int:

@@ -23,7 +23,8 @@ def measure(family, dtype, storage, blocks, model):
     buffers = {name: device.allocate(4 * data.size) for name in ("q", "k", "v", "out")}
     for name in "qkv":
         device.upload(buffers[name], data)
-    call = Call(dict.fromkeys(buffers, Strides(0, HEAD_DIM, KEYS * HEAD_DIM)), scalars={"value_scale": 1.0})
+    scalars = {"value_scale": 1.0, "out_is_fp16": 0}  # for FP8
+    call = Call(dict.fromkeys(buffers, Strides(0, HEAD_DIM, KEYS * HEAD_DIM)), scalars=scalars)
     (launch,) = variant.schedule(problem, call).launches
 
     start = time.process_time()

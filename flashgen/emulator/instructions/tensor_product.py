@@ -58,7 +58,7 @@ def read_product(bits: int, family: str, blocks: int) -> Product:
     return Product(rows, columns, kind, negate_a != negate_b, a_transposed, b_transposed)
 
 
-class _Issue(NamedTuple):
+class _Mma(NamedTuple):
     """Describes the MMA that one thread issues. The thread is numbered across the cluster."""
 
     batch: Batch
@@ -84,7 +84,7 @@ class _Issue(NamedTuple):
         return cta.tensor_memory.cells[column : column + count]
 
 
-def _multiply(issue: _Issue, ctas: list[Cta], d: int, a: int, b: int, *, a_in_shared: bool, accumulates: bool) -> None:
+def _multiply(issue: _Mma, ctas: list[Cta], d: int, a: int, b: int, *, a_in_shared: bool, accumulates: bool) -> None:
     """Each block has its own rows of A and D, and an equal part of the columns of B."""
     product, blocks = issue.product, len(ctas)
     rows, (lane, column) = product.rows // blocks, split_address(d)
@@ -158,7 +158,7 @@ def _mma(opcode: Opcode) -> InstructionForm:
                 if not batch.launch.tcgen05_fences:
                     order.fence_after(thread // WARP)
                 product = read_product(descriptor, family, len(ctas))
-                issue = _Issue(batch, product, thread, order.start(TCGEN05_MMA, thread), line)
+                issue = _Mma(batch, product, thread, order.start(TCGEN05_MMA, thread), line)
                 _multiply(issue, ctas, d, a, b, a_in_shared=a_in_shared, accumulates=bool(accumulates))
 
         return step

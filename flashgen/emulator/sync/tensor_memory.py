@@ -26,7 +26,7 @@ def split_address(address: int) -> tuple[int, int]:
     return divmod(address, 1 << 16)
 
 
-class _Allocation(NamedTuple):
+class _Columns(NamedTuple):
     columns: int
     event: int
     line: int
@@ -74,7 +74,7 @@ class TensorMemory:
         self._history = history
         self._order = order
         self._waits = waits
-        self._allocations: dict[int, _Allocation] = {}  # keyed by the first column
+        self._allocations: dict[int, _Columns] = {}  # keyed by the first column
         self._largest = COLUMNS
         self._requests: list[ColumnRequest] = []
         self._reads: dict[tuple[AccessKind, int, int, int], TensorAccess] = {}
@@ -107,7 +107,7 @@ class TensorMemory:
             if not taken & (columns := span(first, request.count)):
                 event = self._history.event()
                 self._history.acquire((request.warp,), event)
-                self._allocations[first] = _Allocation(columns, event, request.line)
+                self._allocations[first] = _Columns(columns, event, request.line)
                 self.cells[first : first + request.count] = poison(1, U32)
                 request.grant(first)
                 return True

@@ -30,7 +30,8 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
 def speed(problem: Problem, time_ms: float, origin: str) -> str:
     """Formats a time and its rate, always with whether it was measured or estimated."""
     counted = " counting skipped tiles" if problem.sparse else ""
-    return f"{time_ms:.4g} ms, {problem.flops / time_ms / 1e9:.3g} TFLOP/s{counted} ({origin})"
+    tflops = float(f"{problem.flops / time_ms / 1e9:.3g}")  # so that four digits have no exponent
+    return f"{time_ms:.4g} ms, {tflops:g} TFLOP/s{counted} ({origin})"
 
 
 def write_file(path: Path, data: bytes) -> None:

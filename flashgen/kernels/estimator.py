@@ -19,7 +19,7 @@ MAX_BLOCKS = 16
 
 # These are assumed.
 L2_BYTES = 32  # for each SM and clock, when every SM reads at once
-BLACKWELL_L2_BYTES = 64  # flash-attn-4 reaches its best speeds there with loads that 32 would not allow
+BLACKWELL_L2_BYTES = 64  # on a B200, where other libraries' measured speeds need more than 32
 LOAD_LATENCY = 600  # clocks from global memory
 BARRIER_CLOCKS = 40
 STEP_LATENCY = 300  # clocks in each tile of keys for which a warp only waits for its own results
@@ -155,11 +155,15 @@ def _longer(first: float, second: float) -> float:
     return math.sqrt(math.hypot(first**2, second**2))
 
 
+def _l2_clocks(gpu: Gpu, work: Work) -> float:
+    return work.loaded_bytes / (BLACKWELL_L2_BYTES if gpu.sm.tensor_columns else L2_BYTES)
+
+
 def _tcgen05_step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, share: float) -> tuple[float, str]:
     """The products run by themselves, out of tensor memory. They overlap the softmax of another stream, if any."""
     scores = footprint.block_m * footprint.block_n
     exponentials, issue = scores * (1 - work.polynomial_share) / gpu.sm.exponentials, work.instructions / SCHEDULERS
-    shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / BLACKWELL_L2_BYTES
+    shared, l2 = work.shared_bytes / SHARED_BYTES, _l2_clocks(gpu, work)
     products = work.product_clocks
     units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
 
@@ -181,7 +185,7 @@ def _step_clocks(gpu: Gpu, footprint: Footprint, work: Work, resident: int, shar
     spread = SCHEDULERS * ceil_div(warps, SCHEDULERS) / warps
     products, issue = work.product_clocks * spread, work.instructions / SCHEDULERS * spread
     exponentials = footprint.block_m * footprint.block_n / gpu.sm.exponentials * spread
-    shared, l2 = work.shared_bytes / SHARED_BYTES, work.loaded_bytes / L2_BYTES
+    shared, l2 = work.shared_bytes / SHARED_BYTES, _l2_clocks(gpu, work)
     units = {"products": products, "exponentials": exponentials, "issue": issue, "shared memory": shared, "L2": l2}
     bound = max(units, key=units.__getitem__)
 

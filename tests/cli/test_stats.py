@@ -49,4 +49,5 @@ def test_a_tcgen05_kernel_is_counted_by_its_softmax_loop(flashgen, gpu, options,
     assert (figures["target"], figures["tensor_columns"]) == (GPUS[gpu].specific_target, 512)
     assert loop["per_score"] == round(loop["instructions"] / scores, 2) and 1 <= loop["mufu_per_score"] < 1.05
     assert "LDTM" in loop["mix"] and "UTCHMMA" not in loop["mix"]
-    assert "tensor memory    512 columns" in flashgen(command).out
+    text = flashgen(command).out
+    assert "tensor memory    512 columns" in text and "e+03" not in text

@@ -29,7 +29,7 @@ SPARSE_REGISTERS = 8  # for a tile's list of blocks, and for what a mask functio
 DROPOUT_REGISTERS = 8
 BIAS_TILE_REGISTERS = 0.2  # for each score that a thread holds
 # These instructions for each score were counted in machine code.
-BIAS_TILE_INSTRUCTIONS = 4
+BIAS_TILE_INSTRUCTIONS, BIAS_GROUP_INSTRUCTIONS = 4, 13
 DROPOUT_INSTRUCTIONS, PACKED_DROPOUT_INSTRUCTIONS = 6.5, 10.5
 REREAD_HANDICAP = 2
 USUAL_BLOCK = 128  # the queries and keys of a block in PyTorch's BlockMask, and in most masks that are made of blocks
@@ -163,7 +163,10 @@ class Variant(Traits, ABC):
 
     @property
     def _costed_score_mod(self) -> ComposedScoreMod:
-        return _with_bias_tiles(self.score_mod) if self.bias_tile_bytes else self.score_mod
+        if self.bias_tile_bytes:
+            return _with_bias_costs(self.score_mod, BIAS_TILE_INSTRUCTIONS, BIAS_TILE_REGISTERS)
+        # A thread that holds a whole row reads any other bias a few keys at a time.
+        return _with_bias_costs(self.score_mod, BIAS_GROUP_INSTRUCTIONS, 0) if self.owns_rows else self.score_mod
 
     @property
     def tensor_columns(self) -> int:
@@ -298,10 +301,10 @@ class StridedVariant(Variant):
 
 
 @functools.cache
-def _with_bias_tiles(composed: ComposedScoreMod) -> ComposedScoreMod:
-    """Returns the same modifiers, with the costs of a bias that is read from shared memory."""
-    tiled = ScoreMod(SCORE + BIAS, BIAS_TILE_INSTRUCTIONS, BIAS_TILE_REGISTERS)
-    return replace(composed, mods=tuple(tiled if mod.expr == tiled.expr else mod for mod in composed.mods))
+def _with_bias_costs(composed: ComposedScoreMod, instructions: int, registers: float) -> ComposedScoreMod:
+    """Returns the same modifiers, with these costs for each score of a bias."""
+    bias = ScoreMod(SCORE + BIAS, instructions, registers)
+    return replace(composed, mods=tuple(bias if mod.expr == bias.expr else mod for mod in composed.mods))
 
 
 def describe(config: Mapping[str, object]) -> str:

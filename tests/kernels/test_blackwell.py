@@ -74,6 +74,7 @@ MORE_FAULTS = {
     "no proxy fence after O": ("two tiles", "fence_proxy_async();\n    mbarrier_arrive(", "mbarrier_arrive(", RACE),
     "no proxy fence after Q's sign": ("two tiles", "fence_proxy_async();\n    __syncwarp();", "__syncwarp();", RACE),
     "the other block's K is not awaited": ("a pair", "KV_ARRIVALS + leads_pair()", "KV_ARRIVALS", RACE + "|mbarrier"),
+    "a block frees while the other works": ("a pair", "cluster_sync();  // Neither", "__syncthreads();  //", RACE),
 }
 POLYNOMIAL = re.compile(r"^// Each of these works on two floats.*? polynomial_exp2\(.*?^}$", re.MULTILINE | re.DOTALL)
 MAIN_LOOPS = {

@@ -20,7 +20,7 @@ WGMMA = {"family": "wgmma", "block_m": 64, "block_n": 32, "stages": 2, "lazy_res
 ONE = WGMMA | {"late_wait": True, "cluster": 1, "polynomial_eighths": 0, "l2_hints": False}
 TWO = ONE | {"block_m": 128, "ping_pong": True}
 TCGEN05 = {"family": "tcgen05", "block_m": 128, "block_n": 32, "stages": 2, "cluster": 1}
-TALL = TCGEN05 | {"block_m": 256, "block_n": 64}
+TALL = TCGEN05 | {"block_m": 256}
 MMA = {"family": "mma", "block_m": 32, "block_n": 32, "warps": 2, "stages": 3, "q_in_registers": False}
 SIMT = {"family": "simt", "block_m": 16, "block_n": 32, "warps": 4}
 PACKED, SPLIT, FP8 = {"pack_gqa": True}, {"splits": 3}, {"lazy_rescale": False}
@@ -84,11 +84,11 @@ CASES = {
 }
 SLOW_CASES = {
     "simt": ("t4", SIMT | SPLIT, ALL | BUILT_IN | {"varlen": True, "causal": "top_left"}),
-    "blackwell, built-in options": ("b300", TALL | PACKED | SPLIT, ALL | BUILT_IN | {"window": (90, 20)}),
+    "blackwell, built-in options": ("b300", TCGEN05 | PACKED | SPLIT, ALL | BUILT_IN | {"window": (90, 20)}),
     "blackwell, bias": ("b200", TCGEN05 | SPLIT, ALL | BIAS | {"causal": True}),
     "blackwell, padding": ("b300", TCGEN05 | SPLIT, MASK | DROP | {"mask": "bool"}),
-    "blackwell, pair": ("b200", TALL | {"cluster": 2}, SCORE | DROP | BIAS),
-    "blackwell, ragged": ("b200", TALL | PACKED, ALL | {"varlen": True, "causal": True}),
+    "blackwell, pair": ("b200", TCGEN05 | {"cluster": 2}, SCORE | DROP | BIAS),
+    "blackwell, ragged": ("b200", TCGEN05 | PACKED | {"block_n": 64}, ALL | {"varlen": True, "causal": True}),
     "blackwell, ragged and split": ("b200", TALL | SPLIT, ALL | {"varlen": True}),
     "blackwell, boxes": ("b200", TCGEN05 | SPLIT | {"paged_tma": True}, BOTH | {"kvcache": True, "page_size": 16}),
     "blackwell, pages": ("b200", TCGEN05 | PACKED, BOTH | {"varlen": True, "page_size": 5, "window": (90, 20)}),

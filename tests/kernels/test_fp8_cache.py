@@ -20,6 +20,7 @@ from tests.kernels.targets import Target, build, large
 slow = pytest.mark.slow
 DECODING = {"block_m": 16, "block_n": 32, "warps": 2}
 PREFILL = {"block_m": 64, "block_n": 32, "warps": 2}
+TCGEN05 = {"family": "tcgen05", "block_m": 128, "block_n": 64}
 
 
 def small(**fields):
@@ -32,13 +33,13 @@ def pinned(problem, gpu, pins):
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-@pytest.mark.parametrize("gpu", ["a100", "rtx4090"])  # one converts with bit operations, and the other with cvt
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", pytest.param("b200", marks=slow)])  # only the first has no cvt
 def test_every_e4m3_value_is_widened_exactly(gpu, dtype):
     """With one key, O is that key's V and the LSE is its score. Each head's Q picks one channel of K."""
     codes = np.arange(256, dtype=np.uint8).view(TYPES["fp8"]).reshape(16, 1, 1, 16)
     values = codes.astype(np.float32)
     problem = small(dtype=dtype, batch=16, heads=1, kv_heads=1, seqlen_q=16, seqlen_k=1, head_dim=16)
-    kernel = load(pinned(problem, gpu, DECODING), problem)
+    kernel = load(pinned(problem, gpu, TCGEN05 if gpu == "b200" else DECODING), problem)
     q = np.tile(np.eye(16)[:, None], (16, 1, 1, 1)).astype(TYPES[dtype])
 
     out = kernel(q, np.zeros_like(codes), codes)
@@ -55,6 +56,9 @@ def test_every_e4m3_value_is_widened_exactly(gpu, dtype):
         ("a100", {"varlen": True, "causal": True, "out_dtype": "fp32"}, PREFILL | {"stages": 1, "splits": 1}),
         ("h100", {"dtype": "fp8", "kvcache": True, "window": (40, 0)}, DECODING),
         ("t4", {"dtype": "bf16", "kvcache": True, "page_size": 5}, {"family": "simt", "block_m": 8, "block_n": 16}),
+        pytest.param("b200", {"dtype": "bf16", "kvcache": True, "page_size": 16, "sinks": True}, TCGEN05, marks=slow),
+        pytest.param("b300", {"varlen": True, "page_size": 1, "value_dim": 80}, TCGEN05, marks=slow),
+        pytest.param("b200", {"dtype": "fp8", "out_dtype": "fp32", "value_dim": 96}, TCGEN05, marks=slow),
         pytest.param("t4", {"kvcache": True}, DECODING, marks=slow),
         pytest.param("a100", {"dtype": "bf16", "mask": "bias", "softcap": 3, "seqlen_q": 70}, PREFILL, marks=slow),
         pytest.param("rtx4090", {"varlen": True, "page_size": 1, "value_dim": 80}, PREFILL, marks=slow),

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import flashgen
 from flashgen.arithmetic import ceil_div
 from flashgen.checking.cases import cases
 from flashgen.checking.correctness import check_cases
@@ -13,6 +14,7 @@ from flashgen.errors import ArgumentError, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Strides, families, variants
 from flashgen.launch import Launch
+from flashgen.problem import Problem
 from tests.kernels.plain import assert_attends, assert_close, attend, normal, plain_attention
 from tests.kernels.sparse import only_launch
 from tests.kernels.targets import BLACKWELL, BLACKWELL_ULTRA, build, large
@@ -125,6 +127,18 @@ def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(head_dim, ca
 def test_both_blocks_of_a_pair_take_the_scales_sign(block_m):
     pins = {**SMALL, "block_m": block_m, "cluster": 2}
     assert_attends(BLACKWELL, *normal(4 * block_m - 3, 97, head_dim=16), scale=-0.25, **pins)
+
+
+def test_both_blocks_of_a_pair_clear_the_padding_of_v_before_it_is_read():
+    """The kernel for a dense bias is the only one that both runs in pairs and may meet key padding."""
+    q, k, v = normal(130, 70, head_dim=32)
+    bias = np.where(np.arange(70) % 3, 0.5, -np.inf).astype(np.float32).reshape(1, 1, 1, 70)
+    exact = plain_attention(q, k, v, mask=bias)
+    k[0, ::3] = v[0, ::3] = np.nan
+    problem = Problem(heads=1, seqlen_q=130, seqlen_k=70, head_dim=32, mask="bias", dense_mask=True)
+    config = {"family": "tcgen05", **SMALL, "block_m": 128, "cluster": 2}
+    kernel = flashgen.load(problem, device="emu:b200", config=config)
+    assert_close(kernel(q, k, v, mask=bias, return_lse=True), exact)
 
 
 @pytest.mark.slow

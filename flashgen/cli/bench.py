@@ -22,6 +22,7 @@ from flashgen.cli.options import (
 from flashgen.cli.output import note, print_json, print_table
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, KernelError
+from flashgen.kernels import FAMILIES
 from flashgen.scalars import shown
 
 if TYPE_CHECKING:  # the package is imported late, so that no other command pays for it
@@ -186,7 +187,7 @@ def _print_counts(tables: list[list["Count"]], json: bool) -> None:
         about += "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
     else:
         about += "Each is for a tile that the mask leaves whole. FlexAttention needs a GPU, so it has no count here."
-    if any(count.config["family"] == "tcgen05" for table in tables for count in table):
+    if any(FAMILIES[str(count.config["family"])].tensor_memory for table in tables for count in table):
         about += "\nA tcgen05 kernel's count is that of its softmax warps alone."
     if json:
         print_json({"measured": False, "about": about, "counts": [row._asdict() for table in tables for row in table]})

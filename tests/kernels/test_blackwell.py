@@ -81,7 +81,7 @@ MORE_FAULTS = {
 POLYNOMIAL = re.compile(r"^// Each of these works on two floats.*? polynomial_exp2\(.*?^}$", re.MULTILINE | re.DOTALL)
 MAIN_LOOPS = {
     "softmax": r"^  auto step = .*?^  };$",
-    "products": r"^__device__[^\n]* issue_products\(.*?^}$",
+    "products": r"^__device__[^\n]* issue_gemms\(.*?^}$",
     "correction": r"^__device__[^\n]* correct_tiles\(.*?^}$",
     "loading": r"^__device__[^\n]* load_tile\(.*?^}$",
 }

@@ -25,6 +25,13 @@ SOFTMAX_INSTRUCTIONS, MAX_INSTRUCTIONS, POLYNOMIAL_INSTRUCTIONS = 2.5, 0.5, 5
 STEP_INSTRUCTIONS = 60  # for each 32 rows, in softmax and correction together
 
 
+def unsupported_gpu_reason(gpu: Gpu) -> str | None:
+    """Returns why neither pass of the family runs on a GPU, or None if both do."""
+    if gpu.capability in CAPABILITIES:
+        return None
+    return f"tcgen05 is for sm_100 and sm_103, and {gpu.name} is {gpu.target}; use another family"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tcgen05(TmaVariant):
     """A block has one or two Q tiles, each with a softmax warpgroup. One warpgroup corrects O, and one has the warps
@@ -50,8 +57,8 @@ class Tcgen05(TmaVariant):
 
     @classmethod
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
-        if gpu.capability not in CAPABILITIES:
-            return f"tcgen05 is for sm_100 and sm_103, and {gpu.name} is {gpu.target}; use another family"
+        if reason := unsupported_gpu_reason(gpu):
+            return reason
         if max(spec.head_dim, spec.value_dim) > MAX_COLUMNS:
             return f"it has head dims up to {MAX_COLUMNS}; use the mma family"
         return super().unsupported_reason(spec, gpu)

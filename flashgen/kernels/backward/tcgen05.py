@@ -14,6 +14,7 @@ from flashgen.kernels.backward.gradients import reads_raw_scores
 from flashgen.kernels.backward.tiling import DqSubtile
 from flashgen.kernels.backward.tma_variant import TmaBackward
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work, tcgen05_clocks
+from flashgen.kernels.tcgen05 import unsupported_gpu_reason
 from flashgen.kernels.variant import SmemLayout, Space
 from flashgen.problem import AttentionSpec
 
@@ -49,8 +50,8 @@ class Tcgen05Backward(TmaBackward):
 
     @classmethod
     def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
-        if gpu.capability not in (100, 103):
-            return f"tcgen05 is for sm_100 and sm_103, and {gpu.name} is {gpu.target}; use another family"
+        if reason := unsupported_gpu_reason(gpu):
+            return reason
         if spec.dtype not in ("fp16", "bf16"):
             return "its backward pass has fp16 and bf16; use the simt family"
         if max(spec.head_dim, spec.value_dim) > MAX_HEAD_DIM:

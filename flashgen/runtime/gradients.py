@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flashgen.tracing import performer
+from flashgen.tracing import Traced
 
 
 class Gradients(NamedTuple):
@@ -49,7 +49,9 @@ def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
     names = tuple(names)
     if names == Gradients._fields[: len(names)]:
         return Gradients(*results)
-    return performer(results[0])(_with_added, names, *results)  # type: ignore[no-any-return]
+    if isinstance(results[0], Traced):  # Dynamo comes here too, and cannot follow `performer`
+        return results[0].trace.perform(_with_added, names, *results)  # type: ignore[no-any-return]
+    return _with_added(names, *results)
 
 
 def _with_added(names: tuple[str, ...], *results: Any) -> Gradients:

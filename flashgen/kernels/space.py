@@ -161,7 +161,8 @@ def _unsupported_reason(family: type[Variant], spec: AttentionSpec, gpu: Gpu) ->
     skipped = set(os.environ.get(SKIP_VARIABLE, "").lower().replace(",", " ").split())
     optional = [name for name in FAMILIES if name != Simt.family]  # simt is the last fallback
     if unknown := skipped.difference(optional):
-        raise ArgumentError(f"{SKIP_VARIABLE} names {shown(min(unknown))}: it can leave out {' and '.join(optional)}")
+        names = f"{', '.join(optional[:-1])} and {optional[-1]}"
+        raise ArgumentError(f"{SKIP_VARIABLE} names {shown(min(unknown))}: it can leave out {names}")
     return f"{SKIP_VARIABLE} leaves it out" if family.family in skipped else _own_reason(family, spec, gpu)
 
 

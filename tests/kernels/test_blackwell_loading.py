@@ -69,10 +69,16 @@ def test_a_search_for_one_token_has_both_families_with_packed_heads_and_split_ke
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fields",
-    [{"varlen": True, "page_size": 16}, {"mask": "bias"}, {"dropout": 0.1}, {"window": (1023, 0), "sinks": True}],
+    ("gpu", "fields"),
+    [
+        ("b200", {"varlen": True, "page_size": 16}),
+        ("b300", {"varlen": True}),
+        ("b200", {"mask": "bias"}),
+        ("b200", {"dropout": 0.1}),
+        ("b300", {"window": (1023, 0), "sinks": True}),
+    ],
     ids=str,
 )
-def test_a_default_with_a_feature_keeps_the_whole_tile_and_does_not_spill(fields):
-    variant, binary = default_variant(large("bf16", 128, True, kv_heads=8, **fields), B200, build)
+def test_a_default_with_a_feature_keeps_the_whole_tile_and_does_not_spill(gpu, fields):
+    variant, binary = default_variant(large("bf16", 128, True, kv_heads=8, **fields), GPUS[gpu], build)
     assert (variant.family, variant.block_m, variant.block_n, binary.ptxas_warning) == ("tcgen05", 256, 128, None)

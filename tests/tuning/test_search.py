@@ -154,7 +154,7 @@ def test_a_skipped_family_is_neither_searched_nor_used(cache, monkeypatch):
     found, log = tune_hopper(cache, monkeypatch, lambda config: 2.0, trials=1)
     assert (found.config["family"], found.trials, log[1:]) == ("mma", 1, [("mma", "ok")])
     monkeypatch.setenv("FLASHGEN_SKIP_FAMILIES", "mma,simt")
-    with pytest.raises(ArgumentError, match="names 'simt': it can leave out wgmma and mma"):
+    with pytest.raises(ArgumentError, match="names 'simt': it can leave out tcgen05, wgmma and mma"):
         tune(cache, trials=1)
 
 

@@ -7,20 +7,17 @@ import pytest
 
 import flashgen
 from flashgen.arithmetic import ceil_div
-from flashgen.checking.cases import cases
 from flashgen.checking.correctness import check_cases
 from flashgen.compiler import compile_source
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.gpus import GPUS
-from flashgen.kernels import Strides, families, variants
+from flashgen.kernels import families, variants
 from flashgen.launch import Launch
 from flashgen.problem import Problem
 from tests.kernels.plain import assert_attends, assert_close, attend, normal, plain_attention
-from tests.kernels.sparse import only_launch
 from tests.kernels.targets import BLACKWELL, BLACKWELL_ULTRA, build, large
 
 B200 = GPUS[BLACKWELL.gpu]
-STRIDES = [Strides(64, 64, 64)] * 4
 SMALL = {"block_n": 32, "stages": 2, "polynomial_eighths": 1}
 SHAPES = {
     "two tiles": {"block_m": 256, "cluster": 1},
@@ -104,23 +101,6 @@ def test_a_fault_in_a_hand_over_is_reported(fault):
     binary = compile_source(variant.source.replace(old, new), variant.target)
     with pytest.raises(KernelError, match=f"^(?:{report})"):
         check_cases(BLACKWELL.device(), variant, binary, "full")
-
-
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("head_dim", [64, 256])
-def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(head_dim, causal):
-    feasible = variants(large(head_dim=head_dim, causal=causal), B200, {"family": "tcgen05", "polynomial_eighths": 0})
-    for variant in {(v.block_m, v.block_n, v.stages, v.cluster): v for v in feasible}.values():
-        for level, least in (("short", 2), ("full", 2 * variant.q_stages + 1)):
-            rounds, key_tiles = [], []
-            for case in cases(variant, level):
-                problem = case.problem
-                tiles = problem.batch * problem.heads * ceil_div(problem.seqlen_q, variant.cluster * variant.block_m)
-                blocks = only_launch(variant, problem, STRIDES, sm_margin=case.sm_margin).blocks
-                rounds.append(ceil_div(tiles * variant.cluster, blocks))
-                key_tiles.append(ceil_div(problem.seqlen_k, variant.block_n))
-            assert max(rounds) >= least, f"{level} {variant}"
-            assert max(key_tiles) > variant.stages + 1, f"{level} {variant}"
 
 
 @pytest.mark.parametrize("block_m", [256, pytest.param(128, marks=pytest.mark.slow)])

@@ -74,9 +74,12 @@ def test_a_fault_in_the_pipeline_is_reported(fault):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("head_dim", [64, 256])
-def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(head_dim, causal):
-    pins = {"family": "wgmma", "persistent": True, "polynomial_eighths": 0, "l2_hints": False}
-    feasible = variants(large(head_dim=head_dim, causal=causal), H100, pins)
+@pytest.mark.parametrize(
+    ("gpu", "pins"),
+    [("h100", {"family": "wgmma", "persistent": True, "l2_hints": False}), ("b200", {"family": "tcgen05"})],
+)
+def test_the_gate_wraps_every_ring_and_gives_more_tiles_than_blocks(gpu, pins, head_dim, causal):
+    feasible = variants(large(head_dim=head_dim, causal=causal), GPUS[gpu], pins | {"polynomial_eighths": 0})
     for variant in {(v.block_m, v.block_n, v.stages, v.cluster): v for v in feasible}.values():
         for level, least in (("short", 2), ("full", 2 * variant.q_stages + 1)):
             rounds, key_tiles = [], []

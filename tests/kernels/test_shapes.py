@@ -6,7 +6,7 @@ import pytest
 import flashgen
 from flashgen.gpus import GPUS, KIB
 from tests.kernels.plain import assert_attends, assert_close, normal, plain_attention, problem_of
-from tests.kernels.targets import BLACKWELL, ONE_FOR_EACH_FAMILY, TARGETS, every_family, every_target
+from tests.kernels.targets import ONE_FOR_EACH_FAMILY, TARGETS, every_family, every_target
 
 
 @every_target
@@ -47,13 +47,9 @@ def test_head_dims_from_1_to_256(target, head_dim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "head_dim"),
-    [(target, dim) for target in ONE_FOR_EACH_FAMILY for dim in range(1, 257, 7 if target == BLACKWELL else 1)],
-    ids=str,
-)
+@pytest.mark.parametrize("head_dim", range(1, 257))
+@pytest.mark.parametrize("target", ONE_FOR_EACH_FAMILY, ids=str)
 def test_every_head_dim(target, head_dim):
-    """A kernel's width is a multiple of 8, so every seventh head dim reaches all of Blackwell's."""
     assert_head_dim_works(target, head_dim)
 
 

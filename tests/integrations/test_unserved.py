@@ -16,7 +16,7 @@ from tests.integrations.models import tiny, tokens
 
 register()
 
-PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+PAGE = Path(__file__).parents[2] / "docs" / "unserved.md"
 OFFSETS = torch.tensor([0, 2], dtype=torch.int32)
 ZERO = OFFSETS[:1]
 

@@ -1,7 +1,7 @@
 """Attention in float64, and how far from it a correct kernel can be.
 
 The tolerance is a bound on rounding error, worked out for each element from the inputs. It has no fitted constant,
-and docs/checking.md derives it.
+and README.md here derives it.
 """
 
 import math

@@ -22,6 +22,7 @@ def commands(command=None, name="flashgen"):
 
 
 COMMANDS = commands()
+NOTES = sorted(ROOT.glob("flashgen/*/README.md"))
 each_page = pytest.mark.parametrize("name", PAGES)
 
 
@@ -59,7 +60,7 @@ def test_inline_scripts_extras_and_public_names_exist(name):
             assert member[1] in flashgen.__all__ or list(ROOT.glob(f"flashgen/{member[1]}*")), code
 
 
-@each_page
+@pytest.mark.parametrize("name", PAGES + [str(path.relative_to(ROOT)) for path in NOTES])
 def test_relative_links_and_their_anchors_resolve(name):
     page = Page(name)
     for link in page.links:

@@ -1,7 +1,7 @@
 """Models the accumulation of FP8 tensor cores on Ada and Hopper, which keeps 14 bits.
 
 The products of one step and the accumulator are aligned to the largest exponent among them. Each is cut to 13 bits
-below that exponent before they are added, and the sum is cut to 14 bits. docs/emulator.md names the sources.
+below that exponent before they are added, and the sum is cut to 14 bits. The emulator's README has the sources.
 """
 
 import numpy as np

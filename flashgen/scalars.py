@@ -1,6 +1,6 @@
 """Python numbers from whatever a caller passes as one: also NumPy's scalars, and 0-d arrays on the host.
 
-A value that is refused goes into its message through `shown`.
+A value that is refused goes into its message through `shown`, and a count through `counted`.
 """
 
 import math
@@ -39,6 +39,11 @@ def shown(value: Any) -> str:
     """`repr` for a message: one short line, however large the value is."""
     text = _Brief().repr(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def counted(count: object, noun: str, plural: str = "") -> str:
+    """Returns a count with its noun, as in "1 trial" and "2 trials". `plural` is for what does not just take an s."""
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
 def spelled(value: Any) -> str:

@@ -18,6 +18,7 @@ class Model:
     layers: list[Layer]
     dtype: str | None  # None if the file names no precision that attention runs in
     notes: list[str]  # each assumption, and each part that is left out
+    reading: str = "Read from the file's keys."
 
 
 def read_model(name: str) -> Model:

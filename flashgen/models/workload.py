@@ -1,6 +1,6 @@
 """Lists a model's prefill and decode problems, or its backward ones, for one GPU of a tensor-parallel group."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,33 +21,47 @@ _PREFILL = "block_mask", "dropout", "alibi_grad", "captured_grad"
 class ModelWorkload:
     problems: dict[Problem, list[str]]  # each with the layers and phases that need it
     notes: list[str]
+    reading: str = ""  # a sentence that says which way the model was read
 
 
 def workload(
-    model: Model, choices: Iterable[Mapping[str, Any]], *, has_bf16: bool, tensor_parallel: int = 1
+    model: Model,
+    choices: Iterable[Mapping[str, Any]],
+    *,
+    has_bf16: bool,
+    tensor_parallel: int = 1,
+    decode_batches: Sequence[int] = (),
 ) -> ModelWorkload:
-    """Returns the model's problems. Each of `choices` holds Problem fields that the user set, and gives one set."""
+    """Returns the model's problems. Each of `choices` holds Problem fields that the user set, and gives one set.
+
+    Decoding takes each of `decode_batches`, if there are any, in place of the chosen batch.
+    """
     problems: dict[Problem, list[str]] = {}
-    notes = list(model.notes)
+    notes, decoded = list(model.notes), False
     for chosen in choices:
         if chosen.get("varlen") and chosen.get("kvcache"):
             raise ArgumentError("--kvcache leaves only decoding, and --varlen is for prefill: leave one out")
         if chosen.get("backward") and (chosen.get("kvcache") or chosen.get("page_size")):
             raise ArgumentError("a KV cache has no backward pass: leave out --backward, or --kvcache and --page-size")
-        common = {"batch": chosen.get("batch", 1), "dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
+        common = {"dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
         common |= {field: chosen[field] for field in ("out_dtype", "batch_invariant") if field in chosen}
-        if "batch" not in chosen:
-            notes.append("the batch is 1: list the sizes that you serve, as in --batch 1,8,64")
+        if "batch" not in chosen and not decode_batches:
+            notes.append("the batch is 1: list the sizes that you serve, as in --batch 1,4 --decode-batch 1,8,64")
         for layer in _overridden(model.layers, chosen):
             for phase, fields in _phases(_divided(layer, tensor_parallel, notes), chosen, notes):
-                uses = problems.setdefault(Problem(**common, **fields), [])
-                if (use := f"{layer.name} {phase}") not in uses:
-                    uses.append(use)
+                decodes = phase.endswith("decode")
+                decoded |= decodes
+                for batch in decode_batches if decodes and decode_batches else [chosen.get("batch", 1)]:
+                    uses = problems.setdefault(Problem(batch=batch, **common, **fields), [])
+                    if (use := f"{layer.name} {phase}") not in uses:
+                        uses.append(use)
+    if decode_batches and not decoded:
+        raise ArgumentError("--decode-batch is for decoding, and none of these problems decodes: use --batch")
     if not problems and chosen.get("backward"):
         raise ArgumentError(f"every layer's head dim is over {MAX_BACKWARD_DIM}, the most that has a backward pass")
     if not problems:
         raise ArgumentError("--kvcache leaves only decoding, and this model does not decode: leave it out")
-    return ModelWorkload(problems, list(dict.fromkeys(notes)))
+    return ModelWorkload(problems, list(dict.fromkeys(notes)), model.reading)
 
 
 def _dtype(model: Model, has_bf16: bool, notes: list[str]) -> str:
@@ -112,7 +126,7 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
         "bias_grad": chosen.get("bias_grad", layer.bias and chosen.get("backward", False)),
         **{field: asked[field] for field in _PREFILL if field in asked},
         "varlen": varlen,
-        "page_size": chosen.get("page_size") if varlen and layer.decodes else None,
+        "page_size": chosen.get("page_size") if varlen and layer.decodes and not layer.latent else None,
         "kv_dtype": chosen.get("kv_dtype") if layer.decodes else None,
     }
     if chosen.get("backward"):

@@ -9,9 +9,11 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flashgen.cache import Cache
+from flashgen.cache.problem_files import ListedProblem
 from flashgen.devices import Device, default_device_name, open_device
 from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
@@ -24,6 +26,7 @@ from flashgen.runtime.gradients import Gradients
 from flashgen.runtime.kernel import Kernel, not_empty
 from flashgen.runtime.merging import merge_arguments
 from flashgen.runtime.preparing import prepare_function
+from flashgen.runtime.problem_log import record
 from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.torch_internals import in_forward_ad, is_plain_eager, is_traced, outside_dynamo
 from flashgen.runtime.warming import preload
@@ -407,6 +410,8 @@ def load(
     choice = selection.choose(*wanted) if source is None else edits.choose_edit(source, *wanted, reference)
     if not store.strict:  # a strict process that is given this cache may append or stage a view, and cannot compile
         selection.copy_binary(opened, store)
+    path = None if source is None else str(Path(source).absolute())
+    record(ListedProblem(not_empty(problem), config and selection.parse_pins(config), path))
     return Kernel(problem, choice, opened, store, inspect.signature(globals()[function_for(problem).name]).parameters)
 
 
@@ -424,6 +429,8 @@ def warmup(
         if not isinstance(problem, Problem):
             raise ArgumentError(f"a problem is a {type(problem).__name__}: pass a flashgen.Problem, or a list of them")
     preload(listed, *_open(device, cache))
+    for problem in listed:
+        record(ListedProblem(not_empty(problem)))
     if "torch.library" in sys.modules:  # otherwise the first call under autocast or autograd would import the ops
         _import_ops()
 

@@ -13,6 +13,7 @@ from flashgen.errors import ArgumentError
 from flashgen.problem import AttentionSpec, Problem
 from flashgen.reading import PastLimit, read_bytes
 from flashgen.scalars import shown
+from flashgen.spec.functions import UserFunction
 
 MAX_ENTRIES = 10_000  # distinct ones
 MAX_CUT_LINES = 100
@@ -31,17 +32,25 @@ class ListedProblem(NamedTuple):
 
     problem: Problem
     config: Mapping[str, object] | None = None  # the knobs that `flashgen.load` pinned
+    source: str | None = None  # the path of the edited kernel that it was given
 
     @property
     def key(self) -> Hashable:
         """Entries with one key get the same kernel."""
-        return self.problem.spec, self.problem.bucket, self.problem.empty, frozenset((self.config or {}).items())
+        problem, pins = self.problem, frozenset((self.config or {}).items())
+        return problem.spec, problem.bucket, problem.empty, pins, self.source
 
     def to_line(self) -> str:
         """Returns the fields that differ from their defaults. Every line has the batch first."""
         every = self.problem.as_dict().items()
         fields = {name: value for name, value in every if name in ("batch", "dtype") or value != _DEFAULTS[name]}
-        return json.dumps(fields | ({"config": dict(self.config)} if self.config else {}))
+        loaded = {"config": self.config, "source": self.source}
+        return json.dumps(fields | {name: value for name, value in loaded.items() if value})
+
+
+def helpers_entry(mask_mod: UserFunction | None = None) -> ListedProblem:
+    """Returns the entry that asks for the copy kernels alone, or also for those that build this function's mask."""
+    return ListedProblem(Problem(heads=1, seqlen_q=0, head_dim=1, mask_mod=mask_mod, block_mask=mask_mod is not None))
 
 
 class ProblemsFile(NamedTuple):
@@ -59,7 +68,7 @@ def read_problems(source: str) -> ProblemsFile:
 
     A list is taken as it is. Of a log's lines, one is kept for each class and bucket.
     """
-    if source.lstrip().startswith(("{", "[")) and not os.path.exists(source):
+    if source.lstrip().startswith(("{", "[")) and not os.path.exists(source):  # noqa: PTH110 (any length)
         name, text = "--problems", source
     else:
         name = "standard input" if source == "-" else source
@@ -143,7 +152,7 @@ def _end_if_cut(text: str, start: int) -> int:
 def _entry(fields: Any) -> ListedProblem:
     if not isinstance(fields, dict):
         raise ArgumentError(f"{shown(fields)} is no problem: write an object with the fields of flashgen.Problem")
-    config = fields.pop("config", None)
+    config, source = fields.pop("config", None), fields.pop("source", None)
     if unknown := [name for name in fields if name not in _DEFAULTS]:
         raise ArgumentError(
             f"a problem has no field {shown(unknown[0])}: name a log from FLASHGEN_RECORD or the output of "
@@ -153,7 +162,9 @@ def _entry(fields: Any) -> ListedProblem:
         raise ArgumentError(f"the problem lacks {' and '.join(missing)}: every one needs {', '.join(_REQUIRED)}")
     if config is not None and (not isinstance(config, dict) or any(type(x) in (list, dict) for x in config.values())):
         raise ArgumentError(f'config is {shown(config)}: give one value for each knob, such as {{"block_m": 64}}')
-    return ListedProblem(Problem(**fields), config)
+    if not isinstance(source, str | None):
+        raise ArgumentError(f"source is {shown(source)}: give the path of an edited kernel")
+    return ListedProblem(Problem(**fields), config, source)
 
 
 def _thinned(entries: Iterable[ListedProblem]) -> dict[Hashable, ListedProblem]:
@@ -162,7 +173,7 @@ def _thinned(entries: Iterable[ListedProblem]) -> dict[Hashable, ListedProblem]:
     kept: list[ListedProblem] = []
     classes: dict[AttentionSpec, dict[tuple[int, ...], ListedProblem]] = {}
     for entry in entries:
-        if entry.config or entry.problem.empty:
+        if entry.config or entry.source or entry.problem.empty:
             kept.append(entry)
         else:
             classes.setdefault(entry.problem.spec, {})[tuple(map(int.bit_length, entry.problem.bucket))] = entry

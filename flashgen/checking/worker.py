@@ -99,6 +99,7 @@ class Worker:
             {"OPENBLAS_NUM_THREADS": "1"}
             | os.environ
             | {"PYTHONPATH": os.pathsep.join(str(path) or os.curdir for path in sys.path)}
+            | {"FLASHGEN_RECORD": ""}  # the log is for the user's own calls
         )
         self._replies = queue.SimpleQueue()
         try:

@@ -12,7 +12,7 @@ from flashgen.devices.base import Device
 from flashgen.devices.driver import call, driver_version, gpu_count, read
 from flashgen.errors import ArgumentError, CompileError, DeviceError
 from flashgen.forks import fork_guard
-from flashgen.gpus import GPUS
+from flashgen.gpus import GPUS, Gpu
 from flashgen.scalars import plain, shown, spelled
 
 _ALL = "cuda:all"
@@ -60,6 +60,13 @@ def device_names(text: str) -> list[str]:
         if name.startswith("cuda") and names.count(name) > 1:
             raise ArgumentError(f"{shown(text)} names {name} twice, and two searches would spoil each other's timings")
     return names
+
+
+def name_for(gpu: Gpu) -> str:
+    """Returns a device of this model to compile for: an emulated one, which any machine has, or else an open one."""
+    models = [(f"emu:{name}", emulated.model) for name, emulated in GPUS.items()]
+    models += [(name, device.gpu.model) for name, device in list(_opened.items())]
+    return next((name for name, model in models if model == gpu.model), "cuda")
 
 
 def device_serial(device: Device) -> str:

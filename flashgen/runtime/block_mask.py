@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from flashgen.cache import Cache
+from flashgen.cache.problem_files import helpers_entry
 from flashgen.checking import Worker
 from flashgen.compiler import Binary
 from flashgen.devices import Device, default_device_name, device_name
-from flashgen.errors import ArgumentError
+from flashgen.errors import ArgumentError, CacheError
 from flashgen.forks import fork_guard
 from flashgen.kernels.block_mask import BUILDER_NAME, LISTS, BlockGrid, builder_source, plan_builder
 from flashgen.runtime.arrays import TensorDesc, library_of
@@ -19,7 +20,9 @@ from flashgen.runtime.copy_check import require_checked_builder
 from flashgen.runtime.dispatch import default_cache, device_for
 from flashgen.runtime.execution import run_on_gpu, run_on_host
 from flashgen.runtime.prepared import PreparedCall, place_uploads
+from flashgen.runtime.problem_log import record
 from flashgen.runtime.request import Request, spoken
+from flashgen.runtime.strict import not_built
 from flashgen.runtime.torch_internals import DYNAMO_MODULE
 from flashgen.runtime.views import element_strides
 from flashgen.runtime.watching import function_arguments
@@ -144,7 +147,10 @@ def _default_like(arrays: list[Any], device: str | None) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _binary(function: UserFunction, device: Device, cache: Cache) -> Binary:
-    return cache.build(builder_source(function), device.gpu.target, BUILDER_NAME)
+    try:
+        return cache.build(builder_source(function), device.gpu.target, BUILDER_NAME)
+    except CacheError:
+        raise not_built("built kernel to make this block mask", helpers_entry(function), device.gpu, cache) from None
 
 
 @fork_guard()
@@ -156,6 +162,7 @@ def _prepare(function: UserFunction, grid: BlockGrid, request: Request, device: 
 
     cache = default_cache()
     binary = _binary(function, device, cache)
+    record(helpers_entry(function))
     with Worker(device.name) as worker:
         require_checked_builder(
             device, cache, None if device.is_capturing(request.stream) else worker, binary, function

@@ -7,7 +7,9 @@ from flashgen.cache import Cache
 from flashgen.cache.problem_files import ListedProblem
 from flashgen.errors import CacheError
 from flashgen.gpus import Gpu
+from flashgen.kernels.edited import EditedSource
 from flashgen.kernels.helpers import helper_sources
+from flashgen.runtime.edits import compile_edit
 from flashgen.runtime.selection import Choice, look_up
 
 
@@ -18,7 +20,8 @@ def build_entries(entries: Sequence[ListedProblem], gpu: Gpu, cache: Cache) -> l
     """
     writer, reader = (Cache(cache.path, strict=strict) for strict in (False, True))
     helpers = {source: name for entry in entries for name, source in helper_sources(entry.problem).items()}
-    wanted = [entry for entry in entries if not entry.problem.empty]
+    wanted = [entry for entry in entries if not (entry.problem.empty or entry.source)]
+    edits = [EditedSource.read(path) for path in {entry.source for entry in entries} if path]
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda entry: look_up(entry.problem, gpu, writer, entry.config), wanted)
         choices = {choice.binary.checksum: choice for choice in found}
@@ -28,6 +31,8 @@ def build_entries(entries: Sequence[ListedProblem], gpu: Gpu, cache: Cache) -> l
                 store.build_kernel(choice.variant)
             for source, name in helpers.items():
                 store.build(source, gpu.target, name)
+            for edit in edits:
+                compile_edit(edit, store)
     except CacheError:
         raise CacheError(
             f"the cubins could not be written to {cache.path}: free some space, or use --cache DIR"

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from flashgen.cache import Cache
+from flashgen.cache.problem_files import ListedProblem
 from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, device_name, open_device
 from flashgen.errors import ArgumentError, FlashgenWarning
@@ -25,7 +26,7 @@ from flashgen.runtime import selection
 from flashgen.runtime.appending import APPEND_KV
 from flashgen.runtime.arrays import Library
 from flashgen.runtime.arrays.base import open_gpu
-from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, VARLEN, BoundCall, PublicFunction, bind_call
+from flashgen.runtime.bind import BACKWARD, DENSE, KVCACHE, NO_ATTENTION, VARLEN, BoundCall, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents
 from flashgen.runtime.copy_check import require_checked_copies
 from flashgen.runtime.execution import run_on_gpu, run_on_host, uploaded_form
@@ -34,6 +35,7 @@ from flashgen.runtime.gradients import as_gradients
 from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.overlap import Pair, check_apart, pairs_to_check
 from flashgen.runtime.prepared import PreparedCall, prepare_call
+from flashgen.runtime.problem_log import record
 from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.request import Request
 from flashgen.runtime.selection import Choice
@@ -153,7 +155,8 @@ class Dispatcher(ABC):
         # A workspace was sized by the kernel that `load` gives for the problem, and a balanced one may need more.
         may_be_mixed = bound.function is VARLEN and "workspace" not in request.arrays
         typical = as_mixed_batch(problem, bound.sizes) if may_be_mixed else problem
-        choice = None if problem.empty else self.choose(_for_choosing(typical), device, cache, capturing)
+        typical = NO_ATTENTION if problem.empty else _for_choosing(typical)
+        choice = None if typical is NO_ATTENTION else self.choose(typical, device, cache, capturing)
         if choice and choice.variant.spec.dense_mask != problem.dense_mask:
             problem = dataclasses.replace(problem, dense_mask=not problem.dense_mask)
         if bound.appends_or_merges:
@@ -168,6 +171,7 @@ class Dispatcher(ABC):
             unordered = bound._replace(options={**bound.options, "deterministic": False})
             plan = prepare_call(unordered, choice, device, cache)  # any other refusal comes again
             warnings.warn(f"this backward pass is not deterministic, because {refusal}", FlashgenWarning, stacklevel=2)
+        record(ListedProblem(typical), bound.forms, bound.options)
         self.plans_made += 1
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan

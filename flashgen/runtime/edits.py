@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgen.cache import Cache
+from flashgen.cache.problem_files import ListedProblem
 from flashgen.checking import Worker
 from flashgen.compiler import Binary
 from flashgen.devices import Device
@@ -16,6 +17,7 @@ from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error, with_keys_split
+from flashgen.runtime.strict import not_built
 
 Reference = Callable[..., Any]
 REFERENCE_HINT = "If it is not meant to be softmax attention, give its mathematics with reference= or --reference"
@@ -33,7 +35,12 @@ def build_edit(
 ) -> Choice:
     """Returns the compiled source with the variant that launches it. It has not been checked yet, and any check of it
     will compare it with the reference, if there is one."""
-    variant, binary = edit.variant(problem, gpu, pins), _compile(edit, cache)
+    variant = edit.variant(problem, gpu, pins)
+    try:
+        binary = compile_edit(edit, cache)
+    except CacheError:
+        entry = ListedProblem(problem, source=str(Path(edit.path).absolute()))
+        raise not_built(f"build of {edit.path} as it is now", entry, gpu, cache) from None
     variant = dataclasses.replace(variant, edit=variant.edit.compiled(binary.ptx))
     if reference is not None:
         from flashgen.checking.edits import with_reference  # it loads ml_dtypes, which running a kernel does not need
@@ -45,7 +52,7 @@ def build_edit(
     return Choice(variant, binary if failed else _EditedBinary(**dataclasses.asdict(binary)), "pinned")
 
 
-def _compile(edit: EditedSource, cache: Cache) -> Binary:
+def compile_edit(edit: EditedSource, cache: Cache) -> Binary:
     """The binary is cached without a config, so no look-up ever finds it."""
     if cache.would_rebuild(Path(edit.path)):
         raise ArgumentError(
@@ -56,11 +63,6 @@ def _compile(edit: EditedSource, cache: Cache) -> Binary:
         return cache.build(edit.text, edit.target, "edited")
     except CompileError as error:
         raise CompileError(edit.located(error)) from None
-    except CacheError:
-        raise CacheError(
-            f"FLASHGEN_STRICT is set and {cache.path} has no build of {edit.path} as it is now: "
-            f"run `flashgen verify --source {edit.path}` with that cache first"
-        ) from None
 
 
 def choose_edit(

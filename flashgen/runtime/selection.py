@@ -1,6 +1,7 @@
 """Choosing a problem's kernel: the look-up, the check before first use, and the fallback. No search is started."""
 
 import contextlib
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,14 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flashgen.cache import Cache, Winner, rank_winners
+from flashgen.cache.problem_files import ListedProblem, helpers_entry
 from flashgen.checking import CHECK_VERSION, Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError, CacheError, DeviceError, FlashgenWarning, KernelError
 from flashgen.gpus import Gpu
-from flashgen.kernels import Variant, default_variant, families, stored_variant
+from flashgen.kernels import Variant, default_variant, families, stored_variant, variants
 from flashgen.kernels.copy import COPY_NAME, copy_source
+from flashgen.kernels.space import SKIP_VARIABLE
 from flashgen.problem import AttentionSpec, Problem
+from flashgen.runtime.strict import not_built
 from flashgen.scalars import plain, shown
 from flashgen.settings import switch
 
@@ -145,7 +149,10 @@ def copy_binary(device: Device, cache: Cache) -> Binary:
     """Returns the binary that holds the copy and append kernels."""
     place = _place(device, cache)
     if place not in REGISTRY.copy_binaries:
-        REGISTRY.copy_binaries[place] = cache.build(copy_source(), device.gpu.target, COPY_NAME)
+        try:
+            REGISTRY.copy_binaries[place] = cache.build(copy_source(), device.gpu.target, COPY_NAME)
+        except CacheError:
+            raise not_built("built kernel to copy, append or merge", helpers_entry(), device.gpu, cache) from None
     return REGISTRY.copy_binaries[place]
 
 
@@ -164,10 +171,9 @@ def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None, 
             with contextlib.suppress(CacheError):  # the same config, built for another class
                 return Choice(variant, cache.build_kernel(variant), origin)
     pinned = f" with {dict(pins)}" if pins else ""
-    raise CacheError(
-        f"FLASHGEN_STRICT is set and {cache.path} has no built kernel for {problem.spec}{pinned} on {gpu.name}: "
-        "run `flashgen tune` or `flashgen cache build` first, or unset FLASHGEN_STRICT"
-    )
+    if os.environ.get(SKIP_VARIABLE):  # the shell that builds the kernel may not have that variable
+        pins = {**(pins or {}), "family": variants(problem, gpu, pins)[0].family}
+    raise not_built(f"built kernel for {problem.spec}{pinned}", ListedProblem(problem, pins), gpu, cache)
 
 
 def _built_variants(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins) -> list[Variant]:

@@ -17,7 +17,7 @@ from flashgen.devices import Device
 from flashgen.errors import ArgumentError, DeviceError, DeviceMemoryError, KernelError
 from flashgen.gpus import GIB, Gpu
 from flashgen.kernels import Variant, default_variant, searched_families, stored_variant, variants
-from flashgen.kernels.copy import COPY_NAME, copy_source
+from flashgen.kernels.helpers import helper_sources
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import sharing_cores
 from flashgen.tuning.evaluators import Built, Ranking
@@ -77,7 +77,8 @@ class Search:
             default = self._try_defaults()[0]
             self._explore()
             winner, binary = self._choose_winner(default)
-        copies = self._cache.build(copy_source(), self._gpu.target, COPY_NAME)  # a strict process cannot compile it
+        sources = helper_sources(self._problem).items()  # a strict process cannot compile these
+        copies, *_ = [self._cache.build(source, self._gpu.target, name) for name, source in sources]
         self._cache.store_with_kernel(winner, binary)
         # A server appends too. With this verdict in its bundle, it has nothing left to check.
         serves = self._problem.kvcache or self._problem.page_size

@@ -192,7 +192,7 @@ def test_either_list_of_head_counts_follows_the_files_group(flashgen):
 def test_verify_builds_an_edit_for_a_strict_process(flashgen, passing_check, monkeypatch):
     monkeypatch.setenv("FLASHGEN_STRICT", "1")
     write()
-    with pytest.raises(CacheError, match="run `flashgen verify --source k"):
+    with pytest.raises(CacheError, match=r"no build of k\.cu as it is now.*run `flashgen cache build"):
         load()
     assert flashgen("verify --source k.cu").status == 0
     assert load().origin == "pinned"

@@ -65,12 +65,14 @@ class _Log:
                 raise ArgumentError(f"it has reached the limit of {MAX_TEXT_BYTES >> 20} MiB")
             if size > self._read:
                 file.seek(self._read)
-                self._learn(added := file.read(size - self._read))
-                line = line if added.endswith(b"\n") else b"\n" + line  # a killed writer left a line open
+                self._learn(file.read(size - self._read))
             self._read = size
             if self.wants(entry):
                 if len(self._keys) >= MAX_ENTRIES:
                     raise ArgumentError(f"it has reached the limit of {MAX_ENTRIES} problems")
+                if size:
+                    file.seek(size - 1)
+                    line = line if file.read(1) == b"\n" else b"\n" + line  # a killed writer left its line open
                 while line:  # one write keeps the line whole; a second reports why the first fell short
                     line = line[file.write(line) :]
                 self._keys.add(entry.key)

@@ -9,7 +9,7 @@ from flashgen.checking.captured.tiles import TileGoal
 from flashgen.checking.functions import compiled_reach
 from flashgen.checking.inputs import RAMP, Case, FeatureInputs, Recipe
 from flashgen.kernels import Variant
-from flashgen.kernels.block_sparse import sparsity_of
+from flashgen.kernels.block_sparse import FUSED_WARPS, sparsity_of
 from flashgen.kernels.splitting import balancing
 from flashgen.problem import AttentionSpec, Causal, Problem, Window
 from flashgen.spec.expr import B, H
@@ -175,6 +175,8 @@ class CaseGenerator:
         yield self._tiled(queries, keys, mask_axes="qk", narrow_bias=True)
         blocks = m // 2 + 3, n + n // 2 + 1  # no tile divides them
         yield self._tiled(2 * m + 2, 2 * n + 5, sizes=(1, 2, 1), mask_axes="hqk", block_size=blocks, heads_first=True)
+        if spec.block_mask:  # these are more rows of blocks than one launch both reads and classes
+            yield self._tiled(max(m, FUSED_WARPS) + 1, n + 1, mask_axes="qk", block_size=(1, n))
         yield from self._hard_to_class(nearly_full=True)
         if spec.dense_mask and spec.mask == "bias":  # some rows hold the largest floats
             yield self.varied(9, n + 1, mask_axes="qk", aligned_mask=True)

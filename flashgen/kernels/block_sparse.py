@@ -7,17 +7,18 @@ on sizes only through `flashgen.arithmetic`.
 import functools
 from typing import Any, NamedTuple
 
-from flashgen.arithmetic import ceil_div, maximum, minimum, named, select
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, select
 from flashgen.kernels.call import Call
 from flashgen.kernels.params import Line, Params
 from flashgen.kernels.variant import Variant
-from flashgen.launch import Launch, Scalar
+from flashgen.launch import MAX_BLOCKS, Launch, Scalar
 from flashgen.problem import MAX_SIZE, Problem
 from flashgen.spec.args import HeadStrides, MaskStrides
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.features import BLOCK_MASK
 
 WARPS = 8  # in a block of each of these kernels
+FUSED_WARPS = 16  # in a block of classify_tiles that can read a user's lists; each warp then has 128 registers
 UNROLLED_INSTRUCTIONS = 12  # a longer mask_mod, or one that reads arrays, is applied in a loop that needs few registers
 
 
@@ -34,6 +35,7 @@ class Sparsity(NamedTuple):
     unrolls_function: bool
     lists_tiles: bool  # otherwise the main loop looks up the class of every tile
     fits_stated_lengths: bool  # whether a list has room only for those, and any tile past it counts as partial
+    fuses_lists: bool
     warps: int = WARPS
 
     @property
@@ -42,8 +44,8 @@ class Sparsity(NamedTuple):
         return self.has_bits or (self.has_function and not self.has_user_lists)
 
     @property
-    def classify_threads(self) -> int:
-        return 32 * self.warps if self.visits_scores else 32
+    def classify_warps(self) -> int:
+        return self.warps if self.visits_scores else FUSED_WARPS if self.fuses_lists else 1
 
 
 def sparsity_of(variant: Variant) -> Sparsity:
@@ -61,6 +63,7 @@ def sparsity_of(variant: Variant) -> Sparsity:
         unrolls_function=is_short and not spec.block_mask,
         lists_tiles=lists_tiles,
         fits_stated_lengths=spec.varlen and not (spec.page_size or spec.batch_invariant),
+        fuses_lists=variant.fuses_lists,
     )
 
 
@@ -80,6 +83,8 @@ def with_block_lists(params: Params, variant: Variant) -> Params:
             Line("int2*", "block_counts", "how many those are, and how many of them are full"),
             Line("int*", "tile_order", "the outer tiles, longest first"),
         )
+    if sparsity.fuses_lists:
+        numbers.append(Line("int", "fused_lists", "see classify_tiles"))
     if sparsity.has_bits:
         buffers.append(Line("u32*", "mask_bits", "from pack_mask"))
         numbers.append(Line("HeadStrides", "mask_bits_stride"))
@@ -101,7 +106,8 @@ class BlockPlan(NamedTuple):
         return [Launch(entry, *grid, 0, buffers, scalars) for entry, grid in self.grids.items()]
 
 
-def block_plan(variant: Variant, problem: Problem, call: Call) -> BlockPlan:
+def block_plan(variant: Variant, problem: Problem, call: Call, main_blocks: int = MAX_BLOCKS) -> BlockPlan:
+    """`main_blocks` counts the main kernel's tiles. If each has an SM to itself, their order does not matter."""
     plan = BlockPlan({}, {}, {})
     if not variant.block_sparse:
         return plan
@@ -113,8 +119,9 @@ def block_plan(variant: Variant, problem: Problem, call: Call) -> BlockPlan:
         by_batch, by_head = by_batch | (strides.batch != 0), by_head | (strides.head != 0)
         if sparsity.has_bits:
             _plan_bits(plan, variant, problem, strides)
+    user_rows = 0
     if sparsity.has_user_lists:
-        _plan_user_lists(plan, problem, call)
+        user_rows = _plan_user_lists(plan, problem, call)
         by_batch, by_head = by_batch | (plan.values["user_batches"] > 1), by_head | (plan.values["user_heads"] > 1)
 
     batches = named("mask_batches", select(by_batch, problem.batch, 1))
@@ -122,13 +129,27 @@ def block_plan(variant: Variant, problem: Problem, call: Call) -> BlockPlan:
     outer, inner, stated_inner = _tile_counts(spec, problem, call, sparsity, variant.packed_heads)
     lists = named("block_lists", batches * heads * outer)
     blocks = named("classify_blocks", ceil_div(stated_inner, 32))
-    plan.values.update(
-        mask_batches=batches, mask_heads=heads, outer_tiles=outer, inner_tiles=inner, classify_blocks=blocks
-    )
-    plan.grids["classify_tiles"] = lists * blocks, sparsity.classify_threads
+    # Launches are fused only where no block needs another's results, and no warp gets more to do in any stage.
+    if sparsity.visits_scores:
+        at_once = (main_blocks <= variant.gpu.sms - call.sm_margin) & (call.deterministic == 0)
+        independent, classifying = variant.balances | (outer == 1) | at_once, lists * blocks
+    else:
+        independent = maximum(lists, user_rows) <= sparsity.classify_warps
+        classifying = ceil_div(lists * blocks, sparsity.classify_warps)
+    fused = named("fused_lists", sparsity.fuses_lists and (blocks == 1) & independent)
+    plan.values.update(mask_batches=batches, mask_heads=heads, outer_tiles=outer, inner_tiles=inner)
+    plan.values.update(classify_blocks=blocks, fused_lists=fused)
+
+    def unless_fused(entry: str, warps: int) -> None:
+        if maybe_nonzero(count := select(fused, 0, ceil_div(warps, WARPS))):
+            plan.grids[entry] = count, 32 * WARPS
+
+    if sparsity.has_user_lists:
+        unless_fused("read_user_lists", user_rows)
+    plan.grids["classify_tiles"] = classifying, 32 * sparsity.classify_warps
     plan.scratch["tile_classes"] = 8 * lists * ceil_div(inner, 32)
     if sparsity.lists_tiles:
-        plan.grids["list_blocks"] = ceil_div(lists, WARPS), 32 * WARPS
+        unless_fused("list_blocks", lists)
         entry_bytes = 8 if spec.backward else 4
         plan.scratch.update(block_lists=entry_bytes * lists * inner, block_counts=8 * lists, tile_order=4 * lists)
     return plan
@@ -168,7 +189,8 @@ def _plan_bits(plan: BlockPlan, variant: Variant, problem: Problem, strides: Mas
     plan.scratch["mask_bits"] = 4 * batches * heads * words
 
 
-def _plan_user_lists(plan: BlockPlan, problem: Problem, call: Call) -> None:
+def _plan_user_lists(plan: BlockPlan, problem: Problem, call: Call) -> int:
+    """Returns the rows of blocks, over all batches and heads."""
     given = [arg.name for arg in BLOCK_MASK.tensors if arg.name in call.shapes and arg.name in call.strides]
 
     def distinct(axis: int) -> int:
@@ -180,5 +202,5 @@ def _plan_user_lists(plan: BlockPlan, problem: Problem, call: Call) -> None:
     columns = named("user_columns", ceil_div(problem.seqlen_k, call.scalars["block_size_kv"]))
     batches, heads = named("user_batches", distinct(0)), named("user_heads", distinct(1))
     plan.values.update(user_batches=batches, user_heads=heads, user_rows=rows, user_columns=columns)
-    plan.grids["read_user_lists"] = ceil_div(batches * heads * rows, WARPS), 32 * WARPS
     plan.scratch["user_classes"] = batches * heads * rows * columns
+    return batches * heads * rows

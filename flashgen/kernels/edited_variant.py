@@ -108,6 +108,7 @@ class EditedVariant(Variant):
     balances = property(lambda self: bool(self.edit.info.balancing))
     balancing = property(lambda self: Balancing(*self.edit.info.balancing))
     chains_launches = property(lambda self: self.edit.info.chains_launches)
+    fuses_lists = property(lambda self: self.edit.info.fuses_lists)
     scales_before_softmax = property(lambda self: not self.edit.info.log2_scale)
     dq_floats = property(lambda self: self.edit.info.dq_accum_floats)
     stats_bytes = property(lambda self: self.edit.info.row_stats_bytes)

@@ -38,6 +38,7 @@ class LaunchInfo(NamedTuple):
     dq_semaphores: int = 0
     chains_launches: bool = False  # whether its kernels wait for the one before, and so may be dependent launches
     resets_counters: bool = False  # whether its kernels leave their counters zero
+    fuses_lists: bool = False  # whether `classify_tiles` can do the work of the launches before and after it
     balancing: tuple[int, ...] = ()  # the first fields of `Balancing`, if `schedule_tiles` lists the tiles
 
     @classmethod
@@ -62,6 +63,7 @@ class LaunchInfo(NamedTuple):
         )._replace(
             chains_launches=variant.chains_launches,
             resets_counters=not variant.spec.backward and "tile_counter" in variant.params.buffers,
+            fuses_lists=variant.fuses_lists,
             balancing=variant.balancing[:4] if variant.balances else (),
         )
 

@@ -95,11 +95,11 @@ class ForwardVariant(Variant):
         return with_block_lists(params, self)
 
     def schedule(self, problem: Problem, call: Call) -> Schedule:
-        sparse = block_plan(self, problem, call)
-        values = _values(self, problem, call) | sparse.values
+        values = _values(self, problem, call)
         tiles = named("all_tiles", values["batch_heads"] * values["list_capacity" if self.balances else "tiles"])
         refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
-        buffers, scalars = self.params.buffers, self.params.scalars(values)
+        sparse = block_plan(self, problem, call, tiles)
+        buffers, scalars = self.params.buffers, self.params.scalars(values | sparse.values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
         counters = {"tile_counter": select(blocks < tiles, 4, 0)} if "tile_counter" in buffers else {}
         names = (*self.mapped, *buffers)

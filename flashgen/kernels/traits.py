@@ -89,6 +89,12 @@ class Traits:
         return bool(spec.mask_mod or spec.block_mask or (spec.dense_mask and spec.mask == "bool"))
 
     @property
+    def fuses_lists(self) -> bool:
+        """Returns whether `classify_tiles` can make a small call's lists with no other launch."""
+        has_both = self.spec.block_mask and self.spec.dense_mask and self.spec.mask == "bool"
+        return self.block_sparse and (self.tensor_cores or not self.spec.backward) and not has_both
+
+    @property
     def summarises_mask(self) -> bool:
         """Returns whether the kernel is made for a mask that is the same for every query. It reads any other slowly."""
         return self.spec.mask is not None and not self.spec.dense_mask

@@ -58,10 +58,10 @@ def launch(variant, problem, arrays, scalars=None, seed=None, only_lists=False, 
         device.upload(addresses[name], values)
     stats, binary, device.seed = {}, _compiled(variant.source, variant.target), seed
     for one in schedule.launches:
+        if only_lists and one.entry in ("prepare_rows", "query_gradients", "attention_forward"):
+            break
         device.bind(binary, one)(0, *[addresses.get(name, 0) for name in one.buffers])
         stats[one.entry] = device.stats
-        if only_lists and one.entry == "list_blocks":
-            break
     for name, address in addresses.items():
         if name in spec.outputs or name in schedule.scratch:
             device.download(address, arrays[name])

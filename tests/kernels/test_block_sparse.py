@@ -5,7 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from flashgen.checking.cases import cases
 from flashgen.checking.correctness import check_cases
+from flashgen.checking.layout import CaseBuffers
 from flashgen.compiler import compile_source
 from flashgen.devices import open_device
 from flashgen.kernels import Call
@@ -184,16 +186,41 @@ def test_range_analysis_spares_visiting_the_scores_and_lists_spare_what_it_leave
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_tiles_are_ordered_longest_first(backward):
+@pytest.mark.parametrize(("batch", "kv_heads", "launches"), [(2, 2, 3), (1, 1, 1)])
+def test_tiles_are_ordered_longest_first(backward, batch, kv_heads, launches):
     """A block of keys takes the steps of every head in its group."""
-    classes = np.random.default_rng(0).integers(0, 3, (2, 4, 6, 7))
-    problem, arrays = dense_call(384, 448, batch=2, heads=4, kv_heads=2, block_mask=True, backward=backward)
+    sizes = {"batch": batch, "heads": 2 * kv_heads, "kv_heads": kv_heads}
+    classes = np.random.default_rng(0).integers(0, 3, (batch, 2 * kv_heads, 6, 7))
+    problem, arrays = dense_call(384, 448, **sizes, block_mask=True, backward=backward)
     variant = small_kernel(problem, "mma", **{} if backward else {"pack_gqa": False})
     run = launch(variant, problem, arrays | lists_of(classes), {"block_size_q": 64, "block_size_kv": 64}, None, True)
-    steps, order = (classes > 0).sum(2 if backward else 3), run.scratch("tile_order", 2, 4, -1)
+    steps, order = (classes > 0).sum(2 if backward else 3), run.scratch("tile_order", batch, 2 * kv_heads, -1)
     if backward:
-        steps, order = steps.reshape(2, 2, 2, 7).sum(2), order[:, ::2]
+        steps, order = steps.reshape(batch, kv_heads, 2, 7).sum(2), order[:, ::2]
     np.testing.assert_array_equal(order, np.argsort(-steps, kind="stable"))
+    assert len(run.stats) == launches
+
+
+@pytest.mark.parametrize(
+    ("heads", "seqlen_q", "seqlen_k", "fused"),
+    [(27, 256, 256, True), (28, 256, 256, False), (200, 64, 1024, True), (1, 64, 1025, False)],
+)
+def test_one_launch_makes_the_lists_where_their_order_cannot_matter(heads, seqlen_q, seqlen_k, fused):
+    """An A100 has 108 SMs, and a block of classify_tiles takes 32 tiles of 32 keys."""
+    problem = Problem(heads=heads, seqlen_q=seqlen_q, seqlen_k=seqlen_k, head_dim=16, mask_mod=FUNCTIONS["causal"])
+    launches = small_kernel(problem, "mma").schedule(problem, Call({})).launches
+    assert [one.entry for one in launches[:-1]] == ["classify_tiles", "list_blocks"][: 2 - fused]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("features", [{"mask_mod": FUNCTIONS["document"]}, {"block_mask": True}])
+def test_the_short_check_makes_lists_both_ways(features, backward):
+    variant = small_kernel(Problem(heads=1, seqlen_q=64, head_dim=16, backward=backward, **features), "mma")
+    fused = set()
+    for case in cases(variant, "short"):
+        schedule = variant.schedule(case.problem, CaseBuffers(variant, case, case.inputs()).call)
+        fused.add(all(one.entry != "list_blocks" for one in schedule.launches))
+    assert fused == {False, True}
 
 
 def test_the_order_of_more_tiles_than_one_sort_takes_has_each_once_and_the_long_ones_early():

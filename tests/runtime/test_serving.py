@@ -41,7 +41,7 @@ def test_feature_arrays_of_any_strides_and_narrow_floats(library, dtype):
     given["alibi_slopes"] = kind.allocate((8,), np.float32).view((2, 4), (1, 2)).assign(dense.SLOPES)
     results = flashgen.attention(*upload(kind, (dense.Q, dense.K, dense.V)), **given, return_lse=True)
     assert_close([*map(read, results)], batched(dense.Q, dense.K, dense.V, **options))
-    for_the_mask = "pack_mask", "classify_tiles", "list_blocks"
+    for_the_mask = "pack_mask", "classify_tiles"
     assert contexts()[0].launched == [f"convert_{np.dtype(dtype).name}", *for_the_mask, "attention_forward"]
 
 

@@ -188,7 +188,7 @@ class TensorCoreBackward(BackwardVariant):
             "query_tiles": query_tiles,
             "splits": splits,
         }
-        lists = block_plan(self, problem, call)
+        lists = block_plan(self, problem, call, blocks)
         added = gradient_plan(self, problem, call, tiles, splits * self.score_warps)
         buffers, scalars = self.params.buffers, self.params.scalars(values | lists.values | added.values)
 

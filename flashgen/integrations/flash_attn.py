@@ -2,13 +2,17 @@
 
 from typing import Any
 
-import torch
-
 from flashgen.api import attention_varlen, attention_with_kvcache
-from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, as_flag, attend, dropout_option
+from flashgen.integrations.common import Tensor, attend, dropout_option
 from flashgen.integrations.flash_attn_cache import KVCacheView
-from flashgen.scalars import shown
+from flashgen.integrations.flash_attn_modules.arguments import (
+    check_splits,
+    length_options,
+    score_options,
+    unpack,
+    with_fa2_lse,
+)
+from flashgen.integrations.flash_attn_modules.finder import install
 
 __all__ = [
     "flash_attn_func",
@@ -18,6 +22,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "install",
 ]
 
 
@@ -37,11 +42,12 @@ def flash_attn_func(
     """Calls `flashgen.attention` on (batch, seqlen, heads, head_dim) tensors.
 
     With `return_attn_probs` it returns the output, the LSE, and an empty tensor in place of the dropout mask.
+    Unlike flash-attn's, this LSE is differentiable.
     """
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= dropout_option("dropout_p", dropout_p)
-    result = attend(q, k, v, deterministic=deterministic, **options)
-    return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
+    result = attend(q, k, v, deterministic=deterministic, return_lse=return_attn_probs, **options)
+    return (*with_fa2_lse(*result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_qkvpacked_func(
@@ -56,7 +62,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flash_attn_func` on a (batch, seqlen, 3, heads, head_dim) tensor."""
-    q, k, v = _unpack("qkv", qkv, "batch", "seqlen")
+    q, k, v = unpack("qkv", qkv, "batch", "seqlen")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *rest)
 
@@ -74,7 +80,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flash_attn_func` with K and V in a (batch, seqlen, 2, heads, head_dim) tensor."""
-    k, v = _unpack("kv", kv, "batch", "seqlen")
+    k, v = unpack("kv", kv, "batch", "seqlen")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_func(q, k, v, *rest)
 
@@ -98,11 +104,11 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Calls `flashgen.attention_varlen` on (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
-    options |= dropout_option("dropout_p", dropout_p)
-    options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table)
-    result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, **options)
-    return (*_with_lse(*result), q.new_empty(0)) if return_attn_probs else result
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= dropout_option("dropout_p", dropout_p) | length_options(max_seqlen_q, max_seqlen_k)
+    options.update(block_table=block_table, deterministic=deterministic, return_lse=return_attn_probs)
+    result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return (*with_fa2_lse(*result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -119,7 +125,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flash_attn_varlen_func` on a (total, 3, heads, head_dim) tensor."""
-    q, k, v = _unpack("qkv", qkv, "total")
+    q, k, v = unpack("qkv", qkv, "total")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
 
@@ -141,7 +147,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flash_attn_varlen_func` with K and V in a (total, 2, heads, head_dim) tensor."""
-    k, v = _unpack("kv", kv, "total")
+    k, v = unpack("kv", kv, "total")
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
 
@@ -174,41 +180,12 @@ def flash_attn_with_kvcache(
         cache_leftpad: (batch,), where each sequence starts in its row. `cache_seqlens` counts this padding too.
         num_splits: 0 lets flashgen split the keys among blocks, and 1 makes the call batch-invariant.
     """
-    if num_splits not in (0, 1):
-        raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for batch invariance")
+    check_splits(num_splits)
     cache = KVCacheView(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
-    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved)
     if rotary_cos is not None and cache_leftpad is not None:  # positions count the padding too
         options["rotary_seqlens"] = cache_seqlens
     options.update(cache_seqlens=cache.lengths, block_table=cache.table, batch_invariant=bool(num_splits))
-    result = attention_with_kvcache(q, cache.keys, cache.values, k=k, v=v, **options)
-    return _with_lse(*result) if return_softmax_lse else result
-
-
-def _options(
-    scale: float | None, causal: bool, window: tuple[int, int], softcap: float, slopes: Tensor | None, return_lse: bool
-) -> dict[str, Any]:
-    if not isinstance(window, (tuple, list)) or len(window) != 2 or any(side is None for side in window):
-        raise ArgumentError(f"window_size is {shown(window)}: pass (left, right), with -1 for no limit")
-    return {
-        "scale": scale,
-        "causal": as_flag("causal", causal),
-        "window": tuple(max(side, -1) for side in window),  # any negative side is no limit
-        "softcap": softcap,
-        "alibi_slopes": slopes,
-        "return_lse": return_lse,
-    }
-
-
-def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the LSE as flash-attn 2 does: detached, and +inf for a row that sees no key."""
-    return out, lse.detach().masked_fill(lse == -torch.inf, torch.inf)
-
-
-def _unpack(name: str, packed: Tensor, *rows: str) -> Any:
-    """Returns the packed tensors. `name` has one letter for each."""
-    if packed.ndim != len(rows) + 3 or packed.shape[-3] != len(name):
-        axes = ", ".join((*rows, str(len(name)), "heads", "head_dim"))
-        raise ArgumentError(f"{name} has shape {tuple(packed.shape)}: it must be ({axes})")
-    return packed.unbind(-3)
+    result = attention_with_kvcache(q, cache.keys, cache.values, k=k, v=v, return_lse=return_softmax_lse, **options)
+    return with_fa2_lse(*result) if return_softmax_lse else result

@@ -38,6 +38,12 @@ class KVCacheView(NamedTuple):
             return KVCacheView(keys[:batch], values[:batch], lengths, None)
         return self
 
+    def as_pages(self, batch: int) -> tuple[Tensor, Tensor]:
+        """Returns a block table and a length for each sequence, even where the cache needs neither."""
+        table = _arange(batch, self.keys)[:, None] if self.table is None else self.table
+        lengths = table.shape[-1] * self.keys.shape[1] if self.lengths is None else self.lengths
+        return table, table.new_full((batch,), lengths) if isinstance(lengths, int) else lengths
+
 
 def _arange(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, dtype=torch.int32, device=like.device)

@@ -50,7 +50,7 @@ def ragged(function, ends_q, ends_k):
     return joined
 
 
-@pytest.mark.parametrize("name", fa.__all__)
+@pytest.mark.parametrize("name", sorted(set(fa.__all__) - {"install"}))
 def test_signature(name):
     required, defaults = SIGNATURES[name]
     parameters = inspect.signature(getattr(fa, name)).parameters.values()
@@ -71,9 +71,12 @@ def test_returns_have_an_infinite_lse_where_no_key_is_seen(queries, keys):
     assert lse.isposinf().sum() == 2 * max(queries - keys, 0)
 
 
-def test_no_gradient_passes_through_the_lse():
-    out, lse, _ = fa.flash_attn_func(*(tensor.requires_grad_() for tensor in qkv(3, 3)), return_attn_probs=True)
-    assert out.requires_grad and not lse.requires_grad
+def test_the_longest_lengths_may_be_tensors(calls):
+    """Transformers passes them so, on the GPU, for packed rows."""
+    (q, k, v), offsets = qkv(9, 9), int32(0, 4, 9)
+    out = fa.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, offsets.diff().max(), int32(5), causal=True)
+    torch.testing.assert_close(out, ragged(plain, [4], [4])(q, k, v, causal=True)[0][0])
+    assert [(type(calls[0][name]), calls[0][name]) for name in ("max_seqlen_q", "max_seqlen_k")] == [(int, 5)] * 2
 
 
 def test_every_option_by_position_in_every_form(calls):

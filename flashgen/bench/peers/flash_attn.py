@@ -37,8 +37,11 @@ class FlashAttn(Peer):
         return importlib.import_module(last)
 
     def load(self) -> str:
-        if not hasattr(self._module(), "flash_attn_func"):
+        function = getattr(self._module(), "flash_attn_func", None)
+        if function is None:
             raise ImportError(f"{self._distribution} has no flash_attn_func")
+        if getattr(function, "__module__", "").startswith("flashgen."):
+            raise ImportError(f"{self._distribution} is flashgen's drop-in here: bench without `run` or `install()`")
         return f"{self._distribution} {version(self._distribution)}"
 
     def prepare(self, problem: Problem, small: Small, device: Any) -> Attend:

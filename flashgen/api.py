@@ -1,4 +1,4 @@
-"""The public functions. An attention call goes straight to its dispatcher, unless PyTorch has a part in it.
+"""The public functions. An attention call goes straight to its dispatcher, unless PyTorch or JAX has a part in it.
 
 torch.compile traces the attention functions, so they keep to the Python that Dynamo understands.
 """
@@ -19,7 +19,7 @@ from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import Causal, Problem
 from flashgen.runtime import edits, selection
-from flashgen.runtime.arrays.libraries import PyTorchRequired
+from flashgen.runtime.arrays.libraries import JaxRequired, PyTorchRequired
 from flashgen.runtime.bind import function_for
 from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.gradients import Gradients
@@ -99,9 +99,9 @@ def attention(
         mask_mod: `(b, h, q_idx, kv_idx)` returns whether to keep the key. Tiles that it hides are never loaded.
         block_mask: from `flashgen.block_mask`, or PyTorch's `BlockMask`. It brings its own `mask_mod`.
         dropout: the probability with which each weight is dropped after the softmax.
-        seed: dropout's, as an int or an array of one int64. PyTorch's generator draws it if it is left out.
+        seed: dropout's, as an int, an array of one int64 or a JAX key. PyTorch's generator draws it if it is left out.
         return_lse: also return each row's natural log-sum-exp, as float32 (batch, heads, seqlen_q).
-        deterministic: makes the gradients that PyTorch's autograd takes of this call repeat bit for bit.
+        deterministic: makes the gradients that PyTorch or JAX takes of this call repeat bit for bit.
         precision: "tf32" lets float32 arrays use the tensor cores.
         q_descale, k_descale, v_descale: what FP8 arrays are multiplied by. Each is a number, or an array that
             broadcasts to (batch, kv_heads).
@@ -522,7 +522,11 @@ def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
     """Runs the function of that name. An argument that is None counts as left out."""
     torch: Any = sys.modules.get("torch")
     if not isinstance(args[leader], getattr(torch, "Tensor", ())):
-        return DISPATCHERS[name].call(args)
+        try:
+            return DISPATCHERS[name].call(args)
+        except JaxRequired:  # no array has been changed
+            pass
+        return _import_jax_calls().call_with_jax(name, args)
     if is_plain_eager(torch):
         if not (args[leader].requires_grad and torch.is_grad_enabled()):
             try:
@@ -544,3 +548,9 @@ def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
 @fork_guard()
 def _import_ops() -> Any:
     return importlib.import_module("flashgen.integrations.torch.calls")
+
+
+@functools.cache
+@fork_guard()
+def _import_jax_calls() -> Any:
+    return importlib.import_module("flashgen.integrations.jax.calls")

@@ -1,6 +1,7 @@
 """The adapters for NumPy, PyTorch, CuPy and JAX. Each is given the module that the caller has already imported."""
 
 import functools
+import sys
 from math import gcd
 from typing import Any
 
@@ -19,6 +20,19 @@ MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
 
 class PyTorchRequired(ArgumentError):
     """The tensor cannot be treated as plain memory. The public functions catch this, and go through PyTorch."""
+
+
+class JaxRequired(ArgumentError):
+    """The array has no memory that a kernel could read now. The public functions catch this, and go through XLA."""
+
+    def __init__(self, name: str, what: str = "traced by JAX") -> None:
+        super().__init__(name, what)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is {self.args[1]}, which a prepared call, a loaded kernel and block_mask do not take: "
+            "call flashgen.attention itself on JAX arrays, and build a block mask outside jit, grad and vmap"
+        )
 
 
 @functools.lru_cache(maxsize=64)  # NumPy works a name out in Python
@@ -144,6 +158,13 @@ class Jax(DLPackLibrary):
 
     def __init__(self, jax: Any) -> None:
         self._jax = jax
+
+    def gpu(self, name: str, array: Any) -> int | None:
+        if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+            raise JaxRequired(name)
+        if name == "seed" and array.dtype != np.int64:
+            raise JaxRequired(name, f"a JAX array of {array.dtype}")
+        return super().gpu(name, array)
 
     def describe_tensor(self, name: str, array: Any, gpu: int | None, stream: int) -> TensorRef:
         if name == "workspace":

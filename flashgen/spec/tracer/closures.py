@@ -1,7 +1,8 @@
-"""Copies a function so that its NumPy and CuPy arrays can take traced indices, for which they have no hook.
+"""Copies a function so that its NumPy, CuPy and JAX arrays can take traced indices, for which they have no hook.
 
 The copy holds stand-ins for the arrays in its closure, its globals and its defaults, and in the functions, partials,
 containers and objects that those hold. Nothing of the user's is changed, and whatever holds no array is not copied.
+`jax.numpy` has no hook either, so that module gets a stand-in too.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flashgen.spec.tracer.operands import Symbolic, is_array, read
+from flashgen.spec.tracer.operands import Symbolic, call, is_array, original, read
 
 _MOST_LEVELS = 12  # of references from the function to an array
 _MOST_ITEMS = 256  # in one container or object
@@ -23,8 +24,8 @@ _ATOMS = frozenset((int, float, bool, str, bytes, type(None), types.BuiltinFunct
 
 def with_stand_ins(function: Any) -> Any:
     """Returns the copy, or the function itself if it reaches no such array."""
-    if type(call := type(function).__call__) is types.FunctionType and not _is_of_library(call):
-        method = types.MethodType(call, function)
+    if type(own := type(function).__call__) is types.FunctionType and not _is_of_library(own):
+        method = types.MethodType(own, function)
         return function if (new := with_stand_ins(method)) is method else new
     return _Copier().visit(function, frozenset(), _MOST_LEVELS)
 
@@ -80,6 +81,21 @@ class _StandIn:
         return getattr(self._array, name)
 
 
+class _JaxNumpy:
+    """Stands for `jax.numpy`. A function that gets a traced value is the tracer's operation of the same name."""
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(sys.modules["jax.numpy"], name)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if _has_traced((*args, *kwargs.values())):
+                return call(name, *args, **kwargs)
+            result = member(*map(original, args), **{key: original(value) for key, value in kwargs.items()})
+            return _StandIn(result) if is_array(result) else result
+
+        return function if callable(member) and not isinstance(member, type) else member
+
+
 def _stand_in(array: Any) -> Any:
     if hasattr(type(array), "__torch_function__"):
         return array
@@ -133,6 +149,8 @@ class _Copier:
             return x if new is parts else functools.partial(function, *args, **keywords)
         if issubclass(kind, list | tuple | dict):
             return self._container(x, names, levels)
+        if kind is types.ModuleType and x.__name__ == "jax.numpy":
+            return _JaxNumpy()
         if kind is types.ModuleType:
             return x if _is_of_library(x) else self._module(x, names, levels)
         if kind is types.SimpleNamespace or not (

@@ -143,7 +143,7 @@ def _message(function: Any, kind: str, error: Exception) -> str:
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not str(frame.f_globals.get("__name__")).startswith(("flashgen.spec.", "torch.", "numpy."))
+        if not str(frame.f_globals.get("__name__")).startswith(("flashgen.spec.", "torch.", "numpy.", "jax."))
     ]
     cause = str(error)
     if not isinstance(error, Untraceable):

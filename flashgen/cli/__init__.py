@@ -1,27 +1,37 @@
 """The `flashgen` command."""
 
+import functools
 import sys
 import warnings
 from typing import Annotated, Any
 
 import typer
 
-from flashgen.cli import bench, cache, doctor, export, inspect, listing, process, report, tune, verify
-from flashgen.cli.output import note
+from flashgen.cli import bench, cache, doctor, export, inspect, listing, process, report, script, tune, verify
+from flashgen.cli.help import HelpCommand, HelpGroup
+from flashgen.cli.output import note, print_to_stderr
 from flashgen.errors import ArgumentError, FlashgenError
 from flashgen.version import __version__
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=HelpGroup,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("tune")(tune.tune)
-app.command("inspect")(inspect.inspect)
-app.command("list")(listing.list_winners)
-app.command("verify")(verify.verify)
-app.command("export")(export.export)
-app.command("bench")(bench.bench)
-app.command("report")(report.report)
-app.command("doctor")(doctor.doctor)
+_command = functools.partial(app.command, cls=HelpCommand)
+_command("tune")(tune.tune)
+_command("inspect")(inspect.inspect)
+_command("list")(listing.list_winners)
+_command("verify")(verify.verify)
+_command("export")(export.export)
+_command("bench")(bench.bench)
+_command("report")(report.report)
+_command("doctor")(doctor.doctor)
+_command(
+    "run", context_settings=script.CONTEXT_SETTINGS, short_help="Run a program that imports flash_attn, unedited."
+)(script.run_program)
 app.add_typer(cache.app, name="cache")
 
 _UsageError: Any = typer.BadParameter.__mro__[1]  # typer gives the base of its usage errors no public name
@@ -38,7 +48,7 @@ def _root(
 
 
 def _fail(message: object, status: int) -> int:
-    note("error: " + " ".join(str(message).split()))
+    print_to_stderr("error: " + " ".join(str(message).split()))  # one line, as it may hold a command to paste
     return status
 
 

@@ -10,20 +10,15 @@ import typer
 from flashgen.cache import Cache
 from flashgen.cli import parsing
 from flashgen.cli.backups import Output
-from flashgen.cli.options import (
-    CacheOption,
-    DeviceOption,
-    JsonOption,
-    ProblemOptions,
-    gpu_of,
-    machine_device,
-    with_problem_options,
-)
-from flashgen.cli.output import note, print_json, print_table
+from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, gpu_of, machine_device
+from flashgen.cli.output import note, phrases, print_json, print_table, print_to_stderr, say, wrapped
+from flashgen.cli.tables import parts, problem_table
+from flashgen.cli.workloads import Workload, with_workload
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError, KernelError
-from flashgen.kernels import FAMILIES
-from flashgen.scalars import shown
+from flashgen.kernels import FAMILIES, outline
+from flashgen.problem import Problem
+from flashgen.scalars import counted, shown
 
 if TYPE_CHECKING:  # the package is imported late, so that no other command pays for it
     from flashgen.bench import Cell, Report
@@ -39,16 +34,21 @@ class SuiteName(enum.StrEnum):
     FLEX = "flex"
 
 
-@with_problem_options
+@with_workload
 def bench(
-    options: ProblemOptions,
+    work: Workload,
     suite: Annotated[
-        SuiteName | None, typer.Option(case_sensitive=False, help="A set of problems. Problem options then filter it.")
+        SuiteName | None,
+        typer.Option(
+            case_sensitive=False,
+            metavar="NAME",
+            help=f"A set of problems: {', '.join(SuiteName)}. Problem options filter it.",
+        ),
     ] = None,
     peers: Annotated[
         str | None,
         typer.Option(
-            metavar="LIST", help="Of cudnn, torch-flash, efficient, flex, fa2, fa3, fa4; or none. Default: all."
+            metavar="LIST", help="Of cudnn, torch-flash, efficient, flex, fa2, fa3, fa4; or none.", show_default="all"
         ),
     ] = None,
     deterministic: Annotated[
@@ -59,18 +59,28 @@ def bench(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Time flashgen beside each peer that is installed. With no GPU, compare machine code instead."""
+    """Time flashgen beside each peer that is installed.
+
+    With no GPU, it compares machine code instead.
+    """
     from flashgen.bench import FLASHGEN, Session, suite_for
     from flashgen.bench.machine_code import backward_counts, case_counts, forward_counts, tcgen05_counts
     from flashgen.bench.plot import draw, plot_format
+    from flashgen.bench.suites import skip_reason
     from flashgen.doctor import versions
 
     name, store, chosen, kind = machine_device(device), Cache(cache), _peers(peers), plot and plot_format(plot)
     gpu = gpu_of(name)
     if suite:
-        problems, left_out, mixes = suite_for(suite, gpu, options.admits, bool(options.backward))
+        work.refuse("--suite names all the problems")
+        problems, left_out, mixes = suite_for(suite, gpu, work.options.admits, bool(work.options.backward))
+    elif work.dry_run:
+        work.show({gpu: work.some(gpu)}, store)
+        return
     else:
-        problems, left_out, mixes = dict.fromkeys(options.problems(gpu), ""), {}, {}
+        every = {row.problem: ", ".join(row.layers) for row in work.some(gpu)}
+        left_out = {problem: why for problem in every if work.named and (why := skip_reason(problem, gpu))}
+        problems, mixes = {problem: layers for problem, layers in every.items() if problem not in left_out}, {}
     if left_out and not problems:
         raise ArgumentError(f"{gpu.name} can run none of those problems: {'; '.join(dict.fromkeys(left_out.values()))}")
     if not problems:
@@ -80,7 +90,15 @@ def bench(
         raise ArgumentError("--deterministic is for gradients, since a forward pass always repeats: add --backward")
     if name.startswith("emu:"):
         cause = f"{name} has no clock" if device else "No GPU is in use (`flashgen doctor` says why)"
-        note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. Comparing machine code at fixed shapes.")
+        instead = (
+            "Counting the default kernels' instructions" if work.named else "Comparing machine code at fixed shapes"
+        )
+        note(f"{cause}, so nothing is timed{' or plotted' if plot else ''}. {instead}.")
+        if work.named:
+            cases = {problem: str(problem) for problem in (*problems, *left_out)}
+            counts = (count for backward in (False, True) for count in case_counts(store, cases, gpu, backward))
+            _print_problem_counts(list(cases), {count.case: count for count in counts}, json)
+            return
         if suite is SuiteName.FLEX:
             tables = [case_counts(store, problems, gpu, backward) for backward in sorted(passes)]
         elif gpu.sm.tensor_columns:
@@ -95,7 +113,7 @@ def bench(
         report.left_out = left_out
         try:
             for number, (problem, model) in enumerate(problems.items(), 1):
-                note(f"Timing {problem} on {name} ({number} of {len(problems)})")
+                print_to_stderr(wrapped(f"Timing {number} of {len(problems)} on {name}: {phrases(parts(problem))}"))
                 session.measure(problem, model, mixes.get(problem, ()))
         finally:  # whatever ends the run, the finished cells are shown
             if report.cells:
@@ -103,7 +121,9 @@ def bench(
                 if plot and kind:
                     Output(plot, store).write(draw(report, kind))
     if failed := sum(cell.entries[FLASHGEN].status != "ok" for cell in report.cells):
-        raise KernelError(f"flashgen has no time for {failed} of {len(problems)} problems: the results say why")
+        raise KernelError(
+            f"flashgen has no time for {failed} of {counted(len(problems), 'problem')}: the results say why"
+        )
 
 
 def _peers(text: str | None) -> list[str]:
@@ -129,7 +149,7 @@ def print_report(report: "Report") -> None:
     for category, summary in report.summaries().items():
         print(
             f"{category}: flashgen's speed is {summary.geometric_mean:.3f} times the best peer's (the geometric mean "
-            f"of {summary.compared} of {summary.cells} problems), and at worst {summary.lowest:.3f} times."
+            f"of {summary.compared} of {counted(summary.cells, 'problem')}), and at worst {summary.lowest:.3f} times."
         )
     if not report.summaries():
         print("There is no ratio: no problem has a time from both flashgen and a peer.")
@@ -181,19 +201,34 @@ def _row(report: "Report", cell: "Cell") -> dict[str, object]:
     }
 
 
-def _print_counts(tables: list[list["Count"]], json: bool) -> None:
+def _introduce_counts(tables: list[list["Count"]], json: bool) -> None:
+    """Prints what the counts are. With `json`, that is all the output."""
     about = "Instructions per score in the main loop. This is a count, and no speed.\n"
     if tables[0][0].quoted:
         about += "flashgen's were counted now. The peers' were counted once, at the versions named, and are quoted."
     else:
-        about += "Each is for a tile that the mask leaves whole. FlexAttention needs a GPU, so it has no count here."
+        about += "Each is for a tile that the mask leaves whole. The peers need a GPU, so they have no count here."
     if any(FAMILIES[str(count.config["family"])].tensor_memory for table in tables for count in table):
         about += "\nA tcgen05 kernel's count is that of its softmax warps alone."
     if json:
         print_json({"measured": False, "about": about, "counts": [row._asdict() for table in tables for row in table]})
-        return
-    print(about)
-    for counts in tables:
+    for line in () if json else about.splitlines():
+        say(line, 0)
+
+
+def _print_problem_counts(problems: list[Problem], counts: dict[str, "Count"], json: bool) -> None:
+    _introduce_counts([list(counts.values())], json)
+    if not json:
+        columns = {
+            case: {"kernel": outline(count.config), "spills": _spills(count), "count": count.figure}
+            for case, count in counts.items()
+        }
+        print("\n" + problem_table([(problem, columns[str(problem)]) for problem in problems]))
+
+
+def _print_counts(tables: list[list["Count"]], json: bool) -> None:
+    _introduce_counts(tables, json)
+    for counts in () if json else tables:
         backward_heading = "Backward, each at its own tile. After a + is what the producer warps add"
         print(f"\n{backward_heading if counts[0].backward else 'Forward'}")
         rows = (
@@ -203,10 +238,16 @@ def _print_counts(tables: list[list["Count"]], json: bool) -> None:
                 count.case or ("causal" if count.causal else "none"),
                 "{block_m} x {block_n}".format(**count.config),
                 count.config["family"],
-                f"{count.spill_bytes} bytes" if count.spill_bytes else "none",
+                _spills(count),
                 count.figure,
                 *(f"{figure:.2f}" if figure else "-" for figure in count.quoted.values()),
             ]
             for count in counts
         )
-        print_table(("target", "dim", "mask", "tile", "family", "spills", "flashgen", *counts[0].quoted), rows)
+        print_table(
+            ("target", "dim", "mask", "tile", "family", "spills", "flashgen", *counts[0].quoted), rows, fit=True
+        )
+
+
+def _spills(count: "Count") -> str:
+    return f"{count.spill_bytes} bytes" if count.spill_bytes else "none"

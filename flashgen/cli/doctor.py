@@ -1,5 +1,6 @@
 """The `flashgen doctor` command."""
 
+import collections
 import dataclasses
 import json as jsonlib
 import os
@@ -12,9 +13,10 @@ import typer
 from flashgen.cache import Cache
 from flashgen.cli.backups import Output
 from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, chosen_device
-from flashgen.cli.output import note, print_json
+from flashgen.cli.output import note, print_json, say
 from flashgen.devices import open_device
 from flashgen.errors import DeviceError
+from flashgen.scalars import counted
 
 
 def doctor(
@@ -26,7 +28,10 @@ def doctor(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Check the GPU, the driver, NVRTC and the cache, and run each kernel family forward and backward."""
+    """Check that flashgen works on this machine.
+
+    It checks the driver, NVRTC, the GPU and the cache, and runs each kernel family forward and backward.
+    """
     from flashgen import doctor  # it loads the emulator
 
     named = device or os.environ.get("FLASHGEN_DEVICE")
@@ -40,6 +45,7 @@ def doctor(
 
     found: dict[str, Any] = {"device": name, "versions": doctor.versions(), "first_failure": None, "findings": []}
     first, saved = None, Output(report, store) if report else None
+    tell = note if json else say
     for finding in findings():
         if first is None and finding.status == "failed":
             first, found["first_failure"] = finding, finding.name
@@ -47,7 +53,7 @@ def doctor(
         if saved:  # after each probe, because a bad one can take the whole machine down
             saved.write(jsonlib.dumps(found, indent=1).encode())
         status = finding.status.upper() if finding.status == "failed" else finding.status
-        (note if json else print)(f"{status:8}{finding.name}: {finding.detail}")
+        tell(f"{status:8}{finding.name}: {finding.detail}", 8)
 
     if json:
         print_json(found)
@@ -58,3 +64,13 @@ def doctor(
     if first:
         remedy = f"please report this, with {report}" if report else "`flashgen doctor --report FILE` narrows it down"
         raise DeviceError(f"the first probe to fail on {name} is `{first.name}`: {remedy}")
+    statuses = collections.Counter(finding["status"] for finding in found["findings"])
+    tell(_summary(statuses, name), 0)
+
+
+def _summary(statuses: collections.Counter[str], device: str) -> str:
+    counts = [f"{counted(statuses['ok'], 'check')} passed", "none failed"]
+    counts += [f"{statuses['warning']} gave a warning"] * bool(statuses["warning"])
+    counts += [f"{counted(statuses['skipped'], 'was', 'were')} skipped"] * bool(statuses["skipped"])
+    where = f"the emulator ({device}). No GPU was tested" if device.startswith("emu:") else device
+    return f"{', '.join(counts)}: flashgen works on {where}."

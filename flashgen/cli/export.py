@@ -19,7 +19,7 @@ from flashgen.cli.options import (
     chosen_device,
     with_problem_options,
 )
-from flashgen.cli.output import note, print_json
+from flashgen.cli.output import note, print_json, say
 from flashgen.devices import Device, open_device
 from flashgen.errors import ArgumentError, KernelError
 from flashgen.export import Folder, bundle, check_name, exported_for
@@ -36,7 +36,9 @@ from flashgen.version import __version__
 def export(
     options: ProblemOptions,
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="A C identifier, for the files and functions.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Several exports may share one.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder, which several exports may share.")
+    ],
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that you wrote or edited.")] = False,
     source: SourceOption = None,
     reference: ReferenceOption = None,
@@ -45,7 +47,10 @@ def export(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a kernel as CUDA, a cubin, and a C launcher that needs only the driver."""
+    """Write a kernel as CUDA, a cubin and a launcher in C.
+
+    The launcher needs only the driver.
+    """
     check_name(name)
     function = reference_for(source, reference)
     edit, store, knobs = EditedSource.read(source) if source else None, Cache(cache), parsing.pins(pins)
@@ -89,10 +94,10 @@ def export(
     if json:
         print_json({**about, "files": list(map(str, paths))})
     else:
-        print(f"{problem} on {opened.gpu.name}: {variant} ({choice.origin})")
+        say(f"{problem} on {opened.gpu.name}: {variant} ({choice.origin})")
         where = "the emulator" if verdict.on == "emulator" else "this GPU"
-        print(f"It passed the correctness check on {where}. Written to {output}:")
-        print("  " + " ".join(path.name for path in paths))
+        say(f"It passed the correctness check on {where}. Written to {output}:")
+        say("  " + " ".join(path.name for path in paths))
 
 
 def _problems_and_pins(

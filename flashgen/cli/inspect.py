@@ -12,16 +12,9 @@ from flashgen.cache import Cache
 from flashgen.checking import stored_verdict
 from flashgen.cli import parsing, stats
 from flashgen.cli.backups import Output
-from flashgen.cli.options import (
-    CacheOption,
-    DeviceOption,
-    JsonOption,
-    ProblemOptions,
-    SetOption,
-    chosen_device,
-    with_problem_options,
-)
-from flashgen.cli.output import note
+from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, SetOption, chosen_device
+from flashgen.cli.output import note, print_to_stderr, prose
+from flashgen.cli.workloads import Workload, plan_table, with_workload
 from flashgen.compiler import sass
 from flashgen.devices import open_device
 from flashgen.errors import ArgumentError
@@ -36,25 +29,39 @@ class Emit(enum.StrEnum):
     STATS = "stats"
 
 
-@with_problem_options
+@with_workload
 def inspect(
-    options: ProblemOptions,
-    emit: Annotated[Emit, typer.Option(case_sensitive=False, help="What to print.")] = Emit.CUDA,
+    work: Workload,
+    emit: Annotated[
+        Emit,
+        typer.Option(
+            case_sensitive=False, metavar="FORM", help=f"What to print: {', '.join(Emit)}.", show_default="cuda"
+        ),
+    ] = Emit.CUDA,
     pins: SetOption = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead.")] = None,
     device: DeviceOption = None,
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Print the kernel that a problem would run: its CUDA, PTX, machine code, cubin or statistics."""
+    """Print the kernel that a problem would run.
+
+    It prints one kernel. Of several problems, --dry-run shows the list, and --pick chooses one.
+    """
     if emit is Emit.CUBIN and (json or (output is None and sys.stdout.isatty())):
         raise ArgumentError("a cubin is binary: write it to a file with -o FILE, and without --json")
     opened, store = open_device(chosen_device(device)), Cache(cache)
     gpu = opened.gpu
-    problem, *others = options.problems(gpu)
-    if others:
+    rows = work.some(gpu)
+    if work.dry_run:
+        work.show({gpu: rows}, store)
+        return
+    if rows[1:] and work.named:
+        print_to_stderr(plan_table(rows, gpu, store))
+        raise ArgumentError(f"inspect shows one kernel: choose one of these, as in --pick {rows[0].number}")
+    if rows[1:]:
         raise ArgumentError("inspect shows one kernel: give one value for each option, not a list")
-    pinned = parsing.pins(pins)
+    problem, pinned = rows[0].problem, {**rows[0].pins, **parsing.pins(pins)}
     choice = look_up(problem, gpu, store, pinned)
     if (verdict := stored_verdict(store, opened, choice.binary)) and not verdict.passed:
         note(f"warning: this kernel failed its check on {opened.name}, so no call there runs it: {verdict.reason}")
@@ -66,8 +73,11 @@ def inspect(
         about = {"problem": problem.as_dict(), "gpu": gpu.name, "config": choice.variant.config}
         if json:
             text = jsonlib.dumps({**about, "origin": choice.origin, **content}, indent=1) + "\n"
+        elif emit is Emit.STATS:
+            lines = stats.describe(problem, content)
+            text = "".join(f"{line if output else prose(line, sys.stdout, stats.NAME_WIDTH)}\n" for line in lines)
         else:
-            text = stats.describe(problem, content) if emit is Emit.STATS else content[emit.value]
+            text = content[emit.value]
         data = text.encode()
     if output:
         Output(output, store).write(data)

@@ -25,17 +25,20 @@ from flashgen.spec.features import FUNCTION_FIELDS, OPTIONS
 
 MAX_PROBLEMS = 1000
 FALLBACK_DEVICE = "emu:h100"
+PROBLEM_SECTION = "Problem options"
 
 DeviceOption = Annotated[
     str | None,
     typer.Option(
         "--device",
-        help=f"cuda, cuda:N, or emu:NAME for {', '.join(GPUS)}. Default: FLASHGEN_DEVICE, else cuda:0, "
-        f"else {FALLBACK_DEVICE}.",
+        metavar="NAME",
+        help=f"cuda, cuda:N, or emu:NAME for {', '.join(GPUS)}.",
+        show_default=f"FLASHGEN_DEVICE, else cuda:0, else {FALLBACK_DEVICE}",
     ),
 ]
 CacheOption = Annotated[
-    Path | None, typer.Option("--cache", metavar="DIR", help="Default: FLASHGEN_CACHE, else your cache folder.")
+    Path | None,
+    typer.Option("--cache", metavar="DIR", help="The cache folder.", show_default="FLASHGEN_CACHE, else your own"),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 SetOption = Annotated[
@@ -52,10 +55,8 @@ def chosen_device(name: str | None) -> str:
     """Returns the same device, and tells the user if that is the emulator and they did not ask for it."""
     chosen = machine_device(name)
     if chosen == FALLBACK_DEVICE and not (name or os.environ.get("FLASHGEN_DEVICE")):
-        note(
-            f"No GPU found (`flashgen doctor` says why): using {FALLBACK_DEVICE}. "
-            "Kernels run on the CPU emulator, and times are estimated."
-        )
+        note(f"No GPU found (`flashgen doctor` says why): using {FALLBACK_DEVICE}.")
+        note("Kernels run on the CPU emulator, and times are estimated.")
     return chosen
 
 
@@ -65,8 +66,8 @@ def gpu_of(device: str | None) -> Gpu:
     return GPUS[name.removeprefix("emu:")] if name.startswith("emu:") else open_device(name).gpu
 
 
-def _problem_option(help_text: str, metavar: str = "N") -> Any:
-    return typer.Option(help=help_text, metavar=metavar, rich_help_panel="Problem (comma lists multiply; 8k is 8192)")
+def _problem_option(help_text: str, metavar: str = "N", default: str = "") -> Any:
+    return typer.Option(help=help_text, metavar=metavar, show_default=default or False, rich_help_panel=PROBLEM_SECTION)
 
 
 def _function_option(signature: str) -> Any:
@@ -88,37 +89,37 @@ _PARSERS: dict[str, Callable[[str, str], object]] = {
 class ProblemOptions:
     """None is an option that was not given: it takes its default, a model's value, or no part in a filter."""
 
-    batch: Annotated[str | None, _problem_option("Default: 1.")] = None
-    heads: Annotated[str | None, _problem_option("Query heads. Default: 32.")] = None
-    kv_heads: Annotated[str | None, _problem_option("Default: --heads.")] = None
-    seqlen: Annotated[str | None, _problem_option("Query length. Default: 4k, or 1 with --kvcache.")] = None
-    seqlen_k: Annotated[str | None, _problem_option("Key length. Default: --seqlen, or 4k with --kvcache.")] = None
-    head_dim: Annotated[str | None, _problem_option(f"1 to {MAX_HEAD_DIM}. Default: 128.")] = None
-    value_dim: Annotated[str | None, _problem_option(f"1 to {MAX_VALUE_DIM}. Default: --head-dim.")] = None
-    dtype: Annotated[str | None, _problem_option("fp16, bf16, tf32, fp32 or fp8. Default: fp16.", "TYPE")] = None
-    kv_dtype: Annotated[str | None, _problem_option("fp8, under a 16-bit Q. Default: --dtype.", "TYPE")] = None
+    batch: Annotated[str | None, _problem_option("Sequences.", default="1")] = None
+    heads: Annotated[str | None, _problem_option("Query heads.", default="32")] = None
+    kv_heads: Annotated[str | None, _problem_option("Key and value heads.", default="--heads")] = None
+    seqlen: Annotated[str | None, _problem_option("Query length.", default="4k, or 1 with --kvcache")] = None
+    seqlen_k: Annotated[str | None, _problem_option("Key length.", default="--seqlen, or 4k with --kvcache")] = None
+    head_dim: Annotated[str | None, _problem_option(f"Of Q and K, 1 to {MAX_HEAD_DIM}.", default="128")] = None
+    value_dim: Annotated[str | None, _problem_option(f"Of V, 1 to {MAX_VALUE_DIM}.", default="--head-dim")] = None
+    dtype: Annotated[str | None, _problem_option("fp16, bf16, tf32, fp32 or fp8.", "TYPE", "fp16")] = None
+    kv_dtype: Annotated[str | None, _problem_option("fp8, under a 16-bit Q.", "TYPE", "--dtype")] = None
     out_dtype: Annotated[str | None, _problem_option("fp32, for an output that is not rounded.", "TYPE")] = None
-    causal: Annotated[bool | None, _problem_option("Mask the future, aligned bottom right.", "")] = None
-    top_left: Annotated[bool, _problem_option("The same, aligned top left as PyTorch does.", "")] = False
+    causal: Annotated[bool | None, _problem_option("Mask the future, aligned bottom right.")] = None
+    top_left: Annotated[bool, _problem_option("The same, aligned top left as PyTorch does.")] = False
     window: Annotated[str | None, _problem_option("The last W keys, or LEFT:RIGHT with -1 for no limit.", "W")] = None
     softcap: Annotated[str | None, _problem_option("Cap the scores with tanh, at 50 for example.", "CAP")] = None
-    alibi: Annotated[bool | None, _problem_option("Lower each score by its distance.", "")] = None
-    sinks: Annotated[bool | None, _problem_option("One more logit a head, with no value.", "")] = None
+    alibi: Annotated[bool | None, _problem_option("Lower each score by its distance.")] = None
+    sinks: Annotated[bool | None, _problem_option("One more logit a head, with no value.")] = None
     mask: Annotated[str | None, _problem_option("bool, or bias for one that is added.", "KIND")] = None
-    dense_mask: Annotated[bool | None, _problem_option("--mask differs from query to query.", "")] = None
+    dense_mask: Annotated[bool | None, _problem_option("--mask differs from query to query.")] = None
     score_mod: Annotated[str | None, _function_option("score, b, h, q_idx, kv_idx")] = None
     mask_mod: Annotated[str | None, _function_option("b, h, q_idx, kv_idx")] = None
-    block_mask: Annotated[bool | None, _problem_option("The call brings lists of blocks.", "")] = None
+    block_mask: Annotated[bool | None, _problem_option("The call brings lists of blocks.")] = None
     dropout: Annotated[str | None, _problem_option("The probability of dropping, such as 0.1.", "P")] = None
-    varlen: Annotated[bool | None, _problem_option("Packed sequences: the lengths are the longest.", "")] = None
-    kvcache: Annotated[bool | None, _problem_option("Decoding over a KV cache.", "")] = None
+    varlen: Annotated[bool | None, _problem_option("Packed sequences: the lengths are the longest.")] = None
+    kvcache: Annotated[bool | None, _problem_option("Decoding over a KV cache.")] = None
     page_size: Annotated[str | None, _problem_option("Keys in a page, with --kvcache or --varlen.")] = None
-    shared_kv: Annotated[bool | None, _problem_option("V is the first columns of K (latent attention).", "")] = None
-    batch_invariant: Annotated[bool | None, _problem_option("The same bits, whatever else is batched.", "")] = None
-    backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.", "")] = None
-    bias_grad: Annotated[bool | None, _problem_option("Also the gradient of --mask bias.", "")] = None
-    alibi_grad: Annotated[bool | None, _problem_option("Also the gradient of ALiBi's slopes.", "")] = None
-    captured_grad: Annotated[bool | None, _problem_option("Also those of what --score-mod reads.", "")] = None
+    shared_kv: Annotated[bool | None, _problem_option("V is the first columns of K (latent attention).")] = None
+    batch_invariant: Annotated[bool | None, _problem_option("The same bits, whatever else is batched.")] = None
+    backward: Annotated[bool | None, _problem_option("The backward pass: the gradients of Q, K and V.")] = None
+    bias_grad: Annotated[bool | None, _problem_option("Also the gradient of --mask bias.")] = None
+    alibi_grad: Annotated[bool | None, _problem_option("Also the gradient of ALiBi's slopes.")] = None
+    captured_grad: Annotated[bool | None, _problem_option("Also those of what --score-mod reads.")] = None
     # This is no option. It holds what `score_mod` and `mask_mod` name, which may take a file or the cache.
     functions: Mapping[str, list[Function]] = field(default_factory=dict)
 
@@ -177,8 +178,7 @@ def with_problem_options(command: Callable[..., None]) -> Callable[..., None]:
     shared = {name: one for name, one in inspect.signature(ProblemOptions).parameters.items() if name != "functions"}
     _, *own = inspect.signature(command).parameters.values()
 
-    @functools.wraps(command)
-    def wrapper(**options: Any) -> None:
+    def call(**options: Any) -> None:
         given = {name: options.pop(name) for name in shared}
         functions = {
             name: [find_function(name, item, Cache(options["cache"])) for item in parsing.items(given[name])]
@@ -187,7 +187,14 @@ def with_problem_options(command: Callable[..., None]) -> Callable[..., None]:
         }
         command(ProblemOptions(**given, functions=functions), **options)
 
-    parameters = [*own, *shared.values()]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+    return with_parameters(call, command, [*own, *shared.values()])
+
+
+def with_parameters(
+    call: Callable[..., None], command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Returns `call` with the command's name and help, and with these parameters for Typer to read."""
+    functools.update_wrapper(call, command)
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

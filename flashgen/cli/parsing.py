@@ -30,6 +30,10 @@ def size(option: str, text: str) -> int:
     return int(value)
 
 
+def sizes(option: str, text: str | None) -> list[int]:
+    return [] if text is None else list(dict.fromkeys(size(option, item) for item in items(text)))
+
+
 def optional_size(option: str, text: str) -> int | None:
     return None if text.lower() in _OFF else size(option, text)
 

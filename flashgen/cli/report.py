@@ -19,12 +19,14 @@ from flashgen.errors import ArgumentError, CacheError, FlashgenWarning
 @with_problem_options
 def report(
     options: ProblemOptions,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The page.", show_default="report.html")
+    ] = Path("report.html"),
     device: DeviceOption = None,
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Write one HTML page that shows every search in the cache, and what it found. Options narrow it."""
+    """Write one HTML page that shows every search in the cache."""
     from flashgen.report import as_json, histories, is_unedited_page, render_page  # no other command needs its lexer
 
     store = Cache(cache)

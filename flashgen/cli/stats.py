@@ -10,6 +10,9 @@ from flashgen.errors import CompileError
 from flashgen.kernels import Variant, unsupported_reasons
 from flashgen.problem import Problem
 from flashgen.runtime.selection import Choice
+from flashgen.scalars import counted
+
+NAME_WIDTH = 17
 
 
 def collect(problem: Problem, choice: Choice, pins: Mapping[str, object]) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def _passed_over(choice: Choice, pins: Mapping[str, object]) -> dict[str, str]:
     return {family: reason.partition("; ")[0] if (reason := reasons[family]) else otherwise for family in faster}
 
 
-def describe(problem: Problem, figures: dict[str, Any]) -> str:
+def describe(problem: Problem, figures: dict[str, Any]) -> list[str]:
     estimate, loop, columns = figures["estimate"], figures["main_loop"], figures["tensor_columns"]
     lines = {
         "target": figures["target"],
@@ -68,7 +71,7 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
         "spills": f"{figures['spill_bytes']} bytes",
         "shared memory": f"{figures['shared_bytes']} bytes",
         **({"tensor memory": f"{columns} columns"} if columns else {}),
-        "occupancy": f"{estimate['blocks_per_sm']} blocks an SM, {estimate['waves']:.2f} waves",
+        "occupancy": f"{counted(estimate['blocks_per_sm'], 'block')} an SM, {estimate['waves']:.2f} waves",
         "bank conflicts": f"{figures['bank_conflicts']} in the main loop (counted on the emulator)",
     }
     main, *helpers = figures["entries"]
@@ -102,4 +105,4 @@ def describe(problem: Problem, figures: dict[str, Any]) -> str:
     if estimate["gb_per_s"] is not None:
         lines["bandwidth"] = f"{estimate['gb_per_s']:.0f} GB/s (estimated)"
     lines |= {f"not {family}": reason for family, reason in figures["passed_over"].items()}
-    return "".join(f"{name:17}{value}\n" for name, value in lines.items())
+    return [f"{name:{NAME_WIDTH}}{value}" for name, value in lines.items()]

@@ -1,7 +1,6 @@
 """The `flashgen tune` command."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
@@ -10,43 +9,31 @@ import typer
 
 from flashgen.cache import Cache
 from flashgen.cli import parsing
-from flashgen.cli.options import CacheOption, JsonOption, ProblemOptions, chosen_device, with_problem_options
-from flashgen.cli.output import note, print_json, print_table
+from flashgen.cli.options import CacheOption, JsonOption, chosen_device
+from flashgen.cli.output import note
+from flashgen.cli.workloads import Workload, with_workload
 from flashgen.devices import device_names, names_several, open_device
 from flashgen.errors import ArgumentError
-from flashgen.gpus import Gpu
-from flashgen.models import ModelWorkload, read_model, workload
+from flashgen.runtime.building import build_entries
+from flashgen.scalars import counted
 
 if TYPE_CHECKING:
-    from flashgen.cli.tune_reporter import TuneReporter
     from flashgen.tuning import SearchRunner
 
 
-@with_problem_options
+@with_workload
 def tune(
-    options: ProblemOptions,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            "--model",
-            metavar="NAME",
-            help="Tune a model's prefill and decode: a config.json, its folder, or a Hugging Face name. "
-            "Problem options override what it says.",
-        ),
-    ] = None,
-    tensor_parallel: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Divide the model's heads among N GPUs.")
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems and assumptions, and stop.")] = False,
+    work: Workload,
     trials: Annotated[
-        int | None, typer.Option(help="Configs to try for each problem, earlier runs' included. Default: 40.")
+        int | None,
+        typer.Option(metavar="N", help="Configs to try for each problem, earlier runs' included.", show_default="40"),
     ] = None,
     budget: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="Try configs for this long in all, besides the defaults: 90s, 5m, 1h."),
     ] = None,
     sampler: Annotated[
-        str, typer.Option(metavar="NAME", help="The Optuna sampler that picks the configs: guided, tpe or random.")
+        str, typer.Option(metavar="NAME", help="The Optuna sampler: guided, tpe or random.", show_default="guided")
     ] = "guided",
     storage: Annotated[
         str | None,
@@ -56,6 +43,7 @@ def tune(
         str | None,
         typer.Option(
             "--device",
+            metavar="NAME",
             help="cuda:N or emu:NAME, as in other commands; cuda:all or a comma list spreads the problems out.",
         ),
     ] = None,
@@ -68,32 +56,38 @@ def tune(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Search for the fastest correct kernel, and store it. The same command resumes an interrupted search."""
+    """Search for the fastest correct kernel, and store it.
+
+    The same command resumes an interrupted search.
+    """
     from flashgen import tuning  # it is slow to import, and no other command needs it
     from flashgen.cli.tune_reporter import TuneReporter
 
     seconds = None if budget is None else parsing.seconds("--budget", budget)
-    plan = tuning.checked_plan(trials, seconds, sampler, None if dry_run else storage)
+    plan = tuning.checked_plan(trials, seconds, sampler, None if work.dry_run else storage)
     if scheduler is not None and device is not None:
         raise ArgumentError(
             "--device has no effect with --scheduler: each worker takes its own FLASHGEN_DEVICE or cuda:0"
         )
     store = Cache(cache, strict=False)
-    reporter = TuneReporter(functools.partial(_workload, options, model, tensor_parallel), store, seconds, json)
+    reporter = TuneReporter(work, store, seconds, json)
     with _runners(device, scheduler) as (runners, arrivals):
         gpus = [runner.gpu_info.gpu for runner in runners]
-        reporter.prepare(gpus, lenient=model is not None, say=print if dry_run and not json else note)
-        if dry_run:
-            _print_problems(reporter, json)
+        reporter.prepare(gpus)
+        if work.dry_run:
+            work.show(reporter.plans, store)
             return
         spread = scheduler is not None or len(gpus) > 1
         try:
-            with reporter.showing(spread):
+            with reporter.showing():
                 tuning.JobScheduler(store, reporter, plan, skip_tuned=spread).run(runners, arrivals)
         except KeyboardInterrupt:
             note("Interrupted. Every finished trial is saved: run the same command to resume.")
             raise
     reporter.conclude()
+    for gpu in reporter.plans if work.from_file else ():  # also those that were skipped, pinned or only copy
+        built = build_entries(work.entries(gpu), gpu, store)
+        note(f"Ready for a strict process on {gpu.name}: {counted(len(built), 'attention kernel')}.")
 
 
 @contextlib.contextmanager
@@ -111,23 +105,3 @@ def _runners(
     else:
         with cluster.connect(scheduler, note) as workers:
             yield workers.first_runners(), workers.arrivals
-
-
-def _workload(options: ProblemOptions, model: str | None, tensor_parallel: int | None, gpu: Gpu) -> ModelWorkload:
-    if model is not None:
-        choices, has_bf16 = options.combinations(), gpu.half_dtype == "bf16"
-        return workload(read_model(model), choices, has_bf16=has_bf16, tensor_parallel=tensor_parallel or 1)
-    if tensor_parallel is not None:
-        raise ArgumentError("--tensor-parallel divides a model's heads: add --model, or give one GPU's with --heads")
-    return ModelWorkload({problem: [] for problem in options.problems(gpu)}, [])
-
-
-def _print_problems(reporter: "TuneReporter", json: bool) -> None:
-    if json:
-        problems = dict.fromkeys(problem for planned in reporter.plans.values() for problem in planned)
-        print_json([problem.as_dict() for problem in problems])
-        return
-    for model, planned in reporter.plans.items():
-        if len(reporter.plans) > 1:
-            print(f"On {model}:")
-        print_table(None, [(problem, ", ".join(uses)) for problem, uses in planned.items()])

@@ -27,18 +27,21 @@ from flashgen.cli.options import (
     SetOption,
     chosen_device,
     gpu_of,
-    with_problem_options,
 )
-from flashgen.cli.output import note, print_json, speed
+from flashgen.cli.output import note, print_json, say, speed
+from flashgen.cli.workloads import Workload, with_workload
 from flashgen.compiler import Binary
 from flashgen.devices import Device, gpu_count, open_device
-from flashgen.errors import ArgumentError, KernelError
+from flashgen.errors import ArgumentError, DeviceMemoryError, KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import REFERENCE_HINT, Reference, build_edit
 from flashgen.runtime.selection import Choice, look_up, with_keys_split
+from flashgen.scalars import counted
+
+_INDENT = len("passed  ")
 
 
 class _EditTiming(NamedTuple):
@@ -61,7 +64,7 @@ class _CheckResult:
         edited = {"source": self.source, "timing": self.timing and self.timing._asdict()} if self.source else {}
         return {**about, **dataclasses.asdict(self.verdict), **edited}
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         passed, kernel = self.verdict.passed, f"{self.source}, an edit of " if self.source else ""
         lines = [
             f"{'passed' if passed else 'FAILED'}  {self.problem} on {self.device}: {kernel}{self.variant}",
@@ -74,12 +77,12 @@ class _CheckResult:
                 f"original  {speed(self.problem, original, 'measured')}",
                 f"edited    {speed(self.problem, edited, 'measured')}: {edited / original:.3f} times as long{tie}",
             ]
-        return "\n        ".join(lines)
+        return [lines[0], *(" " * _INDENT + line for line in lines[1:])]
 
 
-@with_problem_options
+@with_workload
 def verify(
-    options: ProblemOptions,
+    work: Workload,
     everything: Annotated[
         bool, typer.Option("--all", help="Check every winner in your cache that matches the options.")
     ] = False,
@@ -90,7 +93,10 @@ def verify(
     cache: CacheOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Run the full correctness check on a kernel, and on a GPU time an edited one. The exit status is 1 if it fails."""
+    """Run the full correctness check on a kernel.
+
+    On a GPU, it also times an edited kernel. The exit status is 1 if a check fails.
+    """
     if everything and (pins or source):
         raise ArgumentError(
             f"--all checks the stored winners as they are: leave out {'--set' if pins else '--source'} or --all"
@@ -98,16 +104,22 @@ def verify(
     store, knobs = Cache(cache, strict=False if source else None), parsing.pins(pins)
     function = reference_for(source, reference)
     if source:
-        checks = _check_edit(EditedSource.read(source), store, options, device, knobs, function)
+        work.refuse("--source names one kernel")
+        checks = _check_edit(EditedSource.read(source), store, work.options, device, knobs, function)
     elif everything:
-        checks = _check_stored_winners(store, options, device)
+        work.refuse("--all checks the stored winners")
+        checks = _check_stored_winners(store, work.options, device)
     else:
-        checks = _check_requested_kernels(store, options, device, knobs)
+        name = chosen_device(device)
+        if work.dry_run:
+            work.show({gpu_of(name): work.some(gpu_of(name))}, store)
+            return
+        checks = _check_requested_kernels(store, work, name, knobs)
     results = []
     for check in checks:
         results.append(check)
-        if not json:
-            print(check, flush=True)
+        for line in () if json else check.lines():
+            say(line, _INDENT)
     if json:
         print_json([check.to_json() for check in results])
     if not results:
@@ -117,9 +129,11 @@ def verify(
             hint = "" if function else f". {REFERENCE_HINT}"
             raise KernelError(f"{source} failed the correctness check: correct it, and verify it again{hint}")
         raise KernelError(
-            f"{failed} of {len(results)} kernels failed the correctness check and will not be used: "
+            f"{failed} of {counted(len(results), 'kernel')} failed the correctness check and will not be used: "
             "please report this, with the file from `flashgen doctor --report FILE`"
         )
+    if len(results) > 1:
+        note(f"All {len(results)} checks passed.")
 
 
 def _check(cache: Cache, name: str, problem: Problem, variant: Variant, binary: Binary) -> _CheckResult:
@@ -182,13 +196,21 @@ def _time_edit(cache: Cache, device: Device, problem: Problem, edited: Choice) -
 
 
 def _check_requested_kernels(
-    cache: Cache, options: ProblemOptions, device: str | None, pins: dict[str, object]
+    cache: Cache, work: Workload, name: str, pins: dict[str, object]
 ) -> Iterator[_CheckResult]:
-    name = chosen_device(device)
-    gpu = gpu_of(name)
-    for problem in options.problems(gpu):
-        variant = look_up(problem, gpu, cache, pins).variant
-        yield _check(cache, name, problem, variant, cache.build_kernel(variant))
+    """The emulator's check does not depend on a problem's sizes, so there each kernel is checked once."""
+    gpu, checked = gpu_of(name), dict[Variant, _CheckResult]()
+    for row in (rows := work.some(gpu)):
+        variant = look_up(row.problem, gpu, cache, {**row.pins, **pins}).variant
+        try:
+            if variant not in checked or open_device(name).has_clock:
+                checked[variant] = _check(cache, name, row.problem, variant, cache.build_kernel(variant))
+        except DeviceMemoryError as error:
+            if not work.named or (row is rows[-1] and not checked):
+                raise
+            note(f"Skipped, because it does not fit: {row.problem}: {error}")
+        else:
+            yield dataclasses.replace(checked[variant], problem=row.problem)
 
 
 def _check_stored_winners(cache: Cache, options: ProblemOptions, device: str | None) -> Iterator[_CheckResult]:

@@ -22,5 +22,5 @@ class Finding:
         finite = math.isfinite(ratio)
         detail = f"the worst error is {ratio:.3g} times the tolerance" if finite else "a result is not finite"
         if ratio <= 1:
-            return cls(name, "ok", detail, ratio, seed)
+            return cls(name, "ok", f"right results (worst error: {ratio:.0%} of the tolerance)", ratio, seed)
         return cls(name, "failed", detail + where, ratio if finite else None, seed)

@@ -11,6 +11,7 @@ from flashgen.devices import driver_version, open_device
 from flashgen.doctor.finding import Finding
 from flashgen.errors import FlashgenError
 from flashgen.gpus import GIB
+from flashgen.scalars import counted
 from flashgen.version import __version__
 
 _PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "numpy", "jinja2", "optuna", "torch")
@@ -57,7 +58,7 @@ def _driver(emulated: bool) -> Finding:
 
 def _nvrtc() -> Finding:
     try:
-        return Finding("NVRTC", "ok", "{}.{}".format(*nvrtc_version()))
+        return Finding("NVRTC", "ok", "version {}.{} is installed".format(*nvrtc_version()))
     except FlashgenError as error:
         return Finding("NVRTC", "failed", str(error))
 
@@ -82,4 +83,4 @@ def _cache(cache: Cache) -> Finding:
         remedy = "free some space, or set FLASHGEN_CACHE to a writable folder"
         return Finding("cache", "warning", f"cannot write to {cache.path} ({error.strerror}): {remedy}")
     own = sum(cache.owns(path) for path, _ in cache.winners("*/*"))
-    return Finding("cache", "ok", f"{cache.path} (writable, winners: {own})")
+    return Finding("cache", "ok", f"{cache.path} is writable, and holds {counted(own, 'winner')}")

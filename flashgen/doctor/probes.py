@@ -107,4 +107,4 @@ def _driver_calls(device: Device) -> Finding:
     device.free(at)
     if not np.array_equal(received, np.concatenate([sent, sent, np.full_like(sent, 7)])):
         return Finding(DRIVER_CALLS, "failed", "memory came back changed from the device: check the GPU and its driver")
-    return Finding(DRIVER_CALLS, "ok", "allocate, fill, upload, copy, event, download, free")
+    return Finding(DRIVER_CALLS, "ok", "memory, copies and events work")

@@ -3,6 +3,7 @@
 from flashgen.kernels.call import Call, Strides, kernel_strides
 from flashgen.kernels.space import (
     FAMILIES,
+    default_family,
     default_variant,
     families,
     searched_families,
@@ -10,7 +11,7 @@ from flashgen.kernels.space import (
     unsupported_reasons,
     variants,
 )
-from flashgen.kernels.variant import Config, Variant, describe
+from flashgen.kernels.variant import Config, Variant, describe, outline
 
 __all__ = [
     "FAMILIES",
@@ -18,10 +19,12 @@ __all__ = [
     "Config",
     "Strides",
     "Variant",
+    "default_family",
     "default_variant",
     "describe",
     "families",
     "kernel_strides",
+    "outline",
     "searched_families",
     "stored_variant",
     "unsupported_reasons",

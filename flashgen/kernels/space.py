@@ -115,6 +115,18 @@ def default_variant(
     return min(tried, key=lambda built: built[1].spill_bytes)
 
 
+def default_family(problem: Problem, gpu: Gpu, pins: Mapping[str, object]) -> str:
+    """Returns the family of the first kernel that `default_variant` tries. It compiles nothing."""
+    typical, (first, *others) = problem.rounded_up(), searched_families(problem.spec, gpu)
+    if pins or (others and _compares_families(typical)):
+        return next(_defaults_first(typical, gpu, dict(pins))).family
+    return first
+
+
+def _compares_families(problem: Problem) -> bool:
+    return is_decoding(problem) and problem.value_dim <= MAX_WARP_COLUMNS
+
+
 def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iterator[Variant]:
     """The first family that takes the pins is the fastest, except in decoding, where the estimator compares them.
     Over a wide V it does not, since `mma` computes those scores twice."""
@@ -125,7 +137,7 @@ def _defaults_first(problem: Problem, gpu: Gpu, pins: dict[str, object]) -> Iter
             space = family.space_for(problem.spec)
             usual = {knob: value for knob, value in family.default_knobs.items() if value in space[knob]}
             defaults += variants(problem, gpu, usual | pins | {"family": name})
-        if defaults and (problem.value_dim > MAX_WARP_COLUMNS or not is_decoding(problem)):
+        if defaults and not _compares_families(problem):
             break
     if len({variant.family for variant in defaults}) > 1:
         defaults.sort(key=lambda variant: variant.estimate(problem).ms)

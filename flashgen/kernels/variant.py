@@ -311,3 +311,9 @@ def describe(config: Mapping[str, object]) -> str:
     """Returns a config on one line, with each knob as `--set` takes it."""
     knobs = (f"{knob}={str(value).lower()}" for knob, value in config.items() if knob != "family")
     return " ".join((str(config["family"]), *knobs))
+
+
+def outline(config: Mapping[str, object]) -> str:
+    """Returns a config's family and tile, as in "mma 128x64"."""
+    tile = "x".join(str(config[knob]) for knob in ("block_m", "block_n") if knob in config)
+    return f"{config['family']} {tile}".rstrip()

@@ -32,6 +32,7 @@ def caches(tmp_path, monkeypatch):
 def flashgen(caches, capsys, monkeypatch, tmp_path):
     """Runs a command line in this process: in an empty folder, with empty caches, on an emulated A100."""
     monkeypatch.setenv("FLASHGEN_DEVICE", "emu:a100")
+    monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.chdir(tmp_path)
     return lambda line: Result(cli.run(shlex.split(line)), *capsys.readouterr())
 

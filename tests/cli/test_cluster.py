@@ -52,8 +52,8 @@ def test_killed_workers_lose_no_finished_problem_and_the_same_command_resumes(fl
         status, out, err = flashgen(line)
         killing.result()
     assert status == 1 and "warning: going on without emu:t4" in err and "Traceback" not in err, err
-    assert "error: 1 of 2 problems were not tuned" in err and "stopped answering" in err
-    assert "trial 2/2 (2 resumed)" in err  # the second worker went on from the first one's trials
+    assert "error: 1 of 2 problems was not tuned" in err and "stopped answering" in err
+    assert "resumes after 2 trials" in err  # the second worker went on from the first one's trials
     (first,), trials = cache.winners_for(problem(16), T4), logged(cache, 64)
     assert out.count('"format"') == 1 and len(trials) == 2
 
@@ -133,7 +133,7 @@ def test_a_late_worker_brings_its_model_and_a_failing_problem_spares_the_rest(fl
         joining = pool.submit(join_late)
         status, _, err = flashgen(f"tune {SHAPE} --seqlen 16,64 --scheduler {dask.address}")
         joining.result()
-    assert status == 1 and "1 of 4 problems were not tuned" in err and "ZeroDivisionError" in err, err
+    assert status == 1 and "1 of 4 problems was not tuned" in err and "ZeroDivisionError" in err, err
     tuned = {(winner.gpu.capability, winner.problem.seqlen_q) for _, winner in caches[0].winners("*/*")}
     assert tuned == {(75, 64), (80, 16), (80, 64)}
 
@@ -143,7 +143,7 @@ def test_two_workers_on_one_gpu_take_turns(flashgen, caches, dask):
     dask.add_workers(*[{"FLASHGEN_DEVICE": "cuda:1"}] * 2, environment=environment(gpu="t4", l2_bytes=4096))
     status, _, err = flashgen(f"tune {SHAPE} --trials 1 --seqlen 16,64 --scheduler {dask.address}")
     assert status == 0 and "are one GPU" in err, err
-    assert "problem 1/2" not in err.partition("(2 of 2)")[2]
+    assert "\n  1/2 " not in err.split("Tuning 2 of 2")[1]
     assert [winner.origin for _, winner in caches[0].winners("*/*")] == ["measured"] * 2
     assert {trial.serial[-2:] for length in (16, 64) for trial in logged(caches[0], length, "hardware")} == {"01"}
 
@@ -170,6 +170,6 @@ def test_a_command_that_ends_early_keeps_its_trials_and_frees_the_gpu(flashgen, 
     assert victim == "killed" or "same command" in said.splitlines()[-1], said
     if victim != "scheduler":
         result = flashgen(line)
-        assert result.json[0]["trials"] == 2 and "(2 resumed)" in result.err
+        assert result.json[0]["trials"] == 2 and "resumes after 2 trials" in result.err
     wait_for(lambda: hung not in live_processes(), 60)
     assert logged(caches[0], 16) == trials

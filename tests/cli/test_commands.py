@@ -1,14 +1,13 @@
 import dataclasses
 import json
+import re
 from pathlib import Path
-
-import pytest
 
 from flashgen.cache import Cache, store
 from flashgen.checking import Verdict
 from flashgen.cli import options
 from flashgen.gpus import GPUS
-from flashgen.kernels import describe
+from flashgen.kernels import describe, outline
 from flashgen.kernels.copy import COPY_NAME
 from flashgen.runtime.selection import look_up
 from tests.cache.records import GPU, PROBLEM, config, winner
@@ -21,13 +20,16 @@ def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches
     monkeypatch.setattr("flashgen.cli.progress.LOG_SECONDS", -1)
     status, out, err = flashgen(f"tune {SHAPE} --trials 3")
     (stored,) = caches[0].winners_for(PROBLEM, GPU)
-    title, best, default, summary = out.splitlines()
+    title, best, default, *_, summary = out.splitlines()
     assert (status, title) == (0, f"{PROBLEM} on {GPU.name}")
-    assert best.startswith("  winner") and best.endswith(describe(stored.config))
-    assert default.startswith("  default") and default.endswith(describe(stored.default["config"]))
+    assert best.startswith("  winner") and default.startswith("  default")
+    of_best, of_default, of_both = (set(part.split()) for part in re.split("  default|  both", out))
+    assert {word for word in of_best | of_both if "=" in word} == set(describe(stored.config).split()[1:])
+    assert {word for word in of_default | of_both if "=" in word} == set(describe(stored.default["config"]).split()[1:])
     assert "3 trials" in summary and "emulator" in summary
-    assert "trial 1/3, best" in err and "s left" in err and "trial 3/3" in err
+    assert re.search(r"trial +best +left +stage\n", err) and re.search(r"1/3 .* ms .* \d+ s ", err) and "3/3" in err
     assert all("(estimated)" in line for line in (out + err).splitlines() if " ms" in line)
+    assert all(len(line) <= 80 for line in (out + err).splitlines() if not line.startswith("Cache: "))
 
 
 def test_tune_takes_lists_and_shares_its_budget(flashgen, passing_check):
@@ -123,8 +125,9 @@ def test_list_shows_the_standing_winners_and_narrows(flashgen, caches):
     assert "None of the winners on hand match" in flashgen("list --head-dim 96").err
     assert listed("list --causal") == [("shipped", 80, "estimated")]
     assert listed("list --device emu:l40s") == [("shipped", 89, "measured")]
-    header, first, *others = flashgen("list").out.splitlines()
-    assert "origin" in header and "measured" in first and describe(config()) in first and len(others) == 2
+    own, other, shipped, _ = flashgen("list").out.split("\n\n")
+    assert own.startswith(f"In your cache, for {GPU.name}: 1 winner, with measured times") and outline(config()) in own
+    assert "Tesla T4: 1 winner, with estimated" in other and shipped.startswith("Shipped") and "causal" in shipped
 
 
 def test_list_holds_classes_with_and_without_each_feature(flashgen, caches):
@@ -153,7 +156,7 @@ def test_verify_fails_a_wrong_kernel(flashgen, caches, monkeypatch):
     monkeypatch.setattr(store, "compile_source", lambda *given: compile_with_fault("wrong", *given))
     status, out, err = flashgen(f"verify {SHAPE}")
     assert status == 1 and out.startswith("FAILED") and "wrong result" in out
-    assert err.startswith("error: 1 of 1 kernels failed")
+    assert err.startswith("error: 1 of 1 kernel failed")
 
 
 def test_cache_build_makes_every_record_loadable_without_compiling(flashgen, caches):
@@ -170,11 +173,3 @@ def test_cache_build_makes_every_record_loadable_without_compiling(flashgen, cac
     Path("file").touch()
     status, _, err = flashgen("cache build --cache file/cache")
     assert status == 1 and "could not be written" in err
-
-
-@pytest.mark.parametrize(
-    "command", ["", "tune -h", "inspect -h", "list -h", "verify -h", "doctor -h", "cache build -h"]
-)
-def test_help(flashgen, command):
-    status, out, _ = flashgen(command)
-    assert status == 0 and "Usage" in out

@@ -27,7 +27,7 @@ def test_a_list_tunes_each_problem_for_each_model_and_not_again(flashgen, caches
     line = f"tune {SHAPE} --seqlen 16,64 --trials 1 --device emu:t4,emu:a100,emu:t4 --json"
     first = flashgen(line)
     assert tuned(first) == [(75, 16), (75, 64), (80, 16), (80, 64)] and len(caches[0].winners("*/*")) == 4
-    assert "emu:a100, problem" in first.err
+    assert "of 4 on emu:a100: length 16\n" in first.err
     again = flashgen(line)
     assert again.json == first.json and again.err.count("Already tuned") == 4 and "Tuning" not in again.err
 
@@ -35,14 +35,15 @@ def test_a_list_tunes_each_problem_for_each_model_and_not_again(flashgen, caches
         cubin.unlink()
     assert flashgen(line).err.count("Tuning") == 2
     longer = flashgen(f"tune {SHAPE} --seqlen 16 --trials 2 --device emu:t4,emu:t4 --json")
-    assert longer.json[0]["trials"] == 2 and "(1 resumed)" in longer.err
+    assert longer.json[0]["trials"] == 2 and "resumes after 1 trial." in longer.err
 
 
 def test_each_model_gets_its_own_defaults_and_the_sizes_that_fit(flashgen, monkeypatch):
     monkeypatch.setenv("FLASHGEN_DEVICE", "emu:t4, EMU:H100")
     assert [problem["dtype"] for problem in flashgen("tune --dry-run --json").json] == ["fp16", "bf16"]
     status, out, err = flashgen("tune --dry-run --batch 1,256")
-    assert (status, out.count("On "), out.count("batch 1,"), out.count("batch 256,")) == (0, 2, 2, 1)
+    assert status == 0 and out.startswith("1 problem on Tesla T4") and "2 problems on NVIDIA H100" in out
+    assert out.count(" 256 ") == 1
     assert "Skipped, because it does not fit" in err and "Tesla T4" in err
 
 
@@ -57,7 +58,7 @@ def test_a_failing_problem_is_named_and_the_others_are_stored(flashgen, caches, 
     monkeypatch.setattr(Search, "run", run)
     status, out, err = flashgen(f"tune {SHAPE} --seqlen 16,64 --trials 1 --device emu:t4,emu:t4")
     assert status == 1 and "length 64" in out and only(caches[0].path / "winners", "*q64*.json")
-    assert err.splitlines()[-1].startswith("error: 1 of 2 problems were not tuned")
+    assert err.splitlines()[-1].startswith("error: 1 of 2 problems was not tuned")
     assert "length 16" in err.splitlines()[-1] and err.endswith("no candidate passed\n")
 
 

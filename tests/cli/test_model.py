@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,8 @@ def test_a_dry_run_lists_problems_and_assumptions_and_stores_nothing(flashgen, c
     status, out, err = flashgen("tune --model . --dry-run --seqlen 2k --device emu:t4")
     assert (status, err) == (0, "") and not caches[0].path.exists()
     assert "Assumed: this GPU has no bf16" in out and "Assumed: text_config: head_dim is not given" in out
-    listed = [line for line in out.splitlines() if line.startswith("batch")]
-    assert len(listed) == 5 and "window 1023:0, kvcache" in listed[1] and listed[1].endswith("sliding decode")
+    listed = re.split(r"\n\d  ", out)[1:]
+    assert len(listed) == 5 and all(word in listed[1] for word in ("window 1023:0", "kvcache", "sliding decode", "mma"))
 
 
 def test_json_has_exactly_the_fields_of_a_problem(flashgen):
@@ -44,7 +45,7 @@ def test_a_model_is_tuned_under_one_display_and_one_budget(flashgen, caches, mon
     tuned = [Problem(**record["problem"]) for record in result.json]
     assert [(problem.window, problem.kvcache) for problem in tuned] == [((15, 0), False), ((15, 0), True)]
     assert sum(caches[0].winners_for(problem, GPU)[0].trials for problem in tuned) in (2, 3)  # one spends the budget
-    assert "problem 1/2, trial" in result.err and "problem 2/2, trial" in result.err
+    assert "\n  1/2  " in result.err and "\n  2/2  " in result.err
 
 
 def test_problems_that_do_not_fit_are_skipped_unless_none_is_left(flashgen):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import sysconfig
@@ -118,5 +119,7 @@ def test_a_terminal_gets_a_live_bar_and_stdout_only_json(tmp_path):
             while piece := reader.read(4096):
                 shown += piece
         assert json.load(child.stdout)[0]["trials"] == 2
-    assert b"trial 2/2, best" in shown and b"\x1b[2K" in shown  # it redraws its line
-    assert all("━" in frame for frame in shown.decode().split("\r") if ", best" in frame)
+    assert b"\x1b[2K" in shown  # it redraws its table
+    lines = re.split("[\r\n]+", re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", shown.decode()))
+    assert any(re.match(r"  2/2 .* ms \(estimated\)", line) for line in lines) and any("━" in line for line in lines)
+    assert all(len(line) <= 80 for line in lines if str(tmp_path) not in line)

@@ -41,7 +41,8 @@ def test_without_a_gpu_it_says_so_and_probes_the_emulator(tmp_path):
     assert child.returncode == 0 and "No GPU found" in child.stderr, child.stdout + child.stderr
     for start in ("warning driver: no NVIDIA", "ok      NVRTC", "ok      GPU: emu:h100", "ok      simt family, back"):
         assert f"\n{start}" in f"\n{child.stdout}"
-    assert str(tmp_path / "cache") in child.stdout and not list(tmp_path.iterdir())
+    assert "6 checks passed, none failed, 1 gave a warning" in child.stdout and "No GPU was tested" in child.stdout
+    assert f"{tmp_path / 'cache'} is writable, and holds 0 winners" in child.stdout and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

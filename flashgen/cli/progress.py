@@ -24,7 +24,8 @@ class _Bar(rich.progress.Progress):
     text = ""
 
     def get_renderables(self) -> Iterable[rich.console.RenderableType]:
-        yield rich.text.Text(self.text)
+        if self.text:
+            yield rich.text.Text(self.text)
         yield from super().get_renderables()
 
 
@@ -80,11 +81,12 @@ class Display:
             self._earlier_seconds[job.gpu_info.name] += last.spent_seconds
         showing = self._bar.live.is_started
         if showing:
+            self._bar.text = ""  # a restart erases as many lines as were last drawn
             self._bar.stop()
         yield
         if showing:
-            self._redraw()
             self._bar.start()
+            self._redraw()
 
     def _redraw(self) -> None:
         self._bar.text = self._table(self._running, header=bool(self._running))

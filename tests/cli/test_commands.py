@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import re
 from pathlib import Path
@@ -30,6 +31,27 @@ def test_tune_shows_progress_then_the_winner_beside_the_default(flashgen, caches
     assert re.search(r"trial +best +left +stage\n", err) and re.search(r"1/3 .* ms .* \d+ s ", err) and "3/3" in err
     assert all("(estimated)" in line for line in (out + err).splitlines() if " ms" in line)
     assert all(len(line) <= 80 for line in (out + err).splitlines() if not line.startswith("Cache: "))
+
+
+def test_redrawing_the_progress_on_a_terminal_erases_no_result(flashgen, passing_check, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    terminal = Terminal()
+    with monkeypatch.context() as patch:
+        patch.setenv("TERM", "xterm")
+        for stream in "sys.stdout", "sys.stderr":
+            patch.setattr(stream, terminal)
+        assert flashgen(f"tune {SHAPE} --dtype fp32 --batch 1,2 --trials 1").status == 0
+    screen, row = [""], 0
+    for piece in re.split(r"(\n|\x1b\[[\d;?]*[A-Za-z])", terminal.getvalue().replace("\r", "")):
+        row += {"\n": 1, "\x1b[1A": -1}.get(piece, 0)
+        screen += [""] * (row + 1 - len(screen))
+        screen[row] = "" if piece == "\x1b[2K" else screen[row] + re.sub(r"\n|\x1b.*", "", piece)
+    starts = [line.split()[0] for line in screen if line.strip() and not line.startswith("    ")]
+    assert " ".join(starts).startswith("In " + "Tuning batch winner default both 1 " * 2 + "Cache:")
+    assert "stage" in terminal.getvalue()
 
 
 def test_tune_takes_lists_and_shares_its_budget(flashgen, passing_check):

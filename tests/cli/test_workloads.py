@@ -11,6 +11,7 @@ from flashgen.cache import Cache
 from flashgen.errors import DeviceMemoryError
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
+from tests.bench.test_command import bench
 from tests.cache.records import GPU, PROBLEM, winner
 
 COMMANDS = "tune", "inspect", "verify", "bench", "cache build"
@@ -143,3 +144,11 @@ MISTAKES = {
 def test_a_mistake_gets_one_line(flashgen, line):
     status, out, err = flashgen(line)
     assert (status, out, err.count("\n")) == (2, "", 1) and MISTAKES[line] in err
+
+
+@pytest.mark.slow
+def test_on_a_gpu_bench_times_a_models_problems_and_leaves_out_what_does_not_fit():
+    options = "--model config.json --seqlen 8 --dtype fp16 --decode-batch 1,256m --peers none"
+    out = bench(*options.split())
+    assert out.count("prefill") == out.count("decode") == 1 and out.count("(default)") == 2
+    assert "Left out, because" in out and f"batch {2**28}," in out

@@ -8,7 +8,7 @@ import torch
 from flashgen.errors import ArgumentError
 from flashgen.integrations import flash_attn as fa2
 from flashgen.integrations.flash_attn_modules import version3 as fa3
-from tests.integrations.flash_rule import plain
+from tests.integrations.flash_rule import assert_passes, plain
 from tests.integrations.test_flash_attn import int32, qkv, ragged
 from tests.runtime.exact import rotary_tables
 
@@ -61,6 +61,14 @@ def test_every_option_reaches_the_kernel(calls):
     out = fa3.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 5, 5, None, int32(3, 5), **options)
     torch.testing.assert_close(out, ragged(plain, [4], [3])(q, k[:, used], v[:, used], **scores)[0][0])
     assert [(call["deterministic"], call["sm_margin"]) for call in calls] == [(True, 8)] * 2
+
+
+def test_training_with_sms_left_free():
+    assert_passes(
+        lambda *tensors, causal: fa3.flash_attn_func(*tensors, None, causal, sm_margin=8),
+        qkv(20, 35, dtype=torch.bfloat16),
+        causal=True,
+    )
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What programs and libraries see after `install()`. It changes the whole process, so each test starts one."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -80,6 +81,13 @@ for how in "flash_attention_2", "flash_attention_3":
     packed["position_ids"] = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
     gradients = (torch.autograd.grad(model(**packed).loss, model.parameters()) for model in (ours, eager))
     torch.testing.assert_close(*gradients)
+
+    prompts = [row[:length] for row, length in zip(tokens().tolist(), (9, 4))]
+    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8)
+    config = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1, do_sample=False)
+    results = tiny("llama", how).generate_batch(prompts, config, batching)
+    expected = [generate(tiny("llama", "eager"), torch.tensor([prompt]))[0][0, -3:].tolist() for prompt in prompts]
+    assert [result.generated_tokens for result in results.values()] == expected
 """
 
 DIFFUSERS = """
@@ -127,6 +135,7 @@ def test_a_real_flash_attn_that_is_already_imported_is_not_replaced(python):
 
 
 @pytest.mark.slow
-def test_transformers_that_was_imported_first_and_diffusers(python):
+def test_transformers_that_was_imported_first_and_diffusers(python, tmp_path):
+    shutil.rmtree(tmp_path / "real")  # Transformers would import it to find its version
     first = "import transformers\ntransformers.LlamaModel\nassert not transformers.utils.is_flash_attn_2_available()"
     python(first, INSTALL, "install()", TRANSFORMERS, MORE_MODELS, DIFFUSERS)

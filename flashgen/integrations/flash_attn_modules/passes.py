@@ -135,7 +135,7 @@ def _forward(function: Any, tensors: tuple[Tensor, ...], dropout_p: float, optio
 
 
 def _backward(
-    tensors: tuple[Tensor, ...],
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
     targets: tuple[Tensor | None, ...],
     dropout_p: float,
     rng_state: Tensor | None,

@@ -116,5 +116,5 @@ def _as_called(problem: Problem, forms: Mapping[str, TensorDesc], numbers: Mappi
             functions[field] = dataclasses.replace(function, examples=shapes | values).to_json()
     try:
         return dataclasses.replace(problem, **functions)
-    except ArgumentError:  # a graph's JSON holds no infinite number
+    except ArgumentError:  # an op may be given a number that no graph's JSON holds, such as an infinity
         return problem

@@ -102,7 +102,7 @@ def test_every_route_is_logged_as_the_problem_that_chooses_its_kernel(tmp_path):
 @on_standin()
 def test_a_function_is_logged_with_the_shapes_and_numbers_of_its_call(tmp_path):
     new, log = on_a_gpu_that_runs_nothing(tmp_path)
-    calls = (10, 3, 0.5), (500, 77, 0.25), (2000, 9, float("inf"))
+    calls = (10, 3, 0.5), (500, 77, 0.25), (2000, 9, 4.0)
     for length, reach, gain in calls:
         q, documents = new(1, length, 2, 16), np.arange(length)
         functions = {
@@ -114,7 +114,7 @@ def test_a_function_is_logged_with_the_shapes_and_numbers_of_its_call(tmp_path):
     assert [problem.mask_mod.examples for problem in found] == [
         {"mask_array0": (length,), "mask_scalar0": reach} for length, reach, _ in calls
     ]
-    assert [problem.examples["score_scalar0"] for problem in found[:2]] == [0.5, 0.25]
+    assert [problem.examples["score_scalar0"] for problem in found] == [0.5, 0.25, 4.0]
 
 
 def test_a_warm_up_and_a_pinned_kernel_are_logged(log, unverified):

@@ -137,7 +137,7 @@ def sample_class(seed):
     return problem, draw.choice(["a100", "rtx4090", "h100", "b200"])
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed != 7)) for seed in range(16)])
 def test_the_errors_command_builds_all_that_the_call_needs(strict, monkeypatch, seed):
     problem, gpu = sample_class(seed)
     monkeypatch.setenv("FLASHGEN_DEVICE", f"emu:{gpu}")

@@ -177,7 +177,9 @@ def look_up(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins | None = None, 
 
 
 def _built_variants(problem: Problem, gpu: Gpu, cache: Cache, pins: Pins) -> list[Variant]:
-    configs = (config for config in cache.built_configs(gpu.target) if pins.items() <= config.items())
+    configs = [config for config in cache.built_configs(gpu.target) if pins.items() <= config.items()]
+    if "splits" not in pins and not problem.batch_invariant:  # one binary serves several counts, and names only one
+        configs += [{knob: value for knob, value in config.items() if knob != "splits"} for config in configs]
     found = {variant for config in configs if (variant := stored_variant(problem, gpu, config))}
     typical = problem.rounded_up()  # so that a bucket has one kernel, as batch invariance needs
     return sorted(found, key=lambda variant: (variant.estimate(typical).ms, str(variant)))

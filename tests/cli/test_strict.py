@@ -28,8 +28,8 @@ DOCUMENTS, GAINS = np.arange(4096) // 9, np.array([1, 0.5, 2, 1], np.float32)
 TYPES = {"fp16": np.float16, "bf16": BF16, "fp32": np.float32, "tf32": np.float32, "fp8": FP8}
 
 
-def same_document(b, h, q_idx, kv_idx):
-    return DOCUMENTS[q_idx] == DOCUMENTS[kv_idx]
+def earlier_document(b, h, q_idx, kv_idx):
+    return DOCUMENTS[q_idx] >= DOCUMENTS[kv_idx]
 
 
 def gained(score, b, h, q_idx, kv_idx):
@@ -83,7 +83,7 @@ def call_of(problem):
     k, v = (rows(p.seqlen_k, p.kv_heads, dim, dtypes.kv) for dim in (p.head_dim, p.value_dim))
     v = k[..., : p.value_dim] if p.shared_kv else v
     out, lse = rows(p.seqlen_q, p.heads, p.value_dim, dtypes.out), np.full((batch, p.heads, p.seqlen_q), 3, np.float32)
-    mask = normal(p.seqlen_q if p.dense_mask else 1, p.seqlen_k)
+    mask = normal(p.seqlen_q if p.dense_mask else 1, p.seqlen_k, dtype=np.float32)
     names = "causal", "window", "softcap", "out_dtype", "batch_invariant", "dropout", "bias_grad", "captured_grad"
     options = {name: getattr(p, name) for name in names} | dict(p.callables)
     options |= {"precision": p.dtype == "tf32" and "tf32", "seed": p.dropout and 7}
@@ -119,7 +119,7 @@ def sample_class(seed):
         "mask": ["bool", "bias"],
         "page_size": [16],
         "score_mod": [gained],
-        "mask_mod": [same_document],
+        "mask_mod": [earlier_document],
         "dropout": [0.25],
         "kv_dtype": ["fp8"],
         "out_dtype": ["fp32"],
@@ -160,7 +160,7 @@ def test_so_it_does_for_helpers_pins_an_edit_and_a_skipped_family(strict, flashg
         return action()
 
     assert (after_its_command(lambda: api.merge_states([out], [np.zeros((1, 1, 2), np.float32)]))[0] == out).all()
-    lists = after_its_command(lambda: api.block_mask(same_document, None, None, 9, 18, block_size=9))
+    lists = after_its_command(lambda: api.block_mask(earlier_document, None, None, 9, 18, block_size=9))
     assert lists.full_kv_num_blocks.item() == 1
     assert after_its_command(load).config["family"] == "wgmma"
     monkeypatch.setenv("FLASHGEN_SKIP_FAMILIES", "wgmma")
@@ -187,14 +187,16 @@ def serve(length):
 
 
 def train(length):
-    """Uses PyTorch's ops and autograd, and builds a block mask that it uses and one that it does not."""
+    """Uses autograd and torch.compile, and builds a block mask that it uses and one that it does not."""
     import torch
 
     q = torch.from_numpy(normal(1, length, 2, 16)).requires_grad_()
     api.block_mask(lambda b, h, i, j: i % 2 == j % 2, None, None, length, length)
     with torch.autocast("cpu", torch.float16):
-        api.attention(q, q, q, block_mask=api.block_mask(same_document, None, None, length, length)).sum().backward()
+        api.attention(q, q, q, block_mask=api.block_mask(earlier_document, None, None, length, length)).sum().backward()
     assert q.grad.isfinite().all() and q.grad.any()
+    compiled = torch.compile(lambda x: api.attention(x, x, x, causal=True), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(q.detach())[:, 0], q[:, 0])
 
 
 @pytest.mark.parametrize(
@@ -227,3 +229,10 @@ def test_a_problem_that_is_too_large_to_tune_is_built_all_the_same(flashgen, cac
     line = ListedProblem(bounds).to_line()
     assert "does not fit" in succeed(flashgen, f"tune --problems '{line}'").err
     assert look_up(bounds, GPU, store.Cache(caches[0].path, strict=True)).origin == "default"
+
+
+def test_a_kernel_that_was_built_for_few_keys_splits_many(caches):
+    short = Problem(heads=1, seqlen_q=1, seqlen_k=64, head_dim=16, kvcache=True)
+    built = look_up(short, GPU, caches[0], {"block_n": 32, "splits": 1})
+    found = look_up(dataclasses.replace(short, seqlen_k=2**16), GPU, store.Cache(caches[0].path, strict=True))
+    assert found.binary.checksum == built.binary.checksum and found.variant.splits > 1

@@ -113,12 +113,12 @@ class Request:
     def _check_beside(self, leader: str, name: str, array: Any) -> None:
         name = spoken(name)
         library = library_of(name, array)
+        gpu = library.gpu(name, array)  # this comes first, since it hands a call with a traced array to JAX
         if library is not self.library:
             raise ArgumentError(
                 f"{leader} is a {self.library.title} array and {name} is a {library.title} array: "
                 "convert them to one library"
             )
-        gpu = library.gpu(name, array)
         if gpu != self.gpu:
             raise ArgumentError(
                 f"{leader} is on {place(self.gpu)} and {name} is on {place(gpu)}: move them to one device"

@@ -1,5 +1,6 @@
-"""JAX's arrays on real hardware. They arrive through DLPack, and a result must be finished when it is returned."""
+"""JAX's arrays on real hardware. Eager ones arrive through DLPack, and traced ones through XLA's FFI."""
 
+import functools
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ from flashgen.errors import ArgumentError
 from tests.runtime import exact
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would keep three quarters of the GPU from other tests
-jax = pytest.importorskip("jax", minversion="0.6")
+jax = pytest.importorskip("jax", minversion="0.10")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked")]
 
 SHAPE = (2, 100, 4, 64)
@@ -72,9 +73,36 @@ def test_gradients_match_float64(gpu):
     exact.assert_close(gradients[:3], [np.stack(parts) for parts in zip(*each, strict=True)])
 
 
-def test_an_array_is_never_written_or_traced(gpu):
+def test_an_array_is_never_written(gpu):
     q, k, v, out = jax.device_put([*inputs(), np.zeros(SHAPE, np.float16)], gpu)
     with pytest.raises(ArgumentError, match="out is read-only"):
         flashgen.attention(q, k, v, out=out)
-    with pytest.raises(ArgumentError, match="untraced"):
-        jax.jit(attend)(q, k, v)
+    with pytest.raises(ArgumentError, match="out= is not served"):
+        jax.jit(flashgen.attention)(q, k, v, out=out)
+
+
+def test_jit_of_vmap_of_grad_matches_dot_product_attention(gpu):
+    """The backward pass takes scratch from XLA's allocator."""
+
+    def gradients(attention, *arrays):
+        loss = jax.grad(lambda q, k, v, dout: (attention(q, k, v) * dout).sum(dtype=np.float32), (0, 1, 2))
+        return jax.jit(jax.vmap(loss))(*jax.device_put([array[:, None] for array in arrays], gpu))
+
+    arrays = *inputs(), inputs(1)[0]
+    with jax.default_matmul_precision("highest"):
+        other = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+        expected = gradients(other, *(array.astype(np.float32) for array in arrays))
+    exact.assert_close(gradients(functools.partial(flashgen.attention, causal=True), *arrays), expected)
+
+
+def test_a_traced_call_is_in_the_order_of_xlas_stream_on_every_gpu(gpu):
+    @jax.jit
+    def program(q, k, v, steps):
+        late = jax.lax.fori_loop(0, steps, lambda _, rows: jax.numpy.roll(rows, 1, 1), q)
+        return [-result for result in attend(late, k, v)]
+
+    for device in jax.devices("cuda")[:2]:
+        for steps in (0, BUSY_STEPS + 1):
+            arrays = inputs(steps)
+            expected = exact.batched(np.roll(arrays[0], steps, 1), *arrays[1:], causal=True)
+            exact.assert_close(program(*jax.device_put(arrays, device), steps), [-result for result in expected])

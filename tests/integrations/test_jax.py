@@ -371,7 +371,9 @@ q = np.random.default_rng(0).standard_normal((1, 5, 2, 16), np.float32)
 for gain in map(float, sys.argv[1:]):
     attend = jax.jit(lambda q: flashgen.attention(q, q, q, score_mod=lambda score, *_: score * gain))
     np.testing.assert_allclose(attend(q), flashgen.attention(q * gain, q, q), atol=1e-5)
-unread = attend(np.tile(q, (1, 40, 1, 1)) + 0)  # the process ends while this may still be running
+late = jax.jit(lambda x: attend(q + (x @ x @ x).mean() * 0))
+for _ in range(5):  # the process must be able to end while these are queued
+    late(np.ones((600, 600), np.float32))
 assert "torch" not in sys.modules
 """
 

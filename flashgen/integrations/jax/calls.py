@@ -1,6 +1,7 @@
 """Converts a public call's arguments to the primitive's arrays and plain options, and refuses bad ones at once."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.options import CAPTURED_ARRAYS
 from flashgen.runtime.programmable import Unexpanded, expand
 from flashgen.runtime.request import SMALL_ARRAYS, Request, is_array, without_repeats
+from flashgen.spec.features import FUNCTION_FIELDS
 
 _UNSERVED = {"out": "use the result", "stream": "XLA chooses the stream", "workspace": "XLA provides the scratch"}
 
@@ -41,6 +43,9 @@ def call_with_jax(name: str, given: Mapping[str, Any]) -> Any:
     bound = bind_call(function, request.forms, options, host_arrays)
     if function is MERGE_STATES:
         return _merge_states(arrays, options.get("layout"))
+    for key in options.keys() & FUNCTION_FIELDS:  # an earlier call's examples would change the key in JAX's cache
+        known = options | {name: form.shape for name, form in bound.forms.items()}
+        options[key] = replace(options[key], examples={name: known[name] for name in options[key].examples})
     if host_arrays:
         lengths = check_contents(bound, host_arrays, {})
         if function is VARLEN:

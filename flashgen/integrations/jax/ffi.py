@@ -105,7 +105,7 @@ class Execution:
 
 def as_handler(run: Callable[[Execution], None]) -> Any:
     """Returns the C function for XLA, which the caller must keep alive. It gives XLA whatever `run` raises."""
-    return CFunction(_Entry(run))
+    return CFunction(_Entry(run, c_void_p()))
 
 
 class _Entry(threading.local):
@@ -117,18 +117,19 @@ class _Entry(threading.local):
 
     __call__ = property(operator.attrgetter("send"))
 
-    def __init__(self, run: Callable[[Execution], None]) -> None:
-        self.send = _serve(run).send
+    def __init__(self, run: Callable[[Execution], None], api: c_void_p) -> None:
+        self.send = _serve(run, api).send
         self.send(None)
 
 
-def _serve(run: Callable[[Execution], None]) -> Generator[int | None, Any, None]:
-    api, error = 0, None
+def _serve(run: Callable[[Execution], None], api: Any) -> Generator[int | None, Any, None]:
+    """An interrupt may come before the frame is read, so all threads share the `api` of the latest one."""
+    error = None
     while True:
         try:
             while True:
                 frame, error = _CallFrame.from_address((yield error)), None
-                api = frame.api or api
+                api.value = frame.api
                 if frame.extension_start and frame.extension_start[0].type == METADATA_EXTENSION:
                     _describe(ctypes.cast(frame.extension_start, POINTER(_MetadataExtension))[0].metadata[0])
                 else:
@@ -138,7 +139,7 @@ def _serve(run: Callable[[Execution], None]) -> Generator[int | None, Any, None]
         except BaseException as raised:
             code = next((name for kind, name in _CODE_NAMES.items() if isinstance(raised, kind)), "INTERNAL")
             message = f"flashgen: {type(raised).__name__}: {raised}".encode(errors="replace")
-            error, _ = _invoke(api, "Error_Create", message=message, errc=ERROR_CODES[code])
+            error, _ = _invoke(api.value, "Error_Create", message=message, errc=ERROR_CODES[code])
 
 
 def _describe(metadata: Any) -> None:

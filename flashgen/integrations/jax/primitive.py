@@ -1,10 +1,13 @@
 """The JAX primitive of a forward or a backward call, and its lowering to a custom call."""
 
+import atexit
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
@@ -91,8 +94,23 @@ def _abstract_results(*operands: Any, call: StaticCall) -> list[Any]:
 
 
 def _lower(context: Any, *operands: Any, call: StaticCall) -> Any:
+    if "cpu" in context.module_context.platforms:
+        atexit.unregister(_wait_for_the_cpu)
+        atexit.register(_wait_for_the_cpu)
     forms, results = call.forms(context.avals_in), results_of(call.bound(context.avals_in))
     return jax.ffi.ffi_lowering(TARGET)(context, *operands, call=attribute(call.function, call.options, forms, results))
+
+
+def _wait_for_the_cpu() -> None:
+    """JAX holds the GIL while it waits for the CPU's queue at exit, so a call that was still queued would hang it.
+
+    A computation that is too large to run inline is queued last, so it also waits for those whose results were dropped.
+    """
+    with contextlib.suppress(RuntimeError):  # the program was only exported, and JAX has no CPU back end
+        last = [jax.device_put(np.zeros(2**16, np.float32), device) + 1 for device in jax.local_devices(backend="cpu")]
+        for array in *last, *jax.live_arrays("cpu"):
+            with contextlib.suppress(RuntimeError):
+                array.block_until_ready()
 
 
 attention_p.def_impl(functools.partial(xla.apply_primitive, attention_p))

@@ -381,7 +381,7 @@ assert "torch" not in sys.modules
 @slow
 def test_another_process_may_take_the_executables_from_the_persistent_cache(tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    for gains, hits in (["2", "3"], 0), (["3", "2"], 2):
+    for gains, hits in (["2", "3"], 0), (["3", "2"], 3):
         command, variables = [sys.executable, "-c", SCRIPT, *gains], os.environ | settings | {"FLASHGEN_VERIFY": "1"}
         done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
         assert (done.returncode, done.stdout.count("hit"), done.stderr) == (0, hits, "")

@@ -31,7 +31,7 @@ def options_text(options: Mapping[str, Any]) -> str:
 
 @functools.lru_cache(maxsize=MAX_PLANS)
 def read_options(text: str) -> Mapping[str, Any]:
-    options = json.loads(text)
+    options: dict[str, Any] = json.loads(text)
     return options | {name: UserFunction.from_json(options[name]) for name in FUNCTION_FIELDS if name in options}
 
 
@@ -86,7 +86,8 @@ class XlaBuffers(Library):
         assert self._execution
         if self._results:
             return None, self._results.pop(0)
-        self.scratch.append((self._execution.allocate(*shape), *shape))
+        (nbytes,) = shape
+        self.scratch.append((self._execution.allocate(nbytes), nbytes))
         return None, self.scratch[-1][0]
 
 

@@ -67,6 +67,19 @@ def shapes_of(q: Tensor, k: Tensor, v: Tensor) -> str:
     return f"query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
 
 
+def query_order(q: Tensor) -> list[int]:
+    """Returns the batch, head and row axes of a (batch, heads, length, dim) tensor, from the outermost in memory."""
+    batch, head, row, _ = q.stride()
+    order = [2, 1] if 0 < head < row else [1, 2]
+    outside = [stride for stride in (head, row) if q.shape[0] > 1 and 0 < batch < stride]
+    return [*order[: len(outside)], 0, *order[len(outside) :]]
+
+
+def in_order(out: Tensor, order: list[int]) -> Tensor:
+    """Returns the tensor with its axes in that order in memory. It is copied only if they are not."""
+    return out.permute(*order, 3).contiguous().movedim((0, 1, 2), tuple(order))
+
+
 def _shapes_agree(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether the call is valid. An invalid one goes to `attention`, whose error names k and v and not a cache."""
     if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 4 for tensor in (q, k, v)):

@@ -20,7 +20,7 @@ from torch.nn.attention.flex_attention import (
 
 from flashgen.api import attention
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, as_flag, checked_inputs, shapes_of
+from flashgen.integrations.common import Tensor, as_flag, checked_inputs, in_order, query_order, shapes_of
 from flashgen.kernels.block_mask import LISTS
 from flashgen.runtime.block_mask import block_mask as build_block_mask
 from flashgen.scalars import shown
@@ -73,13 +73,16 @@ def flex_attention(
 
     wants_lse = return_lse or (return_aux is not None and bool(return_aux.lse))
     options: dict[str, Any] = {"score_mod": score_mod, "block_mask": block_mask, "scale": scale}
-    heads_first = q.stride(1) >= q.stride(2)  # the output is laid out as the query is
+    order = query_order(q)  # the output is laid out as the query is
+    heads_first = order.index(1) < order.index(2)
     if not heads_first:
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     result = attention(q, k, v, layout="bhsd" if heads_first else "bshd", return_lse=wants_lse, **options)
     out, lse = result if wants_lse else (result, None)
     if not heads_first:
         out = out.transpose(1, 2)
+    if order[0]:
+        out = in_order(out, order)
     if return_aux is not None:
         return out, AuxOutput(lse=lse)
     return (out, lse) if return_lse else out

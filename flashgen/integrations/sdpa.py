@@ -1,14 +1,28 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
+import contextlib
 import math
 
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.common import Tensor, as_flag, attend, autocast, checked_inputs, dropout_option, shapes_of
+from flashgen.integrations.common import (
+    Tensor,
+    as_flag,
+    attend,
+    autocast,
+    checked_inputs,
+    dropout_option,
+    in_order,
+    needs_gradient,
+    query_order,
+    shapes_of,
+)
+from flashgen.integrations.sdpa_override import SdpaOverride
 from flashgen.problem import Causal
+from flashgen.runtime.torch_internals import is_plain_eager
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["patched", "scaled_dot_product_attention"]
 
 
 def scaled_dot_product_attention(
@@ -53,15 +67,46 @@ def scaled_dot_product_attention(
     if q.shape[-1] == 0:  # every score is 0
         q, k = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (q, k))
 
+    order = _output_order(q, k, v, attn_mask is not None)
     q, k, v = (_with_one_batch_axis(tensor, batch) for tensor in (q, k, v))
     q = q.expand(-1, heads, -1, -1)
     if k.shape[1] != v.shape[1]:
         k, v = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v))
     options |= {"mask": attn_mask, "causal": causal, "scale": scale}
-    if q.stride(1) < q.stride(2):  # the output is laid out as the query is, so that the same views of it work
-        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        return attend(q, k, v, **options).transpose(1, 2).view(shape)
-    return attend(q, k, v, layout="bhsd", **options).view(shape)
+    if order == [0, 1, 2]:
+        return attend(q, k, v, layout="bhsd", **options).view(shape)
+    if order[0] and is_plain_eager(torch) and not needs_gradient(q, k, v, attn_mask):  # a kernel writes any strides
+        options["out"] = torch.empty_permuted(shape, (*order, 3), dtype=q.dtype, device=q.device).transpose(1, 2)
+    out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    return in_order(out, order) if order[0] else out
+
+
+_OVERRIDE = SdpaOverride(scaled_dot_product_attention)
+
+
+def patched() -> contextlib.AbstractContextManager[None]:
+    """Runs PyTorch's own `scaled_dot_product_attention` on flashgen, by whatever name it is called.
+
+    It holds in every thread, until the last open block ends. A call that flashgen does not serve goes to PyTorch, with
+    a FlashgenWarning. With activation checkpointing, keep the backward pass inside the block too.
+    """
+    return _OVERRIDE.active()
+
+
+def _output_order(q: Tensor, k: Tensor, v: Tensor, masked: bool) -> list[int]:
+    """Returns the order in memory of the output's batch, head and row axes, such that the same views of it work as of
+    PyTorch's. That follows from its back end: flash attention and cuDNN keep the query's order, the memory-efficient
+    kernel puts rows outside heads, and the math one returns a contiguous tensor."""
+    if not q.ndim == k.ndim == v.ndim == 4 or not q.stride(3) == k.stride(3) == v.stride(3) == 1:
+        return [0, 1, 2]
+    if not q.shape[0] == k.shape[0] == v.shape[0] or q.shape[1] < max(k.shape[1], v.shape[1]):
+        return [0, 1, 2]
+    needs_cudnn = masked or q.shape[3] != v.shape[3]  # which PyTorch prefers only on sm_90 and sm_10x
+    if q.is_cuda and (
+        q.dtype == torch.float32 or (needs_cudnn and torch.cuda.get_device_properties(q.device).major not in (9, 10))
+    ):
+        return [0, 2, 1] if q.shape[1] == k.shape[1] else [0, 1, 2]
+    return query_order(q)
 
 
 def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:

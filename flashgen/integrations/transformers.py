@@ -1,60 +1,32 @@
 """flashgen as an attention implementation of Hugging Face Transformers."""
 
-import functools
-import sys
-import warnings
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from flashgen.api import attention_varlen, attention_with_kvcache
-from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, attend, dropout_option, needs_gradient
+from flashgen.integrations.transformers_batching import WINDOW, allow_continuous_batching, attend_batch
 from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
 from flashgen.integrations.transformers_masks import LazyMask, MaskPattern, make_mask
-from flashgen.runtime.torch_internals import has_submodules
+from flashgen.integrations.transformers_models import NAME, watch_models
 
 __all__ = ["register"]
 
-NAME = "fgen"  # Transformers takes any name with "flash" in it for a build of flash-attn
-
+_PAGES = "block_table", "k_cache", "v_cache"
 # A model forwards every keyword that it was called with, and most mean nothing here. These ask for more than attention
 # over the keys that are given, as does any other that the model's own eager attention reads.
-_UNSERVED = "output_attentions", "head_mask", "alibi_slopes", "block_indices", "block_table", "k_cache", "v_cache"
+_UNSERVED = "output_attentions", "head_mask", "alibi_slopes", "block_indices", *_PAGES
 
 
 def register() -> None:
     """Makes `attn_implementation="fgen"` available to every model. Calling it again changes nothing."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, make_mask)
-    _watch_new_models()
-
-
-@functools.cache
-def _watch_new_models() -> None:
-    """Installs the warning for models that accept the name but will call neither of the two functions."""
-    torch.nn.modules.module.register_module_module_registration_hook(_warn_if_unused)
-
-
-def _warn_if_unused(model: torch.nn.Module, name: str, part: torch.nn.Module | None) -> None:
-    if not isinstance(model, PreTrainedModel) or has_submodules(model):  # warn only for its first submodule
-        return
-    config: Any = getattr(model, "config", None)
-    if getattr(config, "_attn_implementation", None) == NAME and _has_its_own_attention(type(config)):
-        warnings.warn(
-            f"attn_implementation={NAME!r} has no effect on {config.model_type} models, "
-            "which never call Transformers' attention interface: they run their own attention",
-            FlashgenWarning,
-            stacklevel=1,
-        )
-
-
-def _has_its_own_attention(config: type) -> bool:
-    module = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))
-    if module is None or ".modeling_" not in module.__name__ or hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
-        return False
-    return any(name.endswith("Attention") for name in vars(module))
+    watch_models()
+    allow_continuous_batching()
 
 
 def _attention(
@@ -82,14 +54,15 @@ def _attention(
     An argument counts only if the layer's eager attention reads it. Where that is not known, each one counts.
     """
     eager = eager_inputs(type(module))
-    known = ANYTHING not in eager
+    known, batching = ANYTHING not in eager, "read_index" in others
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if known:
         softcap = softcap if "softcap" in eager else None
         position_bias = position_bias if "position_bias" in eager else None
         s_aux = s_aux if "s_aux" in eager else None
         dropout = dropout if "dropout" in eager else 0.0
-        if attention_mask is None and "cu_seq_lens_q" not in eager:  # they are another layer's: see _is_media_encoder
+        # They are another layer's: see _is_media_encoder.
+        if attention_mask is None and "cu_seq_lens_q" not in eager and not batching:
             if cu_seq_lens_q is not None and causal and hasattr(getattr(module, "config", None), "vocab_size"):
                 raise ArgumentError("cu_seq_lens_q comes with no mask, which would hide nothing: pass the causal mask")
             cu_seq_lens_q = cu_seq_lens_k = None
@@ -100,11 +73,21 @@ def _attention(
 
     drops = getattr(module, "training", True) or "module.training" not in eager
     options = dropout_option("the model's attention dropout", dropout) if drops else {}
+    pages = {name: others.pop(name, None) for name in _PAGES} if batching else {}
     for name in (*_UNSERVED, *eager):
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
 
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    options.update(scale=scaling, softcap=softcap, sinks=s_aux)
+    if batching:
+        if WINDOW not in others or attention_mask is not None or position_bias is not None:
+            raise ArgumentError(
+                f"{type(module).__name__} has a mask, a bias or keys of its own, which {NAME!r} does not serve in "
+                "continuous batching: use generate"
+            )
+        lengths = cu_seq_lens_q, cu_seq_lens_k, max_length_q, others["max_length_k"]
+        return attend_batch(q[0], k[0], v[0], *lengths, **pages, window=others[WINDOW], **options)[None], None
     if q.shape[0] != k.shape[0]:  # learned queries or keys are shared by the batch
         q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
     if attention_mask is None:
@@ -127,7 +110,7 @@ def _attention(
         _check_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
         pattern = pattern._replace(offsets_q=cu_seq_lens_q, offsets_k=cu_seq_lens_k, longest=max_length_q)
 
-    options.update(causal=pattern.causal, window=pattern.window, scale=scaling, softcap=softcap, sinks=s_aux)
+    options.update(causal=pattern.causal, window=pattern.window)
     if pattern.lengths is not None:
         return attention_with_kvcache(q, k, v, cache_seqlens=pattern.lengths, **options), None
     options["deterministic"] = bool(deterministic)

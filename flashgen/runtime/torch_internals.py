@@ -85,8 +85,22 @@ def private_metadata_names(torch: Any) -> set[str]:
     return {"_base", "_version", *(name for name in dir(torch.Tensor) if name.startswith("_is_"))}
 
 
-def has_submodules(module: Any) -> bool:
-    return bool(module._modules)
+def is_symbolic(tensor: Any) -> bool:
+    """Whether it is a fake or a functional tensor, as the compiler traces with."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def in_reentrant_recomputation(torch: Any) -> bool:
+    """Whether a backward pass runs this code, other than for a non-reentrant checkpoint, which hooks saved tensors."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return False
+    return "Checkpoint" in node.name() or torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def remove_kernels(library: Any) -> None:
+    """Takes back what a `torch.library.Library` has registered."""
+    library._destroy()
 
 
 def raw_stream_getter(torch: Any) -> Callable[[int], int]:

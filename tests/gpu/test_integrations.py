@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from flashgen.integrations import flash_attn as fa  # noqa: E402
+from flashgen.integrations.sdpa import patched  # noqa: E402
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa  # noqa: E402
 from tests.integrations.flash_rule import assert_passes, plain  # noqa: E402
 
@@ -71,3 +72,16 @@ def test_a_cache_is_addressed_without_waiting(num_splits):
     used = q, k[2:, 77:3000], v[2:, 77:3000]
     exact = plain(*(tensor.float() for tensor in used))[0].half()
     assert (out - exact).abs().max() <= 3 * (plain(*used)[0] - exact).abs().max() + 1e-5
+
+
+@pytest.mark.filterwarnings("error::flashgen.FlashgenWarning")
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["bhsd", "bshd", "sbhd"])
+@pytest.mark.parametrize("dtype, masked", [(torch.float16, False), (torch.float16, True), (torch.float32, False)])
+def test_a_patched_call_has_pytorchs_values_and_strides(dtype, masked, order):
+    q = torch.empty_permuted((2, 4, 128, 64), order, dtype=dtype, device=DEVICE).normal_()
+    arguments = q, q, q, randn(128, 128) if masked else None
+    expected = torch.nn.functional.scaled_dot_product_attention(*arguments)
+    with patched():
+        out = torch.nn.functional.scaled_dot_product_attention(*arguments)
+    assert torch.equal(out, sdpa(*arguments)) and out.stride() == expected.stride()
+    torch.testing.assert_close(out, expected, rtol=0.01, atol=0.01)

@@ -7,7 +7,7 @@ from tests.gpu.test_integrations import DEVICE, pytestmark, randn, torch, waits_
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
 from flashgen.integrations.transformers import register  # noqa: E402
-from tests.integrations.models import BOTH, assert_close, generate, padding, tiny, tokens  # noqa: E402
+from tests.integrations.models import BOTH, assert_batches_as_eager, assert_close, generate, padding, tiny, tokens  # noqa: E402
 
 register()
 
@@ -36,6 +36,12 @@ def test_generation(name, cache, side):
     ours = generate(tiny(name).to(DEVICE), **batch(side), new_tokens=6, cache_implementation=cache)
     eager = generate(tiny(name, "eager").to(DEVICE), **batch(side), new_tokens=6)
     assert_close(ours[1], eager[1])
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_continuous_batching(name):
+    """On a GPU, Transformers captures each kind of step as a CUDA graph, and Llama decodes in place."""
+    assert_batches_as_eager(name, DEVICE, new_tokens=6, num_blocks=32)
 
 
 def test_gradients_under_autocast():

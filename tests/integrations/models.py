@@ -41,6 +41,14 @@ _MODELS = {
         },
     ),
     "bloom": ("BloomForCausalLM", {"hidden_size": 32, "n_head": 2, "n_layer": 2, "initializer_range": 0.2}),
+    "gpt_neo": (
+        "GPTNeoForCausalLM",
+        {"hidden_size": 32, "num_heads": 2, "num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+    ),
+    "git": (
+        "GitForCausalLM",
+        {**_SIZES, "num_hidden_layers": 1, "vision_config": {**_SIZES, "num_hidden_layers": 1, "image_size": 32}},
+    ),
     "mpt": ("MptForCausalLM", {"d_model": 32, "n_heads": 2, "n_layers": 2, "initializer_range": 0.2}),
 }
 
@@ -91,6 +99,26 @@ def generate(model, input_ids, new_tokens=3, **options):
         **options,
     )
     return result.sequences, torch.stack(result.logits)
+
+
+def generate_batch(model, prompts, new_tokens=3, **settings):
+    """The greedy tokens of each prompt, and their log probabilities. Long prompts come in chunks, beside decodes."""
+    settings = {"num_blocks": 12, "page_size": 4, "max_batch_tokens": 8, "return_logprobs": True} | settings
+    greedy = transformers.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, greedy, transformers.ContinuousBatchingConfig(**settings)).values()
+    assert [result.error for result in results] == [None] * len(prompts)
+    return [result.generated_tokens for result in results], torch.tensor([result.logprobs for result in results])
+
+
+def assert_batches_as_eager(name, device="cpu", new_tokens=3, **settings):
+    """Eager attention takes each prompt alone. The last prompt starts with a page of the first."""
+    first, second = tokens(length=10).tolist()
+    prompts = [first, second[:3], first[:5] + second[:2]]
+    ours, our_logprobs = generate_batch(tiny(name).to(device), prompts, new_tokens, **settings)
+    for prompt, generated, logprobs in zip(prompts, ours, our_logprobs, strict=True):
+        expected, logits = generate(tiny(name, "eager"), torch.tensor([prompt]), new_tokens)
+        assert prompt + generated == expected[0].tolist()
+        assert_close(logprobs, logits[:, 0].log_softmax(-1).amax(-1))
 
 
 def assert_generates_as_eager(name, input_ids, **options):

@@ -84,9 +84,10 @@ def test_the_output_the_lse_and_their_gradients(module, kv_batch):
     torch.testing.assert_close(with_gradients(ours, tensors), with_gradients(exact, tensors), **TOLERANCE)
 
 
-def test_each_form_of_result_and_the_layout_of_the_query():
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3)], ids=["bshd", "sbhd"])
+def test_each_form_of_result_and_the_layout_of_the_query(order):
     q, k, v, table = inputs()
-    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    q = torch.empty_permuted(q.shape, order).copy_(q)
     arguments = q, k, v, relative(table), blocks(), None, True
     out, lse = flex.flex_attention(*arguments, True, {"BLOCK_M": 64})
     assert out.stride() == q.stride() and torch.equal(flex.flex_attention(*arguments), out)

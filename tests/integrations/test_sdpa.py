@@ -1,14 +1,18 @@
 """`scaled_dot_product_attention` beside PyTorch's own."""
 
+import itertools
 import random
+import types
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from flashgen import integrations
 from flashgen.errors import ArgumentError
+from flashgen.integrations.sdpa import _output_order
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 
 pytorch_sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -108,10 +112,68 @@ def test_empty_inputs(axis):
     torch.testing.assert_close(with_gradients(sdpa, tensors), expected)
 
 
-def test_the_output_is_laid_out_as_the_query():
-    heads_first, tokens_first = torch.randn(2, 2, 3, 16), torch.randn(2, 3, 2, 16).transpose(1, 2)
-    for q in (heads_first, tokens_first):
-        assert sdpa(q, q, q).stride() == q.stride()
+ORDERS = [(*order, 3) for order in itertools.permutations(range(3))]
+
+
+def steps(tensor):
+    """The strides that a view depends on."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def assert_laid_out_as_pytorchs(function, q):
+    """PyTorch's fused kernel for the CPU allocates as flash attention and cuDNN do."""
+    expected = with_gradients(pytorch_sdpa, [q, q, q])
+    trained = with_gradients(function, [q, q, q])
+    torch.testing.assert_close(trained, expected, rtol=1e-4, atol=2e-5)
+    inferred = function(q, q, q)
+    torch.testing.assert_close(inferred, expected[0], rtol=1e-4, atol=2e-5)
+    assert steps(trained[0]) == steps(inferred) == steps(expected[0])
+
+
+@pytest.mark.parametrize("order", [*ORDERS, (0, 1, 3, 2), (1, 0, 2), (0, 3, 1, 2, 4)], ids=str)
+def test_the_output_has_pytorchs_strides(order):
+    assert_laid_out_as_pytorchs(sdpa, torch.empty_permuted((2, 2, 2, 3, 16)[-len(order) :], order).normal_())
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda: torch.randn(3, 2, 3, 2, 16)[:, :, 0].permute(1, 2, 0, 3),  # from a packed sequence-first projection
+        lambda: torch.randn(3, 1, 2, 16).permute(1, 2, 0, 3),
+        lambda: torch.randn(1, 2, 2, 16).permute(2, 1, 0, 3),
+        lambda: torch.randn(1, 3, 2, 16).transpose(1, 2).expand(2, -1, -1, -1),
+    ],
+    ids=["packed", "one sequence", "one query", "learned"],
+)
+def test_the_strides_for_a_view(query):
+    assert_laid_out_as_pytorchs(sdpa, query())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_call_has_them_too(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, fullgraph=True, backend=backend, dynamic=backend == "aot_eager")
+    assert_laid_out_as_pytorchs(compiled, torch.randn(3, 2, 2, 16).permute(1, 2, 0, 3))
+
+
+@pytest.mark.parametrize(
+    "dtype, masked, major, kernel",
+    [
+        (torch.float16, False, 8, "flash"),
+        (torch.float16, True, 9, "cudnn"),
+        (torch.float16, True, 8, "efficient"),
+        (torch.float32, False, 9, "efficient"),
+    ],
+)
+def test_on_a_gpu_the_strides_are_those_of_the_kernel_that_pytorch_picks(dtype, masked, major, kernel, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(major=major))
+    theirs = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+    for order in ORDERS:
+        with FakeTensorMode():
+            q = torch.empty_permuted((2, 4, 3, 16), order, dtype=dtype, device="cuda")
+            expected = theirs(q, q, q, *() if kernel == "flash" else (None, False))[0]
+        assert expected.permute(*_output_order(q, q, q, masked), 3).is_contiguous()
 
 
 def test_a_mask_is_not_expanded(calls):

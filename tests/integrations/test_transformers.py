@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from flashgen.emulator import Program
 from flashgen.integrations.transformers import register
 from tests.integrations.models import (
     BOTH,
@@ -78,6 +79,31 @@ def test_decoding_reads_each_kv_head_once(cache, calls):
     assert calls[-1]["function"] == "attention_with_kvcache"
     generate(tiny("llama"), tokens(), 2, cache_implementation=cache, attention_mask=padding("left"))
     assert (calls[-1]["q"].shape, calls[-1]["k"].shape[2]) == ((2, 1, 2, 16), 1)  # K is not repeated for the group
+
+
+@pytest.mark.parametrize("gpu", ["a100", slow("h100")])
+@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+def test_padded_decoding_splits_its_keys(cache, gpu, monkeypatch):
+    """Two sequences with one KV head would otherwise take two blocks."""
+    length, launches, run = 1024, [], Program.run
+
+    def watched(program, entry, **options):
+        launches.append((entry, options["grid"][0]))
+        return run(program, entry, **options)
+
+    def step(how):
+        model, mask = tiny("llama", how, num_hidden_layers=1), padding("left", length=length + 1)
+        size = {"max_cache_len": length + 8} if cache == "StaticCache" else {}
+        filled = getattr(transformers, cache)(config=model.config, **size)
+        filled.update(*torch.randn(2, 2, 1, length, 16), 0)
+        with torch.no_grad():
+            return model(tokens(length=1), attention_mask=mask, cache=filled).logits
+
+    monkeypatch.setenv("FLASHGEN_DEVICE", f"emu:{gpu}")
+    monkeypatch.setattr(Program, "run", watched)
+    assert_close(*map(step, BOTH))
+    (_, blocks), (last, _) = launches[-2:]
+    assert blocks >= 16 and "combine" in last
 
 
 @pytest.mark.parametrize("side", [None, "left"])

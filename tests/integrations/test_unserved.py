@@ -74,7 +74,7 @@ def forward_mode(_):
 
 
 def continuous_batching(_):
-    tiny("llama").init_continuous_batching(transformers.GenerationConfig(max_new_tokens=1, eos_token_id=2))
+    tiny("bloom").init_continuous_batching(transformers.GenerationConfig(max_new_tokens=1, eos_token_id=2))
 
 
 LEARNED = ones(learned=True)
@@ -134,17 +134,19 @@ CASES = {
             tokens(1, 2), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS
         )
     },
-    "continuous batching": {f"{NAME} is not supported for continuous batching": continuous_batching},
+    "continuous batching in a model with its own attention, masks or biases": {
+        "continuous batching cannot use": continuous_batching,
+        "a mask, a bias or keys of its own": call(None, ones(2, 1, 2, 2), read_index=[]),
+    },
 }
-ROWS = [line.split(" | ") for line in PAGE.read_text().split("## What is not served")[1].splitlines() if "|" in line][
-    2:
-]
+ROWS = [line.split(" | ") for line in PAGE.read_text().splitlines() if "|" in line][2:]
 
 
 def test_the_table_has_a_row_for_each_case():
     assert [what for _, what, _ in ROWS] == list(CASES)
 
 
+@pytest.mark.filterwarnings("ignore:.*no effect on bloom")
 @pytest.mark.parametrize("places, what", [(places[2:], what) for places, what, _ in ROWS])
 def test_row(places, what):
     for where in FUNCTIONS if places == "all" else places.split(", "):

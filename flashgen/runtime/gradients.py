@@ -34,7 +34,7 @@ class Gradients(NamedTuple):
         return tuple(value for name, value in _added(self).items() if name.startswith("dscore_array"))
 
 
-class _WithAdded(Gradients):
+class MoreGradients(Gradients):
     """A named tuple holds nothing beside its fields, and a subclass can. A copy from `_replace` has only the fields."""
 
     added: dict[str, Any]
@@ -56,7 +56,7 @@ def as_gradients(names: Iterable[str], results: Sequence[Any]) -> Gradients:
 
 def _with_added(names: tuple[str, ...], *results: Any) -> Gradients:
     named = dict(zip(names, results, strict=True))
-    gradients = _WithAdded(*[named.pop(name, None) for name in Gradients._fields])
+    gradients = MoreGradients(*[named.pop(name, None) for name in Gradients._fields])
     gradients.added = named
     return gradients
 

@@ -281,6 +281,16 @@ def test_attention_backward_may_be_traced():
     assert_close(found, jax.jit(jax.grad(loss_of(jax_causal), ALL))(*arrays))
 
 
+def test_added_gradients_leave_a_jit():
+    def gradients(q, k, v, mask):
+        return attention_backward(
+            q, q, k, v, *attention(q, k, v, mask=mask, return_lse=True), mask=mask, bias_grad=True
+        )
+
+    found = jax.eval_shape(jax.jit(gradients), *inputs(), normal(5, 5))
+    assert (found.dbias.shape, found.dk.shape, found.dsinks) == ((5, 5), (2, 5, 2, 16), None)
+
+
 def test_empty_arrays():
     q, k, v = inputs()
     out, gradient = jax.jit(jax.value_and_grad(loss_of(attention)))(q, k[:, :0], v[:, :0])

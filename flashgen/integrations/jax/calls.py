@@ -16,7 +16,7 @@ from flashgen.runtime.arrays import TensorRef, library_of
 from flashgen.runtime.bind import BACKWARD, KVCACHE, VARLEN, PublicFunction, bind_call
 from flashgen.runtime.contents import check_contents, for_the_device
 from flashgen.runtime.dispatch import DISPATCHERS
-from flashgen.runtime.gradients import as_gradients
+from flashgen.runtime.gradients import MoreGradients, as_gradients
 from flashgen.runtime.merging import MERGE_STATES
 from flashgen.runtime.options import CAPTURED_ARRAYS
 from flashgen.runtime.programmable import Unexpanded, expand
@@ -34,8 +34,6 @@ def call_with_jax(name: str, given: Mapping[str, Any]) -> Any:
     _refuse_writes(function, arguments)
     arguments = {key: _for_jax(key, value) for key, value in arguments.items()}
     arrays = {key: value for key, value in arguments.items() if is_array(key) and isinstance(value, jax.Array)}
-    if function.leader not in arrays:
-        raise ArgumentError(f"{function.leader} is None: pass an array")
 
     described = {key: TensorRef(form, 0, None) for key, form in forms_of(arrays, arguments).items()}
     request = Request(arguments | described, function.leader, XlaBuffers())
@@ -123,3 +121,12 @@ def _merge_states(arrays: Mapping[str, Any], layout: str | None) -> tuple[Any, A
     lses = jnp.where(empty, jnp.finfo(jnp.float32).min, lses)
     parts = per_row(jax.nn.softmax(lses, 0)) * jnp.where(per_row(empty), 0, outs).astype(jnp.float32)
     return parts.sum(0).astype(outs.dtype), jnp.where(empty.all(0), -jnp.inf, jax.nn.logsumexp(lses, 0))
+
+
+def _flatten(gradients: MoreGradients) -> tuple[list[Any], tuple[str, ...]]:
+    """As a plain named tuple, it would lose `dbias` and the others where it leaves a `jit`."""
+    named = gradients._asdict() | getattr(gradients, "added", {})
+    return [*named.values()], (*named,)
+
+
+jax.tree_util.register_pytree_node(MoreGradients, _flatten, as_gradients)

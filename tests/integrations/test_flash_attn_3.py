@@ -49,6 +49,7 @@ def test_the_lse_is_minus_infinity_where_no_key_is_seen():
     torch.testing.assert_close(result, (out, lse.masked_fill(lse.isinf(), -torch.inf)))
 
 
+@pytest.mark.slow
 def test_every_option_reaches_the_kernel(calls):
     packed, scores = torch.randn(1, 9, 4, 16), {"softmax_scale": 0.3, "window_size": (3, 1), "softcap": 2.0}
     unread = dict.fromkeys(("q_descale", "k_descale", "v_descale"), torch.full((1, 1), 3.0))

@@ -9,7 +9,7 @@ from flashgen.errors import ArgumentError
 from flashgen.integrations import flash_attn as fa
 from flashgen.integrations.flash_attn_modules import passes
 from flashgen.integrations.flash_attn_modules import version3 as fa3
-from tests.integrations.flash_rule import plain
+from tests.integrations.flash_rule import assert_passes, plain
 from tests.integrations.test_flash_attn import int32, qkv, ragged
 
 WITH_LSE = {"causal": True, "return_attn_probs": True}
@@ -66,8 +66,9 @@ def at_once(form, q, *blocks):
             causal = torch.where(row < CUT, key <= row + cut - CUT, causal & (key >= cut))
         seen.append(causal)
     k, v = (torch.cat(blocks[first::2], 1).transpose(1, 2) for first in (0, 1))
-    attention = torch.nn.functional.scaled_dot_product_attention
-    return attention(q.transpose(1, 2), k, v, torch.cat(seen, 1), enable_gqa=True).transpose(1, 2)
+    visible = torch.cat(seen, 1)
+    weights = (q.transpose(1, 2) @ k.mT / 4).masked_fill(~visible, -1e30).softmax(-1) * visible
+    return (weights @ v).transpose(1, 2)
 
 
 def assert_trains_as(function, exact, tensors):
@@ -81,7 +82,7 @@ def assert_trains_as(function, exact, tensors):
     torch.testing.assert_close(results(function, torch.float32), results(exact, torch.float64))
 
 
-def two_blocks(keys=ROWS):
+def two_blocks(keys):
     """The second block is hidden from the first five queries, and a first block of under ROWS keys from some too."""
     return *qkv(ROWS, keys), *qkv(0, 2)[1:]
 
@@ -122,7 +123,7 @@ def by_name(function, **given):
     return function(**named | {name: given[name] for name in given.keys() & named.keys()})
 
 
-@pytest.mark.parametrize("form", ["dense", "varlen"])
+@pytest.mark.parametrize("form", ["dense", pytest.param("varlen", marks=pytest.mark.slow)])
 def test_a_ring_of_separate_passes(form):
     def one_pass(name, k, **tensors):
         if form == "dense":
@@ -139,7 +140,9 @@ def test_a_ring_of_separate_passes(form):
             parts = [one_pass("forward", q=q, k=k, v=v) for k, v in (blocks[:2], blocks[2:])]
             assert len(parts[0]) == 4 and parts[1][1].isposinf().any()
             lse = torch.logaddexp(*(part[1].masked_fill(part[1].isinf(), -torch.inf) for part in parts))
-            ctx.save_for_backward(q, *blocks, out := merged(*parts), lse.masked_fill(lse.isinf(), torch.inf))
+            ctx.save_for_backward(
+                q, *blocks, out := merged(*parts).to(q.dtype), lse.masked_fill(lse.isinf(), torch.inf)
+            )
             return out
 
         @staticmethod
@@ -151,12 +154,18 @@ def test_a_ring_of_separate_passes(form):
                 one_pass("backward", dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, **found[-1])
             return sum(part["dq"] for part in found), *(part[name] for part in found for name in ("dk", "dv"))
 
-    assert_trains_as(Ring.apply, lambda *tensors: at_once(form, *tensors), two_blocks(5))
+    def joined(function):
+        return lambda q, k, v: function(q, k[:, :5], v[:, :5], k[:, 5:], v[:, 5:])
+
+    tensors = qkv(ROWS, 7, dtype=torch.bfloat16)
+    assert_passes(joined(Ring.apply), tensors, joined(lambda *tensors: at_once(form, *tensors)))
 
 
 @pytest.mark.slow
 def test_the_backward_pass_repeats_the_dropout_of_rng_state():
-    tensors = dict(zip("qkv", (tensor.requires_grad_() for tensor in qkv(ROWS, ROWS)), strict=True))
+    tensors = dict(
+        zip("qkv", (tensor.requires_grad_() for tensor in qkv(ROWS, ROWS, dtype=torch.bfloat16)), strict=True)
+    )
     out, lse, _, rng_state = by_name(passes._flash_attn_forward, dropout_p=0.5, **tensors)
     assert not torch.allclose(out, plain(**tensors, causal=True)[0], atol=0.1)
     found = {f"d{name}": torch.empty_like(tensor) for name, tensor in tensors.items()}
@@ -166,8 +175,10 @@ def test_the_backward_pass_repeats_the_dropout_of_rng_state():
 
 
 def test_what_the_passes_refuse():
-    q, k, v = qkv(ROWS, ROWS)
+    q, k, v = qkv(ROWS, ROWS, dtype=torch.bfloat16)
     saved = {"q": q, "k": k, "v": v, "dout": q, "out": q, "softmax_lse": torch.zeros(1, 2, ROWS)}
+    with pytest.raises(ArgumentError, match="q is float32"):
+        by_name(passes._flash_attn_backward, **{name: tensor.float() for name, tensor in saved.items()})
     with pytest.raises(ArgumentError, match="rng_state is None"):
         by_name(passes._flash_attn_backward, dropout_p=0.5, **saved)
     with pytest.raises(ArgumentError, match=r"dk has shape \(1, 7, 2, 16\)"):

@@ -82,7 +82,9 @@ class DropInFinder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in CHECKING_MODULES:
-            return self._marking_available(self._usual_spec(name, path))
+            if spec := self._usual_spec(name, path):
+                self._mark_available_after(spec)
+            return spec
         if name.partition(".")[0] not in self._served:
             return None
         if name in _MODULES:
@@ -129,13 +131,11 @@ class DropInFinder:
         others = (one for one in after if hasattr(one, "find_spec") and not isinstance(one, DropInFinder))
         return next(filter(None, (one.find_spec(name, path) for one in others)), None)
 
-    def _marking_available(self, spec: Any) -> Any:
-        """Returns the spec, changed so that `mark_available` follows the module's own code."""
+    def _mark_available_after(self, spec: Any) -> None:
+        """Changes the spec, so that `mark_available` follows the module's own code."""
 
         def exec_module(module: ModuleType) -> None:
             usual(module)
             mark_available(_FA3.keys() <= self._served.keys())
 
-        if spec is not None:
-            usual, spec.loader.exec_module = spec.loader.exec_module, exec_module
-        return spec
+        usual, spec.loader.exec_module = spec.loader.exec_module, exec_module

@@ -135,7 +135,7 @@ def _forward(function: Any, tensors: tuple[Tensor, ...], dropout_p: float, optio
 
 
 def _backward(
-    tensors: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
+    tensors: tuple[Tensor, ...],
     targets: tuple[Tensor | None, ...],
     dropout_p: float,
     rng_state: Tensor | None,
@@ -143,18 +143,21 @@ def _backward(
     options: dict[str, Any],
 ) -> Tensor:
     """Returns an empty tensor, where flash-attn returns its scratch."""
+    dout, q, k, v, out, lse = tensors
+    if q.dtype == torch.float32:  # rings count on `dq.to(torch.float32)` to make a copy, and would sum wrongly
+        raise ArgumentError("q is float32, which callers of flash-attn's backward pass do not expect: use fp16 or bf16")
     if dropout := dropout_option("dropout_p", dropout_p):
         if rng_state is None:
             raise ArgumentError("rng_state is None, and dropout_p is not 0: pass what the forward pass returned")
         dropout["seed"] = rng_state[:1]
     with torch.no_grad():
-        gradients = attention_backward(*tensors, deterministic=deterministic, **dropout, **options)
+        gradients = attention_backward(dout, q, k, v, out, lse, deterministic=deterministic, **dropout, **options)
         for name, target, gradient in zip(("dq", "dk", "dv"), targets, gradients[:3], strict=True):
             if target is not None:
                 if target.shape != gradient.shape:
                     raise ArgumentError(f"{name} has shape {tuple(target.shape)}: it must be {tuple(gradient.shape)}")
                 target.copy_(gradient)
-    return tensors[0].new_empty(0, dtype=torch.float32)
+    return q.new_empty(0, dtype=torch.float32)
 
 
 _wrapped_flash_attn_forward, _wrapped_flash_attn_varlen_forward = _flash_attn_forward, _flash_attn_varlen_forward

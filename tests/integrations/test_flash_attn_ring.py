@@ -104,6 +104,7 @@ def test_a_ring_merge_has_the_gradients_of_one_softmax(form, backend, keys):
     assert_trains_as(ring, lambda *tensors: at_once(form, *tensors), two_blocks(keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", QKV_FORMS)
 def test_the_lse_of_packed_inputs_has_its_gradient(form):
     def weighted(function):

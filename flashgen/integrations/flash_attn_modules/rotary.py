@@ -4,6 +4,7 @@ import torch
 
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor
+from flashgen.scalars import counted
 
 __all__ = ["apply_rotary", "apply_rotary_emb", "apply_rotary_emb_func"]
 
@@ -32,7 +33,8 @@ def apply_rotary(
         )
     longest = x.shape[1] if cu_seqlens is None else max_seqlen
     if isinstance(longest, int) and isinstance(seqlen_offsets, int) and seqlen_offsets + longest > len(cos):
-        raise ArgumentError(f"cos has shape {tuple(cos.shape)}: it needs {seqlen_offsets + longest} positions")
+        needed = counted(seqlen_offsets + longest, "position")
+        raise ArgumentError(f"cos has shape {tuple(cos.shape)}: it needs {needed}")
     positions = _positions(x, seqlen_offsets, cu_seqlens)
     listed, rows = (positions < len(cos))[..., None, None], positions.clamp(max=len(cos) - 1)
     wide = torch.promote_types(x.dtype, torch.float32)

@@ -148,7 +148,7 @@ def test_a_mistake_gets_one_line(flashgen, line):
 
 @pytest.mark.slow
 def test_on_a_gpu_bench_times_a_models_problems_and_leaves_out_what_does_not_fit():
-    options = "--model config.json --seqlen 8 --dtype fp16 --decode-batch 1,256m --peers none"
+    options = "--model config.json --seqlen 8 --dtype fp16 --decode-batch 1,256m --peers none --device cuda"
     out = bench(*options.split())
     assert out.count("prefill") == out.count("decode") == 1 and out.count("(default)") == 2
     assert "Left out, because" in out and f"batch {2**28}," in out

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from flashgen.bench.mixed import Mix, Sequences, parts
 from flashgen.kernels import Config
 from flashgen.problem import Problem
+from flashgen.scalars import counted
 
 FLASHGEN, FLEX = "flashgen", "flex"
 LONG_CONTEXT = 32768
@@ -114,7 +115,8 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{self.figure}: measured {self.geometric_mean:.3f} (the geometric mean) and at worst {self.lowest:.3f}. "
-            f"The target for an H100 is {self.at_least:.2f}: {self.met} of {self.problems} problems reach it."
+            f"The target for an H100 is {self.at_least:.2f}: {self.met} of {counted(self.problems, 'problem')} "
+            f"{'reaches' if self.met == 1 else 'reach'} it."
         )
 
 

@@ -10,6 +10,7 @@ from flashgen.emulator.decoder import DecodedKernel
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.parser import PtxEntry
 from flashgen.gpus import MAX_REGISTERS, REGISTERS_PER_SM, Gpu
+from flashgen.scalars import counted
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -83,7 +84,7 @@ def cluster_shape(entry: PtxEntry, grid: Dim3, asked: Dim3 | None, gpu: Gpu) -> 
         raise Hazard("launch", f"the cluster is {asked} and {entry.name} requires {shape}")
     limit = _MAX_CLUSTER if gpu.capability >= _CLUSTERS_SINCE else 1
     if min(shape) < 1 or prod(shape) > limit:
-        raise Hazard("launch", f"the cluster is {shape}, where {gpu.name} allows 1 to {limit} blocks")
+        raise Hazard("launch", f"the cluster is {shape}, where {gpu.name} allows 1 to {counted(limit, 'block')}")
     if any(size % side for size, side in zip(grid, shape, strict=True)):
         raise Hazard("launch", f"the cluster {shape} does not divide the grid {grid}")
     return shape

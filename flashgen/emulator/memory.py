@@ -10,6 +10,7 @@ from flashgen.arithmetic import round_up
 from flashgen.emulator.dtypes import POISON, U8, UNITS, Vector, poison
 from flashgen.emulator.hazard import Hazard
 from flashgen.errors import DeviceMemoryError
+from flashgen.scalars import counted
 
 _PAGE_BITS = 14
 _PAGE = 1 << _PAGE_BITS
@@ -160,7 +161,10 @@ class Memory:
             if address < allocation.end + _GAP // 2:
                 length = allocation.end - allocation.start
                 where = f"at offset {address - allocation.start} of an allocation of {length}"
-        raise Hazard("out-of-bounds", f"{size} bytes at global address {address:#x} lie {where}")
+        raise Hazard(
+            "out-of-bounds",
+            f"{counted(size, 'byte')} at global address {address:#x} {'lies' if size == 1 else 'lie'} {where}",
+        )
 
 
 def check_alignment(addresses: Vector, width: int, space: str) -> None:

@@ -11,6 +11,7 @@ from flashgen.emulator.dtypes import F32, F64, PRED, S64, U32, UNSIGNED, Type, V
 from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.parser import Statement
 from flashgen.emulator.shared import RANK_SHIFT
+from flashgen.scalars import counted
 
 _SINK = 0  # the slot of `_`, and of results that nothing reads
 _ADDRESS = re.compile(r"\[([^+\]]+)(?:\+([-\w]+))?\]")
@@ -119,7 +120,7 @@ class Operands:
 
     def expect(self, *counts: int) -> None:
         if len(self.tokens) not in counts:
-            raise unsupported(f"this instruction with {len(self.tokens)} operands")
+            raise unsupported(f"this instruction with {counted(len(self.tokens), 'operand')}")
 
     def elements(self, position: int) -> list[str]:
         """Returns the parts of `{a, b}` or `a|b`, or else the operand alone."""
@@ -140,7 +141,7 @@ class Operands:
     def vector(self, position: int, count: int) -> list[str]:
         tokens = self.elements(position)
         if len(tokens) != count:
-            raise unsupported(f"{len(tokens)} registers where this instruction takes {count}")
+            raise unsupported(f"{counted(len(tokens), 'register')} where this instruction takes {count}")
         return tokens
 
     def condition(self, position: int) -> tuple[int, bool]:

@@ -11,6 +11,7 @@ from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import Lanes, to_bits
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.races import Access
+from flashgen.scalars import counted
 
 SHARED_START = 1024  # as on a GPU, where the system keeps the first KiB
 RANK_SHIFT = 24  # a shared address carries its block's rank in the cluster from this bit up, as on a GPU
@@ -61,7 +62,10 @@ def block_stride(nbytes: int) -> int:
 
 def check_bounds(offset: int, nbytes: int, size: int) -> None:
     if not 0 <= offset <= size - nbytes:
-        raise Hazard("out-of-bounds", f"{nbytes} bytes at offset {offset} of shared memory, where the block has {size}")
+        raise Hazard(
+            "out-of-bounds",
+            f"{counted(nbytes, 'byte')} at offset {offset} of shared memory, where the block has {size}",
+        )
 
 
 class Detector(Protocol):

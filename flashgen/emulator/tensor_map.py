@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashgen.emulator.hazard import Hazard
+from flashgen.scalars import counted
 
 TENSOR_MAP_BYTES = 128
 _MAX_RANK = 5
@@ -34,7 +35,7 @@ def encode_tensor_map(
     """
     rank = len(sizes)
     if not (1 <= rank <= _MAX_RANK and len(box) == rank and len(strides) == rank - 1):
-        detail = f"{rank} sizes, {len(strides)} strides and {len(box)} sides of a box"
+        detail = f"{counted(rank, 'size')}, {counted(len(strides), 'stride')} and {counted(len(box), 'side')} of a box"
         raise Hazard("launch", f"a tensor map has 1 to {_MAX_RANK} dimensions, and one stride fewer: got {detail}")
     row = box[0] * itemsize
     rules = {
@@ -45,7 +46,7 @@ def encode_tensor_map(
             0 <= stride < 2**40 and stride % 16 == 0 for stride in strides
         ),
         f"the sides of the box {tuple(box)} must lie between 1 and 256": all(1 <= side <= 256 for side in box),
-        f"a row of the box, {row} bytes, must be a multiple of 16": row % 16 == 0,
+        f"a row of the box, {counted(row, 'byte')}, must be a multiple of 16": row % 16 == 0,
         f"the swizzle {swizzle} must be 0, 32, 64 or 128": swizzle in (0, 32, 64, 128),
         f"a row of the box, {row} bytes, must be no wider than the swizzle of {swizzle}": row <= (swizzle or row),
     }

@@ -8,6 +8,7 @@ from flashgen.export.program import CProgram
 from flashgen.export.symbols import Either, Type
 from flashgen.kernels import Variant
 from flashgen.problem import MAX_SIZE, AttentionSpec, Problem
+from flashgen.scalars import counted
 from flashgen.spec.args import MAX_FACTOR, TensorArg
 from flashgen.spec.expr.overflow import safe_ranges
 from flashgen.spec.features import BLOCK_MASK, OPTIONS
@@ -102,7 +103,7 @@ class Arguments:
         """Returns the most keys that one sequence can have."""
         if size := self.spec.page_size:
             width, self.sizes["page_size"] = ceil_div(example.seqlen_k, size), size
-            self.numbers["pages"] = self._count("pages", example.batch * width, f"of {size} rows each")
+            self.numbers["pages"] = self._count("pages", example.batch * width, f"of {counted(size, 'row')} each")
             entries = self._count("table_width", width, "entries in a row of `table`")
             return named("capacity", minimum(entries * size, MAX_SIZE))
         if self.spec.kv_layout == "varlen":
@@ -194,13 +195,13 @@ class Arguments:
         refuse(problem.heads != problem.kv_heads * group, message, problem.heads, problem.kv_heads, group)
         if "appended" in numbers:
             rows, capacity = numbers["appended"], numbers["capacity"]
-            refuse(rows > capacity, "appended is {}, and a sequence's cache holds {} rows", rows, capacity)
+            refuse(rows > capacity, "appended is {}, and a sequence's cache holds only {}", rows, capacity)
         if self.spec.block_mask:
             for name in "batch", "heads":
                 given, size = self.sizes[f"list_{name}"], self.sizes[name]
                 refuse((given != 1) & (given != size), f"list_{name} is {{}}: it must be 1 or {{}}", given, size)
             given, rows = self.sizes["list_rows"], ceil_div(problem.seqlen_q, self.scalars["block_size_q"])
-            refuse(given != rows, "list_rows is {}, and the queries fill {} rows of blocks", given, rows)
+            refuse(given != rows, "list_rows is {}, and the queries' rows of blocks number {}", given, rows)
         problem.check_size()
 
 

@@ -11,6 +11,7 @@ from flashgen.bench.mixed import describe
 from flashgen.bench.suites import ODD_HEAD_DIMS
 from flashgen.gpus import Gpu
 from flashgen.problem import Problem
+from flashgen.scalars import counted
 
 PAGE = "docs/speed.md"
 CUDNN = "cudnn"
@@ -115,7 +116,7 @@ def headline(speeds: Iterable[Speeds]) -> str:
         if found := [f"{_ratio(figure.value)} for {figure.name}" for figure in others if figure.value]:
             sentences.append(f"The mean is {', '.join(found)}.")
         if failed := sum(cell.entries[FLASHGEN].status != "ok" for cell in one.cells.values()):
-            sentences.append(f"flashgen has no time for {failed} of the {len(one.cells)} problems that were tried.")
+            sentences.append(f"flashgen has no time for {failed} of the {counted(len(one.cells), 'problem')} tried.")
         sentences += _left_out(one)
     return "\n".join([*sentences, f"[Measured speed]({PAGE}) has every shape, and the goals."])
 

@@ -21,6 +21,7 @@ from flashgen.hardware_run.limits import Outcome, until, worst
 from flashgen.hardware_run.run import StageContext
 from flashgen.problem import Problem
 from flashgen.runtime.selection import look_up
+from flashgen.scalars import counted
 from flashgen.tuning.compiling import compile_threads
 
 # The trials should run out first. The seconds bound a search on a host with few cores.
@@ -79,7 +80,7 @@ def _search(run: StageContext, problem: Problem, plan: tuning.SearchPlan, share:
         print(f"{problem}: the search failed.\n{traceback.format_exc()}")
         return Outcome.FAILED
     spent = time.monotonic() - start
-    print(f"{problem}: {winner.time_ms} ms after {winner.trials} trials in {spent:.0f} s, {winner.config}")
+    print(f"{problem}: {winner.time_ms} ms after {counted(winner.trials, 'trial')} in {spent:.0f} s, {winner.config}")
     trials = cache.trial_log(problem, run.device.gpu, run.device.executor).read()
     return Outcome.FAILED if any(trial.outcome in ("failed", "not compiled") for trial in trials) else Outcome.PASSED
 

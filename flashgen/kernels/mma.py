@@ -12,6 +12,7 @@ from flashgen.kernels.estimator import Work
 from flashgen.kernels.planning import ForwardVariant
 from flashgen.kernels.variant import SmemLayout, Space, StridedVariant
 from flashgen.problem import AttentionSpec
+from flashgen.scalars import counted
 from flashgen.spec.dtypes import ITEMSIZE, Dtypes
 
 MAX_WARP_COLUMNS = 256  # 16 rows of that many take half of a thread's registers
@@ -169,7 +170,8 @@ class Mma(ForwardVariant, StridedVariant):
         if self.block_m % (rows := 16 * self.warps // (self.slices * self.kv_warps)):
             return f"each of {self.warps} warps takes a multiple of 16 rows, so {rows} must divide block_m"
         if self.block_n % (keys := self.kv_warps * 32 // min(self.mma_itemsize, 2)):
-            return f"{self.kv_warps} warps share the keys of {self.block_m} rows, so {keys} must divide block_n"
+            warps = counted(self.kv_warps, "warp takes", "warps share")
+            return f"{warps} the keys of {self.block_m} rows, so {keys} must divide block_n"
         if self.stages > 2 and self.dense_bias:
             return "waiting for a bias waits for the keys before it too, so with a dense bias, stages is at most 2"
         if self.stages > 1 and self.gpu.capability < 80:

@@ -7,6 +7,7 @@ from flashgen.arithmetic import ceil_div, round_up
 from flashgen.kernels.estimator import Work
 from flashgen.kernels.planning import ForwardVariant
 from flashgen.kernels.variant import Space, StridedVariant
+from flashgen.scalars import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,9 @@ class Simt(ForwardVariant, SimtVariant):
 
     def infeasible_reason(self) -> str | None:
         if self._per_thread[0] < 1:
-            return f"{self.warps} warps need a block_m of at least {self.threads // self.lanes}"
+            return (
+                f"{counted(self.warps, 'warp needs', 'warps need')} a block_m of at least {self.threads // self.lanes}"
+            )
         return super().infeasible_reason()
 
     def work(self) -> Work:

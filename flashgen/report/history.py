@@ -8,6 +8,7 @@ from pathlib import Path
 from flashgen.cache import Cache, Trial, TrialLog, Winner, files
 from flashgen.cache.winners import Origin
 from flashgen.kernels import describe
+from flashgen.scalars import counted
 
 _ORIGINS: dict[str, Origin] = {"hardware": "measured", "emulator": "estimated"}
 
@@ -54,7 +55,9 @@ def histories(cache: Cache, records: Sequence[tuple[Path, Winner]], wanted: Call
         logged = own and log.path in logs
         trials, notes = _read(log) if logged else ([], [])
         if trials and len(trials) != winner.trials:
-            notes.append(f"The record was made after {winner.trials} trials, and the log now holds {len(trials)}.")
+            notes.append(
+                f"The record was made after {counted(winner.trials, 'trial')}, and the log now holds {len(trials)}."
+            )
         paths = [path, log.path] if logged else [path]
         title = str(winner.problem)
         found.append(History(title, winner.gpu.name, winner.origin, paths, winner, not own, trials, notes))

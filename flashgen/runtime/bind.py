@@ -11,7 +11,7 @@ from flashgen.runtime import validation
 from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.options import AXES, OPTIONS, parse_factor
 from flashgen.runtime.overlap import is_first_columns
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec import features
 
 LAYOUT_AXES = {"bshd": ("batch", "seqlen", "heads", "head_dim"), "bhsd": ("batch", "heads", "seqlen", "head_dim")}
@@ -200,7 +200,7 @@ def _key_sizes(batch: int, keys: TensorDesc, table: TensorDesc | None) -> Sizes:
         return dict.fromkeys(("seqlen_k", "capacity"), min(keys.shape[-3], MAX_SIZE))
     if len(table.shape) != 2 or table.shape[0] != batch:
         raise ArgumentError(
-            f"block_table has shape {tuple(table.shape)}: it needs a row of pages for each of {batch} sequences"
+            f"block_table has shape {tuple(table.shape)}: it needs {counted(batch, 'row')} of pages, one a sequence"
         )
     pages, page_size = keys.shape[:2]
     capacity = min(table.shape[1] * page_size, MAX_SIZE)
@@ -248,5 +248,7 @@ def _cached(forms: dict[str, TensorDesc], options: Mapping[str, Any], host_array
     appended = forms["k"].shape[1] if len(forms["k"].shape) == 4 else 1
     validation.check_new_rows(forms, options, (batch, appended), "(batch, new rows, kv_heads, dim)", "q")
     if appended > sizes["capacity"]:
-        raise ArgumentError(f"k has {appended} rows and the cache holds {sizes['capacity']}: use a larger cache")
+        raise ArgumentError(
+            f"k has {counted(appended, 'row')} and the cache holds {sizes['capacity']}: use a larger cache"
+        )
     return sizes | {"appended": appended}

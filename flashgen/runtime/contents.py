@@ -15,6 +15,7 @@ from flashgen.runtime.bind import BoundCall
 from flashgen.runtime.overlap import caches_overlap, check_rows_apart
 from flashgen.runtime.request import SMALL_ARRAYS, without_repeats
 from flashgen.runtime.validation import DIVIDES, quantises
+from flashgen.scalars import counted
 from flashgen.spec.features import FEATURE_ARGS
 
 Values = NDArray[Any]
@@ -88,7 +89,9 @@ def _lengths_between(name: str, offsets: Values, rows: int | None) -> Values:
     steps = np.concatenate(([False], offsets[1:] < offsets[:-1]))
     _refuse(name, offsets, steps, ", less than the one before: pass the running sum of the lengths")
     if rows is not None:
-        _refuse(name, offsets, offsets > rows, f", and {name[-1]} has {rows} rows: no sequence may pass the end")
+        _refuse(
+            name, offsets, offsets > rows, f", and {name[-1]} has {counted(rows, 'row')}: no sequence may pass the end"
+        )
     return offsets[1:] - offsets[:-1]
 
 
@@ -96,7 +99,7 @@ def _key_counts(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Values |
     """Returns how many keys each sequence attends to, if the host can tell. It may be one count for all."""
     capacity, appended = bound.sizes["capacity"], bound.sizes["appended"]
     paged = bound.problem.page_size is not None
-    room, reason = capacity - appended, f"a sequence's cache holds {capacity} rows"
+    room, reason = capacity - appended, f"a sequence's cache holds {counted(capacity, 'row')}"
     name = "seqused_k" if bound.problem.varlen else "cache_seqlens"
     spans = None
     if "cu_seqlens_k" in host_arrays:
@@ -106,7 +109,7 @@ def _key_counts(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Values |
         lengths = host_arrays[name]
         if spans is not None and not paged:
             _refuse(name, lengths, lengths > spans, ", more than cu_seqlens_k gives that sequence: pass at most that")
-        appending = f", and {appended} more are appended" if appended else ""
+        appending = f", and {counted(appended, 'more is', 'more are')} appended" if appended else ""
         _refuse(name, lengths, lengths > room, f"{appending}, but {reason}: use a larger cache, or a shorter length")
         return np.where(lengths < 0, 0, lengths + appended) if appended else np.maximum(lengths, 0)
     if name in bound.forms:
@@ -126,7 +129,7 @@ def _check_pages(bound: BoundCall, table: Values, keys: Values, queries: Values 
         rows = (1 if queries is None else queries) if problem.varlen else problem.seqlen_q
         first = keys - np.maximum(rows + problem.reach[0], bound.sizes["appended"])
         used = used & (starts + page_size > first.reshape(-1, 1))
-    reason = f", and the cache has {pages} pages: every entry that a sequence uses must name one of them"
+    reason = f", and the cache has {counted(pages, 'page')}: every entry that a sequence uses must name one of them"
     _refuse("block_table", table, used & ((table < 0) | (table >= pages)), reason)
 
 
@@ -135,14 +138,16 @@ def _check_block_lists(host_arrays: Mapping[str, Values], blocks: int) -> None:
         if count_name in host_arrays and name in host_arrays:
             counts, indices = host_arrays[count_name], host_arrays[name]
             width = indices.shape[-1]
-            reason = f", and a row of {name} has {width} entries: count from 0 to that many"
+            reason = f", and a row of {name} has {counted(width, 'entry', 'entries')}: count from 0 to that many"
             _refuse(f"block_mask.{count_name}", counts, (counts < 0) | (counts > width), reason)
             wrong = (np.arange(width) < counts[..., None]) & ((indices < 0) | (indices >= blocks))
-            _refuse(f"block_mask.{name}", indices, wrong, f", and the keys have {blocks} blocks: list only those")
+            _refuse(
+                f"block_mask.{name}", indices, wrong, f", and the keys have {counted(blocks, 'block')}: list only those"
+            )
 
 
 def _check_slots(slots: Values, capacity: int, arrays: Mapping[str, TensorRef]) -> None:
-    reason = f", and the cache has {capacity} slots: name one of them, or pass -1 to skip the row"
+    reason = f", and the cache has {counted(capacity, 'slot')}: name one of them, or pass -1 to skip the row"
     _refuse("slots", slots, (slots < -1) | (slots >= capacity), reason)
     used, first = np.unique(slots, return_index=True)
     repeated = slots >= 0
@@ -173,5 +178,5 @@ def _check_positions(bound: BoundCall, host_arrays: Mapping[str, Values]) -> Non
         tokens = max(bound.sizes["appended"], bound.sizes["seqlen_q"] if bound.queries_advance else 1)
         active = np.asarray(host_arrays.get("cache_seqlens", 0)) >= 0
         wrong = ((first < 0) | (first > positions - tokens)) & (active if first.ndim else active.any())
-        reason = f", and rotary_cos has {positions} rows: it needs one for each of {tokens} positions from there"
+        reason = f", and rotary_cos has {counted(positions, 'row')}: it needs {tokens} from that position on"
         _refuse(name, first, wrong, reason)

@@ -12,6 +12,7 @@ from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.bind import LAYOUT_AXES, NO_ATTENTION, PACKED_AXES, BoundCall, PublicFunction
 from flashgen.runtime.options import AXES
 from flashgen.runtime.views import named_view, view_of
+from flashgen.scalars import counted
 
 
 def merge_arguments(outs: Any, lses: Any) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def merge_arguments(outs: Any, lses: Any) -> dict[str, Any]:
                 raise ArgumentError(f"{name}[{index}] is None: pass an array")
             arguments[f"{name}[{index}]"] = array
     if not outs or len(outs) != len(lses):
-        raise ArgumentError(f"outs has {len(outs)} arrays and lses has {len(lses)}: pass one or more pairs")
+        raise ArgumentError(f"outs has {counted(len(outs), 'array')} and lses has {len(lses)}: pass one or more pairs")
     return arguments
 
 

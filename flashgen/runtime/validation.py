@@ -15,7 +15,7 @@ from flashgen.runtime.arrays import TensorDesc
 from flashgen.runtime.options import BLOCK_LISTS
 from flashgen.runtime.overlap import overlaps_itself
 from flashgen.runtime.request import SMALL_ARRAYS, spoken
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec.attention import AttentionSpec
 from flashgen.spec.dtypes import DTYPES, PRECISIONS, storage_of
 from flashgen.spec.features import FEATURE_ARGS, FUNCTION_FIELDS
@@ -146,8 +146,8 @@ def _check_block_mask(sizes: Mapping[str, int], forms: Forms, options: Mapping[s
     made_for = options.get("block_seqlen_q", lengths[0]), options.get("block_seqlen_k", lengths[1])
     if made_for != lengths:
         raise ArgumentError(
-            f"block_mask was made for {made_for[0]} queries and {made_for[1]} keys, and the call has {lengths[0]} and "
-            f"{lengths[1]}: make a block mask for these lengths"
+            f"block_mask was made for {counted(made_for[0], 'query', 'queries')} and {counted(made_for[1], 'key')}, "
+            f"and the call has {lengths[0]} and {lengths[1]}: make a block mask for these lengths"
         )
     block = options["block_size_q"], options["block_size_kv"]
     if not all(1 <= size <= MAX_SIZE for size in block):
@@ -161,8 +161,9 @@ def _check_block_mask(sizes: Mapping[str, int], forms: Forms, options: Mapping[s
         shape, listed = tuple(forms[counts].shape), tuple(forms[indices].shape)
         if len(shape) != 3 or shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2] != rows:
             raise ArgumentError(
-                f"block_mask.{counts} has shape {shape}, and the call has a batch of {batch}, {heads} heads and {rows} "
-                "blocks of queries: make a block mask for those, or with 1 for the batch or the heads"
+                f"block_mask.{counts} has shape {shape}, and the call has a batch of {batch}, "
+                f"{counted(heads, 'head')} and {counted(rows, 'block')} of queries: "
+                "make a block mask for those, or with 1 for the batch or the heads"
             )
         if listed[:-1] != shape:
             raise ArgumentError(f"block_mask.{indices} has shape {listed}: it needs a list for each of {shape} counts")

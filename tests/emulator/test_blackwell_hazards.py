@@ -103,7 +103,7 @@ FAULTS = {
     "no fence after, to multiply": ("wait(ready, 0); after();", "wait(ready, 0);", "fence: .*::after_thread_sync"),
     "no fence after, to load": ("wait(done, 0); after();", "after(); wait(done, 0);", "fence: .*::after_thread_sync"),
     "no proxy fence": ("1); proxy();", "1);", "fence: .* no fence.proxy.async"),
-    "no commit": ("commit(done);", "", "deadlock: .* lacks 1 of 1 arrivals"),
+    "no commit": ("commit(done);", "", "deadlock: .* lacks 1 of 1 arrival"),
     "an arrival for a commit": ("commit(done);", "arrive(done);", "in-flight: .* no wait for a later tcgen05.commit"),
     "an early commit": (f"{ISSUE} commit(done);", f"commit(done); {ISSUE}", "in-flight: .* tcgen05.mma"),
     "another thread's commit": (

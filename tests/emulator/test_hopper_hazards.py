@@ -59,7 +59,7 @@ CASES = {
     ),
     "too many bytes": (
         "deadlock",
-        "lacks 0 of 1 arrivals and 16 bytes",
+        "lacks 0 of 1 arrival and 16 bytes",
         "if (first) { expect(a, 1024 + 16 * FLAW); load(tile, in, a); } wait(a, 0);",
     ),
     "too few bytes": (
@@ -280,7 +280,7 @@ CASES = {
     ),
     "an arrival without noinc, which does not count": (
         "deadlock",
-        "lacks 1 of 1 arrivals",
+        "lacks 1 of 1 arrival",
         f"if (t == 128) {{ {COPY} {TRACK.replace('.noinc', '')} if (!FLAW) arrive(a); }}"
         "if (first) { wait(a, 0); *out = s[0]; } __syncthreads();",
     ),

@@ -15,6 +15,7 @@ from flashgen.emulator.instructions.table import InstructionForm, Opcode, elemen
 from flashgen.emulator.lanes import Lanes, to_bits
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.registers import Operands
+from flashgen.scalars import counted
 
 # A generic address carries its space in its top bits.
 _WINDOW_SHIFT = 60
@@ -74,7 +75,10 @@ def _checked(place: LaneAccess, size: int, space: str) -> Vector:
     check_alignment(addresses, place.width, space)
     for address in (int(addresses.min()), int(addresses.max())):
         if not 0 <= address <= size - place.width:
-            raise Hazard("out-of-bounds", f"{place.width} bytes at offset {address} of {size} bytes of {space} memory")
+            raise Hazard(
+                "out-of-bounds",
+                f"{counted(place.width, 'byte')} at offset {address} of {counted(size, 'byte')} of {space} memory",
+            )
     return addresses
 
 

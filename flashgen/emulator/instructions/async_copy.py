@@ -9,6 +9,7 @@ from flashgen.emulator.instructions.access import PREFETCH_HINTS
 from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction, with_immediates
 from flashgen.emulator.memory import check_alignment
 from flashgen.emulator.registers import Operands, integer
+from flashgen.scalars import counted
 
 
 @instruction("cp")
@@ -38,7 +39,7 @@ def _copy(opcode: Opcode) -> InstructionForm:
         (target, target_offset), (source, source_offset) = operands.address(0), operands.address(1)
         width, line = integer(operands.tokens[2]), operands.line
         if width not in widths:
-            raise unsupported(f"a copy of {width} bytes")
+            raise unsupported(f"a copy of {counted(width, 'byte')}")
         # The last operand before any cache policy is the bytes to read, or a predicate that says to read none.
         last = -1 - hinted
         ignorable = operands.file.types.get(operands.tokens[last].removeprefix("!")) is PRED
@@ -65,7 +66,7 @@ def _fetch(batch: Batch, addresses: Vector, sizes: Vector, width: int) -> Vector
         batch.stats.global_bytes_read += addresses.size * width
         return memory.gather(addresses, width)
     if sizes.max() > width:
-        raise Hazard("out-of-bounds", f"a copy of {width} bytes is told to read {sizes.max()}")
+        raise Hazard("out-of-bounds", f"a copy of {counted(width, 'byte')} is told to read {sizes.max()}")
     batch.stats.global_bytes_read += int(sizes.sum())
     if sizes.any():
         batch.dependency.read(batch.active, addresses[sizes != 0], width)

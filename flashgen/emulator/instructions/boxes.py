@@ -12,6 +12,7 @@ from flashgen.emulator.hazard import Hazard, unsupported
 from flashgen.emulator.instructions.access import generic_space
 from flashgen.emulator.layouts import CHUNK
 from flashgen.emulator.tensor_map import TENSOR_MAP_BYTES, DecodedTensorMap, decode_tensor_map
+from flashgen.scalars import counted
 
 _MAP_ALIGNMENT, _BOX_ALIGNMENT = 64, 128
 
@@ -50,7 +51,9 @@ def tensor_box(tensor: DecodedTensorMap, coords: tuple[int, ...]) -> Box:
     if tensor.swizzle not in (0, tensor.box[0] * itemsize):
         raise unsupported("a box whose rows are narrower than its swizzle")
     if coords[0] * itemsize % CHUNK:
-        raise Hazard("misaligned", f"a box starts {coords[0] * itemsize} bytes into a row, not a multiple of {CHUNK}")
+        raise Hazard(
+            "misaligned", f"a box starts {counted(coords[0] * itemsize, 'byte')} into a row, not a multiple of {CHUNK}"
+        )
     width = itemsize if tensor.sizes[0] * itemsize % CHUNK else CHUNK
     addresses, inside = np.array(tensor.address, S64), np.array(True)
     for axis in reversed(range(len(coords))):
@@ -64,7 +67,7 @@ def tensor_box(tensor: DecodedTensorMap, coords: tuple[int, ...]) -> Box:
 
 def plain_box(batch: Batch, address: int, nbytes: int) -> Box:
     if nbytes % CHUNK:
-        raise Hazard("misaligned", f"a bulk copy of {nbytes} bytes, which is not a multiple of {CHUNK}")
+        raise Hazard("misaligned", f"a bulk copy of {counted(nbytes, 'byte')}, which is not a multiple of {CHUNK}")
     if nbytes > batch.launch.shared_bytes:
         detail = f"a bulk copy of {nbytes} bytes, where the block has {batch.launch.shared_bytes} of shared memory"
         raise Hazard("out-of-bounds", detail)

@@ -7,6 +7,7 @@ from flashgen.emulator.dtypes import TYPES, UNSIGNED, Type
 from flashgen.emulator.hazard import unsupported
 from flashgen.emulator.instructions.table import InstructionForm, Opcode, instruction
 from flashgen.emulator.registers import Operands
+from flashgen.scalars import counted
 
 
 @instruction("mov")
@@ -31,7 +32,7 @@ def _move(opcode: Opcode) -> InstructionForm:
 
 def _part(dtype: Type, count: int) -> Type:
     if count not in (2, 4) or count > dtype.itemsize:
-        raise unsupported(f"{8 * dtype.itemsize} bits in {count} parts")
+        raise unsupported(f"{8 * dtype.itemsize} bits in {counted(count, 'part')}")
     return UNSIGNED[dtype.itemsize // count]
 
 

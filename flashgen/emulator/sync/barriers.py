@@ -4,6 +4,7 @@ from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.lanes import WARP
 from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.waits import Waits
+from flashgen.scalars import counted
 
 
 class NamedBarrier:
@@ -89,7 +90,7 @@ class ClusterBarrier:
         self._settle()
 
     def describe(self) -> str:
-        return f"the cluster's barrier, which lacks {len(self._live - self._arrived)} warps"
+        return f"the cluster's barrier, which lacks {counted(len(self._live - self._arrived), 'warp')}"
 
     def _settle(self) -> None:
         if self._arrived and self._live <= self._arrived:

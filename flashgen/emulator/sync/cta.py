@@ -17,6 +17,7 @@ from flashgen.emulator.sync.pool import RegisterPool
 from flashgen.emulator.sync.tensor_memory import TensorMemory
 from flashgen.emulator.sync.tensor_order import TensorOrder
 from flashgen.emulator.sync.waits import Waits
+from flashgen.scalars import counted
 
 _NAMED_BARRIERS = 16
 WHOLE_WARP = (1 << WARP) - 1
@@ -152,7 +153,9 @@ class Cta:
         if number >= _NAMED_BARRIERS:
             raise Hazard("barrier", f"there is no barrier {number}: a block has {_NAMED_BARRIERS}")
         if threads is not None and (threads % WARP or not 0 < threads <= self._lanes):
-            raise Hazard("barrier", f"a barrier counts {threads} threads: it takes whole warps, up to {self._lanes}")
+            raise Hazard(
+                "barrier", f"a barrier counts {counted(threads, 'thread')}: it takes whole warps, up to {self._lanes}"
+            )
         if number not in self._named:
             self._named[number] = NamedBarrier(self.history, self.cluster.waits, number, self.live)
         return self._named[number]

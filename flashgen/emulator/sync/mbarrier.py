@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.sync.history import EventHistory, Warps
 from flashgen.emulator.sync.waits import Waits
+from flashgen.scalars import counted
 
 MBARRIER_BYTES = 8
 _LIMIT = 2**20 - 1  # the largest arrival count and byte count
@@ -49,7 +50,7 @@ class MBarrier:
         """Counts arrivals. `completes` has the events of the cp.async or tcgen05 operations that they follow."""
         self._enter_phase(warps, "a thread arrives on")
         if not 1 <= count <= self._pending:
-            raise Hazard("mbarrier", f"{count} arrivals on {self._name}, whose phase lacks {self._pending}")
+            raise Hazard("mbarrier", f"{counted(count, 'arrival')} on {self._name}, whose phase lacks {self._pending}")
         self._pending -= count
         self._gather(self._history.release(warps, relaxed=relaxed) | completes)
 
@@ -81,7 +82,7 @@ class MBarrier:
             self._waits.block(self, earlier & bits)
 
     def describe(self) -> str:
-        lacks = f"{self._pending} of {self._count} arrivals and {self._bytes} bytes"
+        lacks = f"{self._pending} of {counted(self._count, 'arrival')} and {counted(self._bytes, 'byte')}"
         return f"phase {self.phase} (parity {self.phase % 2}) of {self._name}, which lacks {lacks}"
 
     def _check_initialised(self, warps: Warps) -> None:
@@ -102,7 +103,9 @@ class MBarrier:
         if self._pending or self._bytes > 0:
             return
         if self._bytes:
-            raise Hazard("mbarrier", f"{self._name} receives {-self._bytes} bytes more than expect_tx announced")
+            raise Hazard(
+                "mbarrier", f"{self._name} receives {counted(-self._bytes, 'byte')} more than expect_tx announced"
+            )
         if self._observers & ~self._gathered:
             detail = f"phase {self.phase} of {self._name} can end before some warp has seen the phase before it"
             raise Hazard("mbarrier", f"{detail}: that warp's parity wait would lag two phases")

@@ -11,6 +11,7 @@ from flashgen.emulator.sync.access_log import AccessKind
 from flashgen.emulator.sync.history import EventHistory
 from flashgen.emulator.sync.tensor_order import FREE, TensorAccess, TensorOrder
 from flashgen.emulator.sync.waits import Waits
+from flashgen.scalars import counted
 
 LANES, COLUMNS = 128, 512
 _SIZES = (32, 64, 128, 256, 512)
@@ -90,7 +91,10 @@ class TensorMemory:
         """Grants a request, or blocks these lanes until there is room."""
         count = request.count
         if count not in _SIZES:
-            raise Hazard("tensor-memory", f"{count} columns are asked for, which is no power of two from 32 to 512")
+            raise Hazard(
+                "tensor-memory",
+                f"{counted(count, 'column is', 'columns are')} asked for, which is no power of two from 32 to 512",
+            )
         if count > self._largest:
             raise Hazard("tensor-memory", f"{count} columns are asked for after {self._largest}: sizes may not rise")
         if not self.permitted:
@@ -117,7 +121,10 @@ class TensorMemory:
         """Frees an allocation. Each of these warps, one for each block of a pair, must follow all its accesses."""
         allocation = self._allocations.get(address)
         if allocation is None or allocation.columns.bit_count() != count:
-            raise Hazard("tensor-memory", f"{count} columns at address {address:#x} are freed, and are no allocation")
+            raise Hazard(
+                "tensor-memory",
+                f"a dealloc of {counted(count, 'column')} at address {address:#x} matches no allocation",
+            )
         for warp in warps:
             self._check(TensorAccess(FREE, warp * WARP, span(0, LANES), allocation.columns, 0, line))
         del self._allocations[address]

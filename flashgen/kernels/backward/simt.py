@@ -20,6 +20,7 @@ from flashgen.kernels.simt import SimtVariant
 from flashgen.kernels.variant import Space
 from flashgen.launch import Launch, Schedule
 from flashgen.problem import AttentionSpec, Problem
+from flashgen.scalars import counted
 
 WIDE_DIM = 256
 
@@ -62,7 +63,9 @@ class SimtBackward(BackwardVariant, SimtVariant):
 
     def infeasible_reason(self) -> str | None:
         if self._per_thread[0] < 1:
-            return f"{self.warps} warps need a block_n of at least {self.threads // self.lanes}"
+            return (
+                f"{counted(self.warps, 'warp needs', 'warps need')} a block_n of at least {self.threads // self.lanes}"
+            )
         return super().infeasible_reason()
 
     def work(self) -> Work:

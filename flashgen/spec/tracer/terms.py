@@ -99,7 +99,7 @@ def node(op: str, type: str, *args: Term, low: int = 0, high: int = 1, name: str
     length, from_array, is_double = 0, False, False
     for arg in args:
         if arg.length and length and arg.length != length:
-            raise Untraceable(f"rows of {length} and {arg.length} elements are combined: give them one length")
+            raise Untraceable(f"rows of length {length} and {arg.length} are combined: give them one length")
         length, from_array, is_double = length or arg.length, from_array or arg.from_array, is_double or arg.is_double
     if is_double and _magnifies_rounding(op, args):
         raise Untraceable(

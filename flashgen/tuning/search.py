@@ -16,7 +16,7 @@ from flashgen.compiler import Binary, nvrtc_version
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError, DeviceError, DeviceMemoryError, KernelError
 from flashgen.gpus import GIB, Gpu
-from flashgen.kernels import Variant, default_variant, searched_families, stored_variant, variants
+from flashgen.kernels import Variant, default_variant, outline, searched_families, stored_variant, variants
 from flashgen.kernels.helpers import helper_sources
 from flashgen.problem import Problem
 from flashgen.tuning.compiling import sharing_cores
@@ -118,7 +118,7 @@ class Search:
             for variant, trial in results:
                 self._tell(variant, trial)
                 self._spent_seconds = time.monotonic() - start
-                self._progress(f"tried {variant}")
+                self._progress(f"tried {outline(variant.config)}")
 
     def _tell(self, variant: Variant, trial: Trial) -> None:
         """Records a trial. A family that has never passed is dropped after one hang or a few failures."""
@@ -140,7 +140,7 @@ class Search:
             best, first = min(times, key=times.__getitem__), next(iter(times))
             if first in incumbents and times[best] * (1 + ranking.noise) >= times[first]:
                 best = first  # the incumbent stays, unless it is beaten by more than the noise
-            self._progress(f"checking {best}")
+            self._progress(f"checking {outline(best.config)}")
             verdict = self._verdict(best, finalists[best])
             if verdict.passed:
                 default_ms = float(f"{times.get(default, self._trials[default].time_ms):.6g}")

@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from flashgen.errors import ArgumentError
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec.expr import SCORE, Expr, dependents, nodes
 from flashgen.spec.expr.graph import rewrite
 from flashgen.spec.expr.ops import OPS, STEPS
@@ -84,7 +84,9 @@ def _result(returned: Any, kind: str) -> Expr:
     if not isinstance(result, Term | int | float):
         raise Untraceable(f"it returns {shown(returned)}: return {wanted}")
     if isinstance(result, Term) and result.length:
-        raise Untraceable(f"it returns a row of {result.length} elements: index it, or reduce it with sum or any")
+        raise Untraceable(
+            f"it returns a row of {counted(result.length, 'element')}: index it, or reduce it with sum or any"
+        )
     if ((type := terms.type_of(result)) == "bool") != (kind == "mask"):
         raise Untraceable(f"it returns {'an int' if type in ('int', 'long') else 'a ' + type}: return {wanted}")
     return (terms.as_term(result) if kind == "mask" else terms.as_float(result)).expr

@@ -1,15 +1,22 @@
 """The short check against real kernels with a fault planted in a function, a tile's class, dropout or a gradient."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from flashgen.checking.backward.inputs import given_for
+from flashgen.checking.correctness import run_backward_case, worst_gradient_error
+from flashgen.checking.inputs import Case, FeatureInputs
+from flashgen.checking.reference import Arithmetic
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
 from flashgen.spec.tracer import trace
+from tests.checking.backward_kernels import device_of
 from tests.checking.faults import assert_passes, assert_rejected
+from tests.kernels.targets import build
 
 DOCUMENTS, TABLE, GAINS, SHIFT = np.arange(64) // 9, np.ones((2, 64), np.float32), np.ones(2, np.float32), 4
 
@@ -107,3 +114,20 @@ def test_a_correct_kernel_passes_the_check_and_the_sampled_check(name):
 def test_the_short_check_rejects(fault):
     name, old, new = (FAULTS | SLOW_FAULTS)[fault]
     assert_rejected(kernel(name), old, new)
+
+
+def test_a_row_of_the_lowest_bias_may_be_shared_by_only_the_keys_that_are_surely_visible():
+    """Rounding decides the diagonal, and this kernel hides it. So query 1 gives key 0 twice the reference's weight."""
+
+    def below_diagonal(b, h, q_idx, kv_idx):
+        return (kv_idx == 0) | (np.exp(1.0 * q_idx) > np.exp(1.0 * kv_idx))
+
+    features = {"mask": "bias", "dense_mask": True, "mask_mod": below_diagonal, "backward": True}
+    problem = Problem(heads=1, seqlen_q=4, head_dim=16, dtype="bf16", **features)
+    variant = variants(problem, GPUS["a100"], {"family": "simt", "block_m": 8, "block_n": 16, "warps": 2})[0]
+    case = Case("normal", problem, 0.25, features=FeatureInputs(mask_axes="qk"))
+    inputs = replace(case.inputs(), scalars=dict(problem.captured))
+    inputs.arrays["mask"][:] = np.finfo(np.float32).min
+    given = given_for(case, inputs)
+    found = run_backward_case(device_of(variant), variant, build(variant), case, inputs, given)
+    assert 0.9 < worst_gradient_error(inputs, given, found, Arithmetic.of("bf16", variant)).ratio <= 1

@@ -1,6 +1,7 @@
 """Attention's gradients in float64, and how far from them a correct kernel can be.
 
-The tolerance is a bound on rounding error with no fitted constant, as the forward one is. docs/checking.md derives it.
+The tolerance is a bound on rounding error with no fitted constant, as the forward one is. The package's README.md
+derives it.
 """
 
 from collections.abc import Sequence
@@ -159,14 +160,16 @@ def _probabilities(problem: Problem, logits: Logits, rows: Rows) -> tuple[Floats
     shifted, lse = logits.values - rows.row_max, np.abs(rows.row_max + rows.log_row_sum)
     log_p = shifted - rows.log_row_sum
     exponent_error = logits.error + rows.lse_error + FP32_ULP * (4 - finite(log_p) + 2 * lse)
-    if problem.mask == "bias":
-        exponent_error = np.where((lse > ABSORBING_BIAS) & (shifted == 0), 4 * FP32_ULP, exponent_error)
+    absorbed = (problem.mask == "bias") & (lse > ABSORBING_BIAS) & (shifted == 0)
+    exponent_error = np.where(absorbed, 4 * FP32_ULP, exponent_error)
     if problem.mask == "bias" or problem.score_mod:  # rows with a huge LSE are divided by their own sum
         terms = np.isfinite(log_p).sum(axis=1, keepdims=True)
         row_sum_error = np.add(*max_and_log_sum(log_p + exponent_error)) + sum_error(terms, "fp32")
         exponent_error += np.where(lse > HUGE_LSE[0], np.abs(row_sum_error), 0)
-    p = np.exp(log_p)
-    most_p = np.exp(np.minimum(log_p + exponent_error, np.where(lse > HUGE_LSE[1], 0, LARGEST_EXPONENT)))
+    # Absorbed keys share their row equally, and a kernel may show only those that `mask_mod` surely shows.
+    sharing, fewest = (np.maximum(x.sum(axis=1, keepdims=True), 1) for x in (absorbed, absorbed & ~logits.doubtful))
+    p, most_log_p = np.exp(log_p), log_p + exponent_error + absorbed * np.log(sharing / fewest)
+    most_p = np.exp(np.minimum(most_log_p, np.where(lse > HUGE_LSE[1], 0, LARGEST_EXPONENT)))
     return p, np.maximum(most_p - p, p * np.where(logits.doubtful, 1, -np.expm1(-exponent_error))) + TINY["fp32"]
 
 

@@ -30,7 +30,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def _either(condition: Any, chosen: Number, otherwise: Number) -> Number:
-    if isinstance(condition, Traced):
+    if type(condition) is Traced:
         value = example(chosen if condition.example else otherwise)
         return condition.trace.derive("{} if {} else {}", (chosen, condition, otherwise), value)  # type: ignore[no-any-return]
     return chosen if condition else otherwise

@@ -7,7 +7,6 @@ whatever it was building stays half made.
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
 
 from flashgen.errors import DeviceError
 
@@ -15,20 +14,19 @@ _inside: list[int] = []  # a thread's identifier, once for each guard that it is
 _interrupted = False
 
 
-@contextlib.contextmanager
-def fork_guard() -> Iterator[None]:
+class fork_guard(contextlib.ContextDecorator):
     """Wraps whatever may take a lock, compile or import. A warm call on GPU arrays and their stream does none."""
-    if _interrupted:
-        raise DeviceError(
-            "this process was forked while another thread was in a flashgen call: fork before or after such a call, "
-            'or start child processes with multiprocessing\'s "spawn" method'
-        )
-    thread = threading.get_ident()
-    _inside.append(thread)
-    try:
-        yield
-    finally:
-        _inside.remove(thread)
+
+    def __enter__(self) -> None:
+        if _interrupted:
+            raise DeviceError(
+                "this process was forked while another thread was in a flashgen call: fork before or after such a "
+                'call, or start child processes with multiprocessing\'s "spawn" method'
+            )
+        _inside.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        _inside.remove(threading.get_ident())
 
 
 def _note_fork() -> None:

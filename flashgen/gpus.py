@@ -1,5 +1,6 @@
 """This module holds each GPU's published limits, which bound a kernel and drive the estimator."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class Gpu:
         if not all(0 < figure < math.inf for figure in (self.sms, self.clock_ghz, self.dram_gb_per_s)):
             raise DeviceError(f"{self.name} reports no SMs, clock or bandwidth: run `flashgen doctor`")
 
-    @property
+    @functools.cached_property
     def sm(self) -> Architecture:
         """Returns the limits of this architecture, or of the last one listed before it."""
         return _ARCHITECTURES[max(known for known in _ARCHITECTURES if known <= self.capability)]

@@ -5,11 +5,11 @@ import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maybe_nonzero, refuse, round_up
 from flashgen.errors import ArgumentError
-from flashgen.tracing import computed
+from flashgen.tracing import Traced, computed, example
 
 MAX_BLOCKS = 2**31 - 1
 SCRATCH_ALIGNMENT = 256
@@ -39,9 +39,25 @@ class TensorMap(NamedTuple):
         return self.itemsize + sum((size - 1) * stride for size, stride in steps)
 
 
+_code_of, _value_of = operator.itemgetter(1), operator.itemgetter(2)  # of a Scalar
+
+
 @functools.cache
 def _packer(codes: str) -> Callable[..., bytes]:
     return struct.Struct(f"@{codes}0q").pack
+
+
+def _pack_traced(codes: str, values: Sequence[Any]) -> bytes:
+    """Has a fast path pack only the traced values. The others become runs of bytes between them."""
+    whole, form, end = _packer(codes)(*map(example, values)), "", 0
+    parts = []
+    for index, value in enumerate(values):
+        if isinstance(value, Traced):
+            start = struct.calcsize(f"{codes[:index]}0{codes[index]}")
+            form += f"{start - end}s{codes[index]}" if start > end else codes[index]
+            parts += [whole[end:start], value] if start > end else [value]
+            end = start + struct.calcsize(codes[index])
+    return computed(_packer(f"{form}{len(whole) - end}s"), *parts, whole[end:])  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -75,9 +91,9 @@ class Launch:
 
     def pack_scalars(self) -> bytes:
         """Returns the struct's bytes after its pointers, padded as C pads them."""
-        pack = _packer("".join([scalar.code for scalar in self.scalars]))
+        codes, values = "".join(map(_code_of, self.scalars)), [*map(_value_of, self.scalars)]
         try:
-            return computed(pack, *[scalar.value for scalar in self.scalars])  # type: ignore[no-any-return]
+            return _pack_traced(codes, values) if Traced in map(type, values) else _packer(codes)(*values)
         except (struct.error, OverflowError) as error:
             raise ArgumentError(f"a size or stride is too large for the kernel ({error}): split the call") from None
 
@@ -86,7 +102,7 @@ class Launch:
         return struct.pack(f"{len(self.buffers) - len(self.maps)}Q", *pointers) + self.pack_scalars()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Schedule:
     """The launches of one call, in order and all from one binary, and the scratch buffers that they share."""
 
@@ -118,7 +134,7 @@ class Schedule:
         steps = [
             (
                 bind_launch(launch),
-                operator.itemgetter(*(known.index(name) if name in known else 0 for name in launch.buffers)),
+                operator.itemgetter(*[known.index(name) if name in known else 0 for name in launch.buffers]),
             )
             for launch in self.launches
         ]

@@ -81,6 +81,8 @@ class Problem:
     all that `score_mod` reads, and without it a tensor's `requires_grad` decides.
     """
 
+    __slots__ = "__dict__", "__weakref__", "_spec"  # so that `vars` has only the fields
+
     batch: int
     heads: int
     kv_heads: int
@@ -250,8 +252,16 @@ class Problem:
         if (dim := max(self.head_dim, self.value_dim)) > MAX_BACKWARD_DIM:
             raise ArgumentError(f"a head dim of {dim} has no backward pass: the most is {MAX_BACKWARD_DIM}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
     @property
     def spec(self) -> AttentionSpec:
+        if (spec := getattr(self, "_spec", None)) is None:
+            object.__setattr__(self, "_spec", spec := self._find_spec())
+        return spec
+
+    def _find_spec(self) -> AttentionSpec:
         tags = _tags(self.mask, *map(bool, _feature_fields(self)))
         sizes = self.head_dim, self.value_dim, self.heads // self.kv_heads
         layout = *layouts(self.varlen, self.kvcache, self.page_size), self.page_size
@@ -300,7 +310,7 @@ class Problem:
             seqlen_k = TYPICAL_KEYS if self.varlen or self.kvcache else seqlen_k
         span = min(sum(self.reach) + 1, seqlen_k) if self.window else 1
         sizes = batch * self.heads, seqlen_q, seqlen_k, span
-        return Bucket(*(1 << max(size - 1, 0).bit_length() for size in sizes))
+        return Bucket(*[1 << max(size - 1, 0).bit_length() for size in sizes])
 
     def as_dict(self) -> dict[str, Any]:
         """Returns every field that is compared, as JSON can hold it and as the constructor takes it."""

@@ -130,7 +130,7 @@ class CudaDevice(Device):
                     self._functions[binary.cubin, entry] = self._load(binary.cubin, entry), 0
 
     def bind(self, binary: Binary, launch: Launch) -> Launcher:
-        key = binary.cubin, launch.entry
+        key, counts = (binary.cubin, launch.entry), any(launch.counters.values())
         with self._loading:
             function, allowed = self._functions.get(key) or (self._load(*key), 0)
             # Above 48 KiB a kernel must opt in. Its static shared memory counts too, so always state the size.
@@ -138,11 +138,11 @@ class CudaDevice(Device):
                 attribute = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 self._context.call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
             self._functions[key] = function, max(allowed, launch.shared_bytes)
-            if any(launch.counters.values()) and not self._counters:
+            if counts and not self._counters:
                 self._counters = CounterPool(self._context)
         dependent = self.gpu.capability >= 90 and bool(launch.dependent)  # it may be a traced condition
         launcher = make_launcher(self._context, function, launch, dependent)
-        return self._with_counters(launcher, launch) if any(launch.counters.values()) else launcher
+        return self._with_counters(launcher, launch) if counts else launcher
 
     def _with_counters(self, launcher: Launcher, launch: Launch) -> Launcher:
         pool, offsets, nbytes = self._counters, {}, 0

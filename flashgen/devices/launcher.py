@@ -1,10 +1,11 @@
 """Queues a launch through the driver. Every call comes through here, so all that can be is packed beforehand."""
 
 import ctypes
+import functools
 import operator
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from flashgen.arithmetic import ceil_div
@@ -13,7 +14,7 @@ from flashgen.devices.context import Context
 from flashgen.devices.driver import entry_point, failure, invoke, pointer
 from flashgen.devices.tensor_maps import MAP_BYTES, aligned_memory, encodings_of
 from flashgen.launch import Launch
-from flashgen.tracing import Traced, computed, example
+from flashgen.tracing import Traced, computed, example, performer
 
 _MAX_PARAMETER_BYTES = 4096
 # A CUlaunchConfig has the grid, the block and the shared bytes, then the stream, then the attributes and their count.
@@ -40,14 +41,18 @@ class _LaunchBuffer(threading.local):
 _buffer = _LaunchBuffer()
 
 
+@functools.cache
+def _packer(maps: int, pointers: int, scalar_bytes: int) -> Callable[..., None]:
+    return struct.Struct(f"{_CONFIG}{f'{MAP_BYTES}s' * maps}{pointers}Q{scalar_bytes}s").pack_into
+
+
 def make_launcher(context: Context, function: Any, launch: Launch, dependent: bool) -> Launcher:
     (push, pop), launch_kernel = context.push_and_pop, entry_point("cuLaunchKernelEx")
     kernel, mapped = pointer(int(function)), len(launch.maps)
     sizes = computed(_pack_sizes, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
     attributes, scalars = _pack_attributes(ctypes.addressof(_DEPENDENT), dependent), launch.pack_scalars()
     maps = [encodings_of(context, tensor_map) for tensor_map in launch.maps]
-    pointers, getters = len(launch.buffers) - mapped, [operator.getitem] * mapped
-    pack = struct.Struct(f"{_CONFIG}{f'{MAP_BYTES}s' * mapped}{pointers}Q{len(example(scalars))}s").pack_into
+    pack = _packer(mapped, len(launch.buffers) - mapped, len(example(scalars)))
 
     def queue(*fields: Any) -> None:
         memory, config, parameters = _buffer.parts
@@ -55,24 +60,27 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
         if status := launch_kernel(config, kernel, parameters, None):
             raise failure("cuLaunchKernelEx", status)
 
-    def steps(perform: Callable[..., Any], stream: int, addresses: Sequence[int]) -> None:
-        encodings = map(perform, getters, maps, addresses)
+    def launcher(stream: Any, *addresses: int) -> None:
         if launch.zeroed_bytes:
-            perform(_clear, stream, addresses[-1], ceil_div(launch.zeroed_bytes, 4))
-        perform(queue, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
-
-    def launcher(stream: int, *addresses: int) -> None:
-        if isinstance(stream, Traced):  # a fast path pushes the context once for all of its launches
-            steps(stream.trace.perform, stream, addresses)
+            performer(stream)(_clear, context, stream, addresses[-1], ceil_div(launch.zeroed_bytes, 4))
+        if type(stream) is Traced:  # a fast path pushes the context once for all of its launches
+            perform = stream.trace.perform
+            encodings = map(perform, [operator.getitem] * mapped, maps, addresses)
+            perform(queue, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
             return stream.trace.enclose_effects(push, pop)
         push()
         try:
-            steps(operator.call, stream, addresses)
+            queue(sizes, stream, attributes, *map(operator.getitem, maps, addresses), *addresses[mapped:], scalars)
         finally:
             pop()
 
     return launcher
 
 
-def _clear(stream: int, address: int, words: int) -> None:
-    invoke("cuMemsetD32Async", pointer(address), 0, pointer(words), pointer(stream))
+def _clear(context: Context, stream: int, address: int, words: int) -> None:
+    push, pop = context.push_and_pop
+    push()
+    try:
+        invoke("cuMemsetD32Async", pointer(address), 0, pointer(words), pointer(stream))
+    finally:
+        pop()

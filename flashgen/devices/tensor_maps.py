@@ -57,7 +57,8 @@ _buffer = _MapBuffer()
 class _MapFormat:
     """Holds the fields of a tensor map that a kernel fixes: all but its sizes, its strides and its address."""
 
-    def __init__(self, context: Context, fixed: TensorMap) -> None:
+    def __init__(self, context: Context, itemsize: int, box: tuple[int, ...], swizzle: int) -> None:
+        fixed = TensorMap(itemsize, (), (), box, swizzle)
         self._mends_small_tensors = has_small_tensor_bug(context.capability)
         self._function, self._fixed, self._rank = entry_point(_ENCODE), fixed, len(fixed.box)
         self._data_type, codes = driver_codes(fixed)
@@ -104,7 +105,7 @@ _encodings = functools.lru_cache(maxsize=_CACHED_SHAPES)(Encodings)
 
 def encodings_of(context: Context, tensor_map: TensorMap) -> Encodings:
     """Returns a map's encodings for one context, which must be current whenever they are read."""
-    sizes, strides = (computed(_PACK_NUMBERS[len(each)], *each) for each in (tensor_map.sizes, tensor_map.strides))
-    fixed = _format(context, tensor_map._replace(sizes=(), strides=()))
-    encodings: Encodings = computed(_encodings, fixed, sizes, strides)
+    itemsize, sizes, strides, box, swizzle = tensor_map
+    numbers = computed(_PACK_NUMBERS[len(sizes)], *sizes), computed(_PACK_NUMBERS[len(strides)], *strides)
+    encodings: Encodings = computed(_encodings, _format(context, itemsize, box, swizzle), *numbers)
     return encodings

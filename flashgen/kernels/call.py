@@ -14,7 +14,7 @@ from flashgen.spec.features import OPTIONS
 FEWEST_SMS = 2  # an `sm_margin` must leave room for one cluster
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """A Schedule's buffers are the arrays of `AttentionSpec.args`, under the same names.
 

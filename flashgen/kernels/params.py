@@ -64,12 +64,12 @@ class Params:
 
     def scalars(self, values: Mapping[str, Any]) -> tuple[Scalar, ...]:
         """Returns the fields after the buffers. `values` may hold more than this struct needs."""
-        packed = []
+        packed, new = [], tuple.__new__  # a named tuple's own constructor takes twice as long
         for name, code in self._fields:
             if code:
-                packed.append(Scalar(name, code, values[name]))
+                packed.append(new(Scalar, (name, code, values[name])))
             else:
-                packed += [Scalar(name, "q", stride) for stride in values[name]]
+                packed += [new(Scalar, (name, "q", stride)) for stride in values[name]]
         return tuple(packed)
 
 

@@ -12,10 +12,11 @@ Extent = tuple[int, int, int]  # rows, heads and batch
 
 
 def can_map(strides: Strides, rows: int, heads: int, batch: int) -> bool:
-    def fits(stride: int, size: int) -> bool:
-        return (size == 1) | ((stride > 0) & (stride < MAX_STRIDE_BYTES // 2))
+    return _fits(strides.batch, batch) & _fits(strides.row, rows) & _fits(strides.head, heads)
 
-    return fits(strides.batch, batch) & fits(strides.row, rows) & fits(strides.head, heads)
+
+def _fits(stride: int, size: int) -> bool:
+    return (size == 1) | ((stride > 0) & (stride < MAX_STRIDE_BYTES // 2))
 
 
 def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
@@ -24,12 +25,13 @@ def extents(problem: Problem, call: Call) -> tuple[Extent, Extent]:
     queries = rows, problem.heads, batch
     if problem.page_size:
         return queries, (problem.page_size, problem.kv_heads, call.pages)
-    return queries, (call.capacity if problem.spec.ragged else problem.seqlen_k, problem.kv_heads, batch)
+    return queries, (call.capacity if problem.varlen or problem.kvcache else problem.seqlen_k, problem.kv_heads, batch)
 
 
 def tensor_map(layout: SmemLayout, itemsize: int, sizes: tuple[int, int, int, int], strides: Strides) -> TensorMap:
     """Returns a map whose box is one panel of the tile."""
     # The stride of an axis of length 1 is never used, but the driver still checks it.
-    axes = zip((strides.row, strides.head, strides.batch), sizes[1:], strict=True)
-    steps = tuple(select(size > 1, stride, sizes[0]) * itemsize for stride, size in axes)
-    return TensorMap(itemsize, sizes, steps, (layout.panel // itemsize, layout.rows, 1, 1), layout.panel)
+    (width, rows, heads, batch), panel = sizes, layout.panel
+    axes = (strides.row, rows), (strides.head, heads), (strides.batch, batch)
+    steps = tuple([select(size > 1, stride, width) * itemsize for stride, size in axes])
+    return TensorMap(itemsize, sizes, steps, (panel // itemsize, layout.rows, 1, 1), panel)

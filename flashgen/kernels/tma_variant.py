@@ -96,7 +96,7 @@ class TmaVariant(ForwardVariant):
         """Returns whether a tile of V may arrive with rows that are not keys, and so may be NaN."""
         return bool(self.spec.ragged or self.spec.mask) and not self.gathers_kv
 
-    @property
+    @functools.cached_property
     def mapped(self) -> tuple[str, ...]:
         by_tma = {"q": not self.gathers_q, "k": not self.gathers_kv, "v": not self.gathers_kv}
         return tuple(name for name, has_map in {**by_tma, "out": self.stores_by_tma}.items() if has_map)

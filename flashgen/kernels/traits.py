@@ -82,7 +82,7 @@ class Traits:
         """Returns whether an accumulator of scores has keys for its rows, and queries for its columns."""
         return self.spec.backward
 
-    @property
+    @functools.cached_property
     def block_sparse(self) -> bool:
         """Returns whether earlier launches list the blocks that each tile visits."""
         spec = self.spec
@@ -94,7 +94,7 @@ class Traits:
         has_both = self.spec.block_mask and self.spec.dense_mask and self.spec.mask == "bool"
         return self.block_sparse and (self.tensor_cores or not self.spec.backward) and not has_both
 
-    @property
+    @functools.cached_property
     def summarises_mask(self) -> bool:
         """Returns whether the kernel is made for a mask that is the same for every query. It reads any other slowly."""
         return self.spec.mask is not None and not self.spec.dense_mask
@@ -128,7 +128,7 @@ class Traits:
     def score_mod(self) -> ComposedScoreMod:
         return score_mod_for(self.spec)
 
-    @property
+    @functools.cached_property
     def scales_before_softmax(self) -> bool:
         """Returns whether the kernel scales S before softmax. Otherwise the scale goes into the exponential's FMA."""
         return bool(self.score_mod) or not self.tensor_cores
@@ -158,7 +158,7 @@ class Traits:
         """Returns whether the kernel has the code for split-KV, which a call may or may not use."""
         return self.split_kv and (self.spec.kvcache or self.splits > 1)
 
-    @property
+    @functools.cached_property
     def chains_launches(self) -> bool:
         """Returns whether the kernels of a call are programmatic dependent launches."""
         several = self.splits_kv or self.summarises_mask or self.block_sparse or self.spec.backward

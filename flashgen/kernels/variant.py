@@ -123,7 +123,7 @@ class Variant(Traits, ABC):
             other.splits for other in others if (other.splits_kv, other.balances) == (self.splits_kv, self.balances)
         ]
 
-    @property
+    @functools.cached_property
     def balances(self) -> bool:
         """Returns whether a first kernel chooses each tile's splits from the lengths, and lists them."""
         if self.spec.kvcache:
@@ -177,7 +177,7 @@ class Variant(Traits, ABC):
     def register_limit(self) -> int:
         return min(MAX_REGISTERS, REGISTERS_PER_SM // self.threads)
 
-    @property
+    @functools.cached_property
     def blocks_per_sm(self) -> int:
         """Returns the occupancy that the kernel asks ptxas for. Unasked, ptxas takes all the registers it can."""
         return blocks_per_sm(self.gpu, self._model[0])

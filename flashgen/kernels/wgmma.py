@@ -209,7 +209,7 @@ class Wgmma(HopperVariant):
         others = 32 if self.consumers == 3 or slices > 1 else 40
         return tiles + self.warp_columns // 2 + others + self.feature_registers
 
-    @property
+    @functools.cached_property
     def blocks_per_sm(self) -> int:
         fits = 2 * (self.shared_bytes + KIB) <= self.gpu.sm.shared_per_sm and self._fits(_REGISTER_SPLITS[1][0])
         return 2 if self.consumers == 1 and fits else 1

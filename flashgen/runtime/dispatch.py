@@ -89,7 +89,7 @@ class Dispatcher(ABC):
             return outside_dynamo(Dispatcher._expand_and_call)(self, arguments)
         fast_paths = self._fast_paths
         if (result := fast_paths.latest(arguments)) is MISS and (result := fast_paths.call(arguments)) is MISS:
-            return_lse, plans = _wants_lse(arguments), self.plans_made
+            return_lse, plans = "return_lse" in arguments and _wants_lse(arguments), self.plans_made
             request = Request(arguments, self.function.leader)
             result = self._run(self.plan(request), request, arguments, return_lse)
             if calls := fast_paths.weight(self.plans_made != plans):
@@ -171,7 +171,8 @@ class Dispatcher(ABC):
             unordered = bound._replace(options={**bound.options, "deterministic": False})
             plan = prepare_call(unordered, choice, device, cache)  # any other refusal comes again
             warnings.warn(f"this backward pass is not deterministic, because {refusal}", FlashgenWarning, stacklevel=2)
-        record(ListedProblem(typical), bound.forms, bound.options)
+        if _getenv(b"FLASHGEN_RECORD"):
+            record(ListedProblem(typical), bound.forms, bound.options)
         self.plans_made += 1
         if not capturing:  # no kernel can be checked during capture, so the next call chooses again
             entry.plans[lengths] = plan
@@ -181,7 +182,7 @@ class Dispatcher(ABC):
 def _wants_lse(arguments: Mapping[str, Any]) -> bool:
     try:
         return bool(arguments.get("return_lse"))
-    except (RuntimeError, ValueError):  # an array is neither true nor false
+    except (RuntimeError, TypeError, ValueError):  # an array is neither true nor false
         raise ArgumentError(f"return_lse is {shown(arguments['return_lse'])}: pass True or False") from None
 
 

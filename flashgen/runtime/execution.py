@@ -82,7 +82,7 @@ def run_on_host(prepared: PreparedCall, request: Request, arguments: Mapping[str
 
 def run_on_gpu(prepared: PreparedCall, request: Request, arguments: Mapping[str, Any], return_lse: bool) -> list[Any]:
     device, stream, library, arrays = prepared.device, request.stream, request.library, request.arrays
-    scratch, scratch_address = None, workspace_address(prepared, request)
+    scratch, scratch_address = None, workspace_address(prepared, request) if "workspace" in arrays else 0
     own, holds = stream == request.own_stream, bool(HELD)
     # During capture most libraries would hand scratch out again, and each replay would write over its new owner.
     pooled, lacks_scratch = own and library.pools_for_graphs, prepared.scratch_bytes and not scratch_address

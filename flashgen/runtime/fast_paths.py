@@ -37,6 +37,7 @@ MAX_GROUPS = 1024
 MAX_PATHS = 16  # in one group
 _LENGTHS = frozenset(name for name, (plain, _) in OPTIONS.items() if plain is int)
 _NOT_IN_KEY = CAPTURED_NUMBERS | {"stream"}
+_INTEGERS = int, np.integer
 _IMMUTABLE = bool, int, float, str, type(None), np.generic, UserFunction
 
 
@@ -52,16 +53,17 @@ def can_trace(request: Request, arguments: Arguments) -> bool:
     """Returns whether the call needs nothing but its library's allocator, and launches on that library's stream."""
     if request.gpu is None or request.host_arrays or request.stream != request.own_stream:
         return False
-    options = (item for item in arguments.items() if item[0] not in request.arrays and item[0] != "stream")
-    return type(request.library) in TRACED and all(_can_compare(*item) for item in options)
+    options = arguments.keys() - request.arrays.keys() - {"stream"}
+    return type(request.library) in TRACED and all(map(_can_compare, options, map(arguments.get, options)))
 
 
 def _can_compare(name: str, value: Any) -> bool:
     """Returns whether an equal value of the same type will always mean the same."""
+    if isinstance(value, _IMMUTABLE):
+        return True
     if type(value) in (tuple, list):
         return all(isinstance(item, _IMMUTABLE) for item in value)
-    is_a_name = name in OPTIONS and OPTIONS[name][0] is str  # a dtype or a device
-    return isinstance(value, Hashable if is_a_name else _IMMUTABLE)
+    return name in OPTIONS and OPTIONS[name][0] is str and isinstance(value, Hashable)  # a dtype or a device
 
 
 def _is_same(trace: Trace, code: str, value: Any) -> str:
@@ -72,8 +74,8 @@ def _is_same(trace: Trace, code: str, value: Any) -> str:
         items = (_is_same(trace, f"{code}[{index}]", item) for index, item in enumerate(value))
         return " and ".join((same_type, f"len({code}) == {len(value)}", *items))
     if type(value) is UserFunction:  # its own comparison is in Python
-        code, value = f"{code}.digest", value.digest
-    return f"{same_type} and {code} == {trace.text(value)}"
+        return f"{same_type} and {code}.digest == {trace.text(value.digest)}"
+    return f"type(found := {code}) is {trace.text(type(value))} and found == {trace.text(value)}"
 
 
 @fork_guard()
@@ -141,17 +143,23 @@ class _Group:
 
 def _group_key(arguments: Arguments) -> Hashable:
     """Returns the key of a call's group. It need not be exact, as each fast path has its own guards."""
-    key: list[Any] = [Cache.generation]
+    key: list[Any] = [Cache.generation, *arguments]
     for name, value in arguments.items():
-        if value is None or name in _NOT_IN_KEY:
+        if value is None or value is True:
+            key.append(value)
+        elif name in _LENGTHS and isinstance(value, _INTEGERS):
+            key.append((int(value) - 1).bit_length())
+        elif name in _NOT_IN_KEY:
             continue
-        if name in _LENGTHS and isinstance(value, int | np.integer):
-            key += name, (int(value) - 1).bit_length()
         elif isinstance(shape := getattr(value, "shape", None), tuple):  # the class np.float32 has a `shape` too
-            key += name, _exponents(shape)
+            key.append(_exponents(shape))
         else:
-            key += name, tuple(value) if type(value) is list else value
+            key.append(tuple(value) if type(value) is list else value)
     return tuple(key)
+
+
+def _first_sizes(arguments: Arguments) -> tuple[int, ...]:
+    return _exponents(next(iter(arguments.values())).shape)
 
 
 @functools.lru_cache(maxsize=256)
@@ -174,17 +182,16 @@ class FastPaths:
     def __init__(self) -> None:
         self.latest: FastPath = _never  # most calls are like the one before
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
+        self._sizes: set[tuple[int, ...]] = set()  # of the first array, in each group that has a fast path
         self._repeats = 0
 
     def call(self, arguments: Arguments) -> Any:
         """Makes a call that `latest` has missed, or returns MISS."""
-        if self.latest is _never:
+        try:  # a group's key is slow to make, and most calls that have no fast path need none
+            group = _first_sizes(arguments) in self._sizes and self._groups.get(_group_key(arguments))
+        except Exception:  # the arguments are bad
             return MISS
-        try:
-            paths = self._groups[_group_key(arguments)].paths
-        except Exception:  # the group is new, or the arguments are bad
-            return MISS
-        for path in paths:
+        for path in group.paths if group else ():
             if path is not self.latest and (result := path(arguments)) is not MISS:
                 self.latest = path
                 return result
@@ -222,3 +229,4 @@ class FastPaths:
 
         if path := trace_call(ordinary, request, arguments, parameters, group.varying):
             self.latest, group.paths = path, (*group.paths[1 - MAX_PATHS :], path)
+            self._sizes.add(_first_sizes(arguments))

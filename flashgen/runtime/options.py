@@ -43,7 +43,7 @@ def stream_handle(stream: Any) -> int:
 
 
 def parse_factor(name: str, factor: Any) -> float:
-    value = real(name, factor)
+    value = factor if type(factor) is float else real(name, factor)
     if math.isnan(value) or abs(value) > MAX_FACTOR:
         raise ArgumentError(f"{name} is {value}: it must be finite and fit fp32")
     return value

@@ -54,7 +54,7 @@ def prepare_call(bound: BoundCall, choice: Choice | None, device: Device, cache:
     if bound.function.plan:
         schedule = bound.function.plan(bound)
         bind = functools.partial(device.bind, copy_binary(device, cache))
-        run, used = schedule.bind(bind, _in_order_of_addresses(bound)), schedule.scratch_bytes
+        run, used = schedule.bind(bind, _in_order_of_addresses(bound, forms)), schedule.scratch_bytes
     else:
         builder = _PlanBuilder(bound, device, cache)
         run, used = builder.attend(choice) if choice else builder.clear_gradients() if backward else builder.clear()
@@ -73,10 +73,11 @@ def place_uploads(names: Iterable[str], forms: Mapping[str, TensorDesc], used: i
     return tuple(uploads), used and used + ALIGNMENT
 
 
-def _in_order_of_addresses(bound: BoundCall) -> list[str]:
-    """Returns the arguments and the results in the order in which `run` takes them."""
-    on_device = [name for name in bound.forms if name not in bound.host_arrays]
-    return [*on_device, *["lse"] * bool(bound.lse), *bound.host_arrays]
+def _in_order_of_addresses(bound: BoundCall, names: Iterable[str]) -> list[str]:
+    """Returns these names for `bound.forms`, and the LSE, in the order in which `run` takes their addresses."""
+    on_device = dict(zip(bound.forms, names, strict=True))
+    uploaded = [*map(on_device.pop, bound.host_arrays)]
+    return [*on_device.values(), *["lse"] * bool(bound.lse), *uploaded]
 
 
 class _PlanBuilder:
@@ -92,9 +93,9 @@ class _PlanBuilder:
         for keyword, form in bound.forms.items():
             name = spec.keywords[keyword].name if keyword in spec.keywords else keyword
             self._given[name] = name
-            if name in spec.args and spec.args[name].sized:
+            if (arg := spec.args.get(name)) and arg.sized:
                 self._forms[name], self._views[name] = form, View(form.shape, element_strides(spoken(name), form))
-            elif name in spec.args:
+            elif arg:
                 self._forms[name], self._views[name] = form, view_of(keyword, form, bound.axes)
         self._scratch: dict[str, int] = {}
 
@@ -115,7 +116,7 @@ class _PlanBuilder:
         schedule = variant.schedule(self._bound.problem, self._call())
 
         def bind(launch: Launch) -> Launcher:
-            own = any(launch is other for other in schedule.launches)
+            own = id(launch) in map(id, schedule.launches)
             return self._device.bind(choice.binary, launch) if own else self._bind_copy(launch)
 
         launches = *small, *self._append(caller_views), *inputs, *schedule.launches, *outputs
@@ -161,8 +162,7 @@ class _PlanBuilder:
 
     def _names(self) -> list[str]:
         """Returns the buffers in the order in which `run` takes their addresses."""
-        given = dict(zip(self._bound.forms, self._given.values(), strict=True))
-        return [given.get(keyword, keyword) for keyword in _in_order_of_addresses(self._bound)]
+        return _in_order_of_addresses(self._bound, self._given.values())
 
     def _bind(self, schedule: Schedule, bind: Callable[[Launch], Launcher]) -> tuple[Callable[..., None], int]:
         return schedule.bind(bind, self._names()), schedule.scratch_bytes
@@ -224,5 +224,5 @@ def _addressable(view: View, form: TensorDesc, width: int, variant: Variant) -> 
     batch, rows, heads, columns = view.shape
     dense_rows = columns == width and (column == 1 or width == 1)
     vector = max(variant.alignment // form.itemsize, 1)
-    aligned = not (form.alignment % variant.alignment or any(step % vector for step in steps))
-    return dense_rows and aligned and variant.can_address(Strides(*steps), rows, heads, batch)
+    aligned = not (form.alignment % variant.alignment or steps[0] % vector or steps[1] % vector or steps[2] % vector)
+    return dense_rows and aligned and variant.can_address(Strides._make(steps), rows, heads, batch)

@@ -22,7 +22,7 @@ from flashgen.runtime.options import BLOCK_LISTS, OPTIONS, stream_handle
 from flashgen.runtime.programmable import draw_seed, expand, for_planning
 from flashgen.runtime.request import PLAIN_VALUES, SMALL_ARRAYS, Request, host_values, is_array, place
 from flashgen.runtime.torch_internals import plain_eager_source
-from flashgen.runtime.watching import function_arguments
+from flashgen.runtime.watching import Watches, watches_for
 from flashgen.scalars import shown
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.tracing import MISS, Trace
@@ -69,16 +69,17 @@ class _Captures:
             return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
         if fields and not all(map(operator.is_, fields, _block_mask_fields(self._block_mask))):
             fields, fixed, functions = self._known = self._split()
-        for name, function in functions:
-            found = function_arguments(name, function, self._device)
+        for watches, function in functions:
+            found = watches.arguments(function, self._device)
             fixed = fixed | found if fixed else found
         return fixed
 
-    def _split(self) -> tuple[tuple[Any, ...], Arguments, list[tuple[str, Any]]]:
+    def _split(self) -> tuple[tuple[Any, ...], Arguments, list[tuple[Watches, Any]]]:
         """Returns the block mask's attributes, the arguments that stay while those do, and the functions."""
         fields = () if self._block_mask is None else _block_mask_fields(self._block_mask)
         fixed = self._expand({}, traces=False)
-        return fields, fixed, [(name, fixed.pop(name)) for name in FUNCTION_FIELDS if callable(fixed.get(name))]
+        functions = {name: fixed.pop(name) for name in FUNCTION_FIELDS if callable(fixed.get(name))}
+        return fields, fixed, [(watches_for(name, function), function) for name, function in functions.items()]
 
     def _expand(self, changes: Arguments, traces: bool = True) -> Arguments:
         arguments = expand({"q": SimpleNamespace(device=self._device), **self._given, **changes}, traces)

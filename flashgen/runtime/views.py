@@ -8,16 +8,18 @@ from flashgen.runtime.arrays import TensorDesc
 
 
 def element_strides(name: str, form: TensorDesc) -> tuple[int, ...]:
-    steps, unit = form.steps, form.itemsize // form.stride_unit
-    if form.alignment % form.itemsize or (unit > 1 and any(step % unit for step in steps)):
+    steps, itemsize = form.steps, form.itemsize
+    unit = itemsize // form.stride_unit
+    if form.alignment % itemsize or (unit > 1 and any(step % unit for step in steps)):
         raise ArgumentError(f"{name} has elements that are not aligned to their size: pass a copy of it")
     return tuple([step // unit for step in steps]) if unit > 1 else steps
 
 
 def view_of(name: str, form: TensorDesc, axes: tuple[int, ...]) -> View:
     """Returns the array with four axes. Missing ones come first, and `axes` orders those of any array but a mask."""
-    missing = 4 - len(form.shape)
-    shape, strides = (1,) * missing + tuple(form.shape), (0,) * missing + element_strides(name, form)
+    shape, strides = tuple(form.shape), element_strides(name, form)
+    if missing := 4 - len(shape):
+        shape, strides = (1,) * missing + shape, (0,) * missing + strides
     if name in ("lse", "dlse"):  # one row for each head, so that a copy gives each its own block
         axes = 1, 0, 2, 3
     elif missing or name in ("mask", "dmask"):

@@ -5,10 +5,10 @@ operations that can be traced, and tensors whose elements only the kernel reads.
 
 A watch is a short generated function that walks from the user's function to all of those, compares the code and the
 numbers, and picks up the tensors. So it serves a fresh closure of the same code too, and keeps no tensor alive.
+It also picks up a number of the function's own that has changed before, if the graph does not depend on its value.
 """
 
 import builtins
-import dataclasses
 import dis
 import functools
 import math
@@ -19,10 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from flashgen.runtime.torch_internals import tensor_guard
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.tracer import OPERATIONS, operation_name, trace
 from flashgen.spec.tracer.operands import Symbolic
+from flashgen.spec.tracer.variables import AnyNumber, Variable, trace_for_any
 from flashgen.tracing import MISS, Trace, Traced
 
 Arguments = dict[str, Any]
@@ -38,50 +40,71 @@ _PURE = {id(x) for x in (*map(vars(builtins).get, _PURE_BUILTINS.split()), *vars
 _LIBRARIES = "numpy", "torch", "_operator"
 _VARIABLE_READS = frozenset((*dis.haslocal, *dis.hasfree, dis.opmap["LOAD_GLOBAL"]))
 _EFFECTS = "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_NAME", "LOAD_BUILD_CLASS"
-_METADATA = frozenset(("shape", "ndim", "dtype", "device", "requires_grad", "is_cpu"))
+_TENSOR_FORM = "shape", "dtype", "device", "requires_grad"
+_METADATA = frozenset((*_TENSOR_FORM, "ndim", "is_cpu"))
 
 
 class _Unwatchable(Exception):
     """The function reaches something that can change unseen."""
 
 
-@dataclasses.dataclass(slots=True)
-class _Watches:
-    newest_first: tuple[Watch, ...] = ()
-    misses: int = 0
-    served: bool = False  # whether any has served a call since the newest was made
+class Watches:
+    """The watches for one code object, as a `score_mod` or as a `mask_mod`."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._misses = name, 0
+        self.newest_first: tuple[Watch, ...] = ()
+        self._served = False  # whether any has served a call since the newest was made
+        self._first_numbers: dict[Variable, int | float] = {}
+
+    def arguments(self, function: Any, device: Any) -> Arguments:
+        """Returns a new dict with the function's graph, and its present arrays and numbers."""
+        for watch in self.newest_first:
+            if (found := watch(function, device)) is not MISS:
+                self._served = True
+                return found  # type: ignore[no-any-return]
+        # A new watch takes as long as several traces, so it is made ever more rarely.
+        self._misses += 1
+        name, is_due = self._name, self._misses.bit_count() == 1 or self._misses % _MOST_MISSES == 0
+        if may_watch := is_due and (writer := _WatchWriter()).add(function):
+            (graph, values), on_host = _computes_on_the_host(lambda: trace(function, FUNCTION_FIELDS[name], device))
+            may_watch = not on_host
+        else:
+            graph, values = trace(function, FUNCTION_FIELDS[name], device)
+        arguments = {name: with_gradients(graph, ()), **values}
+        if may_watch:
+            general = arguments | self._for_any_numbers(function, graph, writer, device)
+            if (new := writer.finish(name, general, device)) and new(function, device) is not MISS:
+                kept = self.newest_first[: _MOST_WATCHES - 1] if self._served else ()  # each one slows a miss
+                self.newest_first, self._served = (new, *kept), False
+        if name == "mask_mod":  # a mask has no gradient
+            arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
+        return arguments
+
+    def _for_any_numbers(self, function: Any, graph: UserFunction, writer: "_WatchWriter", device: Any) -> Arguments:
+        """Returns the function's values with an `AnyNumber` for each variable that has changed, if the graph stays."""
+        numbers = ((variable, read.example) for variable, read in writer.numbers.items())
+        changed = [AnyNumber(*item) for item in numbers if self._first_numbers.setdefault(*item) != item[1]]
+        general = trace_for_any(function, graph.kind, device, changed) if changed else None
+        return general[1] if general and general[0] == graph else {}
 
 
-_WATCHES: dict[tuple[str, int], _Watches] = {}  # by keyword and the id of a code object, which each watch checks again
+_WATCHES: dict[tuple[str, int], Watches] = {}  # by keyword and the id of a code object, which each watch checks again
 with_gradients = functools.lru_cache(maxsize=256)(UserFunction.with_gradients)
 
 
-def function_arguments(name: str, function: Any, device: Any) -> Arguments:
-    """Returns a new dict with the graph of this `score_mod` or `mask_mod`, and its present arrays and numbers."""
+def watches_for(name: str, function: Any) -> Watches:
     key = name, id(getattr(getattr(function, "func", function), "__code__", None))
     if (watches := _WATCHES.get(key)) is None:
         if len(_WATCHES) >= _MOST_CODES:
             _WATCHES.clear()
-        watches = _WATCHES[key] = _Watches()
-    for watch in watches.newest_first:
-        if (found := watch(function, device)) is not MISS:
-            watches.served = True
-            return found  # type: ignore[no-any-return]
-    # A new watch takes as long as several traces, so it is made ever more rarely.
-    watches.misses += 1
-    is_due = watches.misses.bit_count() == 1 or watches.misses % _MOST_MISSES == 0
-    if may_watch := is_due and (writer := _WatchWriter()).add(function):
-        (graph, values), on_the_host = _computes_on_the_host(lambda: trace(function, FUNCTION_FIELDS[name], device))
-        may_watch = not on_the_host
-    else:
-        graph, values = trace(function, FUNCTION_FIELDS[name], device)
-    arguments = {name: with_gradients(graph, ()), **values}
-    if may_watch and (new := writer.finish(name, arguments, device)) and new(function, device) is not MISS:
-        kept = watches.newest_first[: _MOST_WATCHES - 1] if watches.served else ()  # each one slows a miss
-        watches.newest_first, watches.served = (new, *kept), False
-    if name == "mask_mod":  # a mask has no gradient
-        arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
-    return arguments
+        watches = _WATCHES[key] = Watches(name)
+    return watches
+
+
+def function_arguments(name: str, function: Any, device: Any) -> Arguments:
+    """Returns a new dict with the graph of this `score_mod` or `mask_mod`, and its present arrays and numbers."""
+    return watches_for(name, function).arguments(function, device)
 
 
 class _WatchWriter:
@@ -91,11 +114,14 @@ class _WatchWriter:
         self._source, self._reads = Trace(), 0
         self._tensors: dict[int, Traced] = {}  # by id
         self._functions: dict[tuple[int, int], tuple[Traced, Traced | None]] = {}  # by their ids and their owners'
+        self.numbers: dict[Variable, Traced] = {}  # the outermost function's own, which `finish` guards
+        self._is_recursive = False  # whether that function is reached again, and so runs with its real numbers too
 
     def add(self, function: Any) -> bool:
         """Guards all that the function reaches, and returns whether it could."""
+        self._outermost = self._source.read("function", function)
         try:
-            self._visit(self._source.read("function", function))
+            self._visit(self._outermost)
         except Exception:  # _Unwatchable, or a variable that only some branch would read is not bound
             return False
         return True
@@ -106,13 +132,23 @@ class _WatchWriter:
         if self._tensors.keys() != {id(arguments[array]) for array in arrays}:
             return None
         self._require("device", "==", device)
+        free = {value.variable: value for value in arguments.values() if type(value) is AnyNumber}
+        for variable, number in self.numbers.items():
+            if variable in free and not self._is_recursive:
+                self._require(f"type({number.name})", "is", type(number.example))
+                source.require(f"{free[variable].low} <= {number.name} <= {free[variable].high}")
+            else:
+                self._visit(number)
         for tensor in self._tensors.values():  # these are the slowest guards, so they come last
-            self._require(f"type({tensor.name})", "is", type(tensor.example))
-            for attribute in "shape", "dtype", "device", "requires_grad":
-                self._require(f"{tensor.name}.{attribute}", "==", getattr(tensor.example, attribute))
+            code, x = tensor.name, tensor.example
+            same = [f"{code}.{name} == {source.text(getattr(x, name))}" for name in _TENSOR_FORM]
+            quick = tensor_guard(sys.modules["torch"], [x], [x.shape], [[None] * x.ndim])
+            slow = f"type({code}) is {source.text(type(x))} and {' and '.join(same)}"
+            source.require(f"{source.text(quick)}({code}) or {slow}" if quick else slow)
         if len(arrays) > 1:  # two names for one tensor would make another graph
             source.require(f"len({{{', '.join(f'id({x.name})' for x in self._tensors.values())}}}) == {len(arrays)}")
-        values = {key: source.text(value) for key, value in arguments.items() if key not in arrays}
+        scalars = {key: self.numbers[x.variable] if type(x) is AnyNumber else x for key, x in arguments.items()}
+        values = {key: source.text(value) for key, value in scalars.items() if key not in arrays}
         for array in arrays:
             detaches = name == "mask_mod" and arguments[array].requires_grad
             values[array] = self._tensors[id(arguments[array])].name + ".detach()" * detaches
@@ -196,6 +232,7 @@ class _WatchWriter:
         if first is not variable:
             self._require(variable.name, "is", first)
             self._require(self._source.text(owner), "is", first_owner)
+            self._is_recursive |= first is self._outermost
             return
         code = function.__code__
         if type(function) is not types.FunctionType or (owner is not None and not code.co_argcount):
@@ -207,7 +244,8 @@ class _WatchWriter:
         for is_global, name, attributes in set(_reads(code)):
             if is_global:
                 scope = "__globals__" if name in function.__globals__ else "__builtins__"
-                self._require(f"({name!r} in {variable.name}.__globals__)", "is", scope == "__globals__")
+                if scope == "__builtins__":
+                    self._source.require(f"{name!r} not in {variable.name}.__globals__")
                 found = self._read(f"{variable.name}.{scope}[{name!r}]", getattr(function, scope)[name])
             elif name in code.co_freevars:
                 at = code.co_freevars.index(name)
@@ -217,7 +255,10 @@ class _WatchWriter:
                 found = owner
             else:
                 continue
-            self._visit(found, attributes)
+            if variable is self._outermost and type(found.example) in (int, float) and not attributes:
+                self.numbers[is_global, name] = found
+            else:
+                self._visit(found, attributes)
 
 
 def _is_pure(value: Any) -> bool:

@@ -54,6 +54,8 @@ class Dtypes(NamedTuple):
 
 def parse_dtype(dtype: object) -> str:
     """Returns the precision that a name, a NumPy dtype or a PyTorch dtype stands for."""
+    if type(dtype) is str and dtype in DTYPES:
+        return dtype
     name = spelled(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     if name not in _SPELLINGS:
         raise ArgumentError(f"dtype {shown(name)} is not supported: use fp16, bf16, tf32, fp32 or fp8 (e4m3)")

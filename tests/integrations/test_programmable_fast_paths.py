@@ -25,7 +25,7 @@ from tests.runtime.cases import SHAPE, assert_same
 from tests.standin import on_standin
 from tests.standin.arrays import capturing, new_stream
 
-FACTOR = 0.5
+FACTOR, TABLE = 0.5, torch.ones(2)
 
 
 class Layer(torch.nn.Module):
@@ -165,6 +165,64 @@ def test_a_watch_serves_fresh_closures_and_keeps_no_tensor(monkeypatch):
     alive = weakref.ref(one)
     del one, different, given
     assert alive() is None
+
+
+def shifted(n):
+    return lambda s, b, h, q, kv: s + TABLE[h] * (kv - q - n) + torch.where(q + n > kv, 0.5, s)
+
+
+def recursive(n):
+    def score_mod(s, b, h, q, kv, again=True):
+        return (score_mod(s, b, h, q, kv, False) if again else s) + (q + n)
+
+    return score_mod
+
+
+def with_helper(n):
+    def helper(q):
+        return q - n
+
+    return lambda s, b, h, q, kv: s + helper(kv + n)
+
+
+def with_global(n):
+    globals()["FACTOR"] = n / 4
+    return scaled
+
+
+@pytest.mark.parametrize(
+    ("make", "skips"),
+    [
+        (shifted, True),
+        (with_global, True),
+        (recursive, False),
+        (with_helper, False),
+        (lambda n: lambda s, b, h, q, kv: s + (q + n if n > 5 else q - n), False),
+        (lambda n: lambda s, b, h, q, kv: s + (q + (2 * n + 1)), False),
+        (lambda n: lambda s, b, h, q, kv: s + (q + n) * 100, False),  # some would overflow 32 bits
+        (lambda n: lambda s, b, h, q, kv: s / n, False),
+    ],
+)
+def test_a_number_that_changes_is_traced_again_only_if_the_graph_may_depend_on_it(make, skips, monkeypatch):
+    traces = []
+    monkeypatch.setattr(watching, "trace", lambda *given: traces.append(1) or trace(*given))
+    monkeypatch.setattr(watching, "_WATCHES", {})
+    monkeypatch.setitem(globals(), "FACTOR", FACTOR)
+    for step, n in enumerate([*range(1, 12), 2**24, 2**31 - 1, 2**40, -3, 1e300, math.inf, 2.5, True]):
+        function = make(n)
+        found, (graph, values) = watching.function_arguments("score_mod", function, None), trace(function, "score")
+        assert repr(found) == repr({"score_mod": graph, **values})
+        assert step != 10 or len(traces) == (2 if skips else 11)
+
+
+def test_a_changing_index_is_refused_once_it_leaves_its_array():
+    def arguments(n):
+        return watching.function_arguments("score_mod", lambda s, b, h, q, kv: s + table[h, n], None)
+
+    table = torch.ones(2, 6)
+    assert [arguments(n)["score_scalar0"] for n in range(1, 6)] == [1, 2, 3, 4, 5]
+    with pytest.raises(ArgumentError, match="the index 6 is past"):
+        arguments(6)
 
 
 def test_watches_that_never_serve_a_call_do_not_pile_up(monkeypatch):

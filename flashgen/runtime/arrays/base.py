@@ -1,9 +1,7 @@
 """How an array lies in memory, and what a call needs from the library that owns it."""
 
 import functools
-import itertools
 import math
-import operator
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -37,7 +35,7 @@ class TensorDesc(NamedTuple):
     @classmethod
     def compact(cls, shape: tuple[int, ...], dtype: str) -> "TensorDesc":
         """Describes a new, contiguous array."""
-        return cls(tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, VECTOR_BYTES, True)
+        return cls._make((tuple(shape), compact_strides(shape), ITEMSIZES[dtype], dtype, VECTOR_BYTES, True))
 
     @property
     def itemsize(self) -> int:
@@ -75,7 +73,10 @@ class TensorRef(NamedTuple):
 
 
 def compact_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
+    strides: tuple[int, ...] = (1,) if shape else ()
+    for size in shape[:0:-1]:
+        strides = strides[0] * size, *strides
+    return strides
 
 
 @functools.cache

@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays.base import ITEMSIZES, VECTOR_BYTES, Library, TensorDesc, TensorRef, numpy_dtype
+from flashgen.runtime.arrays.base import (
+    ITEMSIZES,
+    VECTOR_BYTES,
+    Library,
+    TensorDesc,
+    TensorRef,
+    compact_strides,
+    numpy_dtype,
+)
 from flashgen.runtime.arrays.dlpack import DLPackLibrary
-from flashgen.runtime.torch_internals import raw_stream_getter
+from flashgen.runtime.torch_internals import direct_allocator, raw_stream_getter
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long, and a call makes two for each array
+_compact_strides = functools.lru_cache(maxsize=256)(compact_strides)
 MAX_STORAGE_BYTES = 2**44  # no offset is larger, and most addresses are
 
 
@@ -72,6 +81,7 @@ class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self._raw_stream = raw_stream_getter(torch)
+        self._allocators: dict[tuple[type, Any], Any] = {}  # by a tensor's class and device
         self._increment_version = torch.autograd.graph.increment_version
         self.dtypes = {name: getattr(torch, name) for name in ITEMSIZES if hasattr(torch, name)}
         self._itemsize_and_name = {dtype: (ITEMSIZES[name], name) for name, dtype in self.dtypes.items()}
@@ -115,7 +125,12 @@ class PyTorch(Library):
         return TensorDesc(shape, strides, array.itemsize, str(array.dtype).removeprefix("torch."), 1, True)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: Device, stream: int) -> tuple[Any, int]:
-        array = like.new_empty(size=shape, dtype=self.dtypes[dtype])  # PyTorch parses `size=` faster than a positional
+        if not (direct := self._allocators.get(place := (type(like), like.device))):
+            direct = self._allocators[place] = direct_allocator(self.torch, like)
+        if direct and (direct[1] is None or direct[1]() == place[1].index):
+            array = direct[0](shape, _compact_strides(shape), self.dtypes[dtype])
+        else:
+            array = like.new_empty(size=shape, dtype=self.dtypes[dtype])
         return array, array.data_ptr()
 
     def current_stream(self, gpu: int) -> int:

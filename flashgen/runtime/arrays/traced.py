@@ -54,15 +54,16 @@ class TracedLibrary(Library):
         text, conditions = self._trace.text, []
         for array, shape, strides in arrays:
             conditions.append(f"type({array.name}) is {text(type(array.example))}")
-            for form in self.fixed:
-                value = eval(form.format("array"), {"array": array.example})
-                conditions.append(f"{form.format(array.name)} == {text(value)}")
             for form, numbers in ("{}.shape", shape), (self.strides, strides):
                 if None in numbers:
                     conditions.append(f"len(found := {form.format(array.name)}) == {len(numbers)}")
                     conditions += [f"found[{axis}] == {n}" for axis, n in enumerate(numbers) if n is not None]
                 else:
                     conditions.append(f"{form.format(array.name)} == {numbers}")
+        for array, *_ in arrays:  # these come last, as they are the least likely to differ
+            for form in self.fixed:
+                value = eval(form.format("array"), {"array": array.example})
+                conditions.append(f"{form.format(array.name)} == {text(value)}")
         return " and ".join(conditions)
 
     def _numbers(self, code: str, fixed: Sequence[int | None], example: Any, name: str, first: int) -> tuple[Any, ...]:

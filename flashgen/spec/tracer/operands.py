@@ -290,7 +290,7 @@ def operand(x: Any) -> Any:
     kind = type(x)
     if kind in _PLAIN:
         return x
-    if kind is Value or kind is Captured:
+    if issubclass(kind, Symbolic):
         return x.term()
     if is_array(x):
         return x.item() if _is_host_number(x) else captured(x).term()

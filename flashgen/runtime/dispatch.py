@@ -68,7 +68,7 @@ class Dispatcher(ABC):
         self.function = function
         self._entries: OrderedDict[Hashable, _PlanCacheEntry] = OrderedDict()
         self.plans_made = 0
-        self._fast_paths = FastPaths()
+        self._fast_paths = FastPaths(function.leader)
 
     @abstractmethod
     def state(self, gpu: int | None) -> Hashable:

@@ -158,10 +158,6 @@ def _group_key(arguments: Arguments) -> Hashable:
     return tuple(key)
 
 
-def _first_sizes(arguments: Arguments) -> tuple[int, ...]:
-    return _exponents(next(iter(arguments.values())).shape)
-
-
 @functools.lru_cache(maxsize=256)
 def _exponents(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([(size - 1).bit_length() for size in shape])
@@ -179,16 +175,18 @@ def _never(arguments: Arguments) -> Any:
 class FastPaths:
     """Holds one function's fast paths, and makes more. Threads need no lock: at worst one is made twice, or lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, leader: str = "q") -> None:
+        self._leader = leader
         self.latest: FastPath = _never  # most calls are like the one before
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
-        self._sizes: set[tuple[int, ...]] = set()  # of the first array, in each group that has a fast path
+        self._sizes: set[tuple[int, ...]] = set()  # the leader's, in each group that has a fast path
         self._repeats = 0
 
     def call(self, arguments: Arguments) -> Any:
         """Makes a call that `latest` has missed, or returns MISS."""
         try:  # a group's key is slow to make, and most calls that have no fast path need none
-            group = _first_sizes(arguments) in self._sizes and self._groups.get(_group_key(arguments))
+            sizes = _exponents(arguments[self._leader].shape)
+            group = sizes in self._sizes and self._groups.get(_group_key(arguments))
         except Exception:  # the arguments are bad
             return MISS
         for path in group.paths if group else ():
@@ -229,4 +227,4 @@ class FastPaths:
 
         if path := trace_call(ordinary, request, arguments, parameters, group.varying):
             self.latest, group.paths = path, (*group.paths[1 - MAX_PATHS :], path)
-            self._sizes.add(_first_sizes(arguments))
+            self._sizes.add(_exponents(arguments[self._leader].shape))

@@ -234,13 +234,11 @@ class FlashgenImpl(AttentionImpl):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **options,
         )
-        problems = limits.problems(problem, decodes=self._cached)
+        problems, name = limits.problems(problem, decodes=self._cached), device_name_of(device)
         if problem.batch_invariant:
-            self._calls[causal] = KernelCall(
-                invariant_kernel(problems[0], device_name_of(device)), own, scale=self.scale
-            )
+            self._calls[causal] = KernelCall(invariant_kernel(problems[0], name), own, scale=self.scale)
         else:
-            warm_up(problems, device_name_of(device))
+            warm_up(problems, name)
             self._calls[causal] = PackedCall(own, scale=self.scale, **options)
 
     def _caches(self, kv_cache: Any) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ class TuneReporter:
             print_to_stderr(wrapped(f"In every problem: {phrases(self._common)}"))
 
     def _named(self, job: Job) -> str:
-        return phrases(part for part in parts(job.problem) if part not in self._common) or "the shared shape"
+        return phrases(part for part in parts(job.problem) if part not in self._common) or "no other feature"
 
     def started(self, job: Job) -> None:
         place = self._display.begin(job)
@@ -143,7 +143,11 @@ def _print_winner(winner: Winner) -> None:
     both = shared([best, default]) if best[0] == default[0] else []  # two families' knobs are not comparable
     print(wrapped(f"{phrases(parts(problem))} {phrases([f'on {winner.gpu.name}'])}", 4))
     rows = [
-        (phrases([f"  {name}"]), phrases([figures]), " ".join(knob for knob in knobs if knob not in both))
+        (
+            phrases([f"  {name}"]),
+            figures if problem.sparse else phrases([figures]),  # those of a sparse problem are long, and may wrap
+            " ".join(knob for knob in knobs if knob not in both),
+        )
         for name, figures, knobs in (
             ("winner", speed(problem, winner.time_ms, winner.origin), best),
             ("default", default_speed, default),

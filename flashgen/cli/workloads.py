@@ -12,7 +12,7 @@ from flashgen.cache import Cache
 from flashgen.cache.problem_files import ListedProblem, ProblemsFile, read_problems
 from flashgen.cli import parsing
 from flashgen.cli.options import ProblemOptions, with_parameters, with_problem_options
-from flashgen.cli.output import note, phrases, print_json, say
+from flashgen.cli.output import note, print_json, say
 from flashgen.cli.tables import NUMBER, problem_table
 from flashgen.errors import ArgumentError
 from flashgen.gpus import Gpu
@@ -170,7 +170,7 @@ def plan_table(rows: Sequence[PlannedProblem], gpu: Gpu, cache: Cache) -> str:
             NUMBER: row.number,
             "family": next(stored, None) or default_family(row.problem, gpu, row.pins),
             "pinned": " ".join(f"{knob}={value}".lower() for knob, value in row.pins.items()),
-            "used by": phrases(row.layers),
+            "used by": ", ".join(row.layers),
         }
 
     title = f"{counted(len(rows), 'problem')} on {gpu.name}"

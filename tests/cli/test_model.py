@@ -23,7 +23,9 @@ def test_a_dry_run_lists_problems_and_assumptions_and_stores_nothing(flashgen, c
     assert (status, err) == (0, "") and not caches[0].path.exists()
     assert "Assumed: this GPU has no bf16" in out and "Assumed: text_config: head_dim is not given" in out
     listed = re.split(r"\n\d  ", out)[1:]
-    assert len(listed) == 5 and all(word in listed[1] for word in ("window 1023:0", "kvcache", "sliding decode", "mma"))
+    assert len(listed) == 5 and all(
+        word in listed[1] for word in ("window 1023:0", "kvcache", "sliding", "decode", "mma")
+    )
 
 
 def test_json_has_exactly_the_fields_of_a_problem(flashgen):

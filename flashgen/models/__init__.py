@@ -1,4 +1,4 @@
-"""Derives a model's attention problems from its config.json."""
+"""Derives a model's attention problems from its config."""
 
 from flashgen.models.layers import Layer
 from flashgen.models.model import Model, read_model

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from flashgen.errors import ArgumentError
 from flashgen.models.schedule import LayerKind, layer_kinds, sliding_window
@@ -28,11 +29,25 @@ class Layer:
     bias: bool = False
     latent: tuple[int, int] | None = None  # the head dim and value dim when decoding absorbs the projections
     chunk: int | None = None
+    cross: bool = False
+    # The mask that Transformers passes, if it was asked: its own for a padded batch, or one that the model has edited.
+    model_mask: Literal["padding", "edited"] | None = None
     decodes: bool = False
     tower: bool = False  # whether it is in a vision or audio tower
     context: int | None = None  # the longest sequence that the model takes
     tokens: int | None = None  # the length of every input
     source_tokens: int | None = None  # the length of the keys in cross-attention, if it is fixed
+
+
+def scale_note(layer: Layer) -> str | None:
+    """Returns a note if calls cannot leave the scale at its default."""
+    if not layer.latent and math.isclose(layer.scale, 1 / math.sqrt(layer.head_dim), rel_tol=1e-6):
+        return None
+    return f"calls need scale={layer.scale:.6g}, which does not change the kernels"
+
+
+def chunk_note(chunk: int) -> str:
+    return f"chunks of {chunk} are not a window: those layers' problems are one chunk, and you split the input"
 
 
 def stack_layers(section: ConfigSection, causal: bool) -> list[Layer]:
@@ -88,15 +103,15 @@ def _layer(section: ConfigSection, kind: LayerKind, causal: bool) -> Layer:
         bias=section.family.bias,
         latent=latent,
     )
+    if note := scale_note(layer):
+        section.note(note)
     if kind == "sliding" and (span := sliding_window(section)):
         return replace(layer, name="sliding", window=_window(section, span, causal))
     if kind == "sliding":
         section.note("layer_types names sliding layers but no window is in use, so they see every key")
     if kind == "chunked":
         chunk = _required(section, "attention_chunk_size")
-        section.note(
-            f"chunks of {chunk} are not a window: those layers are tuned on one chunk, and you split the input"
-        )
+        section.note(chunk_note(chunk))
         return replace(layer, name="chunked", chunk=chunk)
     return layer
 
@@ -147,6 +162,4 @@ def _scale(section: ConfigSection, head_dim: int, latent: bool) -> float:
     if latent:  # YaRN sharpens the scores as it stretches the positions
         rope = replace(section, values=section.mapping("rope_parameters"))
         scale *= (1 + 0.1 * (rope.real("mscale_all_dim") or 0) * math.log(max(rope.real("factor") or 1, 1))) ** 2
-    if latent or not math.isclose(scale, 1 / math.sqrt(head_dim)):
-        section.note(f"calls need scale={scale:.6g}, which does not change the kernels that are tuned")
     return scale

@@ -1,16 +1,18 @@
-"""Reads a whole config file, with its language model and its vision and audio towers."""
+"""Reads a model or a pipeline: by asking the library that knows it, and else from the keys of its config."""
 
+import importlib
+import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
-from flashgen.errors import ArgumentError
-from flashgen.models.families import FAMILIES, ModelFamily, Role, family_name
-from flashgen.models.layers import Layer, stack_layers
-from flashgen.models.section import ConfigSection, shortened
-from flashgen.models.source import read_config
-from flashgen.problem import parse_dtype
+from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.models import keys
+from flashgen.models.asking import NotAsked, asking, buildable
+from flashgen.models.layers import Layer
+from flashgen.models.source import Pipeline, read_source
+from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
 
-_TEXT_KEYS = ("text_config", "llm_config", "language_config")
-_TOWER_KEYS = {"vision_config": "vision", "audio_config": "audio"}
+_MAX_PADDED_PROMPT = 512  # pipelines pad a prompt to a limit this short, such as CLIP's 77
 
 
 @dataclass(frozen=True)
@@ -18,111 +20,110 @@ class Model:
     layers: list[Layer]
     dtype: str | None  # None if the file names no precision that attention runs in
     notes: list[str]  # each assumption, and each part that is left out
-    reading: str = "Read from the file's keys."
+    reading: str  # which way it was read, in whole sentences
 
 
 def read_model(name: str) -> Model:
-    """Reads the attention layers from a config file, a folder that holds one, or a Hugging Face model."""
-    config = read_config(name)
+    """Reads the attention layers from a config file, the folder of a model or a pipeline, or a Hugging Face name."""
+    source = read_source(name)
     try:
-        return _model(ConfigSection("", config, ModelFamily(), []))
+        model = _pipeline(source) if isinstance(source, Pipeline) else _model(source)
+        if not model.layers:
+            raise ArgumentError("it describes no attention: none of its layers is softmax attention")
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
+    return model
 
 
-def _model(root: ConfigSection) -> Model:
-    if all(isinstance(root.raw(side), dict) for side in ("encoder", "decoder")):
-        raise ArgumentError("it joins two models: save its `encoder` and `decoder` blocks as files, and tune each")
-    key = next((key for key in _TEXT_KEYS if root.mapping(key)), "")
-    text = _section(root, key, "text")
-    towers = [layer for key, part in _TOWER_KEYS.items() if root.mapping(key) for layer in _tower(root, key, part)]
-    only_towers = towers and not key and text.raw("num_attention_heads") is None
-    layers = ([] if only_towers else _layers(text, _role(text))) + towers
-    if not layers:
-        raise ArgumentError("it describes no attention: none of its layers is softmax attention")
-    return Model(layers, _dtype(text.raw("dtype") or root.raw("dtype")), root.notes)
-
-
-def _section(root: ConfigSection, key: str, part: str) -> ConfigSection:
-    values = root.mapping(key) if key else root.values
-    model_type = values.get("model_type") or root.values.get("model_type")
-    name = family_name(model_type, part) if isinstance(model_type, str) else None
-    # A tower that bears the whole model's type must not take the language model's defaults.
-    if name and part != "text" and FAMILIES[name].role != "encoder" and not FAMILIES[name].unsupported_reason:
-        name = None
-    section = ConfigSection(key, values, FAMILIES[name] if name else ModelFamily(), root.notes)
-    if name is None:
-        unknown = f"model_type {shortened(repr(model_type))} is not known" if model_type else "there is no model_type"
-        section.note(f"{unknown}, so only the usual keys are read, and sinks or a bias would go unseen")
-    return section
-
-
-def _role(section: ConfigSection) -> Role:
-    if section.raw("use_bidirectional_attention") in (True, "all") or section.flag("is_causal") is False:
-        return "encoder"
-    if section.family.defaults:
-        return "decoder" if section.family.role == "encoder" and section.flag("is_decoder") else section.family.role
-    if section.flag("is_encoder_decoder"):
-        return "encoder-decoder"
-    classes = " ".join(map(str, section.items("architectures")))
-    if "CausalLM" in classes or "LMHead" in classes:
-        return "decoder"
-    if "MaskedLM" in classes or (section.raw("patch_size") and not section.raw("vocab_size")):
-        section.note("it looks like an encoder, so attention goes both ways: --causal changes that")
-        return "encoder"
-    section.note("nothing says whether it is causal, so it is taken as a decoder: --no-causal changes that")
-    return "decoder"
-
-
-def _tower(root: ConfigSection, key: str, part: str) -> list[Layer]:
-    """Returns a tower's layers. A tower that cannot be read is left out with a note, and is not an error."""
-    section = _section(root, key, part)
+def _model(config: dict[str, Any], subject: str = "the model") -> Model:
+    notes: list[str] = []
     try:
-        return [replace(layer, name=f"{part} {layer.name}", tower=True) for layer in _layers(section, "encoder")]
+        asked, layers = _ask(config, notes)
+    except NotAsked as reason:
+        return _from_keys(config, subject, reason)
+    reading = f"Read {subject} by running {asked} with no weights."
+    if "auto_map" in config:
+        notes.append("the file names code of its own, which is never run: the library's class stands for it")
+        keys.warn_of_unknown_keys(config, subject)
+    for key, part in keys.TOWER_KEYS.items():
+        missed = layers and isinstance(config.get(key), dict) and not any(one.name.startswith(part) for one in layers)
+        if missed and (tower := keys.read_tower(config, key, notes)):
+            layers += tower
+            reading += f" That did not reach {key}, which was read from its keys."
+    if not (served := _servable(layers, notes)) and layers:
+        raise ArgumentError(notes[-1])
+    return Model(served, keys.dtype_of(config), list(dict.fromkeys(notes)), reading)
+
+
+def _ask(config: dict[str, Any], notes: list[str]) -> tuple[str, list[Layer]]:
+    if isinstance(config.get("_class_name"), str):
+        library = "Diffusers"
+    elif isinstance(config.get("model_type"), str):
+        library = "Transformers"
+    else:
+        raise NotAsked("it has no model_type", expected=True)
+    values = buildable(config)
+    with asking(library):
+        found: tuple[str, list[Layer]] = importlib.import_module(f"flashgen.models.ask_{library.lower()}").ask(
+            values, notes
+        )
+    return found
+
+
+def _from_keys(config: dict[str, Any], subject: str, reason: NotAsked) -> Model:
+    notes: list[str] = []
+    try:
+        layers = keys.read_layers(config, notes)
     except ArgumentError as error:
-        section.note(f"left out, because {error}")
-        return []
+        raise ArgumentError(f"{error} (its keys were read, because {reason})") from None
+    if layers and not reason.expected:
+        message = f"{subject} is read from its keys, which may mislead, because {reason}: check the problems"
+        warnings.warn(message, FlashgenWarning, stacklevel=1)
+    if layers:
+        keys.warn_of_unknown_keys(config, subject)
+    return Model(layers, keys.dtype_of(config), notes, f"Read {subject} from its keys, because {reason}.")
 
 
-def _layers(section: ConfigSection, role: Role) -> list[Layer]:
-    if section.family.unsupported_reason:
-        raise ArgumentError(f"it describes no attention that flashgen serves: {section.family.unsupported_reason}")
-    context = section.size("max_position_embeddings", low=-1)  # -1 is how some files say that there is no limit
-    context = None if context == -1 else context
-    if role != "encoder-decoder":
-        layers = stack_layers(section, causal=role != "encoder")
-        tokens = _tokens(section) if layers and role == "encoder" else None
-        return [replace(layer, tokens=tokens, decodes=role == "decoder", context=context) for layer in layers]
-
-    encoder = _layers(_side(section, "encoder"), "encoder")
-    decoder = _layers(_side(section, "decoder"), "decoder")
-    cross = [
-        replace(layer, name="cross", causal=False, window=None, bias=False, source_tokens=_tokens(section))
-        for layer in decoder[:1]
-    ]
-    sides = (("encoder", encoder), ("decoder", decoder))
-    return [replace(layer, name=f"{side} {layer.name}") for side, stack in sides for layer in stack] + cross
+def _servable(layers: list[Layer], notes: list[str]) -> list[Layer]:
+    """Leaves out what is too wide for any kernel, so that it does not stop the rest of the model."""
+    kept = []
+    for layer in layers:
+        if layer.head_dim > MAX_HEAD_DIM or layer.value_dim > MAX_VALUE_DIM:
+            notes.append(
+                f"layers of head dim {layer.head_dim} are left out: the most is {MAX_HEAD_DIM}/{MAX_VALUE_DIM}"
+            )
+        elif layer.latent and (layer.latent[0] > MAX_HEAD_DIM or layer.latent[1] > MAX_VALUE_DIM):
+            notes.append("no kernel has latent dims of {}/{}, so those layers decode expanded".format(*layer.latent))
+            kept.append(replace(layer, latent=None))
+        else:
+            kept.append(layer)
+    return kept
 
 
-def _side(section: ConfigSection, side: str) -> ConfigSection:
-    heads = section.size(f"{side}_attention_heads")
-    return section.having({"num_attention_heads": heads} if heads else {})
+def _pipeline(pipeline: Pipeline) -> Model:
+    """The denoisers are the model, and the other components are its towers. Nothing in a pipeline decodes."""
+    parts, notes = {}, []
+    for name, config in pipeline.components.items():
+        try:
+            if isinstance(config, ArgumentError):
+                raise config
+            parts[name] = _model(config, name)
+        except ArgumentError as error:
+            if _is_denoiser(name):
+                raise ArgumentError(f"{name}: {error}") from None
+            notes.append(f"{name}: left out, because {error}")
+    # The denoiser attends to the prompt, which has a known length if every text encoder has the same limit.
+    limits = {layer.context for name, part in parts.items() if name.startswith("text_encoder") for layer in part.layers}
+    prompt = limits.pop() if len(limits) == 1 and max(one or 0 for one in limits) <= _MAX_PADDED_PROMPT else None
+    layers = []
+    for name, part in parts.items():
+        notes += (f"{name}: {note}" for note in part.notes)
+        for layer in part.layers:
+            layer = replace(layer, name=f"{name} {layer.name}", decodes=False, tower=not _is_denoiser(name))
+            layers.append(replace(layer, source_tokens=prompt) if layer.cross and not layer.tower else layer)
+    dtype = next((part.dtype for name, part in parts.items() if _is_denoiser(name)), None)
+    return Model(layers, dtype, notes, " ".join(part.reading for part in parts.values()))
 
 
-def _tokens(section: ConfigSection) -> int | None:
-    """Returns the length of an encoder's input, if all its images or audio clips have one size."""
-    if frames := section.size("max_source_positions"):
-        return frames
-    if any(isinstance(section.raw(key), list) for key in ("image_size", "patch_size")):
-        return None
-    image, patch = section.size("image_size"), section.size("patch_size")
-    return max(image // patch, 1) ** 2 + section.family.class_tokens if image and patch else None
-
-
-def _dtype(name: object) -> str | None:
-    """Returns the config's dtype, or None. An 8-bit type there describes the weights, and not attention."""
-    try:
-        dtype = parse_dtype(name)
-    except ArgumentError:
-        return None
-    return None if dtype == "fp8" else dtype
+def _is_denoiser(component: str) -> bool:
+    return component == "prior" or any(word in component for word in ("transformer", "unet", "controlnet"))

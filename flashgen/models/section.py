@@ -21,8 +21,18 @@ _SPELLINGS = {
     "max_position_embeddings": ("n_positions", "max_seq_len", "max_target_positions"),
     "layer_types": ("layers_block_type",),
     "alibi": ("attn_config.alibi",),
-    "dtype": ("torch_dtype",),
     "rope_parameters": ("rope_scaling",),
+}
+# The reader takes these keys, or knows that they leave the attention as it is.
+KNOWN_KEYS = {
+    *_SPELLINGS,
+    *(spelling.rpartition(".")[2] for spellings in _SPELLINGS.values() for spelling in spellings),
+    *("attention_chunk_size", "attention_k_eq_v", "attention_multiplier", "attn_layer_offset", "attn_layer_period"),
+    *("attn_logit_softcapping", "attn_type", "full_attention_interval", "global_attn_every_n_layers"),
+    *("global_head_dim", "is_causal", "kv_lora_rank", "local_attention", "max_window_layers", "multi_query"),
+    *("num_global_key_value_heads", "per_layer_config", "qk_nope_head_dim", "query_pre_attn_scalar", "sliding_window"),
+    *("sliding_window_pattern", "use_bidirectional_attention", "use_sliding_window", "v_head_dim"),
+    *("auto_map", "final_logit_softcapping", "id2label", "label2id", "qk_head_dim", "quantization_config"),
 }
 # For these, null turns the feature off. For any other key it is the same as leaving the key out.
 _NULL_IS_OFF = {"sliding_window", "attn_logit_softcapping", "attention_chunk_size", "num_key_value_heads"}

@@ -15,6 +15,11 @@ LENGTHS = (512, 2048, 8192, 32768)
 _SHAPE = ("heads", "kv_heads", "head_dim", "value_dim", "softcap", "alibi", "sinks")
 _FUNCTIONS = "score_mod", "mask_mod"  # like the shape, these are for the language model alone
 _PREFILL = "block_mask", "dropout", "alibi_grad", "captured_grad"
+# Transformers never makes a call with one of these.
+_ENGINE = "varlen", "page_size", "kvcache", "kv_dtype", "out_dtype", "batch_invariant", "block_mask", *_FUNCTIONS
+_IN_THE_MASK = {"causal": False, "window": None, "alibi": False}
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def _overridden(layers: list[Layer], chosen: Mapping[str, Any]) -> Iterator[Laye
             changes.setdefault("value_dim", changes["head_dim"])
         if "window" in chosen and (layer.window or not sliding):
             changes["window"] = chosen["window"]
-        if "causal" in chosen and layer.name != "cross":
+        if "causal" in chosen and not layer.cross:
             changes["causal"] = changes["decodes"] = bool(chosen["causal"])
         yield layer if layer.tower else replace(layer, **changes)
 
@@ -108,64 +113,90 @@ def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
     return replace(layer, heads=layer.heads // ways, kv_heads=max(layer.kv_heads // ways, 1))
 
 
-def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterator[tuple[str, Fields]]:
     """Yields the phase and fields of a layer's problems: each prefill and then each decode, or each backward pass."""
     shape = {field: getattr(layer, field) for field in (*_SHAPE, "causal", "window")}
-    asked = {} if layer.tower else chosen
-    shape |= {field: asked[field] for field in _FUNCTIONS if field in asked}
+    shape |= {field: chosen[field] for field in _FUNCTIONS if field in chosen and not layer.tower}
     only_decode = bool(chosen.get("kvcache"))
     lengths = _lengths(layer, None if only_decode else chosen.get("seqlen_q"), chosen.get("seqlen_k"), notes)
     if layer.bias:
         notes.append("a learned bias needs a mask, so the layers that have one take neither kvcache nor varlen")
-    varlen = bool(chosen.get("varlen")) and not layer.bias
+    masked = bool(layer.model_mask and chosen.get("mask", True) and not any(map(chosen.get, _ENGINE)))
+    if masked:
+        notes.append("the masked problems are what Transformers calls for a padded batch: --mask none leaves them out")
 
+    if chosen.get("backward"):
+        notes.append("these are only the backward kernels: for the forward ones of training, use --no-kvcache instead")
+        if max(layer.head_dim, layer.value_dim) > MAX_BACKWARD_DIM:
+            notes.append(
+                f"the {layer.name} layers are left out: a head dim over {MAX_BACKWARD_DIM} has no backward pass"
+            )
+            return
+    for kind, fields in () if only_decode else _prefills(layer, shape, chosen, masked):
+        for queries, keys in lengths:
+            phase = kind + ("backward" if fields["backward"] else "prefill")
+            yield phase, fields | {"seqlen_q": queries, "seqlen_k": keys}
+    if layer.decodes and chosen.get("kvcache") is not False and not chosen.get("backward"):
+        queries = chosen.get("seqlen_q", 1) if only_decode else 1
+        for kind, fields in _decodes(layer, shape, chosen, masked, notes):
+            for _, keys in lengths:
+                if layer.window and fields.get("window") is None:  # the cache keeps only the window
+                    keys = min(keys, layer.window[0] + 1) if layer.window[0] >= 0 else keys
+                yield f"{kind}decode", fields | {"seqlen_q": queries, "seqlen_k": keys}
+
+
+def _prefills(layer: Layer, shape: Fields, chosen: Mapping[str, Any], masked: bool) -> Iterator[tuple[str, Fields]]:
+    varlen, backward = bool(chosen.get("varlen")) and not layer.bias, chosen.get("backward", False)
+    paged = varlen and layer.decodes and chosen.get("page_size")
     prefill = shape | {
         "causal": layer.causal and (chosen.get("causal") or True),
         "mask": "bias" if layer.bias else chosen.get("mask"),
         "dense_mask": layer.bias or chosen.get("dense_mask", False),
-        "bias_grad": chosen.get("bias_grad", layer.bias and chosen.get("backward", False)),
-        **{field: asked[field] for field in _PREFILL if field in asked},
+        "bias_grad": chosen.get("bias_grad", layer.bias and backward),
+        **{field: chosen[field] for field in _PREFILL if field in chosen and not layer.tower},
         "varlen": varlen,
-        "page_size": chosen.get("page_size") if varlen and layer.decodes and not layer.latent else None,
-        "kv_dtype": chosen.get("kv_dtype") if layer.decodes else None,
+        "backward": backward,
     }
-    if chosen.get("backward"):
-        yield from _backward(layer, prefill, lengths, notes)
-        return
-    for queries, keys in () if only_decode else lengths:
-        yield "prefill", prefill | {"seqlen_q": queries, "seqlen_k": keys}
+    if not layer.latent:  # a latent cache holds no head's keys, so prefill reads them from a projection
+        prefill |= {"page_size": paged or None, "kv_dtype": chosen.get("kv_dtype") if layer.decodes else None}
+    yield "", prefill
+    if paged and layer.latent:  # an engine attends to the cached context apart, and merges the two results
+        yield "context ", prefill | {"causal": False}
+    if masked and layer.model_mask == "edited":
+        yield "masked ", prefill | _IN_THE_MASK | {"mask": "bias", "dense_mask": True, "alibi_grad": False}
+    elif masked and not prefill["mask"]:
+        yield "masked ", prefill | {"mask": "bool"}
 
-    if not layer.decodes or chosen.get("kvcache") is False:
-        return
+
+def _decodes(
+    layer: Layer, shape: Fields, chosen: Mapping[str, Any], masked: bool, notes: list[str]
+) -> Iterator[tuple[str, Fields]]:
     decode = shape | ({"mask": "bias"} if layer.bias else {"kvcache": True, "page_size": chosen.get("page_size")})
     decode |= {"kv_dtype": chosen.get("kv_dtype"), "shared_kv": chosen.get("shared_kv", bool(layer.latent))}
     if layer.latent:
         decode |= {"kv_heads": 1, "head_dim": layer.latent[0], "value_dim": layer.latent[1]}
         notes.append("latent attention decodes in its absorbed form: one KV head, dims {}/{}".format(*layer.latent))
-    for _, keys in lengths:
-        yield "decode", decode | {"seqlen_q": chosen.get("seqlen_q", 1) if only_decode else 1, "seqlen_k": keys}
-
-
-def _backward(
-    layer: Layer, prefill: dict[str, Any], lengths: list[tuple[int, int]], notes: list[str]
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    notes.append("only backward kernels are tuned: for the forward ones of training, use --no-kvcache instead")
-    if max(layer.head_dim, layer.value_dim) > MAX_BACKWARD_DIM:
-        notes.append(f"the {layer.name} layers are left out: a head dim over {MAX_BACKWARD_DIM} has no backward pass")
-        return
-    for queries, keys in lengths:
-        yield "backward", prefill | {"seqlen_q": queries, "seqlen_k": keys, "backward": True}
+    yield "", decode
+    if chosen.get("varlen") and decode.get("page_size"):  # vLLM decodes with the call that it prefills with
+        yield "varlen ", decode | {"kvcache": False, "varlen": True}
+    if masked and layer.latent and layer.model_mask == "padding":  # Transformers does not absorb the projections
+        yield "expanded ", shape | {"kvcache": True}
+    if masked:
+        yield (
+            "masked ",
+            shape | _IN_THE_MASK | {"mask": "bias" if layer.bias or layer.model_mask == "edited" else "bool"},
+        )
 
 
 def _lengths(layer: Layer, queries: int | None, keys: int | None, notes: list[str]) -> list[tuple[int, int]]:
     """Returns the query and key lengths of each prefill. Decoding uses the same key lengths."""
     if given := queries or keys:
         pairs = [(given, keys or layer.source_tokens or given)]
-    elif layer.tokens:
+    elif layer.tokens and (layer.source_tokens or not layer.cross):
         notes.append(f"the {layer.name} layers always see {layer.tokens} tokens")
-        pairs = [(layer.tokens, layer.tokens)]
+        pairs = [(layer.tokens, layer.source_tokens or layer.tokens)]
     else:
         lengths = list(dict.fromkeys(min(length, layer.context or length) for length in LENGTHS))
         notes.append(f"the lengths are {', '.join(map(str, lengths))}: --seqlen changes them")
-        pairs = [(length, layer.source_tokens or length) for length in lengths]
+        pairs = [(layer.tokens or length, layer.source_tokens or length) for length in lengths]
     return [(min(q, layer.chunk or q), min(k, layer.chunk or k)) for q, k in pairs]

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -6,7 +7,7 @@ from flashgen.models import read_model
 
 
 @pytest.fixture
-def read(tmp_path):
+def ask(tmp_path):
     """Reads a config, given as a dict or as the file's bytes."""
 
     def read(config):
@@ -15,3 +16,11 @@ def read(tmp_path):
         return read_model(str(path))
 
     return read
+
+
+@pytest.fixture
+def read(ask, monkeypatch):
+    """The same where neither library is installed, so that the keys are read."""
+    for library in ("transformers", "diffusers"):
+        monkeypatch.setitem(sys.modules, library, None)
+    return ask

@@ -102,7 +102,7 @@ def test_only_a_name_that_is_no_path_goes_to_the_hub(read, tmp_path, monkeypatch
     for path in ("./missing", "maker/config.json", "a/b/c"):
         with pytest.raises(ArgumentError, match="cannot read"):
             read_model(path)
-    assert asked == ["maker/model", "maker/other"]
+    assert asked == ["maker/model", "maker/other", "maker/other"]  # its config, and then its index
 
 
 def test_a_name_without_the_extra_says_what_to_install(monkeypatch):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from flashgen.errors import FlashgenWarning
 from flashgen.models.families import FAMILIES
 from flashgen.models.schedule import layer_kinds
 from flashgen.models.section import ConfigSection
@@ -191,3 +192,28 @@ def test_an_unknown_family_has_each_assumption_said_and_a_whole_file_has_none(re
         assert said(model, words)
     assert read(LLAMA).notes == []
     assert not read({"model_type": "new", "n_head": 4, "dim": 64, "architectures": ["NewForMaskedLM"]}).layers[0].causal
+
+
+NAS = {"model_type": "nemotron-nas", "num_attention_heads": 64, "hidden_size": 8192, "num_key_value_heads": None}
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"block_configs": [{"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 2.6}}]}, "block_configs"),
+        ({"swa_num_key_value_heads": 8, "add_sink": True}, "swa_num_key_value_heads, add_sink"),
+        ({"causal": False}, "causal"),
+        ({"vision_config": {"num_heads": 4, "dim": 64, "window_size": 7}}, "vision_config.window_size"),
+        ({f"head{n}": 1 for n in range(1000)}, "head0, head1, .*head7 and others"),
+    ],
+)
+def test_an_unknown_key_that_may_change_the_attention_is_named(read, keys, named):
+    with pytest.warns(FlashgenWarning, match=f"does not read {named} in the config"):
+        read(NAS | keys)
+
+
+@pytest.mark.filterwarnings("error")
+def test_known_and_harmless_keys_get_no_warning(read):
+    harmless = {"attention_bias": True, "attention_dropout": 0.1, "use_sinks": False, "window": None, "colour": "red"}
+    for file in (NAS | harmless, DEEPSEEK | YARN, GEMMA_3, WHISPER, {"model_type": "gpt_neo", "window_size": 9}):
+        assert read(file).layers

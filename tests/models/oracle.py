@@ -99,7 +99,7 @@ def _window(module, path, model):
         return config.sliding_window if "sliding" in kinds[module.layer_idx] else None
     if config.model_type == "gpt_neo":  # the last row of its own mask
         return config.window_size if model.get_submodule(path.rpartition(".")[0]).attention_type == "local" else None
-    if config.model_type.startswith("blt"):
-        return getattr(config, "sliding_window", None)
+    if model.config.model_type == "blt":  # the whole model makes the masks of its local parts
+        return model.config.local_attention_window_len if "local_" in path else getattr(config, "sliding_window", None)
     slides = "create_sliding_window_causal_mask" in vars(inspect.getmodule(module))
     return config.sliding_window if slides else None

@@ -72,6 +72,7 @@ def test_weights_are_not_read():
         read_model("/dev/zero")
 
 
+@pytest.mark.filterwarnings("ignore:.*too large to build")
 def test_the_longest_layer_list_gets_a_few_short_notes(read):
     names = ["full_attention", *(f"{number:01000}" for number in range(4095))]
     model = read(LLAMA | {"layer_types": names})

@@ -41,7 +41,11 @@ def test_each_serving_option_reaches_the_phases_that_can_take_it(read):
         return fields(problems(read(file), seqlen_q=64, **chosen), "varlen", "kvcache", "page_size", "mask")
 
     assert found(LLAMA, page_size=16, mask="bool") == [(False, False, None, "bool"), (False, True, 16, None)]
-    assert found(LLAMA, page_size=16, varlen=True) == [(True, False, 16, None), (False, True, 16, None)]
+    assert found(LLAMA, page_size=16, varlen=True) == [
+        (True, False, 16, None),
+        (False, True, 16, None),
+        (True, False, 16, None),
+    ]
     assert found(T5, varlen=True) == [
         *[(False, False, None, "bias")] * 3,
         (True, False, None, None),

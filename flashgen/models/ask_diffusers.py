@@ -74,7 +74,7 @@ def _layers(module: Any, cross: bool, watcher: Watcher, notes: list[str]) -> lis
 
     heads, query = _first(module, "heads", "num_heads", "num_attention_heads"), _first(module, *_QUERIES)
     head_dim = _first(module, "head_dim", "dim_head", "dim_heads") or (heads and query and len(query.weight) // heads)
-    if not (heads and head_dim):
+    if not (heads and head_dim) or "Linear" in type(getattr(module, "processor", None)).__name__:
         notes.append(f"the {name} layers did not run on plain inputs, and are left out")
         return []
     notes.append(f"the {name} layers did not run on plain inputs, so they count as full attention of their own sizes")

@@ -67,6 +67,7 @@ def asking(library: str) -> Iterator[None]:
         logging.disable()
         try:
             held.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
+            held.enter_context(importlib.import_module("torch").compiler.set_stance("force_eager"))
             if library == "Transformers":
                 # Some layers fetch a hub kernel as they are built, and a nested config may ask at the terminal.
                 held.enter_context(mock.patch("transformers.integrations.hub_kernels.get_kernel", _no_kernel))

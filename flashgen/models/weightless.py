@@ -14,7 +14,8 @@ import torch
 Tensor: TypeAlias = torch.Tensor
 
 MAX_ELEMENTS = 2**20  # the largest tensor that holds real values
-MAX_STEPS = 100_000
+MAX_STEPS = 150_000
+_META_STEPS = 4  # an operation on the meta device takes several times as long
 _MAX_UNSET_ELEMENTS = 2**12
 
 PRODUCTS = frozenset(("matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum"))
@@ -24,7 +25,7 @@ _UNSET = {"empty", "new_empty", "rand", "randn", "randint", "normal"}
 # The size of these functions' results does not follow from the sizes of their tensors.
 _GROWING = {"zeros", "ones", "full", "arange", "linspace", "eye", "new_zeros", "new_ones", "new_full", "repeat", "pad"}
 _GROWING |= {"outer", "one_hot"}
-_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}  # these must leave the caller's generator as it is
 _ATTRIBUTES = {"__get__", "__set__", "size", "dim", "numel", "__len__", "requires_grad_", "is_floating_point"}
 
 
@@ -41,13 +42,15 @@ class Weightless(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         self._steps += 1
         if self._steps > MAX_STEPS:
-            raise RuntimeError(f"it takes more than {MAX_STEPS} tensor operations")
+            raise RuntimeError(f"it takes more than {MAX_STEPS} steps")
         return self.compute(name, func, list(tensors_in((*args, *kwargs.values()))), args, kwargs)
 
     def compute(self, name: str, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if name in _RANDOM_FILLS or (in_place and inputs and 0 in inputs[0].stride() and inputs[0].numel() > 1):
+        if in_place and inputs and 0 in inputs[0].stride() and inputs[0].numel() > 1:
             return inputs[0]
+        if name in _RANDOM_FILLS:
+            return inputs[0].detach().zero_()
         if name == "linear":  # the commonest case, and the meta device is slow
             return stand_in((*inputs[0].shape[:-1], *inputs[1].shape[:-1]), inputs[0].dtype)
         large = _broadcast_size(inputs) > MAX_ELEMENTS
@@ -56,6 +59,9 @@ class Weightless(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if in_place:
             return inputs[0]
+        if name == "any" and len(args) == 1 and not kwargs:  # a truncated normal draws again while any is outside
+            return torch.tensor(False)
+        self._steps += _META_STEPS
         device = {"device": "meta"} if not inputs or "device" in kwargs else {}
         if name == "to":  # a move would leave the meta device
             return stand_in(inputs[0].shape, func(inputs[0].new_empty(0), *args[1:], **kwargs).dtype)

@@ -123,7 +123,7 @@ def test_a_repositorys_code_and_hub_kernels_are_never_loaded(tmp_path, monkeypat
     file = SHALLOW | {
         "model_type": model_type,
         "architectures": ["PlantedForCausalLM"],
-        "auto_map": {name: "planted.Planted" for name in ("AutoConfig", "AutoModel", "AutoModelForCausalLM")},
+        "auto_map": dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForCausalLM"), "planted.Planted"),
         "trust_remote_code": True,
         "_name_or_path": str(tmp_path),
         **dict.fromkeys(
@@ -183,5 +183,5 @@ def test_huge_weights_and_tables_take_no_memory_and_a_long_run_is_cut_short(ask,
     sizes = {"vocab_size": 10**12, "intermediate_size": 10**12, "max_position_embeddings": 10**9, "num_labels": 10**9}
     assert "with no weights" in ask(SHALLOW | sizes).reading
     monkeypatch.setattr("flashgen.models.weightless.MAX_STEPS", 500)
-    with pytest.warns(FlashgenWarning, match="more than 500 tensor operations"):
+    with pytest.warns(FlashgenWarning, match="more than 500 steps"):
         assert ask(LLAMA).layers[0].kv_heads == 8

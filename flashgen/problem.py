@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from flashgen.arithmetic import maximum, refuse, select
 from flashgen.errors import ArgumentError
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec.attention import SWITCHES, layouts
 from flashgen.spec.attention import AttentionSpec as AttentionSpec
 from flashgen.spec.dtypes import ITEMSIZE as ITEMSIZE
@@ -198,7 +198,8 @@ class Problem:
     def _check_together(self) -> None:
         if self.heads % self.kv_heads:
             raise ArgumentError(
-                f"{self.kv_heads} KV heads do not divide {self.heads} query heads: heads must be a multiple of kv_heads"
+                f"{self.kv_heads} KV heads do not divide {counted(self.heads, 'query head')}: "
+                "heads must be a multiple of kv_heads"
             )
         ragged = self.varlen or self.kvcache
         if self.varlen and self.kvcache:

@@ -16,6 +16,7 @@ from flashgen.runtime.contents import for_the_device
 from flashgen.runtime.options import CAPTURED_ARRAYS
 from flashgen.runtime.prepared import PreparedCall
 from flashgen.runtime.request import Request, spoken
+from flashgen.scalars import counted
 
 # Arrays that a stream may still be using, where their library does not know of that stream and would reuse their
 # memory as soon as they were dropped. Each call releases those whose work is done.
@@ -122,7 +123,7 @@ def workspace_address(prepared: PreparedCall, request: Request) -> int:
         return 0
     if workspace.form.size < prepared.scratch_bytes:
         raise ArgumentError(
-            f"workspace has {workspace.form.size} bytes and the call needs {prepared.scratch_bytes}: "
+            f"workspace has {counted(workspace.form.size, 'byte')} and the call needs {prepared.scratch_bytes}: "
             "size it with kernel.workspace_bytes()"
         )
     return workspace.address

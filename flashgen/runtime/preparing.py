@@ -23,7 +23,7 @@ from flashgen.runtime.programmable import draw_seed, expand, for_planning
 from flashgen.runtime.request import PLAIN_VALUES, SMALL_ARRAYS, Request, host_values, is_array, place
 from flashgen.runtime.torch_internals import plain_eager_source
 from flashgen.runtime.watching import Watches, watches_for
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.tracing import MISS, Trace
 
@@ -156,7 +156,11 @@ class _Template:
         unknown = [name for name in named if name in given or name not in self._defaults]
         missing = [name for name in self._required if name not in given and name not in named]
         if unknown or missing or len(given) < len(arrays):
-            cause = f"{unknown[0]}= is unknown or given twice" if unknown else f"{len(arrays)} arrays came by position"
+            cause = (
+                f"{unknown[0]}= is unknown or given twice"
+                if unknown
+                else f"{counted(len(arrays), 'array')} came by position"
+            )
             raise ArgumentError(f"{cause}: this prepared call takes ({', '.join(self._required)}), as prepare did")
         given = {**self._kept, **given, **named}
         torch = sys.modules.get("torch")

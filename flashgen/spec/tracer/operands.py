@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, MethodDescriptorType
 from typing import Any, NoReturn
 
-from flashgen.scalars import shown
+from flashgen.scalars import counted, shown
 from flashgen.spec.functions import MAX_NODES
 from flashgen.spec.tracer import terms
 from flashgen.spec.tracer.operations import OPERATIONS
@@ -230,7 +230,8 @@ class Captured(Symbolic):
                 given[at : at + 1] = [slice(None)] * (len(free) - len(given) + 1)
                 break
         if len(given) > len(free):
-            raise Untraceable(f"an array of shape {self.shape} has {len(given)} indices: give it at most {len(free)}")
+            count = counted(len(given), "index", "indices")
+            raise Untraceable(f"an array of shape {self.shape} has {count}: give it at most {len(free)}")
         array, indices = self._array, list(self._indices)
         for axis, x in zip(free, given, strict=False):
             if type(x) is slice:
@@ -269,7 +270,9 @@ def _read(array: Any, indices: Sequence[Any]) -> Value:
 
 def _require_inside(index: Any, size: int) -> None:
     if type(index) is int and not -size <= index < size:
-        raise Untraceable(f"the index {index} is past an axis of {size} elements: use one that the array has")
+        raise Untraceable(
+            f"the index {index} is past an axis of {counted(size, 'element')}: use one that the array has"
+        )
 
 
 def captured(array: Any) -> Any:

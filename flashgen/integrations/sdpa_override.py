@@ -85,15 +85,20 @@ class SdpaOverride:
     def _enter(self) -> None:
         with fork_guard(), self._lock:
             if self._library is None:
-                self._original = torch.library.get_kernel(_OP, "CPU")  # every device has this one kernel
-                self._library = torch.library.Library("aten", "IMPL")
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                    self._library.impl(_OP, self._kernel, "CompositeImplicitAutograd", with_keyset=True)
+                self._register()
             if not self._blocks:  # the fused inference path of nn.MultiheadAttention has attention of its own
                 self._had_fastpath = torch.backends.mha.get_fastpath_enabled()
                 torch.backends.mha.set_fastpath_enabled(False)
             self._blocks += 1
+
+    def _register(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._original is None:  # PyTorch warns only once, and a new filter makes all earlier warnings repeat
+                self._original = torch.library.get_kernel(_OP, "CPU")  # every device has this one kernel
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library = torch.library.Library("aten", "IMPL")
+            self._library.impl(_OP, self._kernel, "CompositeImplicitAutograd", with_keyset=True)
 
     def _leave(self) -> None:
         with fork_guard(), self._lock:

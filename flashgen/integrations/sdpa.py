@@ -21,6 +21,7 @@ from flashgen.integrations.common import (
 from flashgen.integrations.sdpa_override import SdpaOverride
 from flashgen.problem import Causal
 from flashgen.runtime.torch_internals import is_plain_eager
+from flashgen.scalars import counted
 
 __all__ = ["patched", "scaled_dot_product_attention"]
 
@@ -111,9 +112,9 @@ def _output_order(q: Tensor, k: Tensor, v: Tensor, masked: bool) -> list[int]:
 
 def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
     if is_causal or (bias.seq_len_q, bias.seq_len_kv) != (q.shape[-2], k.shape[-2]):
+        sizes = f"{counted(bias.seq_len_q, 'query', 'queries')} and {counted(bias.seq_len_kv, 'key')}"
         raise ArgumentError(
-            f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys: "
-            "pass that many of each, and leave is_causal False"
+            f"attn_mask is a causal bias for {sizes}: pass that many of each, and leave is_causal False"
         )
     return True if bias.variant.name == "LOWER_RIGHT" else "top_left"
 

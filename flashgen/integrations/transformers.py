@@ -98,7 +98,8 @@ def _attention(
             )
         pattern = MaskPattern(causal and (not known or "is_causal" in eager or "module.is_causal" in eager))
     else:
-        plain = position_bias is None and cu_seq_lens_q is None and not (options or needs_gradient(q, k, v, s_aux))
+        training = "dropout" in options or needs_gradient(q, k, v, s_aux)
+        plain = position_bias is None and cu_seq_lens_q is None and not training
         pattern = _pattern(attention_mask, q, k, plain)
     if pattern.keys is not None:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]

@@ -94,8 +94,8 @@ def attend_batch(
     Without a block table, K and V are gathered from the cache. With one, they are each request's one new row.
     """
     if block_table is None:
-        lengths = {"max_seqlen_q": longest_q, "max_seqlen_k": longest_k}
-        return attention_varlen(q, k, v, offsets_q, offsets_k, causal=True, **lengths, **options)
+        options |= {"max_seqlen_q": longest_q, "max_seqlen_k": longest_k}
+        return attention_varlen(q, k, v, offsets_q, offsets_k, causal=True, **options)
     cached = offsets_k.diff() - 1  # -1 for padding, which is flashgen's mark of an idle slot
     options |= {"k": k[:, None], "v": v[:, None], "cache_seqlens": cached, "block_table": block_table}
     return attention_with_kvcache(q[:, None], k_cache, v_cache, causal=True, **options)[:, 0]

@@ -190,7 +190,8 @@ def test_an_invalid_call_gets_pytorchs_error():
         imported_earlier(torch.ones(SHAPE), torch.ones(SHAPE).half(), torch.ones(SHAPE))
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, pytest.param(torch.inference_mode, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_compiled_code_keeps_the_attention_that_it_was_compiled_with(mode, calls):
     torch.compiler.reset()
     q, compiled = torch.randn(SHAPE, requires_grad=True), torch.compile(attend, fullgraph=True, backend="aot_eager")

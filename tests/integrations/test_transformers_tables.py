@@ -44,6 +44,7 @@ def test_transformers_itself_declines_to_switch_a_model_with_no_other_layers(mon
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no effect on superpoint")
 def test_every_such_model_in_transformers():
     sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     lookup = re.compile(r"_CLASSES\[[\w.]*attn_implementation\]")

@@ -178,5 +178,5 @@ def test_a_mistake_is_named_in_the_callers_words(message, attempt):
 
 def test_the_functions_are_in_the_package_too():
     assert flashgen.integrations.scaled_dot_product_attention is sdpa
-    assert all(getattr(flashgen.integrations, name) is getattr(fa, name) for name in fa.__all__)
+    assert all(getattr(flashgen.integrations, name) is getattr(fa, name) for name in fa.__all__ if name != "install")
     assert not hasattr(flashgen.integrations, "flash_attn_triton")

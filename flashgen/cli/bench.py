@@ -236,17 +236,16 @@ def _print_counts(tables: list[list["Count"]], json: bool) -> None:
                 count.target,
                 count.head_dim,
                 count.case or ("causal" if count.causal else "none"),
-                "{block_m} x {block_n}".format(**count.config),
+                phrases(["{block_m} x {block_n}".format(**count.config)]),
                 count.config["family"],
                 _spills(count),
-                count.figure,
+                phrases([count.figure]),
                 *(f"{figure:.2f}" if figure else "-" for figure in count.quoted.values()),
             ]
             for count in counts
         )
-        print_table(
-            ("target", "dim", "mask", "tile", "family", "spills", "flashgen", *counts[0].quoted), rows, fit=True
-        )
+        peers = (phrases(name.split(", ")) if ", " in name else name for name in counts[0].quoted)
+        print_table(("target", "dim", "mask", "tile", "family", "spills", "flashgen", *peers), rows, fit=True)
 
 
 def _spills(count: "Count") -> str:

@@ -244,8 +244,8 @@ def _print_counts(tables: list[list["Count"]], json: bool) -> None:
             ]
             for count in counts
         )
-        peers = (phrases(name.split(", ")) if ", " in name else name for name in counts[0].quoted)
-        print_table(("target", "dim", "mask", "tile", "family", "spills", "flashgen", *peers), rows, fit=True)
+        header = "target", "dim", "mask", "tile", "family", "spills", "flashgen", *counts[0].quoted
+        print_table(header, rows, fit=True)
 
 
 def _spills(count: "Count") -> str:

@@ -5,13 +5,7 @@ from typing import Any
 from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.integrations.common import Tensor, attend, dropout_option
 from flashgen.integrations.flash_attn_cache import KVCacheView
-from flashgen.integrations.flash_attn_modules.arguments import (
-    check_splits,
-    length_options,
-    score_options,
-    unpack,
-    with_fa2_lse,
-)
+from flashgen.integrations.flash_attn_modules.arguments import length_options, score_options, unpack, with_fa2_lse
 from flashgen.integrations.flash_attn_modules.finder import install
 
 __all__ = [
@@ -178,14 +172,13 @@ def flash_attn_with_kvcache(
     Args:
         cache_batch_idx: (batch,), the row of the cache that each sequence uses.
         cache_leftpad: (batch,), where each sequence starts in its row. `cache_seqlens` counts this padding too.
-        num_splits: 0 lets flashgen split the keys among blocks, and 1 makes the call batch-invariant.
+        num_splits: 1 makes the call batch-invariant. With any other count, flashgen chooses how to split the keys.
     """
-    check_splits(num_splits)
     cache = KVCacheView(k_cache, v_cache, cache_seqlens, block_table).select(q.shape[0], cache_batch_idx, cache_leftpad)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved)
     if rotary_cos is not None and cache_leftpad is not None:  # positions count the padding too
         options["rotary_seqlens"] = cache_seqlens
-    options.update(cache_seqlens=cache.lengths, block_table=cache.table, batch_invariant=bool(num_splits))
+    options.update(cache_seqlens=cache.lengths, block_table=cache.table, batch_invariant=num_splits == 1)
     result = attention_with_kvcache(q, cache.keys, cache.values, k=k, v=v, return_lse=return_softmax_lse, **options)
     return with_fa2_lse(*result) if return_softmax_lse else result

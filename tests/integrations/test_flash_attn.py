@@ -146,14 +146,15 @@ def test_rotary_positions_count_the_left_padding(starts):
     torch.testing.assert_close((out, cache), (expected, expected_cache))
 
 
-@pytest.mark.parametrize("num_splits", [0, 1])
-def test_a_paged_cache(num_splits):
+@pytest.mark.parametrize("num_splits", [0, 1, 4])
+def test_a_paged_cache(num_splits, calls):
     q, k, v = qkv(2, 12)
     pages = [tensor.view(3, 4, 1, 16).flip(0) for tensor in (k, v)]
     options = {"cache_seqlens": int32(10), "block_table": int32([2, 1, 0]), "causal": True, "num_splits": num_splits}
     torch.testing.assert_close(
         fa.flash_attn_with_kvcache(q, *pages, **options), plain(q, k[:, :10], v[:, :10], True)[0]
     )
+    assert calls[0]["batch_invariant"] == (num_splits == 1)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_ragged_queries_over_a_cache(options, rows, lengths):
         *(
             (name, options)
             for name in ("func", "varlen_func", "with_kvcache")
-            for options in ({"qv": torch.ones(1)}, {"attention_chunk": 4}, {"num_splits": 2})
+            for options in ({"qv": torch.ones(1)}, {"attention_chunk": 4})
         ),
         ("varlen_func", {"seqused_q": int32(2)}),
         ("with_kvcache", {"cu_seqlens_k_new": int32(0, 1)}),
@@ -132,6 +132,13 @@ def test_ragged_queries_over_a_cache(options, rows, lengths):
 def test_what_is_not_served_is_refused_by_name(name, options):
     with pytest.raises(ArgumentError, match=f"^{next(iter(options))} "):
         getattr(fa3, f"flash_attn_{name}")(*qkv(4, 4), *VARLEN * (name == "varlen_func"), **options)
+
+
+def test_a_count_of_splits_changes_no_result(calls):
+    q, k, v = qkv(4, 4)
+    for function in fa3.flash_attn_func, fa3.flash_attn_with_kvcache:
+        torch.testing.assert_close(function(q, k, v, num_splits=8), plain(q, k, v)[0])
+    assert not any(call.get("batch_invariant") for call in calls)
 
 
 def test_heads_that_k_and_v_cannot_share():

@@ -103,7 +103,6 @@ CASES = {
         "nested": lambda _: sdpa(*[torch.nested.nested_tensor([ones(2, 2, 16)], layout=torch.jagged)] * 3)
     },
     "`max_scores`": {"max_scores": call(return_aux=flex.AuxRequest(max_scores=True))},
-    "`num_splits` above 1": {"num_splits": cached(num_splits=2)},
     "`cache_leftpad` on a cache that is head-major, or cut along its length": {
         "cache_leftpad": cached(ones().transpose(1, 2), cache_leftpad=OFFSETS),
         "cache_leftpad needs": cached(ones(2, 3, 2, 16)[:, :2], cache_leftpad=OFFSETS),

@@ -37,11 +37,6 @@ def _number(length: Any) -> Any:
     return None if torch.compiler.is_compiling() else length.item()
 
 
-def check_splits(num_splits: int) -> None:
-    if num_splits not in (0, 1):
-        raise ArgumentError(f"num_splits is {num_splits}: pass 0 for the kernel's own count, or 1 for batch invariance")
-
-
 def with_fa2_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the output, and the LSE with flash-attn 2's +inf for a row that sees no key."""
     return out, lse.masked_fill(lse == -torch.inf, torch.inf)

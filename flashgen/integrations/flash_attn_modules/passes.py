@@ -7,7 +7,7 @@ import torch
 from flashgen.api import attention, attention_backward, attention_varlen
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, dropout_option
-from flashgen.integrations.flash_attn_modules.arguments import check_splits, length_options, score_options, with_fa2_lse
+from flashgen.integrations.flash_attn_modules.arguments import length_options, score_options, with_fa2_lse
 from flashgen.runtime.programmable import draw_seed
 
 __all__ = [
@@ -64,10 +64,9 @@ def _flash_attn_varlen_forward(
 ) -> Any:
     if leftpad_k is not None:
         raise ArgumentError("leftpad_k is not served: pack the keys without their padding")
-    check_splits(num_splits or 0)
     options = score_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     options |= length_options(max_seqlen_q, max_seqlen_k)
-    options.update(block_table=block_table, seqused_k=seqused_k, batch_invariant=bool(num_splits))
+    options.update(block_table=block_table, seqused_k=seqused_k, batch_invariant=num_splits == 1)
     return _forward(attention_varlen, (q, k, v, cu_seqlens_q, cu_seqlens_k), dropout_p, options)
 
 
@@ -144,8 +143,12 @@ def _backward(
 ) -> Tensor:
     """Returns an empty tensor, where flash-attn returns its scratch."""
     dout, q, k, v, out, lse = tensors
-    if q.dtype == torch.float32:  # rings count on `dq.to(torch.float32)` to make a copy, and would sum wrongly
-        raise ArgumentError("q is float32, which callers of flash-attn's backward pass do not expect: use fp16 or bf16")
+    # In a ring, `dq = buffer.to(torch.float32)` must make a copy, or the next block's gradient overwrites the sum.
+    if q.dtype == torch.float32:
+        raise ArgumentError(
+            "q is float32, which flash-attn's separate backward pass does not take, and which its callers would sum "
+            "wrongly: use fp16 or bf16"
+        )
     if dropout := dropout_option("dropout_p", dropout_p):
         if rng_state is None:
             raise ArgumentError("rng_state is None, and dropout_p is not 0: pass what the forward pass returned")

@@ -1,6 +1,7 @@
 """Drop-ins for the functions of FlashAttention-3, with its argument order, defaults and returns.
 
-`pack_gqa` and `scheduler_metadata` only tune that library's kernels, so they are ignored.
+`pack_gqa`, `scheduler_metadata` and `num_splits` only tune that library's kernels, so they are ignored, except that one
+split makes a call on a cache batch-invariant.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, attend
 from flashgen.integrations.flash_attn_cache import KVCacheView
-from flashgen.integrations.flash_attn_modules.arguments import check_splits, length_options, score_options, unpack
+from flashgen.integrations.flash_attn_modules.arguments import length_options, score_options, unpack
 
 __all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -43,7 +44,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flashgen.attention`. With `return_attn_probs` it returns the output and a differentiable LSE."""
-    _refuse(num_splits, qv=qv, attention_chunk=attention_chunk or None)
+    _refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = score_options(softmax_scale, causal, window_size, softcap) | _descales(k, q_descale, k_descale, v_descale)
     options.update(deterministic=deterministic, sm_margin=sm_margin or None, return_lse=return_attn_probs)
     return attend(q, k, v, **options)
@@ -104,7 +105,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Calls `flashgen.attention_varlen` on (total, heads, head_dim) tensors, with the options of `flash_attn_func`."""
-    _refuse(num_splits, qv=qv, attention_chunk=attention_chunk or None, seqused_q=seqused_q)
+    _refuse(qv=qv, attention_chunk=attention_chunk or None, seqused_q=seqused_q)
     options = score_options(softmax_scale, causal, window_size, softcap) | _descales(k, q_descale, k_descale, v_descale)
     options |= length_options(max_seqlen_q, max_seqlen_k)
     options.update(deterministic=deterministic, sm_margin=sm_margin or None, return_lse=return_attn_probs)
@@ -147,7 +148,7 @@ def flash_attn_with_kvcache(
 
     With `return_softmax_lse` it returns the output, the LSE, and two empty tensors in place of the splits' results.
     """
-    _refuse(num_splits, qv=qv, attention_chunk=attention_chunk or None, cu_seqlens_k_new=cu_seqlens_k_new)
+    _refuse(qv=qv, attention_chunk=attention_chunk or None, cu_seqlens_k_new=cu_seqlens_k_new)
     options = score_options(softmax_scale, causal, window_size, softcap)
     options |= _descales(k_cache, q_descale, k_descale, v_descale)
     options.update(batch_invariant=num_splits == 1, sm_margin=sm_margin or None, return_lse=return_softmax_lse)
@@ -170,8 +171,7 @@ def flash_attn_with_kvcache(
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
 
-def _refuse(num_splits: int, **unserved: Any) -> None:
-    check_splits(max(num_splits, 0))  # any count below 1 leaves the choice to the kernel
+def _refuse(**unserved: Any) -> None:
     for name, value in unserved.items():
         if value is not None:
             raise ArgumentError(f"{name} is not served: {_REMEDIES[name]}")

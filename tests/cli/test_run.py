@@ -139,3 +139,13 @@ def test_a_script_that_was_recorded_and_tuned_compiles_nothing(start, tmp_path):
     assert start(TRAINING, *RUN, "program.py", FLASHGEN_STRICT="1", **tuned) == done
     assert sorted(tmp_path.glob("tuned/kernels/*")) == built
     assert start(TRAINING, *RUN, "program.py", FLASHGEN_CACHE=str(tmp_path / "empty"))[0] == 99
+
+
+def test_a_command_in_the_scripts_place_is_explained(flashgen, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    for name in "python3", "torchrun":
+        (tmp_path / "bin" / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(os, "execve", None)
+    assert "takes the place of python: leave it out" in flashgen("run python3 train.py").err
+    assert f"name it as {tmp_path}/bin/torchrun" in flashgen("run torchrun train.py").err

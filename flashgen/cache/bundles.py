@@ -9,7 +9,7 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from flashgen.reading import PastLimit, parse_json
 from flashgen.scalars import shown
 from flashgen.version import __version__
 
-FORMAT = 1
+FORMAT = 2  # a bundle with no problems says 1, so that the first release can import it
 MANIFEST = "flashgen-bundle.json"
 MAX_BYTES = 2 * GIB
 MAX_FILES = 200_000
@@ -39,15 +39,21 @@ class _BundleRejected(Exception):
     """The bundle cannot be imported, for the reason in the message."""
 
 
-def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, int]:
-    """Writes the cache's files, or one GPU model's, and returns their counts by part. A failure leaves `path` alone."""
+def export_bundle(
+    root: Path, path: Path, gpu: Gpu | None = None, needed: Collection[tuple[str, str]] = ()
+) -> dict[str, int]:
+    """Writes the cache's files, or one GPU model's, and returns their counts by part. A failure leaves `path` alone.
+
+    Args:
+        needed: the source and target of each kernel that the cache's problems use, in case it is a shipped one.
+    """
     sums: dict[str, str] = {}
     try:
         if path.exists() and not (path.is_file() and _is_replaceable(path)):
             what = "exists and is not a bundle" if path.is_file() else "is not a file"
             raise ArgumentError(f"{path} {what}: name a new zip file to write, such as kernels.zip")
         with files.replacing(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, data in _contents(root, gpu):
+            for name, data in _contents(root, gpu, needed):
                 sums[name] = binaries.checksum(data)
                 _add(archive, name, data)
             if not sums:
@@ -55,7 +61,8 @@ def export_bundle(root: Path, path: Path, gpu: Gpu | None = None) -> dict[str, i
                 raise CacheError(
                     f"{root} holds nothing to export{which}: run `flashgen tune` or `flashgen cache build`"
                 )
-            manifest = {"format": FORMAT, "flashgen": __version__, "sha256": sums}
+            is_new = any(name.startswith("problems/") for name in sums)
+            manifest = {"format": FORMAT if is_new else 1, "flashgen": __version__, "sha256": sums}
             _add(archive, MANIFEST, json.dumps(manifest, indent=1).encode())
     except OSError as error:
         raise CacheError(f"cannot write {path} ({error.strerror}): name a file in a writable folder") from None
@@ -78,7 +85,7 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
     archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
 
 
-def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
+def _contents(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> Iterator[tuple[str, bytes]]:
     # The records are read before the kernels, so each record's cubin exists even while a search is running.
     records = [winner for path in layout.paths(root, "winners", gpu) if (winner := winners.load(path))]
     for winner in {winners.record_path(root, winner): winner for winner in records}.values():
@@ -86,10 +93,13 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
 
     # Shipped kernels are not in the cache folder, but are included because another installation may lack them.
     cubins, targets = {winner.cubin_sha256 for winner in records}, {winner.gpu.target for winner in records}
+    wanted = {(binaries.checksum(source.encode()), target) for source, target in needed}
     places = {
         name: resources.TUNED
         for name, meta in binaries.metas(resources.TUNED)
-        if usual_target(meta["target"]) in targets and (meta["config"] is None or meta["sha256"].get("cubin") in cubins)
+        if (meta["sha256"].get("cu"), meta["target"]) in wanted
+        or meta["sha256"].get("cubin") in cubins
+        or (usual_target(meta["target"]) in targets and meta["config"] is None)
     }
     for name, place in (places | dict.fromkeys(layout.kernel_names(root, gpu), root)).items():
         if binaries.verified_meta(parts := binaries.read(place, name)):
@@ -97,7 +107,7 @@ def _contents(root: Path, gpu: Gpu | None) -> Iterator[tuple[str, bytes]]:
         else:
             files.warn(f"the kernel {place / 'kernels' / name} is damaged and is left out: run `flashgen cache build`")
 
-    for path in (*layout.paths(root, "checks", gpu), *layout.paths(root, "trials", gpu)):
+    for path in (path for part in ("checks", "trials", "problems") for path in layout.paths(root, part, gpu)):
         if (data := files.read(path)) is None:
             files.warn(f"{path} cannot be read and is left out: check its permissions and its size")
         else:

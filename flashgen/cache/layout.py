@@ -8,14 +8,16 @@ from flashgen.cache import files
 from flashgen.gpus import Gpu, usual_target
 
 CHECK_DIGITS = 24  # how many digits of a cubin's checksum name its check result
+EDITED_NAME = "edited"  # how the name of an edited source's binary starts
 
 _MODEL = r"[a-z0-9-]*-sm\d+-\d+"
 _SIZED_CLASS = r"[a-z0-9-]+_[a-z0-9-]+"
 _EXECUTOR = r"(?:hardware|emulator)"
-_FOLDERS = {"kernels": "kernels", **{part: f"{part}/{_MODEL}" for part in ("checks", "trials", "winners")}}
+_FOLDERS = {"kernels": "kernels", **{part: f"{part}/{_MODEL}" for part in ("checks", "problems", "trials", "winners")}}
 _FILES = {
     "kernels": r"\w[\w.-]*-sm_\d+[a-z]?-[0-9a-f]{20}\.(?:cubin|cu|ptx|meta)",
     "checks": rf"[0-9a-f]{{{CHECK_DIGITS}}}\.{_EXECUTOR}",
+    "problems": rf"[0-9a-f]{{{CHECK_DIGITS}}}\.json",
     "trials": rf"{_SIZED_CLASS}\.{_EXECUTOR}\.jsonl",
     "winners": rf"{_SIZED_CLASS}\.(?:measured|estimated)\.json",
 }

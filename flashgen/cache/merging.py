@@ -31,6 +31,7 @@ def merge(source: Path, root: Path, gpu: Gpu | None, *, replace: bool) -> MergeC
             "kernels": collections.Counter(map(merger.kernel, layout.kernel_names(source, gpu))),
             "checks": collections.Counter(map(merger.check, layout.paths(source, "checks", gpu))),
             "trials": collections.Counter(map(merger.log, layout.paths(source, "trials", gpu))),
+            "problems": collections.Counter(map(merger.problem, layout.paths(source, "problems", gpu))),
             "winners": collections.Counter(map(merger.record, layout.paths(source, "winners", gpu))),
         }
 
@@ -62,6 +63,9 @@ class _Merger:
             return "present"
         self._require(log.append(*new))
         return "added"
+
+    def problem(self, path: Path) -> MergeOutcome:
+        return "present" if files.read_json(self._place(path)) else self._copy(path)
 
     def record(self, path: Path) -> MergeOutcome:
         """Merges a winner's record. Estimates and measurements have different file names, so they never conflict."""

@@ -40,6 +40,11 @@ class ListedProblem(NamedTuple):
         problem, pins = self.problem, frozenset((self.config or {}).items())
         return problem.spec, problem.bucket, problem.empty, pins, self.source
 
+    @property
+    def is_call(self) -> bool:
+        """Whether it needs an attention kernel from the templates."""
+        return not (self.problem.empty or self.source)
+
     def to_line(self) -> str:
         """Returns the fields that differ from their defaults. Every line has the batch first."""
         every = self.problem.as_dict().items()
@@ -120,7 +125,7 @@ def parse_problems(text: str, name: str) -> tuple[list[ListedProblem], list[List
         else:
             try:
                 if text[at:end] not in found[in_list]:
-                    found[in_list][text[at:end]] = _entry(fields)
+                    found[in_list][text[at:end]] = entry_from(fields)
             except ArgumentError as error:
                 raise ArgumentError(f"{place(at)}: {error}") from None
             if len(found[True]) + len(found[False]) > MAX_ENTRIES:
@@ -149,7 +154,7 @@ def _end_if_cut(text: str, start: int) -> int:
     return 0
 
 
-def _entry(fields: Any) -> ListedProblem:
+def entry_from(fields: Any) -> ListedProblem:
     if not isinstance(fields, dict):
         raise ArgumentError(f"{shown(fields)} is no problem: write an object with the fields of flashgen.Problem")
     config, source = fields.pop("config", None), fields.pop("source", None)
@@ -173,7 +178,7 @@ def _thinned(entries: Iterable[ListedProblem]) -> dict[Hashable, ListedProblem]:
     kept: list[ListedProblem] = []
     classes: dict[AttentionSpec, dict[tuple[int, ...], ListedProblem]] = {}
     for entry in entries:
-        if entry.config or entry.source or entry.problem.empty:
+        if entry.config or not entry.is_call:
             kept.append(entry)
         else:
             classes.setdefault(entry.problem.spec, {})[tuple(map(int.bit_length, entry.problem.bucket))] = entry

@@ -12,7 +12,7 @@ from flashgen.gpus import Gpu
 MIN_AGE_SECONDS = 3600  # a newer file may belong to a writer that is still running
 
 # The reasons appear in --json output. "debris" means incomplete or corrupt files, which no process can use.
-Reason = Literal["debris", "kernels", "trials", "estimates"]
+Reason = Literal["debris", "kernels", "trials", "estimates", "problems"]
 
 
 class Removable(NamedTuple):
@@ -31,14 +31,16 @@ def incomplete_files(root: Path, gpu: Gpu | None) -> list[Removable]:
     return _removable((path for group in groups if _old_enough(group) for path in group), "debris")
 
 
-def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) -> list[Removable]:
+def unused_kernels(
+    root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]], keep_edits: bool
+) -> list[Removable]:
     """Returns the kernels whose source and target are not `needed`, and their passed checks. Failed checks are kept."""
     wanted = {(binaries.checksum(source.encode()), target) for source, target in needed}
     paths, gone, kept = [], set(), set()
     for name in layout.kernel_names(root, gpu):
         if meta := binaries.verified_meta(binaries.read(root, name)):
             cubin = meta["sha256"]["cubin"][: layout.CHECK_DIGITS]
-            if (meta["sha256"]["cu"], meta["target"]) in wanted:
+            if (meta["sha256"]["cu"], meta["target"]) in wanted or (keep_edits and name.startswith(layout.EDITED_NAME)):
                 kept.add(cubin)
             else:
                 gone.add(cubin)
@@ -50,6 +52,10 @@ def unused_kernels(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, st
 
 def trial_logs(root: Path, gpu: Gpu | None) -> list[Removable]:
     return _removable(layout.paths(root, "trials", gpu), "trials")
+
+
+def problems(root: Path, gpu: Gpu | None) -> list[Removable]:
+    return _removable(layout.paths(root, "problems", gpu), "problems")
 
 
 def estimates(root: Path, gpu: Gpu | None) -> list[Removable]:

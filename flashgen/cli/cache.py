@@ -1,17 +1,17 @@
 """The `flashgen cache` commands."""
 
 import functools
-import itertools
-from collections.abc import Iterable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from flashgen.cache import Cache, Winner, bundles, pruning
+from flashgen.cache import Cache, built_problems, bundles, pruning
 from flashgen.cli.help import HelpCommand, HelpGroup
 from flashgen.cli.listing import winners_on_hand
+from flashgen.cli.needed import helpers_of, kernels_of, kernels_picked, note_unbuilt
 from flashgen.cli.options import CacheOption, DeviceOption, JsonOption, ProblemOptions, chosen_device, gpu_of
 from flashgen.cli.output import note, print_json, print_table
 from flashgen.cli.workloads import Workload, with_workload
@@ -19,10 +19,8 @@ from flashgen.compiler import Binary
 from flashgen.devices import match_compiler
 from flashgen.errors import CacheError
 from flashgen.gpus import MIB, Gpu
-from flashgen.kernels import Variant, stored_variant
-from flashgen.kernels.copy import COPY_NAME, copy_source
-from flashgen.kernels.helpers import helper_sources
-from flashgen.runtime.building import build_entries
+from flashgen.kernels import Variant
+from flashgen.runtime.building import build_entries, store_kernels
 from flashgen.scalars import counted
 
 app = typer.Typer(cls=HelpGroup, rich_markup_mode=None, help="Build, export, import or prune the cache.")
@@ -30,12 +28,19 @@ _command = functools.partial(app.command, cls=HelpCommand)
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="FILE.zip", help="The bundle.")]
 
-_PARTS = {"winners": "winners", "kernels": "kernels", "checks": "verdicts", "trials": "trial logs"}
+_PARTS = {
+    "winners": "winners",
+    "kernels": "kernels",
+    "checks": "verdicts",
+    "trials": "trial logs",
+    "problems": "problems",
+}
 _REASONS: dict[pruning.Reason, str] = {
     "debris": "damaged or half written",
-    "kernels": "of kernels that no winner needs",
+    "kernels": "of kernels that no winner or problem needs",
     "trials": "trial logs",
     "estimates": "estimated winners",
+    "problems": "problems that were built ahead",
 }
 
 
@@ -44,8 +49,8 @@ _REASONS: dict[pruning.Reason, str] = {
 def build(work: Workload, device: DeviceOption = None, cache: CacheOption = None, json: JsonOption = False) -> None:
     """Compile kernels ahead of time, which needs no GPU.
 
-    It builds the winners on hand, yours and the shipped ones. With --model or --problems, it builds what those
-    problems would run instead: a winner, or else the default.
+    With --model or --problems, it builds what those problems would run: a winner, or else the default. Without them
+    it builds the winners on hand, yours and the shipped ones, and the problems of earlier builds.
     """
     match_compiler()
     store = Cache(cache, strict=False)
@@ -59,36 +64,28 @@ def build(work: Workload, device: DeviceOption = None, cache: CacheOption = None
         built = [(choice.variant, choice.binary) for choice in build_entries(entries, gpu, store)]
     else:
         work.refuse("it builds the winners on hand unless it has --model or --problems")
-        built = _build_winners(store, work.options, device)
+        built = _build_on_hand(store, work.options, device)
     if json:
         print_json([{"target": v.target, "config": v.config, "cubin_sha256": b.checksum} for v, b in built])
     else:
         print(f"{counted(len(built), 'kernel is', 'kernels are')} ready in {store.path}")
 
 
-def _build_winners(store: Cache, options: ProblemOptions, device: str | None) -> list[tuple[Variant, Binary]]:
-    records = winners_on_hand(store, options, device)
-    wanted = _kernels_of(records)
+def _build_on_hand(store: Cache, options: ProblemOptions, device: str | None) -> list[tuple[Variant, Binary]]:
+    records, gpu = winners_on_hand(store, options, device), _only(device)
+    listed = built_problems.load_all(store.path, gpu)
+    problems = [one for one in listed if not one.entry.is_call or options.admits(one.entry.problem)]
+    wanted = kernels_of(records)
     note(f"Building {counted(len(wanted), 'kernel')} for {counted(len(records), 'winner')}")
+    if problems:
+        note(f"Building the kernels of {counted(len(problems), 'problem')} from earlier builds")
+        wanted |= kernels_picked(problems, store)[0]
     with ThreadPoolExecutor(4) as pool:
         binaries = list(pool.map(store.build_kernel, wanted.values()))
     targets = {variant.gpu.target for variant in wanted.values()} | store.built_targets()
-    if gpu := _only(device):
+    if gpu:
         targets.add(gpu.target)
-    helpers = _helpers_of(records, targets)
-
-    # A prune that began before a target had any kernel may have removed some, so each is built again if it is gone.
-    builders = store, Cache(store.path, strict=True)  # the second only reads, which proves that the write succeeded
-    try:
-        with store.locked():  # taken only now, because a finishing search waits for the lock
-            for variant, builder in itertools.product(wanted.values(), builders):
-                builder.build_kernel(variant)
-            for ((source, target), name), builder in itertools.product(helpers.items(), builders):
-                builder.build(source, target, name)
-    except CacheError:
-        raise CacheError(
-            f"the cubins could not be written to {store.path}: free some space, or use --cache DIR"
-        ) from None
+    store_kernels(store, wanted.values(), helpers_of(records, problems, targets))
     return list(zip(wanted.values(), binaries, strict=True))
 
 
@@ -96,13 +93,15 @@ def _build_winners(store: Cache, options: ProblemOptions, device: str | None) ->
 def export(
     file: BundleArgument, device: DeviceOption = None, cache: CacheOption = None, json: JsonOption = False
 ) -> None:
-    """Write your winners, kernels, verdicts and trial logs to one file.
+    """Write your winners, problems, kernels and logs to one file.
 
     --device narrows it to one GPU model.
     """
     store, gpu = Cache(cache, strict=True), _only(device)
-    counts = bundles.export_bundle(store.path, file, gpu)
-    _note_unbuilt(store, gpu)
+    problems = built_problems.load_all(store.path, gpu)
+    needed = {*kernels_picked(problems, store)[0], *helpers_of((), problems)}
+    counts = bundles.export_bundle(store.path, file, gpu, needed)
+    note_unbuilt(store, gpu)
     if json:
         print_json({part: counts[part] for part in _PARTS})
     else:
@@ -142,9 +141,9 @@ def import_(
         print_table(None, [(words, ", ".join(outcomes[part]) or "none") for part, words in _PARTS.items()])
     if kept := counts["winners"]["kept"]:
         note(f"Kept {kept} of your winners over the bundle's: --replace takes the bundle's.")
-    if gpu and not counts["winners"]:
+    if gpu and not (counts["winners"] or counts["problems"]):
         note(f"warning: {file} has no winner for {gpu.name}: leave out --device to take those of every model.")
-    _note_unbuilt(store, gpu)
+    note_unbuilt(store, gpu)
     note(f"Cache: {store.path}")
 
 
@@ -154,12 +153,15 @@ def prune(
         bool,
         typer.Option(
             "--kernels",
-            help="Also kernels that no winner needs: old templates', beaten finalists, and the defaults that calls "
-            "built, which a strict process may rely on.",
+            help="Also kernels that no winner or built problem needs: old templates', beaten finalists, and the "
+            "defaults that calls built, which a strict process may rely on.",
         ),
     ] = False,
     trials: Annotated[bool, typer.Option("--trials", help="Also trial logs, so searches start afresh.")] = False,
     estimates: Annotated[bool, typer.Option("--estimates", help="Also your estimated winners.")] = False,
+    problems: Annotated[
+        bool, typer.Option("--problems", help="Also the problems that were built ahead, which keep their kernels.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and remove none.")] = False,
     device: DeviceOption = None,
     cache: CacheOption = None,
@@ -169,12 +171,12 @@ def prune(
 
     A measured winner always stays.
     """
-    store, gpu = Cache(cache), _only(device)
-    asked = {"debris": True, "kernels": kernels, "trials": trials, "estimates": estimates}
+    store, gpu = Cache(cache, strict=True), _only(device)
+    asked = {"debris": True, "kernels": kernels, "trials": trials, "estimates": estimates, "problems": problems}
     chosen, verb = [], "Would remove" if dry_run else "Removed"
     try:
         with store.locked():
-            files = _removable(store, gpu, estimates)
+            files = _removable(store, gpu, asked)
             for file in files:
                 if asked[file.reason]:
                     if not dry_run:
@@ -189,62 +191,30 @@ def prune(
         if sizes := [file.nbytes for file in files if file.reason == reason]:
             amount = f"{counted(len(sizes), 'file')}, {_size(sum(sizes))}: {words}"
             note(f"{verb} {amount}" if asked[reason] else f"--{reason} would remove {amount}")
+    if any(file.reason == "kernels" for file in chosen):
+        note("A strict process may need those that its calls built: `flashgen cache build --problems` keeps them.")
     if not chosen:
         note(f"Nothing to remove in {store.path}")
 
 
-def _removable(store: Cache, gpu: Gpu | None, without_estimates: bool) -> list[pruning.Removable]:
-    """Returns every file that some option would remove."""
-    estimated = pruning.estimates(store.path, gpu)
-    leaving = {file.path for file in estimated if without_estimates}
-    targets = store.built_targets()
-    staying = [(path, w) for path, w in store.winners("*/*") if path not in leaving and w.gpu.target in targets]
-    needed = {*_kernels_of(staying), *_helpers_of(staying, targets)}
-    return [  # a record is removed before its kernel
-        *estimated,
-        *pruning.incomplete_files(store.path, gpu),
-        *pruning.unused_kernels(store.path, gpu, needed),
-        *pruning.trial_logs(store.path, gpu),
+def _removable(strict: Cache, gpu: Gpu | None, asked: Mapping[str, bool]) -> list[pruning.Removable]:
+    """Returns every file that some option would remove. A record or a problem comes before its kernel."""
+    owners = [*pruning.estimates(strict.path, gpu), *pruning.problems(strict.path, gpu)]
+    leaving = {file.path for file in owners if asked[file.reason]}
+    targets = strict.built_targets()
+    records = [(path, w) for path, w in strict.winners("*/*") if path not in leaving and w.gpu.target in targets]
+    problems = [one for one in built_problems.load_all(strict.path, None) if one.path not in leaving]
+    needed = {*kernels_of(records), *kernels_picked(problems, strict)[0], *helpers_of(records, problems, targets)}
+    return [
+        *owners,
+        *pruning.incomplete_files(strict.path, gpu),
+        *pruning.unused_kernels(strict.path, gpu, needed, keep_edits=any(one.entry.source for one in problems)),
+        *pruning.trial_logs(strict.path, gpu),
     ]
 
 
 def _only(device: str | None) -> Gpu | None:
     return None if device is None else gpu_of(device)
-
-
-def _kernels_of(records: Iterable[tuple[Path, Winner]]) -> dict[tuple[str, str], Variant]:
-    """Returns the variants that the records name, keyed by source and target."""
-    wanted = {}
-    for path, winner in records:
-        if variant := stored_variant(winner.problem, winner.gpu, winner.config):
-            wanted[variant.source, variant.target] = variant
-        else:
-            note(f"Skipped {path}: today's templates have no such config, so it is not used. Tune it again.")
-    return wanted
-
-
-def _helpers_of(records: Iterable[tuple[Path, Winner]], targets: Iterable[str]) -> dict[tuple[str, str], str]:
-    """Returns the names of the helper kernels that the records and the targets need, keyed in the same way."""
-    return {(copy_source(), target): COPY_NAME for target in targets} | {
-        (source, winner.gpu.target): name
-        for _, winner in records
-        for name, source in helper_sources(winner.problem).items()
-    }
-
-
-def _note_unbuilt(strict: Cache, gpu: Gpu | None) -> None:
-    """Prints how many winners have no built kernel, which includes those built from another version's templates."""
-    own = [(path, winner) for path, winner in strict.winners(f"{gpu.model if gpu else '*'}/*") if strict.owns(path)]
-    if unbuilt := sum(not _is_built(strict, variant) for variant in _kernels_of(own).values()):
-        note(f"Not built: {unbuilt} of the winners' kernels. For a strict process, run `flashgen cache build` first.")
-
-
-def _is_built(strict: Cache, variant: Variant) -> bool:
-    try:
-        strict.build_kernel(variant)
-    except CacheError:
-        return False
-    return True
 
 
 def _remove(path: Path) -> None:

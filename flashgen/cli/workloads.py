@@ -109,7 +109,7 @@ class Workload:
                 f"{one.source} is an edited kernel, which is only built." for one in self._file.entries if one.source
             )
             self._tell(*self._file.notes, *edited)
-            entries = [one for one in self._file.entries if _is_call(one) and self.options.admits(one.problem)]
+            entries = [one for one in self._file.entries if one.is_call and self.options.admits(one.problem)]
             if not entries and self.options.values():
                 raise ArgumentError("problem options filter --problems, and none of its problems has them all")
             rows = [PlannedProblem(n, one.problem, (), one.config or {}) for n, one in enumerate(entries, 1)]
@@ -129,7 +129,7 @@ class Workload:
 
     def entries(self, gpu: Gpu) -> list[ListedProblem]:
         """Returns all that a strict process needs built."""
-        others = [one for one in self._file.entries if not _is_call(one)] if self.from_file else []
+        others = [one for one in self._file.entries if not one.is_call] if self.from_file else []
         return [ListedProblem(row.problem, row.pins) for row in self.plan(gpu)] + others
 
     def show(self, plans: Mapping[Gpu, Sequence[PlannedProblem]], cache: Cache) -> None:
@@ -154,10 +154,6 @@ class Workload:
     @functools.cached_property
     def _file(self) -> ProblemsFile:
         return read_problems(self._source.problems or "")
-
-
-def _is_call(entry: ListedProblem) -> bool:
-    return not (entry.problem.empty or entry.source)
 
 
 def plan_table(rows: Sequence[PlannedProblem], gpu: Gpu, cache: Cache) -> str:

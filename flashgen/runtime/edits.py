@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flashgen.cache import Cache
+from flashgen.cache.layout import EDITED_NAME
 from flashgen.cache.problem_files import ListedProblem
 from flashgen.checking import Worker
 from flashgen.compiler import Binary
@@ -60,7 +61,7 @@ def compile_edit(edit: EditedSource, cache: Cache) -> Binary:
             "move it to another folder"
         )
     try:
-        return cache.build(edit.text, edit.target, "edited")
+        return cache.build(edit.text, edit.target, EDITED_NAME)
     except CompileError as error:
         raise CompileError(edit.located(error)) from None
 

@@ -15,7 +15,7 @@ def not_built(what: str, entry: ListedProblem, gpu: Gpu, cache: Cache) -> CacheE
     """The command needs no file and no variable, so it works from any folder."""
     words = "flashgen", "cache", "build", "--problems", entry.to_line(), "--device", name_for(gpu)
     command = (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*words, "--cache", str(cache.path)])
-    tuning = "" if entry.problem.empty or entry.config or entry.source else " (flashgen tune takes the same options)"
+    tuning = " (flashgen tune takes the same options)" if entry.is_call and not entry.config else ""
     return CacheError(
         f"FLASHGEN_STRICT is set and {cache.path} has no {what} on {gpu.name}: "
         f"run `{command}`{tuning}, or unset FLASHGEN_STRICT"

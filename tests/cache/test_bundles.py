@@ -49,9 +49,10 @@ def test_a_bundle_carries_the_caches_own_files_and_no_others(theirs, ours, bundl
     own = snapshot(theirs.path)
     for name in ("notes.txt", "kernels/mine.cu", f"winners/{GPU.model}/notes.json", f"kernels/.{'0' * 32}.tmp"):
         (theirs.path / name).write_text("private")
-    assert move() == {part: {"added": 2} for part in ("kernels", "checks", "trials", "winners")}
+    assert move() == {part: {"added": 2} for part in ("kernels", "checks", "trials", "winners")} | {"problems": {}}
     first = bundle.read_bytes()
-    assert all(fates == {"present": 2} for fates in move().values())
+    assert [fates for fates in move().values() if fates] == [{"present": 2}] * 4
+    assert json.loads(zipfile.ZipFile(bundle).read(MANIFEST))["format"] == 1
     assert snapshot(ours.path) == own and bundle.read_bytes() == first
 
 
@@ -233,7 +234,7 @@ BAD = {
     "duplicate": ("twice", lambda path, good: write(path, [*good, good[0]])),
     "foreign": ("no file of a cache", lambda path, good: write(path, [*good, ("kernels/run.py", b"")])),
     "lzma": ("other than deflate", lambda path, good: write(path, good, method=zipfile.ZIP_LZMA)),
-    "newer": ("newer flashgen", lambda path, good: write(path, good, {"format": 2})),
+    "newer": ("newer flashgen", lambda path, good: write(path, good, {"format": 3})),
     "manifest": ("cannot be read", lambda path, good: write(path, good, {"sha256": 3})),
     "unlisted": ("manifest differ", lambda path, good: write(path, good, {"sha256": {}})),
     "checksum": ("its checksum", lambda path, good: write(path, good, {"sha256": dict.fromkeys(dict(good), "0")})),

@@ -91,7 +91,11 @@ def test_export_and_import_say_what_they_did(flashgen, caches, tmp_path):
     assert "cannot write missing/b.zip" in flashgen("cache export missing/b.zip").err
     caches[0].store_winner(winner(gpu=GPUS["t4"]))
     status, out, err = flashgen("cache export b.zip")
-    assert status == 0 and "2 winners, 1 kernel, 1 verdict, 1 trial log\n" in out and "flashgen cache build" in err
+    assert (
+        status == 0
+        and "2 winners, 1 kernel, 1 verdict, 1 trial log, 0 problems\n" in out
+        and "flashgen cache build" in err
+    )
     Cache("other").store_winner(winner(time_ms=3.0))
     status, out, err = flashgen("cache import b.zip --cache other")
     assert status == 0 and out.startswith("winners     1 added, 1 kept\n") and "--replace" in err

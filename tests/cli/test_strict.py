@@ -43,8 +43,8 @@ def _unverified(monkeypatch):
 
 @pytest.fixture
 def strict(flashgen, tmp_path, monkeypatch):
-    """An empty cache whose name needs quoting."""
-    monkeypatch.setenv("FLASHGEN_CACHE", str(tmp_path / 'it\'s a $cache; "é"'))
+    """An empty cache whose name is relative, and needs quoting."""
+    monkeypatch.setenv("FLASHGEN_CACHE", f'../{tmp_path.name}/it\'s a $cache; "é"')
     monkeypatch.setenv("FLASHGEN_STRICT", "1")
 
 

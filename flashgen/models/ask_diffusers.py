@@ -26,8 +26,8 @@ _PROJECTIONS = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3
 def ask(values: dict[str, Any], notes: list[str]) -> tuple[str, list[Layer]]:
     """Returns what was asked, and the distinct layers."""
     name, library = values["_class_name"], f"Diffusers {diffusers.__version__}"
-    kind = getattr(diffusers, name, None)
-    if not (inspect.isclass(kind) and issubclass(kind, diffusers.ModelMixin)):
+    kind: Any = getattr(diffusers, name, None)
+    if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
         raise NotAsked(f"{library} has no model class {shortened(repr(name))}", expected=True)
     model = built(lambda: kind.from_config(values))
     watcher, layers = Watcher(), []

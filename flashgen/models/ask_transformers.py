@@ -36,14 +36,16 @@ def ask(values: dict[str, Any], notes: list[str]) -> tuple[str, list[Layer]]:
     config = _config(values, notes)
     try:
         model = _build(config)
-    except Exception:
+    except ImportError:  # a tower may need a package that is not installed
         if (text := config.get_text_config()) is config:
             raise
-        model = _build(text)  # a tower may need a package that is not installed
+        model = _build(text)
     run = _Run(model, notes)
     if run.calls and all(call.own for call in run.calls) and family_name(model_type, "text"):
         # A short run does not show such a layer's window, and the key reader's table has these families' facts.
         raise NotAsked("its layers do not call Transformers' attention interface", expected=True)
+    if not (run.calls or config.architectures or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        raise NotAsked(f"{type(model).__name__} calls no attention, and the file names no class with a head")
     return f"{type(model).__name__} of Transformers {transformers.__version__}", run.layers()
 
 
@@ -53,7 +55,8 @@ def _config(values: dict[str, Any], notes: list[str]) -> Any:
         values["backbone_config"] = {"model_type": "timm_backbone", "backbone": values.pop("backbone")}
         values["backbone_config"]["out_indices"] = stages
     config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
-    if getattr(backbone := getattr(config, "backbone_config", None), "model_type", None) == "timm_backbone":
+    backbone: Any = getattr(config, "backbone_config", None)
+    if getattr(backbone, "model_type", None) == "timm_backbone":
         notes.append("the backbone is not described in the file, so any attention in it is left out")
         config.backbone_config = transformers.ResNetConfig(out_indices=list(backbone.out_indices))
     return config
@@ -61,17 +64,17 @@ def _config(values: dict[str, Any], notes: list[str]) -> Any:
 
 def _model_class(config: Any) -> Any:
     """Returns the class that the file names, else the model without a head."""
-    named = getattr(transformers, (config.architectures or ["none"])[0], None)
-    if getattr(named, "config_class", None) is type(config) and issubclass(named, transformers.PreTrainedModel):
-        return named
+    listed: list[str] = []
     for table in (modeling_auto.MODEL_MAPPING_NAMES, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        if names := table.get(config.model_type):
-            return getattr(transformers, names if isinstance(names, str) else names[0])
+        entry = table.get(config.model_type, ())
+        listed += [entry] if isinstance(entry, str) else entry
     stem = type(config).__name__.removesuffix("Config")
-    for name in (f"{stem}Model", f"{stem}ForConditionalGeneration"):
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    raise NotAsked(f"Transformers has no model class for {type(config).__name__}", expected=True)
+    for name in (*(config.architectures or [])[:1], *listed, f"{stem}Model", f"{stem}ForConditionalGeneration"):
+        if getattr(kind := getattr(transformers, name, None), "config_class", None) is type(config):
+            return kind
+    if not listed:
+        raise NotAsked(f"Transformers has no model class for {type(config).__name__}", expected=True)
+    return getattr(transformers, listed[0])  # some configs are for another family's classes
 
 
 def _build(config: Any) -> Any:
@@ -103,7 +106,8 @@ class _Run:
 
         errors: dict[str, Exception] = {}
         for path, part in self._parts.items():
-            if path not in (reached := set(self._entered)):
+            reached = set(self._entered)
+            if not any(f"{one}.".startswith(f"{path}.") for one in reached):
                 try:
                     self.calls += self._part_calls(part, is_tower=medium_of(model) == "text" != medium_of(part))
                 except Exception as error:
@@ -120,8 +124,9 @@ class _Run:
         named = {path: name for path, name in named.items() if name.endswith("Attention")}
         if not self.calls and named:
             raise NotAsked("its attention is not one softmax between two products")
-        if idle := sorted({name for path, name in named.items() if path not in self._entered}):
-            self._notes.append(f"these layers did not run on plain inputs, and are left out: {', '.join(idle)}")
+        seen = {call.path.rsplit(".", up)[0] for call in self.calls for up in range(call.path.count(".") + 1)}
+        if idle := sorted({name for path, name in named.items() if path not in seen}):
+            self._notes.append(f"the run saw no plain attention in some layers, which are left out: {', '.join(idle)}")
         if any(call.own for call in self.calls):
             self._notes.append("some layers compute attention themselves, so a window or a scale there goes unseen")
         layers = list(dict.fromkeys(call.layer for call in self.calls))

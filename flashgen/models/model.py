@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,13 +47,24 @@ def _model(config: dict[str, Any], subject: str = "the model") -> Model:
         notes.append("the file names code of its own, which is never run: the library's class stands for it")
         keys.warn_of_unknown_keys(config, subject)
     for key, part in keys.TOWER_KEYS.items():
-        missed = layers and isinstance(config.get(key), dict) and not any(one.name.startswith(part) for one in layers)
-        if missed and (tower := keys.read_tower(config, key, notes)):
-            layers += tower
+        if not layers or not isinstance(config.get(key), dict) or any(one.name.startswith(part) for one in layers):
+            continue
+        assumed: list[str] = []
+        tower = keys.read_tower(config, key, assumed)
+        if tower and _sizes(tower) <= _sizes(one for one in layers if not one.causal):  # it is the model's main input
+            continue
+        layers += tower
+        notes += assumed
+        if tower:
             reading += f" That did not reach {key}, which was read from its keys."
+            keys.warn_of_unknown_keys({key: config[key]}, subject)
     if not (served := _servable(layers, notes)) and layers:
         raise ArgumentError(notes[-1])
     return Model(served, keys.dtype_of(config), list(dict.fromkeys(notes)), reading)
+
+
+def _sizes(layers: Iterable[Layer]) -> set[tuple[int, int]]:
+    return {(layer.heads, layer.head_dim) for layer in layers}
 
 
 def _ask(config: dict[str, Any], notes: list[str]) -> tuple[str, list[Layer]]:

@@ -36,7 +36,7 @@ class _Product:
 
 
 class Watcher(Weightless):
-    """Sees PyTorch's SDPA, any softmax between two products, and whatever is passed to `record`.
+    """Sees PyTorch's SDPA and FlexAttention, any softmax between two products, and whatever is passed to `record`.
 
     A tensor's marks say which masks, products and softmaxes it comes from. They last until the next product.
     """
@@ -60,8 +60,10 @@ class Watcher(Weightless):
         if name == "scaled_dot_product_attention":
             given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
             given |= kwargs
-            arrays = (given.get(key) for key in ("query", "key", "value", "attn_mask"))
-            return self.record(*arrays, causal=given.get("is_causal"), scale=given.get("scale"))
+            q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+            return self.record(q, k, v, mask, causal=given.get("is_causal"), scale=given.get("scale"))
+        if name == "flex_attention":
+            self.record(args[0], args[1], args[2], None)
         result = super().compute(name, func, inputs, args, kwargs)
         if name in PRODUCTS:
             marks = self._product(inputs, result)
@@ -117,6 +119,7 @@ def _masked(layer: Layer, mask: Tensor | None, queries: int) -> Layer:
     mask = mask.reshape(-1, *mask.shape[-2:])
     visible = mask > _HIDDEN if mask.is_floating_point() else mask.bool()
     causal = mask.shape[1] == queries > 1 and not visible[..., :queries].triu(1).any()
+    causal &= not (layer.window and layer.window[1])
     added = mask.is_floating_point() and bool(mask[visible].any())
     alibi = added and _is_alibi(mask[:, -1, visible[0, -1]])
     return replace(layer, causal=causal, alibi=alibi, bias=added and not alibi)

@@ -48,7 +48,7 @@ def workload(
             raise ArgumentError("--kvcache leaves only decoding, and --varlen is for prefill: leave one out")
         if chosen.get("backward") and (chosen.get("kvcache") or chosen.get("page_size")):
             raise ArgumentError("a KV cache has no backward pass: leave out --backward, or --kvcache and --page-size")
-        common = {"dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
+        common: Fields = {"dtype": chosen.get("dtype") or _dtype(model, has_bf16, notes)}
         common |= {field: chosen[field] for field in ("out_dtype", "batch_invariant") if field in chosen}
         if "batch" not in chosen and not decode_batches:
             notes.append("the batch is 1: list the sizes that you serve, as in --batch 1,4 --decode-batch 1,8,64")
@@ -121,7 +121,8 @@ def _phases(layer: Layer, chosen: Mapping[str, Any], notes: list[str]) -> Iterat
     lengths = _lengths(layer, None if only_decode else chosen.get("seqlen_q"), chosen.get("seqlen_k"), notes)
     if layer.bias:
         notes.append("a learned bias needs a mask, so the layers that have one take neither kvcache nor varlen")
-    masked = bool(layer.model_mask and chosen.get("mask", True) and not any(map(chosen.get, _ENGINE)))
+    for_engine = any(map(chosen.get, _ENGINE)) or chosen.get("dtype") == "fp8"
+    masked = bool(layer.model_mask and chosen.get("mask", True) and not for_engine)
     if masked:
         notes.append("the masked problems are what Transformers calls for a padded batch: --mask none leaves them out")
 

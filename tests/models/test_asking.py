@@ -98,6 +98,15 @@ def test_a_layer_that_computes_attention_itself_is_seen(ask):
     assert (layer.heads, layer.head_dim, layer.causal, layer.bias) == (16, 64, False, True)
 
 
+def test_what_the_run_does_not_reach_is_said_and_a_tower_is_then_read_from_its_keys(ask):
+    text = {"num_hidden_layers": 1, "vocab_size_per_layer_input": 8}
+    model = ask({"model_type": "gemma4", "text_config": text, "vision_config": {"num_hidden_layers": 1}})
+    assert fields(model.layers, "name", "heads", "head_dim") == [("full", 8, 512), ("vision full", 12, 64)]
+    assert "did not reach vision_config" in model.reading
+    model = ask({"model_type": "led", "encoder_layers": 1, "decoder_layers": 1})
+    assert said(model, "are left out: LEDEncoderAttention")
+
+
 def test_the_class_that_the_file_names_is_built(ask):
     assert [layer.name for layer in ask(T5 | {"architectures": ["T5EncoderModel"]}).layers] == ["full"]
 

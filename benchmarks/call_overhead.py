@@ -6,6 +6,7 @@ An A100 runs the mma family. An H100 runs wgmma, whose calls also pass tensor ma
 """
 
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import timeit
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CALLS, REPEATS = 50, 400  # short spans, so that on a busy machine some are not interrupted
+SPAN_SECONDS, REPEATS = 5e-4, 400  # short spans, so that on a busy machine some are not interrupted
 STARTS = 10
 IMPORTING = """
 from time import perf_counter
@@ -31,12 +32,15 @@ def measure_import():
     runs = [subprocess.check_output([sys.executable, "-c", IMPORTING], cwd=ROOT).split() for _ in range(STARTS)]
     names = "import flashgen", "then the first flashgen.attention"
     for name, seconds in zip(names, zip(*runs, strict=True), strict=True):
-        print(f"{name:42}{min(map(float, seconds)) * 1e3:7.1f} ms")
+        print(f"{name:46}{min(map(float, seconds)) * 1e3:7.1f} ms")
 
 
-def microseconds(call):
-    call()
-    return min(timeit.repeat(call, number=CALLS, repeat=REPEATS)) / CALLS * 1e6
+def report(cases):
+    """The cases take turns, so that a busy moment affects them all alike."""
+    counts = {name: math.ceil(SPAN_SECONDS / min(timeit.repeat(call, number=1, repeat=100))) for name, call in cases}
+    rounds = [[timeit.timeit(call, number=counts[name]) / counts[name] for name, call in cases] for _ in range(REPEATS)]
+    for name, seconds in zip(counts, zip(*rounds, strict=True), strict=True):
+        print(f"  {name:44}{min(seconds) * 1e6:7.1f} µs")
 
 
 def measure():
@@ -44,6 +48,7 @@ def measure():
 
     from flashgen import Problem, attention, attention_backward, attention_with_kvcache, block_mask, load, prepare
     from flashgen.devices import open_device
+    from flashgen.runtime import dispatch, fast_paths
     from flashgen.runtime.arrays.libraries import PyTorch
     from flashgen.spec.tracer import trace
 
@@ -100,10 +105,20 @@ def measure():
         offset = next(offsets)
         return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - offset)
 
+    def doubled():
+        """Python computes with this number, so each call is traced."""
+        offset = next(offsets)
+        return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - 2 * offset)
+
     with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
     with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
     blocks = block_mask(same_document, None, None, 64, 64, like=q)
     with_block_mask = prepare(attention, q, k, v, causal=True, block_mask=blocks)
+    # These have too many tiles for one launch to make their lists.
+    large_blocks = block_mask(same_document, None, None, 4096, 4096, like=q)
+    large = prepare(attention, cache, cache, cache, causal=True)
+    large_with_mask_mod = prepare(attention, cache, cache, cache, causal=True, mask_mod=same_document)
+    large_with_block_mask = prepare(attention, cache, cache, cache, causal=True, block_mask=large_blocks)
 
     print(f"{open_device(0).gpu.name}, {kernel.config['family']}")
     cases = {
@@ -126,14 +141,21 @@ def measure():
         "a prepared call, with that function": lambda: with_score_mod(q, k, v),
         "attention, with a number that changes": lambda: attention(q, k, v, causal=True, score_mod=shifted()),
         "its trace, and then a plain call": lambda: (trace(shifted(), "score"), attention(q, k, v, causal=True)),
+        "attention, with a trace in each call": lambda: attention(q, k, v, causal=True, score_mod=doubled()),
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
         "the mask function's trace alone": lambda: trace(same_document, "mask"),
         "a prepared call, with this function": lambda: with_mask_mod(q, k, v),
         "a prepared call, with its block mask": lambda: with_block_mask(q, k, v),
+        "a prepared call on 4096 tokens": lambda: large(cache, cache, cache),
+        "the same, with the mask function": lambda: large_with_mask_mod(cache, cache, cache),
+        "the same, with its block mask": lambda: large_with_block_mask(cache, cache, cache),
         "for scale, adding two small tensors": lambda: token + token,
     }
-    for name, call in cases.items():
-        print(f"  {name:40}{microseconds(call):7.1f} µs")
+    report(cases.items())
+
+    fast_paths.CALLS_BEFORE_TRACING = math.inf
+    dispatch.DISPATCHERS["attention"] = dispatch.BestKernel(dispatch.DENSE)
+    report([("the full path", cases["attention"]), ("the full path, at a new length each call", decode)])
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def _packer(codes: str) -> Callable[..., bytes]:
 def _pack_traced(codes: str, values: Sequence[Any]) -> bytes:
     """Has a fast path pack only the traced values. The others become runs of bytes between them."""
     whole, form, end = _packer(codes)(*map(example, values)), "", 0
-    parts = []
+    parts: list[Any] = []
     for index, value in enumerate(values):
         if isinstance(value, Traced):
             start = struct.calcsize(f"{codes[:index]}0{codes[index]}")

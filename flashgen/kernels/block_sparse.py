@@ -136,7 +136,7 @@ def block_plan(variant: Variant, problem: Problem, call: Call, main_blocks: int 
     else:
         independent = maximum(lists, user_rows) <= sparsity.classify_warps
         classifying = ceil_div(lists * blocks, sparsity.classify_warps)
-    fused = named("fused_lists", sparsity.fuses_lists and (blocks == 1) & independent)
+    fused: Any = named("fused_lists", sparsity.fuses_lists and (blocks == 1) & independent)
     plan.values.update(mask_batches=batches, mask_heads=heads, outer_tiles=outer, inner_tiles=inner)
     plan.values.update(classify_blocks=blocks, fused_lists=fused)
 

@@ -1,6 +1,7 @@
 """The public calls under JAX's transformations. XLA's CPU runtime calls the handler, which runs the emulator."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -363,6 +364,13 @@ REFUSED = {
 def test_what_cannot_be_traced_is_refused_by_name(message):
     with pytest.raises(ArgumentError, match=message):
         jax.jit(REFUSED[message]).lower(*inputs())
+
+
+def test_an_older_jax_is_named(monkeypatch):
+    package = importlib.import_module("flashgen.integrations.jax")
+    monkeypatch.setattr(jax, "__version_info__", (0, 6, 2))
+    with pytest.raises(ValueError, match=r"flashgen needs 0\.10 under jit"):
+        importlib.reload(package)
 
 
 def test_an_error_in_the_handler_reaches_the_caller(monkeypatch):

@@ -1,5 +1,8 @@
 """flash-attn's `bert_padding` and rotary functions."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +61,9 @@ def test_rotary_past_the_tables():
         rotary.apply_rotary(x, COS, SIN, 8)
     with pytest.raises(ArgumentError, match="x and cos have shapes"):
         rotary.apply_rotary(x[..., :6], COS, SIN)
+
+
+def test_rearrange_is_that_of_einops(monkeypatch):
+    monkeypatch.setitem(sys.modules, "einops", SimpleNamespace(rearrange=lambda *given, **lengths: (given, lengths)))
+    assert "rearrange" in padding.__all__
+    assert padding.rearrange("x", "(b s) -> b s", b=2) == (("x", "(b s) -> b s"), {"b": 2})

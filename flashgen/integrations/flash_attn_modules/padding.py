@@ -10,6 +10,7 @@ __all__ = [
     "index_first_axis",
     "index_put_first_axis",
     "pad_input",
+    "rearrange",
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
@@ -39,6 +40,13 @@ def unpad_input_for_concatenated_sequences(hidden_states: Tensor, attention_mask
     lengths = attention_mask_in_length
     kept = torch.arange(lengths.shape[1], device=lengths.device) < lengths.sum(1, keepdim=True)
     return _packed(hidden_states, kept, lengths[lengths != 0])
+
+
+def rearrange(tensor: Any, pattern: str, **lengths: int) -> Any:
+    """Calls einops. flash-attn's module imports this name for itself, and programs such as verl take it from there."""
+    import einops  # type: ignore[import-not-found, unused-ignore]
+
+    return einops.rearrange(tensor, pattern, **lengths)
 
 
 def _packed(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from flashgen.api import attention_varlen, attention_with_kvcache
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import Tensor, attend, dropout_option, needs_gradient
-from flashgen.integrations.transformers_batching import WINDOW, allow_continuous_batching, attend_batch
+from flashgen.integrations.transformers_batching import allow_continuous_batching, attend_batch, window_of
 from flashgen.integrations.transformers_eager import ANYTHING, eager_inputs
 from flashgen.integrations.transformers_masks import LazyMask, MaskPattern, make_mask
 from flashgen.integrations.transformers_models import NAME, watch_models
@@ -73,7 +73,10 @@ def _attention(
 
     drops = getattr(module, "training", True) or "module.training" not in eager
     options = dropout_option("the model's attention dropout", dropout) if drops else {}
-    pages = {name: others.pop(name, None) for name in _PAGES} if batching else {}
+    if batching:
+        masked = attention_mask is not None or position_bias is not None
+        options["window"] = window_of(module, key, value, masked, others)
+        options |= {name: others.pop(name, None) for name in _PAGES}
     for name in (*_UNSERVED, *eager):
         if others.get(name) is not None and others[name] is not False:
             raise ArgumentError(f"{name} is not served by {NAME!r}: leave it out, or use attn_implementation='eager'")
@@ -81,13 +84,8 @@ def _attention(
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     options.update(scale=scaling, softcap=softcap, sinks=s_aux)
     if batching:
-        if WINDOW not in others or attention_mask is not None or position_bias is not None:
-            raise ArgumentError(
-                f"{type(module).__name__} has a mask, a bias or keys of its own, which {NAME!r} does not serve in "
-                "continuous batching: use generate"
-            )
         lengths = cu_seq_lens_q, cu_seq_lens_k, max_length_q, others["max_length_k"]
-        return attend_batch(q[0], k[0], v[0], *lengths, **pages, window=others[WINDOW], **options)[None], None
+        return attend_batch(q[0], k[0], v[0], *lengths, **options)[None], None
     if q.shape[0] != k.shape[0]:  # learned queries or keys are shared by the batch
         q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
     if attention_mask is None:

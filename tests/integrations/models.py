@@ -16,6 +16,7 @@ _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _MODELS = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": WINDOW}),
+    "diffllama": ("DiffLlamaForCausalLM", {**_DECODER, "num_key_value_heads": 2}),
     "gemma2": (
         "Gemma2ForCausalLM",
         {**_DECODER, "sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import transformers
-from transformers.generation.continuous_batching import initialization
+from transformers.generation.continuous_batching import cache, initialization
 
+from flashgen.errors import ArgumentError
+from flashgen.integrations import transformers_batching
 from flashgen.integrations.transformers import register
 from tests.integrations.models import WINDOW, assert_batches_as_eager, generate_batch, tiny
 
@@ -13,6 +15,7 @@ register()
 # Transformers pads each step for a compiled graph as it does for a CUDA graph.
 PADDED = {"decode_compile_config": transformers.CompileConfig(fullgraph=False, mode=None, backend="aot_eager")}
 PADDED |= {"q_padding_interval_size": 4, "kv_padding_interval_size": 16, "max_blocks_per_request": 4}
+GREEDY = transformers.GenerationConfig(max_new_tokens=2, do_sample=False, eos_token_id=-1)
 slow = pytest.mark.slow
 
 
@@ -52,6 +55,46 @@ def test_a_gpu_gets_the_defaults_of_flash_attn(name, how, fast, monkeypatch):
     config = initialization.resolve_continuous_batching_config(*given)
     assert (config.use_cuda_graph, config.use_async_batching) == ((fast, fast), fast)
     assert bool(config.max_blocks_per_request) == (fast and name == "llama")
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_cuda_graph": True, "use_async_batching": False}])
+def test_a_model_on_the_host_is_never_captured(settings, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(initialization, "get_accelerator_graph_name", lambda: "CUDAGraph")
+    given = transformers.ContinuousBatchingConfig(**settings)
+    config = tiny("llama").init_continuous_batching(GREEDY, given).continuous_batching_config
+    assert not (any(config.use_cuda_graph) or config.use_async_batching or config.max_blocks_per_request)
+    assert given == transformers.ContinuousBatchingConfig(**settings)
+
+
+def test_a_layer_that_changes_the_caches_values_does_not_decode_in_place():
+    """The changed rows would be appended, and the old ones read unchanged."""
+    settings = transformers.ContinuousBatchingConfig(num_blocks=8, page_size=4, max_blocks_per_request=2)
+    settings.max_batch_tokens = 8
+    [result] = tiny("diffllama").generate_batch([[5, 6]], GREEDY, settings).values()
+    assert "max_blocks_per_request=0" in result.error
+    assert_batches_as_eager("diffllama", max_blocks_per_request=0)
+
+
+def test_the_text_models_implementation_decides():
+    """With no mask, eager attention would mix the requests."""
+    model = tiny("llama")
+    model.config.text_config = tiny("llama", "eager").config
+    with pytest.raises(ValueError, match="fgen is not supported"):
+        model.init_continuous_batching(GREEDY)
+
+
+@pytest.mark.parametrize("path", ["cache.PagedAttentionCache.update", "cache.Renamed.update", "moved.Cache.update"])
+def test_another_version_of_transformers_is_refused_and_left_working(path, monkeypatch):
+    def update(self, states, layer_idx):
+        pass
+
+    monkeypatch.setattr(cache.PagedAttentionCache, "update", update)
+    monkeypatch.setattr(transformers_batching, "_changed", [])
+    transformers_batching._wrap(path, transformers_batching._update_and_tell)
+    assert cache.PagedAttentionCache.update is update
+    with pytest.raises(ArgumentError, match=f"has changed {path}. Install Transformers 5.27"):
+        tiny("llama").init_continuous_batching(GREEDY)
 
 
 def test_other_implementations_are_unchanged(calls):

@@ -102,11 +102,11 @@ def _output_order(q: Tensor, k: Tensor, v: Tensor, masked: bool) -> list[int]:
         return [0, 1, 2]
     if not q.shape[0] == k.shape[0] == v.shape[0] or q.shape[1] < max(k.shape[1], v.shape[1]):
         return [0, 1, 2]
-    needs_cudnn = masked or q.shape[3] != v.shape[3]  # which PyTorch prefers only on sm_90 and sm_10x
-    if q.is_cuda and (
-        q.dtype == torch.float32 or (needs_cudnn and torch.cuda.get_device_properties(q.device).major not in (9, 10))
-    ):
-        return [0, 2, 1] if q.shape[1] == k.shape[1] else [0, 1, 2]
+    if q.is_cuda:
+        major = torch.cuda.get_device_properties(q.device).major
+        needs_cudnn = masked or q.shape[3] != v.shape[3]  # which PyTorch prefers only on sm_90 and sm_10x
+        if q.dtype == torch.float32 or major < 8 or q.shape[3] > 256 or (needs_cudnn and major not in (9, 10)):
+            return [0, 2, 1] if q.shape[1] == k.shape[1] else [0, 1, 2]
     return query_order(q)
 
 

@@ -30,6 +30,8 @@ _TAG = f"+flashgen-{__version__}"
 
 def with_fallback(ours: Sdpa, pytorchs: Sdpa, *args: Any, **options: Any) -> Tensor:
     """Returns the result of `ours`, or else of `pytorchs`, which raises its own error for a call that is invalid."""
+    if _asks_for_math():
+        return pytorchs(*args, **options)
     try:
         _check_served(*args, **options)
         return ours(*args, **options)
@@ -118,7 +120,7 @@ class SdpaOverride:
         pytorchs = functools.partial(self._original.call_boxed, keys)
         # Each thread has its own tag, and an untagged graph may be loaded by a process that has no flashgen.
         untagged = internals.is_symbolic(query) and _TAG not in torch.compiler.config.cache_key_tag
-        if not self._blocks or untagged or _asks_for_math():
+        if not self._blocks or untagged:
             return pytorchs(query, *args, **options)
         return with_fallback(self._repeatable, pytorchs, query, *args, **options)
 

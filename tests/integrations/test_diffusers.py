@@ -107,6 +107,8 @@ def test_other_code_and_other_back_ends_keep_pytorchs_attention(calls):
     q = torch.randn(1, 3, 2, 16)
     torch.nn.functional.scaled_dot_product_attention(q, q, q)
     dispatch_attention_fn(q, q, q, backend="_native_math")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        dispatch_attention_fn(q, q, q)
     assert not calls
 
 

@@ -158,20 +158,22 @@ def test_a_compiled_call_has_them_too(backend):
 
 
 @pytest.mark.parametrize(
-    "dtype, masked, major, kernel",
+    "dtype, masked, major, dim, kernel",
     [
-        (torch.float16, False, 8, "flash"),
-        (torch.float16, True, 9, "cudnn"),
-        (torch.float16, True, 8, "efficient"),
-        (torch.float32, False, 9, "efficient"),
+        (torch.float16, False, 8, 16, "flash"),
+        (torch.float16, True, 9, 16, "cudnn"),
+        (torch.float16, True, 8, 16, "efficient"),
+        (torch.float32, False, 9, 16, "efficient"),
+        (torch.float16, False, 7, 16, "efficient"),
+        (torch.float16, False, 9, 512, "efficient"),
     ],
 )
-def test_on_a_gpu_the_strides_are_those_of_the_kernel_that_pytorch_picks(dtype, masked, major, kernel, monkeypatch):
+def test_on_a_gpu_the_strides_are_those_of_pytorchs_choice_of_kernel(dtype, masked, major, dim, kernel, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(major=major))
     theirs = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
     for order in ORDERS:
         with FakeTensorMode():
-            q = torch.empty_permuted((2, 4, 3, 16), order, dtype=dtype, device="cuda")
+            q = torch.empty_permuted((2, 4, 3, dim), order, dtype=dtype, device="cuda")
             expected = theirs(q, q, q, *() if kernel == "flash" else (None, False))[0]
         assert expected.permute(*_output_order(q, q, q, masked), 3).is_contiguous()
 

@@ -30,7 +30,7 @@ _TAG = f"+flashgen-{__version__}"
 
 def with_fallback(ours: Sdpa, pytorchs: Sdpa, *args: Any, **options: Any) -> Tensor:
     """Returns the result of `ours`, or else of `pytorchs`, which raises its own error for a call that is invalid."""
-    if _asks_for_math():
+    if not torch.compiler.is_dynamo_compiling() and _asks_for_math():  # Dynamo cannot trace the question
         return pytorchs(*args, **options)
     try:
         _check_served(*args, **options)

@@ -12,6 +12,7 @@ from flashgen.integrations import flash_attn as fa
 from flashgen.integrations import flex
 from flashgen.integrations.sdpa import scaled_dot_product_attention as sdpa
 from flashgen.integrations.transformers import NAME, register
+from flashgen.integrations.transformers_batching import UPDATE
 from tests.integrations.models import tiny, tokens
 
 register()
@@ -136,6 +137,11 @@ CASES = {
     "continuous batching in a model with its own attention, masks or biases": {
         "continuous batching cannot use": continuous_batching,
         "a mask, a bias or keys of its own": call(None, ones(2, 1, 2, 2), read_index=[]),
+    },
+    "decoding in place in a layer that changes its cached K or V, as in DiffLlama": {
+        "cannot decode in place": call(
+            None, None, read_index=[], block_table=ones(), **{UPDATE: (None, ones(), ones())}
+        )
     },
 }
 ROWS = [line.split(" | ") for line in PAGE.read_text().splitlines() if "|" in line][2:]

@@ -79,7 +79,7 @@ class FlashgenMLAMetadataBuilder(MLACommonMetadataBuilder):
         max_query_len: int,
         **unused: Any,
     ) -> FlashgenMLADecodeMetadata:
-        return FlashgenMLADecodeMetadata(  # type: ignore[call-arg]
+        return FlashgenMLADecodeMetadata(
             block_table=block_table_tensor,
             seq_lens=seq_lens_device,
             dcp_tot_seq_lens=None,

@@ -8,16 +8,14 @@ import sys
 import pytest
 import torch
 import transformers
-from vllm import LLM, SamplingParams
+from vllm import LLM
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from flashgen.cache import Cache
 from flashgen.integrations.vllm.backend import FlashgenMetadataBuilder
-from tests.integrations.vllm.models import ENGINE, saved
+from tests.integrations.vllm.models import ENGINE, PROMPTS, assert_same_tokens, saved
 
 slow = pytest.mark.slow
-PREFIX = list(range(3, 36))  # two pages and a row
-PROMPTS = [[5, 6, 7], [*PREFIX, 40, 41, 42, 43], [*PREFIX, 7, 7]]
 GROUPED = {"num_key_value_heads": 2}
 
 
@@ -48,23 +46,11 @@ def steps(monkeypatch):
     return seen
 
 
-def assert_same_tokens(llm, model, prompts=PROMPTS, tokens=5):
-    """Returns vLLM's results."""
-    greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
-    for prompt, result in zip(prompts, results, strict=True):
-        ids = torch.tensor([prompt])
-        for _ in range(tokens):
-            ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
-        assert list(result.outputs[0].token_ids) == ids[0, -tokens:].tolist()
-    return results
-
-
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
         ("llama", GROUPED),
-        ("mistral", {**GROUPED, "sliding_window": 20}),
+        pytest.param("mistral", {**GROUPED, "sliding_window": 20}, marks=slow),
         # It has two groups of layers, of which one has a window.
         pytest.param("gemma2", {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 2.0}, marks=slow),
     ],
@@ -81,7 +67,7 @@ def test_chunked_prefill_mixed_batches_and_a_shared_prefix(tmp_path, steps, kind
 @slow
 def test_a_compiled_model(tmp_path):
     model = saved(tmp_path, "llama", **GROUPED)
-    compiled = {"mode": "VLLM_COMPILE", "backend": "eager", "cudagraph_mode": "NONE"}
+    compiled = {"mode": "DYNAMO_TRACE_ONCE", "backend": "aot_eager", "cudagraph_mode": "NONE"}
     with engine(tmp_path, enforce_eager=False, compilation_config=compiled) as llm:
         assert_same_tokens(llm, model)
 

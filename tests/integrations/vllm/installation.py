@@ -4,17 +4,21 @@ import fcntl
 import os
 import subprocess
 import sys
+import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# They are pinned because what they need in turn is not installed.
 PACKAGES = """
-    aiohappyeyeballs aiohttp aiosignal apache-tvm-ffi==0.1.11 attrs blake3 cachetools cbor2 compressed-tensors==0.20.1
-    distro einops fastapi<0.137 frozenlist httpcore httpx ijson jiter jsonschema jsonschema-specifications
-    llguidance<1.8 loguru meteorjson mistral_common msgspec multidict openai oss-harmony partial-json-parser
-    prometheus_client propcache protobuf py-cpuinfo pybase64 pycountry pydantic-extra-types python-json-logger pyzmq
-    referencing rpds-py sentencepiece setproctitle sniffio starlette tiktoken uvloop xgrammar==0.2.9 yarl
+    aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tvm-ffi==0.1.11 attrs==26.1.0 cachetools==8.0.5
+    cbor2==6.3.0 compressed-tensors==0.20.1 distro==1.9.0 einops==0.8.2 fastapi==0.136.3 frozenlist==1.8.0 httpx==0.29.0
+    llguidance==1.7.6 loguru==0.8.0 mistral-common==1.13.1 msgspec==0.23.0 multidict==7.3.0
+    openai==3.76.1 oss-harmony==0.0.12 partial-json-parser==0.2.1.1.post7 prometheus-client==0.27.0 propcache==0.5.4
+    py-cpuinfo==9.0.0 pybase64==1.6.0 pydantic-extra-types==2.11.1 pyzmq==27.3.0 sentencepiece==0.2.3
+    setproctitle==1.3.8 sniffio==1.3.1 starlette==1.11.2 tiktoken==0.14.0 uvloop==0.24.0 xgrammar==0.2.9 yarl==1.25.1
 """
 
 
@@ -24,13 +28,25 @@ def install(folder):
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "installed").exists():
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--upgrade"]
-            wanted = [*PROJECT["optional-dependencies"]["vllm"], *PACKAGES.split()]
-            subprocess.run([*pip, "--target", folder, *wanted], check=True)
+            _pip("install", "--no-compile", "--upgrade", "--target", folder, *PACKAGES.split())
+            _unpack_vllm(folder)
             # flashgen runs from the checkout, so its entry points are copied from the project file.
             _declare(folder, "flashgen", PROJECT["entry-points"])
             _declare(folder, "emulator", {"vllm.platform_plugins": {"emulator": f"{__package__}.cpu_platform:plugin"}})
             (folder / "installed").touch()
+
+
+def _pip(*words):
+    subprocess.run([sys.executable, "-m", "pip", *words, "--quiet", "--no-deps"], check=True)
+
+
+def _unpack_vllm(folder):
+    """Leaves out the CUDA binaries and headers, which are most of the wheel."""
+    with tempfile.TemporaryDirectory() as wheels:
+        _pip("download", "--only-binary", "vllm", "--dest", wheels, *PROJECT["optional-dependencies"]["vllm"])
+        with zipfile.ZipFile(next(Path(wheels).iterdir())) as wheel:
+            unused = ".so", ".h", ".hpp", ".cuh", "/vllm-rs"
+            wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(unused)])
 
 
 def _declare(folder, name, groups):

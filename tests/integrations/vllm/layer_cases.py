@@ -181,13 +181,18 @@ def test_a_profiling_run_gives_zeros_and_nothing_keeps_the_memory_of_a_step():
     assert [storage.expired() for storage in memory] == [True, True]
 
 
+@pytest.fixture(scope="module")
+def stream():
+    """A fast path outlives its test, and keeps asking that test's mirror for the current stream."""
+    return new_stream()
+
+
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, stream):
     """The stand-in's H100, with a twin there of each tensor. A fast path takes the twin's address too."""
     monkeypatch.delenv("FLASHGEN_DEVICE")
     for name in "describe_tensor", "empty", "gpu", "current_stream":
         monkeypatch.setattr(PyTorch, name, getattr(PyTorch, name))  # so that the mirror is undone
-    stream = new_stream()
     mirror = Mirror(stream)
     monkeypatch.setattr(torch.Tensor, "twin", lambda tensor: mirror.address(tensor), raising=False)
     monkeypatch.setattr(TRACED[PyTorch], "address", "{}.twin()")

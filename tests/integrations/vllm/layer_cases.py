@@ -102,6 +102,13 @@ def test_an_fp8_cache(scales):
 
 
 @slow
+def test_bf16():
+    server = Server(engine={"dtype": "bfloat16"})
+    out = server.step(TOKENS)
+    assert_close([out.double().numpy()], [sequence(*next(server.sequences()), causal=True)[0]], 2**-6)
+
+
+@slow
 def test_a_query_that_the_model_quantised():
     server = Server(engine={"kv_cache_dtype": "fp8"})
     server.layer._q_scale.fill_(0.25)
@@ -324,6 +331,8 @@ def test_what_vllm_does_not_ask_about_is_refused():
         Server(head_size_v=20).step(1)
     with pytest.raises(ArgumentError, match="causal in some requests"):
         Server().step(1, causal=torch.ones(1, dtype=torch.int32))
+    with pytest.raises(ArgumentError, match="latent attention has sinks"):
+        AttentionBackendEnum.FLASHGEN_MLA.get_class().get_impl_cls()(sinks=torch.zeros(HEADS))
     server = Server()
     with pytest.raises(ArgumentError, match="does not quantise its output"):
         server.layer.impl.forward(server.layer, *[None] * 6, output_scale=torch.ones(()))

@@ -90,13 +90,14 @@ def _shape(module, path, model, model_type):
 
 def _window(module, path, model):
     config = getattr(module, "config", model.config)
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[module.layer_idx] in ("full_attention", "indexed_attention"):
+    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    kind = kinds and index is not None and kinds[index]
+    if kind in ("full_attention", "indexed_attention"):
         return None
     if hasattr(module, "sliding_window"):
         return module.sliding_window
-    if kinds:
-        return config.sliding_window if "sliding" in kinds[module.layer_idx] else None
+    if kind:
+        return config.sliding_window if "sliding" in kind else None
     if config.model_type == "gpt_neo":  # the last row of its own mask
         return config.window_size if model.get_submodule(path.rpartition(".")[0]).attention_type == "local" else None
     if model.config.model_type == "blt":  # the whole model makes the masks of its local parts

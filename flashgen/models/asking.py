@@ -11,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
-from unittest import mock
 
 from flashgen.models.section import MAX_LAYERS, shortened
 
@@ -57,6 +56,8 @@ def buildable(config: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def asking(library: str) -> Iterator[None]:
     """Keeps a library offline and silent, stops it from loading code, and turns its errors into `NotAsked`."""
+    from unittest import mock  # it is slow to import, and most commands never come here
+
     for package in (library.lower(), "torch"):
         if not (sys.modules[package] if package in sys.modules else importlib.util.find_spec(package)):
             raise NotAsked(f"{library if package != 'torch' else 'PyTorch'} is not installed", expected=True)

@@ -15,7 +15,8 @@ from tests.docs.pages import PAGES, ROOT, Page, clone
 from tests.docs.reader import KINDS, shell
 from tests.standin import environment
 
-SLOW = {f"docs/{name}.md" for name in ("benchmarking", "cache", "export", "many-gpus", "search", "serving", "training")}
+HEAVY = "benchmarking cache export flash-attn integrations jax many-gpus recording search serving training transformers"
+SLOW = {f"docs/{name}.md" for name in HEAVY.split()}
 SECONDS = 1200
 
 

@@ -1,4 +1,7 @@
-"""Every row of the docs' table of what is not served raises an error that names it, wherever the row says."""
+"""Every row of the docs' table of what is not served raises an error that names it, wherever the row says.
+
+The rows of the hosts in ELSEWHERE are tested with those hosts.
+"""
 
 from pathlib import Path
 
@@ -144,7 +147,9 @@ CASES = {
         )
     },
 }
-ROWS = [line.split(" | ") for line in PAGE.read_text().splitlines() if "|" in line][2:]
+ELSEWHERE = "FlashAttention-3", "flash-attn's private passes", "JAX", "vLLM"
+TABLE = [line.split(" | ") for line in PAGE.read_text().splitlines() if "|" in line][2:]
+ROWS = [row for row in TABLE if row[0][2:] not in ELSEWHERE]
 
 
 def test_the_table_has_a_row_for_each_case():

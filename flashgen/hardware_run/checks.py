@@ -23,7 +23,14 @@ from flashgen.kernels import default_variant, families
 from flashgen.tuning.compiling import compile_threads
 
 TESTS = ROOT / "tests" / "gpu"
-INTEGRATION_TESTS = "test_training.py", "test_integrations.py", "test_transformers.py", "test_programmable.py"
+INTEGRATION_TESTS = (
+    "test_training.py",
+    "test_integrations.py",
+    "test_transformers.py",
+    "test_programmable.py",
+    "test_flash_attn_programs.py",
+    "test_vllm.py",
+)
 FIRST_TESTS = "test_device.py", "test_pytorch.py", "test_serving.py"  # every other file of the folder follows these
 TEST_PROCESSES = 4
 FILE_SECONDS = 15  # the least time that is reserved for each remaining file

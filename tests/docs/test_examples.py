@@ -15,8 +15,10 @@ from tests.docs.pages import PAGES, ROOT, Page, clone
 from tests.docs.reader import KINDS, shell
 from tests.standin import environment
 
-HEAVY = "benchmarking cache export flash-attn integrations jax many-gpus recording search serving training transformers"
-SLOW = {f"docs/{name}.md" for name in HEAVY.split()}
+SLOW = {
+    f"docs/{name}.md"
+    for name in ("benchmarking", "cache", "export", "many-gpus", "models", "recording", "search", "serving", "training")
+} | {f"docs/{host}.md" for host in ("flash-attn", "integrations", "jax", "transformers")}
 SECONDS = 1200
 
 

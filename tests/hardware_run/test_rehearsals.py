@@ -15,6 +15,7 @@ from timing_tables import read_table
 
 from flashgen.cache import Cache
 from flashgen.errors import ArgumentError
+from flashgen.hardware_run.checks import INTEGRATION_TESTS
 from flashgen.hardware_run.command import LIMITS, archive
 from flashgen.hardware_run.layout import ROOT
 from flashgen.hardware_run.publish import publish
@@ -102,7 +103,7 @@ def test_on_a_stock_image_every_stage_passes_and_a_second_run_repeats_no_work(st
     assert "test_device.py: passed" in tests and "test_export.py: passed" in tests
     assert "test_cupy.py: tool missing" in tests and "test_jax.py: tool missing" in tests
     files = re.findall(r"^(test_\w+\.py): ", archived(tmp_path, "integrations.log"), re.MULTILINE)
-    assert files == ["test_training.py", "test_integrations.py", "test_transformers.py", "test_programmable.py"]
+    assert files == list(INTEGRATION_TESTS)
     assert "tool racecheck" in archived(tmp_path, "sanitizer.log")
     for log in "smoke.log", "sanitizer.log":
         assert "kvcache-page4" in archived(tmp_path, log) and "backward" in archived(tmp_path, log)

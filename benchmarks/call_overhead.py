@@ -91,6 +91,9 @@ def measure():
     def train():
         torch.autograd.grad(attention(learned, k, v, causal=True, device="cuda"), learned, out)
 
+    class Idle(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: torch.empty_like(x)), staticmethod(lambda _, grad: grad)
+
     slopes, documents, window = torch.zeros(8), torch.zeros(64, dtype=torch.int32), 16
 
     def alibi(score, b, h, q_idx, kv_idx):
@@ -135,6 +138,7 @@ def measure():
         "decoding, as a prepared call": lambda: prepared_step(token, k_pages, v_pages, **paged),
         "attention_backward": lambda: attention_backward(out, q, k, v, out, lse, causal=True),
         "both passes, through autograd": train,
+        "the same, for a function that does nothing": lambda: torch.autograd.grad(Idle.apply(learned), learned, out),
         "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
         "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
         "the score function's trace alone": lambda: trace(alibi, "score"),

@@ -40,6 +40,7 @@ _PURE = {id(x) for x in (*map(vars(builtins).get, _PURE_BUILTINS.split()), *vars
 _LIBRARIES = "numpy", "torch", "_operator"
 _VARIABLE_READS = frozenset((*dis.haslocal, *dis.hasfree, dis.opmap["LOAD_GLOBAL"]))
 _EFFECTS = "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_NAME", "LOAD_BUILD_CLASS"
+_INSPECTIONS = "IS_OP", "MATCH_", "FORMAT_", "PUSH_EXC_INFO"
 _TENSOR_FORM = "shape", "dtype", "device", "requires_grad"
 _METADATA = frozenset((*_TENSOR_FORM, "ndim", "is_cpu"))
 
@@ -115,7 +116,7 @@ class _WatchWriter:
         self._tensors: dict[int, Traced] = {}  # by id
         self._functions: dict[tuple[int, int], tuple[Traced, Traced | None]] = {}  # by their ids and their owners'
         self.numbers: dict[Variable, Traced] = {}  # the outermost function's own, which `finish` guards
-        self._is_recursive = False  # whether that function is reached again, and so runs with its real numbers too
+        self._needs_numbers = False  # whether it may act on their values in a way that no trace of `AnyNumber` shows
 
     def add(self, function: Any) -> bool:
         """Guards all that the function reaches, and returns whether it could."""
@@ -134,7 +135,7 @@ class _WatchWriter:
         self._require("device", "==", device)
         free = {value.variable: value for value in arguments.values() if type(value) is AnyNumber}
         for variable, number in self.numbers.items():
-            if variable in free and not self._is_recursive:
+            if variable in free and not self._needs_numbers:
                 self._require(f"type({number.name})", "is", type(number.example))
                 source.require(f"{free[variable].low} <= {number.name} <= {free[variable].high}")
             else:
@@ -178,6 +179,7 @@ class _WatchWriter:
         elif isinstance(value, _CONSTANTS) or (torch and kind in (torch.dtype, torch.device, torch.Size)):
             self._require(f"type({code})", "is", kind)
             self._require(code, "==", value)
+            self._needs_numbers |= _is_format(value)
             if isinstance(value, float | np.floating) and not value:  # a function can tell 0.0 from -0.0
                 self._require(f"repr({code})", "==", repr(value))
         elif kind in (tuple, list, dict):
@@ -232,12 +234,13 @@ class _WatchWriter:
         if first is not variable:
             self._require(variable.name, "is", first)
             self._require(self._source.text(owner), "is", first_owner)
-            self._is_recursive |= first is self._outermost
+            self._needs_numbers |= first is self._outermost  # the inner call has the real ones
             return
         code = function.__code__
         if type(function) is not types.FunctionType or (owner is not None and not code.co_argcount):
             raise _Unwatchable
         self._require(f"{variable.name}.__code__", "is", code)
+        self._needs_numbers |= _inspects_values(code)
         for name in "__defaults__", "__kwdefaults__":
             self._visit(self._attribute(variable, name))
         self._visit_own_attributes(variable)
@@ -284,6 +287,18 @@ def _reads(code: types.CodeType) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from (read for read in _reads(inner) if read[0])  # passing it a variable is a use of that
+
+
+def _inspects_values(code: types.CodeType) -> bool:
+    """Returns whether the code has `is`, `match`, `except` or formatting, which take an `AnyNumber` in silence."""
+    return any(
+        step.opname.startswith(_INSPECTIONS) or (step.opcode in dis.hasconst and _is_format(step.argval))
+        for step in dis.get_instructions(code)
+    ) or any(_inspects_values(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
+
+
+def _is_format(value: Any) -> bool:
+    return isinstance(value, str) and ("%" in value or "{" in value)
 
 
 def _computes_on_the_host(action: Callable[[], Any]) -> tuple[Any, bool]:

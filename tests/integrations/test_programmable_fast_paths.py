@@ -185,6 +185,27 @@ def with_helper(n):
     return lambda s, b, h, q, kv: s + helper(kv + n)
 
 
+def with_pattern(n):
+    def function(s, b, h, q, kv):
+        match n:
+            case int() if n > 8:
+                return 2.0 * s + (q + n)
+        return 3.0 * s + (q + n)
+
+    return function
+
+
+def with_handler(n):
+    def function(s, b, h, q, kv):
+        try:
+            factor = (3.0, 3.0, 3.0, 3.0, 2.0)[n]
+        except Exception:
+            factor = 3.0
+        return factor * s + (q + n)
+
+    return function
+
+
 def with_global(n):
     globals()["FACTOR"] = n / 4
     return scaled
@@ -197,6 +218,11 @@ def with_global(n):
         (with_global, True),
         (recursive, False),
         (with_helper, False),
+        (with_pattern, False),
+        (with_handler, False),
+        (lambda n, nine=9: lambda s, b, h, q, kv: (2.0 if n is nine else 3.0) * s + (q + n), False),
+        (lambda n: lambda s, b, h, q, kv: len(f"{n}") * s + (q + n), False),
+        (lambda n, form="%s": lambda s, b, h, q, kv: len(form % n) * s + (q + n), False),
         (lambda n: lambda s, b, h, q, kv: s + (q + n if n > 5 else q - n), False),
         (lambda n: lambda s, b, h, q, kv: s + (q + (2 * n + 1)), False),
         (lambda n: lambda s, b, h, q, kv: s + (q + n) * 100, False),  # some would overflow 32 bits

@@ -2,9 +2,12 @@
 
 import bisect
 import inspect
+import json
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +22,10 @@ from flashgen.models.families import ModelFamily, family_name
 from flashgen.models.inputs import inputs_for, medium_of
 from flashgen.models.layers import Layer, chunk_note, scale_note
 from flashgen.models.section import ConfigSection, shortened
+from flashgen.models.source import FILE_NAME
 from flashgen.models.watching import Call, Reach, Watcher, marks_of
 from flashgen.models.weightless import Tensor, built
+from flashgen.scalars import counted
 
 _NAME = "fgen_watcher"
 _FAR = 2**30  # a position with more keys on each side than any window has
@@ -54,7 +59,9 @@ def _config(values: dict[str, Any], notes: list[str]) -> Any:
         stages = (values.pop("backbone_kwargs", None) or {}).get("out_indices", [1, 2, 3, 4])
         values["backbone_config"] = {"model_type": "timm_backbone", "backbone": values.pop("backbone")}
         values["backbone_config"]["out_indices"] = stages
-    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    with tempfile.TemporaryDirectory() as folder:  # only a file's keys can change its class, as Ministral's do
+        Path(folder, FILE_NAME).write_text(json.dumps(values))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     backbone: Any = getattr(config, "backbone_config", None)
     if getattr(backbone, "model_type", None) == "timm_backbone":
         notes.append("the backbone is not described in the file, so any attention in it is left out")
@@ -149,6 +156,8 @@ class _Run:
         medium = medium_of(part)
         # A length is fixed if larger inputs do not change it.
         again = self._forward(part, larger=True) if calls and medium != "text" else []
+        if len(again) > len(calls):
+            self._notes.append(f"some {medium} layers attend inside parts of their input, which needs --varlen")
         decodes = any(call.layer.causal and self._has_cache(call.path) for call in calls)
         for index, call in enumerate(calls):
             layer, other = call.layer, again[index] if len(again) == len(calls) else None
@@ -174,7 +183,8 @@ class _Run:
             yield replace(call, layer=layer)
         depth = getattr(part.config.get_text_config(), "num_hidden_layers", None)
         if medium == "text" and isinstance(depth, int) and 0 < len(calls) < depth:
-            self._notes.append(f"{depth - len(calls)} of {depth} layers call no softmax attention: they are left out")
+            others = counted(depth - len(calls), "layer")
+            self._notes.append(f"{others} of {depth} made no call of softmax attention, and will not be tuned")
 
     def _own_heads(self, call: Call) -> int | None:
         """A layer that attends inside windows may fold them into its heads, so its own count is the better one."""

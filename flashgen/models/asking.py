@@ -16,6 +16,7 @@ from flashgen.models.section import MAX_LAYERS, shortened
 
 MAX_COUNT = 2**20
 MAX_ENTRIES = 2**17
+OLDEST_TRANSFORMERS = 5, 25  # an earlier one may mask differently, as 5.0 does for PaliGemma
 
 _LAYER_KEY = re.compile(r"(layers?|depths?|blocks)$|layers_per")
 _COUNT_KEY = re.compile(r"(^|_)(num|n)_")
@@ -70,6 +71,7 @@ def asking(library: str) -> Iterator[None]:
             held.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
             held.enter_context(importlib.import_module("torch").compiler.set_stance("force_eager"))
             if library == "Transformers":
+                _require_recent(importlib.import_module("transformers").__version__)
                 # Some layers fetch a hub kernel as they are built, and a nested config may ask at the terminal.
                 held.enter_context(mock.patch("transformers.integrations.hub_kernels.get_kernel", _no_kernel))
                 held.enter_context(mock.patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0))
@@ -78,6 +80,11 @@ def asking(library: str) -> Iterator[None]:
             raise
         except Exception as error:  # a model may raise anything
             raise NotAsked(f"{library} could not run it ({cause(error)})") from error
+
+
+def _require_recent(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        raise NotAsked("Transformers {} is older than {}.{}".format(version, *OLDEST_TRANSFORMERS), expected=True)
 
 
 def _no_kernel(name: str, *args: object, **kwargs: object) -> NoReturn:

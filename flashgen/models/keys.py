@@ -21,7 +21,9 @@ _SUSPECT = re.compile(
     r"|(^|_)(kv|qk|mla|mqa|gqa|local)(_|$)|multi_query|query_group|layer_type|block_type|position_embedding_type"
 )
 # These are about dropout, projections, norms, positions or other kinds of layer.
-_HARMLESS = re.compile(r"drop|norm|rope|rotary|_bias$|implementation|lm_head|mamba|linear_|^_|^output_|^use_flash")
+_HARMLESS = re.compile(
+    r"drop|norm|rope|rotary|_bias$|_impl|lm_head|mamba|linear_|_experts$|^parallel_|^_|^output_|^use_flash"
+)
 
 
 def read_layers(config: dict[str, Any], notes: list[str]) -> list[Layer]:

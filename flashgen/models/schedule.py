@@ -4,6 +4,7 @@ import collections
 from typing import Literal
 
 from flashgen.models.section import MAX_LAYERS, ConfigSection, shortened
+from flashgen.scalars import counted
 
 LayerKind = Literal["full", "sliding", "chunked"]
 
@@ -29,7 +30,9 @@ def layer_kinds(section: ConfigSection) -> dict[int, LayerKind]:
     if others := sum(count for _, count in unserved[_NAMED_KINDS:]):
         kinds.append(("of other kinds", others))
     for kind, count in kinds:
-        section.note(f"{count} of {len(names)} layers are {kind}, which flashgen does not serve: they are left out")
+        verb, subject = ("is", "it") if count == 1 else ("are", "they")
+        share = f"{count} of {counted(len(names), 'layer')} {verb} {kind}"
+        section.note(f"{share}, which flashgen does not serve: {subject} {verb} left out")
     return {index: _KINDS[name] for index, name in enumerate(names) if name in _KINDS}
 
 

@@ -8,6 +8,7 @@ from flashgen.errors import ArgumentError
 from flashgen.models.layers import Layer
 from flashgen.models.model import Model
 from flashgen.problem import MAX_BACKWARD_DIM, Problem
+from flashgen.scalars import counted
 
 # A measurement serves half and twice its length, so these steps leave no gap.
 LENGTHS = (512, 2048, 8192, 32768)
@@ -100,7 +101,7 @@ def _overridden(layers: list[Layer], chosen: Mapping[str, Any]) -> Iterator[Laye
 def _divided(layer: Layer, ways: int, notes: list[str]) -> Layer:
     """Returns the layer with only the heads that one GPU holds."""
     if layer.heads % ways or (layer.kv_heads % ways and ways % layer.kv_heads):
-        heads = f"{layer.heads} heads" if layer.heads % ways else f"{layer.kv_heads} KV heads"
+        heads = counted(layer.heads, "head") if layer.heads % ways else f"{layer.kv_heads} KV heads"
         if not layer.tower:
             fits = (n for n in range(1, 129) if layer.heads % n == 0 and 0 in (layer.kv_heads % n, n % layer.kv_heads))
             raise ArgumentError(
@@ -166,7 +167,7 @@ def _prefills(layer: Layer, shape: Fields, chosen: Mapping[str, Any], masked: bo
     if masked and layer.model_mask == "edited":
         yield "masked ", prefill | _IN_THE_MASK | {"mask": "bias", "dense_mask": True, "alibi_grad": False}
     elif masked and not prefill["mask"]:
-        yield "masked ", prefill | {"mask": "bool"}
+        yield "masked ", prefill | {"mask": "bool"} | ({"dense_mask": True} if layer.chunk else {})
 
 
 def _decodes(
@@ -193,11 +194,16 @@ def _lengths(layer: Layer, queries: int | None, keys: int | None, notes: list[st
     """Returns the query and key lengths of each prefill. Decoding uses the same key lengths."""
     if given := queries or keys:
         pairs = [(given, keys or layer.source_tokens or given)]
+        if layer.tower and layer.context and not layer.tokens:  # a pipeline's text encoder takes only a short prompt
+            pairs = [(min(q, layer.context), min(k, layer.context)) for q, k in pairs]
     elif layer.tokens and (layer.source_tokens or not layer.cross):
-        notes.append(f"the {layer.name} layers always see {layer.tokens} tokens")
+        notes.append(f"the {layer.name} layers always see {counted(layer.tokens, 'token')}")
         pairs = [(layer.tokens, layer.source_tokens or layer.tokens)]
     else:
         lengths = list(dict.fromkeys(min(length, layer.context or length) for length in LENGTHS))
-        notes.append(f"the lengths are {', '.join(map(str, lengths))}: --seqlen changes them")
+        wording = (
+            "the lengths are {}: --seqlen changes them" if lengths[1:] else "the length is {}: --seqlen changes it"
+        )
+        notes.append(wording.format(", ".join(map(str, lengths))))
         pairs = [(layer.tokens or length, layer.source_tokens or length) for length in lengths]
     return [(min(q, layer.chunk or q), min(k, layer.chunk or k)) for q, k in pairs]

@@ -33,7 +33,7 @@ def test_mimo_has_more_kv_heads_and_sinks_in_its_sliding_layers(ask):
 def test_zamba2_has_attention_between_its_recurrent_layers(ask):
     model = ask({"model_type": "zamba2", "num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "mamba"]})
     assert fields(model.layers, "heads", "kv_heads", "head_dim", "decodes") == [(32, 32, 160, True)]
-    assert said(model, "2 of 3 layers call no softmax attention")
+    assert said(model, "2 layers of 3 made no call of softmax attention")
 
 
 def test_granite_swa_has_sinks(ask):
@@ -89,6 +89,28 @@ def test_the_masked_problems_of_a_padded_batch_are_left_out_for_an_engine(ask):
     ]
     for chosen in ({"mask": None}, {"varlen": True}, {"page_size": 16}, {"kvcache": True}):
         assert not any(problem.mask for problem in problems(model, **chosen))
+
+
+def test_transformers_passes_chunks_as_a_dense_mask(ask):
+    found = problems(ask(SAME["chunks"]), seqlen_q=9000, kvcache=False)
+    assert fields(found[:2], "seqlen_q", "mask", "dense_mask") == [(6000, None, False), (6000, "bool", True)]
+
+
+def test_a_mistral_file_with_layer_types_keeps_its_full_layers(ask):
+    kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
+    file = config("mistral", 4, 2, 64, head_dim=16, sliding_window=16, architectures=["MistralForCausalLM"], **kinds)
+    assert [layer.window for layer in ask(file).layers] == [None, (15, 0)]
+
+
+def test_a_tower_that_attends_inside_squares_of_patches_says_so(ask):
+    tower = {"depth": 1, "hidden_size": 64, "num_heads": 2}
+    model = ask({"model_type": "qwen2_5_vl", "text_config": {"num_hidden_layers": 1}, "vision_config": tower})
+    assert said(model, "some vision layers attend inside parts of their input, which needs --varlen")
+
+
+def test_an_old_transformers_is_not_asked(ask, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
+    assert ask(SHALLOW).reading == "Read the model from its keys, because Transformers 4.57.6 is older than 5.25."
 
 
 def test_a_layer_that_computes_attention_itself_is_seen(ask):

@@ -53,6 +53,11 @@ def test_flux_has_24_heads_of_128_and_is_not_causal(ask):
     assert "by running FluxTransformer2DModel of Diffusers" in model.reading
 
 
+def test_a_given_length_stops_at_the_text_encoders_longest_prompt(tmp_path):
+    model = read_model(save(tmp_path, {name: COMPONENTS[name] for name in ("vae", "text_encoder")}))
+    assert {(one.causal, one.seqlen_k) for one in problems(model, seqlen_q=4096)} == {(False, 4096), (True, 77)}
+
+
 def test_without_diffusers_the_refusal_says_what_is_missing(read):
     with pytest.raises(ArgumentError, match="Diffusers is not installed"):
         read(FLUX)

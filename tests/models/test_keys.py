@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from flashgen.errors import FlashgenWarning
+from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.models import workload
 from flashgen.models.families import FAMILIES
 from flashgen.models.schedule import layer_kinds
 from flashgen.models.section import ConfigSection
@@ -194,6 +195,14 @@ def test_an_unknown_family_has_each_assumption_said_and_a_whole_file_has_none(re
     assert not read({"model_type": "new", "n_head": 4, "dim": 64, "architectures": ["NewForMaskedLM"]}).layers[0].causal
 
 
+def test_counts_of_one_agree_with_their_nouns(read):
+    model = read(config("llama", 1, 1, 64, layer_types=["mamba", "full_attention"], max_position_embeddings=512))
+    assert said(model, "1 of 2 layers is 'mamba', which flashgen does not serve: it is left out")
+    assert "the length is 512: --seqlen changes it" in workload(model, [{}], has_bf16=True).notes
+    with pytest.raises(ArgumentError, match="the model's 1 head:"):
+        workload(model, [{}], has_bf16=True, tensor_parallel=2)
+
+
 NAS = {"model_type": "nemotron-nas", "num_attention_heads": 64, "hidden_size": 8192, "num_key_value_heads": None}
 
 
@@ -215,5 +224,6 @@ def test_an_unknown_key_that_may_change_the_attention_is_named(read, keys, named
 @pytest.mark.filterwarnings("error")
 def test_known_and_harmless_keys_get_no_warning(read):
     harmless = {"attention_bias": True, "attention_dropout": 0.1, "use_sinks": False, "window": None, "colour": "red"}
+    harmless |= {"num_local_experts": 8, "parallel_attn": True, "attn_config": {"attn_impl": "torch"}}
     for file in (NAS | harmless, DEEPSEEK | YARN, GEMMA_3, WHISPER, {"model_type": "gpt_neo", "window_size": 9}):
         assert read(file).layers

@@ -45,6 +45,8 @@ def verdict(model_type, folder):
     if expected is None:  # there are no modules to agree with, so the user must be told
         warned = any("could not run it" in str(warning.message) for warning in caught)
         return "cannot be built, and warns" if warned else f"WRONG: no warning, and {shapes(model)}"
+    if any(layer.causal and not (layer.decodes or layer.tower) for layer in model.layers):
+        return "WRONG: a causal layer does not decode"
     expected = {one._replace(latent=None) if one.latent and one.latent[0] > MAX_HEAD_DIM else one for one in expected}
     return "agrees" if shapes(model) == expected else f"WRONG: {shapes(model)}, where the modules have {expected}"
 

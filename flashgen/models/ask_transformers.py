@@ -23,7 +23,7 @@ from flashgen.models.inputs import inputs_for, medium_of
 from flashgen.models.layers import Layer, chunk_note, scale_note
 from flashgen.models.section import ConfigSection, shortened
 from flashgen.models.source import FILE_NAME
-from flashgen.models.watching import Call, Reach, Watcher, marks_of
+from flashgen.models.watching import Reach, WatchedCall, Watcher, marks_of
 from flashgen.models.weightless import Tensor, built
 from flashgen.scalars import counted
 
@@ -99,7 +99,7 @@ class _Run:
     """Runs a model, and then each model inside it that this did not reach, such as a vision tower."""
 
     def __init__(self, model: Any, notes: list[str]) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[WatchedCall] = []
         self._notes, self._watcher = notes, Watcher()
         self._modules = dict(model.named_modules())
         self._parts = {
@@ -145,13 +145,13 @@ class _Run:
         self._watcher.path = path
         self._entered.add(path)
 
-    def _forward(self, part: Any, larger: bool) -> list[Call]:
+    def _forward(self, part: Any, larger: bool) -> list[WatchedCall]:
         self._watcher.calls = []
         with torch.no_grad(), self._watcher:
             part(**inputs_for(part, larger))
         return self._watcher.calls
 
-    def _part_calls(self, part: Any, is_tower: bool) -> Iterator[Call]:
+    def _part_calls(self, part: Any, is_tower: bool) -> Iterator[WatchedCall]:
         calls = self._forward(part, larger=False)
         medium = medium_of(part)
         # A length is fixed if larger inputs do not change it.
@@ -186,7 +186,7 @@ class _Run:
             others = counted(depth - len(calls), "layer")
             self._notes.append(f"{others} of {depth} made no call of softmax attention, and will not be tuned")
 
-    def _own_heads(self, call: Call) -> int | None:
+    def _own_heads(self, call: WatchedCall) -> int | None:
         """A layer that attends inside windows may fold them into its heads, so its own count is the better one."""
         for path in (call.path, call.path.rpartition(".")[0]):
             for name in ("num_heads", "num_attention_heads"):

@@ -10,7 +10,7 @@ from flashgen.errors import ArgumentError, FlashgenWarning
 from flashgen.models import keys
 from flashgen.models.asking import NotAsked, asking, buildable
 from flashgen.models.layers import Layer
-from flashgen.models.source import Pipeline, read_source
+from flashgen.models.source import PipelineConfigs, read_source
 from flashgen.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
 
 _MAX_PADDED_PROMPT = 512  # pipelines pad a prompt to a limit this short, such as CLIP's 77
@@ -28,7 +28,7 @@ def read_model(name: str) -> Model:
     """Reads the attention layers from a config file, the folder of a model or a pipeline, or a Hugging Face name."""
     source = read_source(name)
     try:
-        model = _pipeline(source) if isinstance(source, Pipeline) else _model(source)
+        model = _pipeline(source) if isinstance(source, PipelineConfigs) else _model(source)
         if not model.layers:
             raise ArgumentError("it describes no attention: none of its layers is softmax attention")
     except ArgumentError as error:
@@ -112,7 +112,7 @@ def _servable(layers: list[Layer], notes: list[str]) -> list[Layer]:
     return kept
 
 
-def _pipeline(pipeline: Pipeline) -> Model:
+def _pipeline(pipeline: PipelineConfigs) -> Model:
     """The denoisers are the model, and the other components are its towers. Nothing in a pipeline decodes."""
     parts, notes = {}, []
     for name, config in pipeline.components.items():

@@ -22,11 +22,11 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class PipelineConfigs:
     components: dict[str, dict[str, Any] | ArgumentError]  # by folder: each model's config, or why there is none
 
 
-def read_source(model: str) -> dict[str, Any] | Pipeline:
+def read_source(model: str) -> dict[str, Any] | PipelineConfigs:
     """Returns a config or a pipeline's configs, given a file, a folder or a Hugging Face name."""
     path, fetch = _locate(model)
     config = _read(path)
@@ -48,7 +48,7 @@ def read_source(model: str) -> dict[str, Any] | Pipeline:
             components[name] = _read(fetch(f"{name}/{FILE_NAME}")) | {"architectures": [kind]}
         except ArgumentError as error:
             components[name] = error
-    return Pipeline(components)
+    return PipelineConfigs(components)
 
 
 def _read(path: Path) -> dict[str, Any]:

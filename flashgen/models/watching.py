@@ -14,7 +14,7 @@ _HIDDEN = -1e3  # a score that is lowered by more than this is masked
 
 
 @dataclass(frozen=True)
-class Call:
+class WatchedCall:
     layer: Layer
     queries: int
     keys: int
@@ -43,7 +43,7 @@ class Watcher(Weightless):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[WatchedCall] = []
         self.path = ""
 
     def record(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **known: Any) -> Tensor:
@@ -53,7 +53,7 @@ class Watcher(Weightless):
             raise ValueError(f"its queries of {tuple(q.shape)} do not fit its keys of {tuple(k.shape)}")
         layer = _masked(plain_layer(heads, kv_heads, q.shape[-1], v.shape[-1]), mask, q.shape[-2])
         layer = replace(layer, **{field: value for field, value in known.items() if value})
-        self.calls.append(Call(layer, q.shape[-2], k.shape[-2], self.path))
+        self.calls.append(WatchedCall(layer, q.shape[-2], k.shape[-2], self.path))
         return stand_in((*q.shape[:-1], v.shape[-1]), q.dtype)
 
     def compute(self, name: str, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,7 +79,7 @@ class Watcher(Weightless):
 
     def _product(self, inputs: list[Tensor], result: Tensor) -> frozenset[object]:
         left = inputs[-2:][0]
-        for call in (mark for mark in marks_of(left) if isinstance(mark, Call)):
+        for call in (mark for mark in marks_of(left) if isinstance(mark, WatchedCall)):
             rows = left.numel() // call.keys
             if rows and rows % (call.layer.heads * call.queries) == 0 and result.numel() % rows == 0:
                 self.calls.append(replace(call, layer=replace(call.layer, value_dim=result.numel() // rows)))
@@ -96,7 +96,7 @@ class Watcher(Weightless):
         if scores.numel() <= MAX_ELEMENTS:
             layer = _masked(layer, scores, queries)
         layer = replace(layer, bias=layer.bias or len(products) > 1)
-        return frozenset([Call(layer, queries, keys, self.path, own=True)])
+        return frozenset([WatchedCall(layer, queries, keys, self.path, own=True)])
 
 
 def marks_of(tensor: Tensor | None) -> frozenset[object]:

@@ -215,8 +215,7 @@ class FlashgenImpl(AttentionImpl):
             raise ArgumentError(why)
         if self.alibi_slopes is not None and self._slopes is None:  # made here, they are not dropped with the weights
             self._slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
-        arrays = {"alibi_slopes": self._slopes, "sinks": self.sinks}
-        own = {name: array.detach() for name, array in arrays.items() if array is not None}
+        own = {} if self._slopes is None else {"alibi_slopes": self._slopes}
         window = (self._window - 1, 0 if causal else self._window - 1) if self._window else None
         options: dict[str, Any] = {"causal": causal, "window": window, "softcap": self.logits_soft_cap}
         problem = Problem(
@@ -229,8 +228,8 @@ class FlashgenImpl(AttentionImpl):
             kv_dtype="fp8" if self._fp8 else None,
             varlen=True,
             page_size=page_size if self._cached else None,
-            alibi="alibi_slopes" in own,
-            sinks="sinks" in own,
+            alibi=self._slopes is not None,
+            sinks=self.sinks is not None,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **options,
         )
@@ -280,6 +279,8 @@ class FlashgenImpl(AttentionImpl):
         named = self._descales(layer)
         if self._fp8 and query.dtype == torch.float8_e4m3fn:  # a few models quantise it themselves
             named["q_descale"] = layer._q_scale
+        if self.sinks is not None:  # a loader may have moved their data since the last step
+            named["sinks"] = self.sinks.detach()
         if self._cached:
             key, value = self._caches(kv_cache)
             named["block_table"], named["seqused_k"] = step.block_table, step.seq_lens

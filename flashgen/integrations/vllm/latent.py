@@ -43,6 +43,9 @@ class FlashgenMLABackend(CommonBackend, MLACommonBackend):
 
 @dataclasses.dataclass
 class FlashgenMLADecodeMetadata(MLACommonDecodeMetadata):
+    block_table: Tensor
+    seq_lens: Tensor
+    dcp_tot_seq_lens: None
     query_start_loc: Tensor
     stated_lengths: tuple[int, int]
 
@@ -54,16 +57,17 @@ class FlashgenMLAMetadataBuilder(MLACommonMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._limits = StepLimits.of(vllm_config)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        # A model's own kind of layer may count the heads of every rank. Its impl has this rank's.
+        impl = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl
         problem = Problem(
-            heads=layer.num_heads,
+            heads=impl.num_heads,
             kv_heads=1,
             seqlen_q=1,
-            head_dim=layer.head_size,
-            value_dim=layer.kv_lora_rank,
-            shared_kv=layer.kv_lora_rank < layer.head_size,
+            head_dim=impl.head_size,
+            value_dim=impl.kv_lora_rank,
+            shared_kv=impl.kv_lora_rank < impl.head_size,
             dtype=vllm_config.model_config.dtype,
-            kv_dtype="fp8" if layer.kv_cache_dtype in FP8_CACHES else None,
+            kv_dtype="fp8" if impl.kv_cache_dtype in FP8_CACHES else None,
             causal=True,
             varlen=True,
             page_size=kv_cache_spec.block_size,

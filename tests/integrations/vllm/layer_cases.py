@@ -122,11 +122,30 @@ def test_a_query_that_the_model_quantised():
 
 
 @slow
-def test_a_request_may_have_more_keys_than_are_stated(monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "dtype", "window", "invariant"),
+    [
+        ("a100", "float16", None, "0"),
+        ("a100", "float32", 1100, "0"),
+        ("a100", "float16", 1100, "0"),
+        ("h100", "float16", 1100, "0"),
+        ("h100", "float16", 1100, "1"),
+        ("b200", "float16", 1100, "0"),
+    ],
+)
+def test_a_step_may_be_longer_than_stated_and_have_null_blocks(monkeypatch, model, dtype, window, invariant):
+    monkeypatch.setenv("FLASHGEN_DEVICE", f"emu:{model}")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     monkeypatch.setattr(planning, "MOST_KEYS", 1024)
-    server = Server(engine={"max_model_len": 2560})
-    server.preload(2400)
-    assert_right(server.step(2, 5), server.sequences())
+    server, context = Server(engine={"max_model_len": 2560, "dtype": dtype}, per_layer_sliding_window=window), 2400
+    server.preload(context)
+    if window:  # vLLM frees the pages before the window, and names one that may hold anything
+        server.table[0, : (context - window + 1) // PAGE_SIZE] = server.table[-1, 0]
+    for queries in (40, 5), (1, 1):
+        server.schedule(*queries)
+        server.seq_lens[2:] = 30  # a request of the padding may keep an old length
+        out = server.forward(server.builder.build(0, server.describe(max_query_len=1)), server.inputs())
+        assert_right(out, server.sequences(), window=window and (window - 1, 0))
 
 
 @slow
@@ -257,8 +276,24 @@ def test_each_stride_order_is_used_in_place_and_a_step_that_recurs_is_prepared(g
 
 
 @slow
+def test_sinks_may_move_after_the_warm_up(gpu, monkeypatch):
+    sinks = torch.nn.Parameter(torch.zeros(HEADS).bfloat16())
+    server = Server(sinks=sinks, engine={"max_model_len": 2048})
+    server.schedule(3)
+    gpu.upload(server)
+    metadata = server.builder.build(0, server.describe(1))
+    for step in range(4):
+        sinks.data = torch.tensor(SINKS).bfloat16() + step  # as a loader or an offloader does
+        gpu.write(sinks, sinks.data.view(torch.int16).numpy())
+        if step == 3:
+            monkeypatch.delattr(Dispatcher, "call")  # the fast path must follow them too
+        inputs = (server.inputs()[0], None, None) if step else server.inputs()
+        assert_right(gpu.read(server.forward(metadata, inputs)), server.sequences(), sinks=sinks.tolist())
+
+
+@slow
 @torch.inference_mode()
-def test_a_speculated_latent_decode_over_an_fp8_cache_is_captured(gpu):
+def test_a_speculated_latent_decode_over_an_fp8_cache_is_captured(gpu, monkeypatch):
     dims = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 16, "v_head_dim": 16, "q_lora_rank": None}
     names = {"attention_backend": "FLASHGEN_MLA", "attention_config": {"mla_prefill_backend": "FLASHGEN"}}
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -270,7 +305,9 @@ def test_a_speculated_latent_decode_over_an_fp8_cache_is_captured(gpu):
         options = {"kv_b_proj": torch.nn.Identity(), "cache_config": config.cache_config, "prefix": "latent"}
         layer = MLAAttention(HEADS, 576**-0.5, **dims, **options)
         spec = layer.get_kv_cache_config(config).spec
+        layer.num_heads *= 2  # under tensor parallelism, Kimi's layer counts the heads of every rank
         builder = layer.attn_backend.get_builder_cls()(spec, ["latent"], config, torch.device("cpu"))
+    monkeypatch.delattr(Cache, "build_kernel")
     q, cache = (
         torch.randn(9, HEADS, 576).half(),
         torch.randn(server.table.numel(), PAGE_SIZE, 576).to(torch.float8_e4m3fn),
@@ -303,7 +340,7 @@ def why_not(name="FLASHGEN", capability=(8, 0), **changes):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"use_mla": True}, "attention_backend='FLASHGEN_MLA'"),
+        ({"use_mla": True, "head_size": 576}, "attention_backend='FLASHGEN_MLA'"),
         ({"name": "FLASHGEN_MLA"}, "any other takes 'FLASHGEN'"),
         ({"name": "FLASHGEN_MLA", "use_mla": True, "use_sparse": True}, "sparse not supported"),
         ({"name": "FLASHGEN_MLA", "use_mla": True, "use_batch_invariant": True}, "batch invariance"),

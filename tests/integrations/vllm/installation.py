@@ -11,7 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-# They are pinned because what they need in turn is not installed.
+# All are pinned because what they need in turn is not installed. The `test` extra has the rest.
+VLLM = "vllm==0.36.0"
 PACKAGES = """
     aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tvm-ffi==0.1.11 attrs==26.1.0 cachetools==8.0.5
     cbor2==6.3.0 compressed-tensors==0.20.1 distro==1.9.0 einops==0.8.2 fastapi==0.136.3 frozenlist==1.8.0 httpx==0.29.0
@@ -43,7 +44,7 @@ def _pip(*words):
 def _unpack_vllm(folder):
     """Leaves out the CUDA binaries and headers, which are most of the wheel."""
     with tempfile.TemporaryDirectory() as wheels:
-        _pip("download", "--only-binary", "vllm", "--dest", wheels, *PROJECT["optional-dependencies"]["vllm"])
+        _pip("download", "--only-binary", "vllm", "--dest", wheels, VLLM, *PROJECT["optional-dependencies"]["vllm"])
         with zipfile.ZipFile(next(Path(wheels).iterdir())) as wheel:
             unused = ".so", ".h", ".hpp", ".cuh", "/vllm-rs"
             wheel.extractall(folder, [name for name in wheel.namelist() if not name.endswith(unused)])
@@ -61,6 +62,7 @@ def variables(folder, base=os.environ):
     """The environment of a process that runs that vLLM."""
     own = {
         "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]),
+        "CUDA_VISIBLE_DEVICES": "",  # with no GPU, vLLM keeps Triton only if the GPUs are hidden
         "OMP_NUM_THREADS": "1",
         "TRITON_INTERPRET": "1",
         "VLLM_CACHE_ROOT": str(folder / "cache"),

@@ -1,4 +1,4 @@
-"""Installs vLLM, and runs the files named `*_cases.py` in processes that have it."""
+"""Installs vLLM, and runs the files named `*_cases.py` in one process that has it."""
 
 import enum
 import os
@@ -15,33 +15,17 @@ from tests.integrations.vllm.installation import ROOT, install, variables
 from tests.standin import environment
 
 REGISTRY = "vllm.v1.attention.backends.registry"
-SPEEDS = ["not slow", pytest.param("slow", marks=pytest.mark.slow)]
 
 
-@pytest.fixture(scope="session")
-def installed():
-    """The folder is beside the cache, which the workers of one run share."""
-    folder = Path(os.environ["FLASHGEN_CACHE"]).with_name("vllm")
+@pytest.mark.parametrize("marker", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_real_vllm_gives_the_tokens_of_transformers_and_its_layers_match_float64(marker, tmp_path):
+    folder = Path(os.environ["FLASHGEN_CACHE"]).with_name("vllm")  # the workers of one run share it
     install(folder)
-    return folder
-
-
-def run_cases(name, marker, environment, tmp_path):
     options = ["-q", "-p", "no:cacheprovider", "-m", marker, "--basetemp", tmp_path, "--show-capture=no"]
-    command = [sys.executable, "-m", "pytest", *options, Path(__file__).with_name(name)]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=1800)
+    command = [sys.executable, "-m", "pytest", *options, *sorted(Path(__file__).parent.glob("*_cases.py"))]
+    settings = variables(folder, environment(gpu="h100", sms=8))
+    done = subprocess.run(command, env=settings, cwd=ROOT, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize("marker", SPEEDS)
-def test_real_vllm_gives_the_tokens_of_transformers(installed, marker, tmp_path):
-    # With no GPU, vLLM keeps Triton only if the GPUs are hidden.
-    run_cases("engine_cases.py", marker, variables(installed) | {"CUDA_VISIBLE_DEVICES": ""}, tmp_path)
-
-
-@pytest.mark.parametrize("marker", SPEEDS)
-def test_real_layers_match_float64_on_the_emulator_and_in_graphs(installed, marker, tmp_path):
-    run_cases("layer_cases.py", marker, variables(installed, environment(gpu="h100", sms=8)), tmp_path)
 
 
 def test_the_entry_point_imports_nothing_heavy_and_needs_no_vllm():

@@ -22,7 +22,7 @@ def commands(command=None, name="flashgen"):
 
 
 COMMANDS = commands()
-NOTES = sorted(ROOT.glob("flashgen/*/README.md"))
+NOTES = [*sorted(ROOT.glob("flashgen/*/README.md")), ROOT / ".ci/README.md", ROOT / "benchmarks/README.md"]
 each_page = pytest.mark.parametrize("name", PAGES)
 
 

@@ -13,7 +13,7 @@ import timeit
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CALLS, REPEATS = 10, 100
+CALLS, REPEATS, LAYERS = 10, 100, 32
 
 
 def measure():
@@ -44,12 +44,20 @@ def measure():
         def attend(q=q[:64], out=out[:64]):
             impl.forward(layer, q, k, v, layer.kv_cache, step, out)
 
+        def attend_in_each_layer(*arrays):
+            for _ in range(LAYERS):
+                attend(*arrays)
+
+        def prepare_at(q, out):
+            prepare(attention_varlen, q, *caches, offsets, out=out, **paged)
+
         cases = {
             "a step's metadata": lambda: builder.build(0, described),
             "a layer's append": lambda: impl.do_kv_cache_update(layer, k, v, layer.kv_cache, step.slot_mapping),
             "a layer's attention": attend,
-            "the same, at sizes that do not recur": lambda: attend(*next(forms)),
-            "preparing a step that recurs": lambda: prepare(attention_varlen, q, *caches, offsets, out=out, **paged),
+            "`prepare`, at new sizes": lambda: prepare_at(*next(forms)),
+            f"attention in {LAYERS} layers, at new sizes": lambda: attend_in_each_layer(*next(forms)),
+            "the same, at sizes that recur": attend_in_each_layer,
             "for scale, adding two small tensors": lambda: server.seq_lens + server.seq_lens,
         }
         for name, call in cases.items():

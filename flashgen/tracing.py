@@ -2,8 +2,11 @@
 
 The code runs once on `Traced` values. Each holds an example, and writes down the arithmetic that is done with it. A
 branch follows the example, and leaves a guard. The function returns `MISS`, having done nothing, if a guard fails.
+
+A staged trace gives a function that does what depends only on sizes, and returns a second function for all the rest.
 """
 
+import enum
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +14,15 @@ from typing import Any, NoReturn
 
 MISS = NotImplemented
 _VARIABLE = re.compile(r"\bt\d+\b")
+
+
+class Stage(enum.Enum):
+    """Which of a staged trace's two functions has a statement. The second can use the variables of the first."""
+
+    FIRST = enum.auto()
+    SECOND = enum.auto()  # and so has whatever uses its variable
+    BOTH = enum.auto()
+    DERIVED = enum.auto()  # the first, if all of its variables are only there, and otherwise both
 
 
 class NeedsValue(Exception):
@@ -46,7 +58,7 @@ class Traced:
         truth = bool(self.example)
         # A comparison is quicker in the guard itself than through its variable.
         condition = self.code if type(self.example) is bool else self.name
-        self.trace.require(condition if truth else f"not ({condition})")
+        self.trace.require(condition if truth else f"not ({condition})", Stage.DERIVED)
         return truth
 
     def __hash__(self, *_: object) -> NoReturn:
@@ -81,9 +93,10 @@ class Traced:
 class Trace:
     """The function being written. All of its guards and arithmetic come before the first of its effects."""
 
-    def __init__(self) -> None:
+    def __init__(self, staged: bool = False) -> None:
+        self.staged = staged
         self._derived: dict[str, Traced] = {}  # by expression
-        self._steps: dict[str, str | None] = {}  # each statement, with the variable that it assigns; None for a guard
+        self._steps: dict[str, tuple[str | None, Stage]] = {}  # each statement, with its variable; None for a guard
         self._effects: list[str] = []
         self._enclosure: tuple[str, str, int] | None = (
             None  # the functions that enter and leave, and the effects within
@@ -101,10 +114,10 @@ class Trace:
             return items if type(value) is tuple else f"{self.text(tuple.__new__)}({self.text(type(value))}, {items})"
         return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
 
-    def read(self, code: str, example: Any, *inputs: Hashable) -> Any:
+    def read(self, code: str, example: Any, *inputs: Hashable, stage: Stage = Stage.BOTH) -> Any:
         """Returns a new variable. `inputs` name what it depends on, for `NeedsValue`."""
         variable = Traced(self, f"t{len(self._steps)}", code, example, frozenset(inputs))
-        self._steps[f"{variable.name} = {code}"] = variable.name
+        self._steps[f"{variable.name} = {code}"] = variable.name, stage
         return variable
 
     def derive(self, form: str, operands: Sequence[Any], example: Any) -> Any:
@@ -112,11 +125,13 @@ class Trace:
         code = form.format(*map(self.text, operands))
         if code not in self._derived:
             inputs = (name for operand in operands if isinstance(operand, Traced) for name in operand.inputs)
-            self._derived[code] = self.read(code, example, *inputs)
+            self._derived[code] = self.read(code, example, *inputs, stage=Stage.DERIVED)
         return self._derived[code]
 
-    def require(self, condition: str) -> None:
-        self._steps[f"if not ({condition}): return MISS"] = None
+    def require(self, condition: str, stage: Stage = Stage.BOTH) -> None:
+        statement = f"if not ({condition}): return MISS"
+        if self._steps.setdefault(statement, (None, stage))[1] is not stage:
+            self._steps[statement] = None, Stage.BOTH
 
     def perform(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Writes down a call that has an effect, and does not make it. Only later effects may use the result."""
@@ -129,24 +144,48 @@ class Trace:
         self._enclosure = self.text(enter), self.text(leave), len(self._effects)
 
     def function(self, parameters: str, result: Any) -> Callable[..., Any]:
-        """Returns the function, without the variables that nothing needs. An exception before the effects is a miss."""
+        """Returns the function. An exception before the effects is a miss. Both stages take the same parameters."""
         ending = [*self._effects]
         if self._enclosure:
             enter, leave, count = self._enclosure
             ending[:count] = f"{enter}()", "try:", *(f"    {each}" for each in ending[:count]), f"finally: {leave}()"
         ending.append(f"return {self.text(result)}")
-        needed, steps = set(_VARIABLE.findall(" ".join(ending))), []
-        for statement, variable in reversed(self._steps.items()):
-            if variable is None or variable in needed:
-                needed.update(_VARIABLE.findall(statement))
-                steps.append(f"    {statement}")
-        body = "try:", *reversed(steps), "except Exception:", "    return MISS", *ending
-        source = "\n    ".join((f"def traced({parameters}):", *body))
+        steps = {statement: variable for statement, (variable, _) in self._steps.items()}
+        if self.staged:
+            stages = self._stages()
+            second = {statement: steps[statement] for statement in steps if stages[statement] is not Stage.FIRST}
+            steps = {statement: steps[statement] for statement in steps if stages[statement] is not Stage.SECOND}
+            ending = [*_definition(parameters, second, ending), "return traced"]
+        source = "\n".join(_definition(parameters, steps, ending))
         names: dict[str, Any] = {"MISS": MISS, **dict(self._constants.values())}
         exec(compile(source, "<flashgen trace>", "exec"), names)
         function: Callable[..., Any] = names["traced"]
         function.__doc__ = source
         return function
+
+    def _stages(self) -> dict[str, Stage]:
+        """Returns the stage of each statement, given those of the variables that it uses."""
+        stages: dict[str, Stage] = {}
+        of_variables: dict[str | None, Stage] = {}
+        for statement, (variable, stage) in self._steps.items():
+            used = {of_variables[name] for name in _VARIABLE.findall(statement) if name in of_variables}
+            if Stage.SECOND in used:
+                stage = Stage.SECOND
+            elif stage is Stage.DERIVED:
+                stage = Stage.FIRST if used == {Stage.FIRST} else Stage.BOTH
+            stages[statement] = of_variables[variable] = stage
+        return stages
+
+
+def _definition(parameters: str, steps: dict[str, str | None], ending: Sequence[str]) -> list[str]:
+    """Returns the lines of a function, without the variables that nothing needs."""
+    needed, kept = set(_VARIABLE.findall(" ".join(ending))), []
+    for statement, variable in reversed(steps.items()):
+        if variable is None or variable in needed:
+            needed.update(_VARIABLE.findall(statement))
+            kept.append(f"    {statement}")
+    body = "try:", *(kept[::-1] or ["    pass"]), "except Exception:", "    return MISS", *ending
+    return [f"def traced({parameters}):", *(f"    {line}" for line in body)]
 
 
 def _has_traced(value: Any) -> bool:

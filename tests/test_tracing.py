@@ -7,7 +7,7 @@ import math
 import pytest
 
 from flashgen.arithmetic import ceil_div, maximum, minimum, select, truncated
-from flashgen.tracing import MISS, NeedsValue, Trace, computed, performer, settled
+from flashgen.tracing import MISS, NeedsValue, Stage, Trace, computed, performer, settled
 
 
 def traced(code, *examples):
@@ -50,6 +50,19 @@ def test_no_effect_happens_in_the_trace_or_before_a_miss():
     function = traced(code, 5, 3)
     assert [function(5, 4), function(0, 3), effects] == [MISS, MISS, []]
     assert [function(10, 3), effects] == [(3, 3), [10]]
+
+
+def test_a_staged_trace_does_once_what_depends_only_on_the_first_stage():
+    trace, roots = Trace(staged=True), []
+    size, address = trace.read("size", 9, stage=Stage.FIRST), trace.read("address", 16)
+    root = computed(lambda n: roots.append(n) or math.isqrt(n), size)
+    assert size > 3 and address > root
+    first_stage = trace.function("size, address, state", address + root + trace.read("state", 0, stage=Stage.SECOND))
+    assert [first_stage(3, 16, None), first_stage(25, 5, None)] == [MISS, MISS]
+    roots.clear()
+    second_stage = first_stage(25, 16, None)
+    assert [second_stage(None, address, 100) for address in (5, 6, 7)] == [MISS, 111, 112]
+    assert roots == [25]
 
 
 @pytest.mark.parametrize("use", [int, float, str, "{}".format, range, functools.cache(abs), lambda n: math.gcd(n, 2)])

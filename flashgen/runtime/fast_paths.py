@@ -7,7 +7,7 @@ call that it does not serve, and for every bad one. The ordinary path then takes
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from flashgen.runtime.arrays.traced import TRACED
 from flashgen.runtime.options import CAPTURED_NUMBERS, OPTIONS, stream_handle
 from flashgen.runtime.request import Request
 from flashgen.spec.functions import UserFunction
-from flashgen.tracing import MISS, NeedsValue, Trace
+from flashgen.tracing import MISS, NeedsValue, Stage, Trace
 
 Arguments = Mapping[str, Any]
 FastPath = Callable[..., Any]
@@ -85,13 +85,15 @@ def trace_call(
     arguments: Arguments,
     parameters: Callable[[Trace], Parameters],
     varying: Set[Hashable] = frozenset(),
+    staged: bool = False,
 ) -> FastPath | None:
     """Returns the fast path for calls like this one, whose `varying` numbers may differ, or None if there is none.
-    The numbers that a function captures may always differ."""
+    The numbers that a function captures may always differ. A `staged` one takes a call, and returns the fast path
+    for that call's sizes."""
     varying = {*varying, *((name, 0) for name in arguments if name in CAPTURED_NUMBERS)}
     while True:
         try:
-            return _trace_once(ordinary, request, arguments, parameters, varying)
+            return _trace_once(ordinary, request, arguments, parameters, varying, Trace(staged))
         except NeedsValue as needed:  # such as a head dim, which chooses the kernel
             if not needed.inputs or not needed.inputs <= varying:
                 return None
@@ -106,12 +108,12 @@ def _trace_once(
     arguments: Arguments,
     parameters: Callable[[Trace], Parameters],
     varying: Set[Hashable],
+    trace: Trace,
 ) -> FastPath:
     assert request.gpu is not None
-    trace = Trace()
     names, condition, sources = parameters(trace)
-    trace.require(condition)
-    trace.require(f"not {trace.text(execution.HELD)}")  # only the ordinary path lets go of those
+    trace.require(condition, Stage.SECOND)
+    trace.require(f"not {trace.text(execution.HELD)}", Stage.SECOND)  # only the ordinary path lets go of those
     traced = {name: value for name, value in arguments.items() if name != "stream"}
     library = TRACED[type(request.library)](request.library, trace, request.gpu)
     for name, code in sources.items():
@@ -123,7 +125,10 @@ def _trace_once(
             trace.require(f"{trace.text(stream_handle)}({code}) == {stream}")
         elif (name, 0) in varying and type(value) in (int, float):
             trace.require(f"type({code}) is {type(value).__name__}")
-            traced[name] = trace.read(code, value, (name, 0))
+            fixed = trace.staged and name not in CAPTURED_NUMBERS
+            traced[name] = trace.read(code, value, (name, 0), stage=Stage.FIRST if fixed else Stage.BOTH)
+            if fixed:
+                trace.require(f"{code} == {traced[name].name}", Stage.SECOND)
         else:
             trace.require(_is_same(trace, code, value))
     library.read({name: traced[name] for name in request.arrays}, request.arrays, varying)
@@ -139,6 +144,22 @@ class _Group:
     calls: int = 0
     varying: frozenset[Hashable] = frozenset()
     paths: tuple[FastPath, ...] = ()  # the oldest first, as those have the fewest variables and are the quickest
+
+    def note(self, numbers: Mapping[str, tuple[int, ...]]) -> None:
+        for name, now in numbers.items():
+            if now != (first := self.first.get(name, now)):
+                self.varying |= {(name, axis) for axis, number in enumerate(first) if number != now[axis]}
+
+    def add(self, path: FastPath) -> None:
+        self.paths = *self.paths[1 - MAX_PATHS :], path
+
+
+def _group_in(groups: OrderedDict[Hashable, _Group], key: Hashable, request: Request) -> _Group:
+    if (group := groups.get(key)) is None:
+        group = groups[key] = _Group(_numbers(request), CALLS_BEFORE_TRACING)
+        if len(groups) > MAX_GROUPS:
+            groups.popitem(last=False)  # evicts the oldest
+    return group
 
 
 def _group_key(arguments: Arguments) -> Hashable:
@@ -207,15 +228,9 @@ class FastPaths:
         one fast path serves all the lengths of a group."""
         if not can_trace(request, arguments):
             return
-        key, numbers = _group_key(arguments), _numbers(request)
-        if (group := self._groups.get(key)) is None:
-            group = self._groups[key] = _Group(numbers, CALLS_BEFORE_TRACING)
-            if len(self._groups) > MAX_GROUPS:
-                self._groups.popitem(last=False)  # evicts the oldest
+        group = _group_in(self._groups, _group_key(arguments), request)
         group.calls += calls
-        for name, now in numbers.items():
-            if now != (first := group.first.get(name, now)):
-                group.varying |= {(name, axis) for axis, number in enumerate(first) if number != now[axis]}
+        group.note(_numbers(request))
         # No kernel can be checked during graph capture.
         if group.calls < group.patience or open_gpu(request.gpu).is_capturing(request.stream):
             return
@@ -226,5 +241,47 @@ class FastPaths:
             return Parameters("arguments", f"len(arguments) == {len(arguments)}", values)
 
         if path := trace_call(ordinary, request, arguments, parameters, group.varying):
-            self.latest, group.paths = path, (*group.paths[1 - MAX_PATHS :], path)
+            self.latest = path
+            group.add(path)
             self._sizes.add(_exponents(arguments[self._leader].shape))
+
+
+class StagedPaths:
+    """Holds the staged traces of prepared calls, so that preparing at new sizes seldom traces.
+
+    A `kind` has whatever must be equal in the calls of one trace, and has no guard in its first stage. A `call` has
+    the values of the trace's parameters.
+    """
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
+        # These are of all sizes, so that a group's first trace already has the variables that others came to need.
+        self._kinds: OrderedDict[Hashable, _Group] = OrderedDict()
+
+    def find(self, kind: Hashable, request: Request, arguments: Arguments, call: Sequence[Any]) -> FastPath | None:
+        """Returns the fast path for this call's sizes, if a trace serves it. The call has then passed every check."""
+        paths = (first_stage(*call) for first_stage in reversed(self._group(kind, request, arguments).paths))
+        return next((path for path in paths if path is not MISS), None)
+
+    def make(
+        self,
+        kind: Hashable,
+        request: Request,
+        arguments: Arguments,
+        call: Sequence[Any],
+        ordinary: OrdinaryPath,
+        parameters: Callable[[Trace], Parameters],
+    ) -> FastPath | None:
+        """Traces a call that `find` has missed, and returns its fast path if it can have one."""
+        similar = _group_in(self._kinds, (kind, *(len(form.shape) for form, *_ in request.arrays.values())), request)
+        similar.note(_numbers(request))
+        for varying in dict.fromkeys((similar.varying, frozenset())):
+            first_stage = trace_call(ordinary, request, arguments, parameters, varying, staged=True)
+            if first_stage and (path := first_stage(*call)) is not MISS:
+                self._group(kind, request, arguments).add(first_stage)
+                return path  # type: ignore[no-any-return]
+        return None
+
+    def _group(self, kind: Hashable, request: Request, arguments: Arguments) -> _Group:
+        forms = [(form.dtype, form.alignment) for form, *_ in request.arrays.values()]
+        return _group_in(self._groups, (kind, _group_key(arguments), request.kv_at_one_address, *forms), request)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -16,22 +17,24 @@ from flashgen.errors import ArgumentError
 from flashgen.runtime.arrays import library_of
 from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.execution import workspace_address
-from flashgen.runtime.fast_paths import FastPath, Parameters, can_trace, trace_call
+from flashgen.runtime.fast_paths import FastPath, Parameters, StagedPaths, can_trace
 from flashgen.runtime.merging import MERGE_STATES, merge_arguments
 from flashgen.runtime.options import BLOCK_LISTS, OPTIONS, stream_handle
 from flashgen.runtime.programmable import draw_seed, expand, for_planning
 from flashgen.runtime.request import PLAIN_VALUES, SMALL_ARRAYS, Request, host_values, is_array, place
+from flashgen.runtime.selection import REGISTRY
 from flashgen.runtime.torch_internals import plain_eager_source
 from flashgen.runtime.watching import Watches, watches_for
 from flashgen.scalars import counted, shown
 from flashgen.spec.features import FUNCTION_FIELDS
-from flashgen.tracing import MISS, Trace
+from flashgen.tracing import MISS, Stage, Trace
 
 Arguments = dict[str, Any]
 Traits = dict[str, object]  # what must stay the same about an argument, by the word for it in a message
 # These are looked at again on each call, so they may change.
 _CAPTURING = frozenset(("score_mod", "mask_mod", "block_mask"))
 _block_mask_fields = operator.attrgetter(*BLOCK_LISTS, "BLOCK_SIZE", "seq_lengths", "mask_mod")
+_STAGED = StagedPaths()
 
 
 def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Callable[..., Any]:
@@ -92,7 +95,7 @@ class _Template:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> None:
         self._function, self._dispatcher = function, DISPATCHERS[function.__name__]
-        signature = inspect.signature(function)
+        signature, self._defaults = _signature(function)
         try:
             bound = signature.bind(*args, **options)
         except TypeError as error:
@@ -107,17 +110,30 @@ class _Template:
         arguments = expand(self._flat(given))
         self.captures = _Captures(given) if any(given.get(name) is not None for name in _CAPTURING) else None
         request = Request(arguments, self._dispatcher.function.leader)
-        plan = self._dispatcher.plan(request)
-        workspace_address(plan, request)
+        self.fast_path = self._plan(args, given, arguments, request)
         if request.gpu is None and given.get("device") is None:
             given["device"] = default_device_name()
         self._kept = {name: value for name, value in given.items() if name not in self._required}
-        self._defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
         self._traits = self._traits_of(given)
-        self.fast_path: FastPath | None = None
-        if can_trace(request, arguments) and not plan.device.is_capturing(request.stream):
-            read = functools.partial(self._read, len(args), given, arguments)
-            self.fast_path = trace_call(self._dispatcher.repeat, request, arguments, read)
+
+    def _plan(self, args: tuple[Any, ...], given: Arguments, arguments: Arguments, request: Request) -> FastPath | None:
+        """Makes the checks and the plan, by an earlier trace's first stage if one serves. Returns any fast path."""
+        dispatcher, count = self._dispatcher, len(args)
+        if not can_trace(request, arguments):
+            workspace_address(dispatcher.plan(request), request)
+            return None
+        keywords = {name: value for name, value in given.items() if name not in self._positions[:count]}
+        call = args, keywords, self.captures and self.captures.current({})
+        # A warm-up may change the choice of kernel, and a new log has yet to see the problem.
+        state = dispatcher.state(request.gpu), sum(map(len, REGISTRY.preloaded.values())), os.getenv("FLASHGEN_RECORD")
+        kind = dispatcher, state, count, tuple(given), tuple(arguments), tuple(request.arrays)
+        if path := _STAGED.find(kind, request, arguments, call):
+            return path
+        workspace_address(plan := dispatcher.plan(request), request)
+        if plan.device.is_capturing(request.stream):  # no kernel can be checked then
+            return None
+        read = functools.partial(self._read, call, given, arguments)
+        return _STAGED.make(kind, request, arguments, call, dispatcher.repeat, read)
 
     def _flat(self, named: Arguments) -> Arguments:
         """Returns the arguments as the dispatcher takes them."""
@@ -126,11 +142,13 @@ class _Template:
         options = {name: value for name, value in named.items() if name not in MERGE_STATES.tensors}
         return merge_arguments(named["outs"], named["lses"]) | options
 
-    def _read(self, count: int, given: Arguments, arguments: Arguments, trace: Trace) -> Parameters:
-        """Returns how the fast path finds each argument, in a call that passes them as `prepare` was given them."""
+    def _read(self, call: tuple[Any, ...], given: Arguments, arguments: Arguments, trace: Trace) -> Parameters:
+        """Returns how the fast path finds each argument, in a call that passes them as `prepare` was given them.
+        The keywords that a call leaves out are those of the first stage, so the trace itself holds none."""
+        count, keywords, captured = len(call[0]), *call[1:]
         sources = {name: f"arrays[{index}]" for index, name in enumerate(self._positions[:count])}
-        keywords = {name: value for name, value in self._kept.items() if name in given and name not in sources}
-        sources |= {name: f"named.get({name!r}, {trace.text(value)})" for name, value in keywords.items()}
+        firsts = {name: trace.read(f"named[{name!r}]", None, stage=Stage.FIRST).name for name in keywords}
+        sources |= {name: f"named.get({name!r}, {firsts[name]})" for name in keywords}
         conditions = [f"len(arrays) == {count}", f"(not named or named.keys() <= {trace.text({*keywords})})"]
         if torch := sys.modules.get("torch"):
             conditions.append(plain_eager_source(torch, trace.text))
@@ -140,9 +158,8 @@ class _Template:
                 conditions.append(f"type({code}) in (list, tuple) and len({code}) == {len(given[name])}")
                 sources |= {f"{name}[{index}]": f"{code}[{index}]" for index in range(len(given[name]))}
         for name in sources.keys() - arguments.keys() - _CAPTURING:  # such as dropout=0, which `expand` leaves out
-            conditions.append(f"{sources[name]} is {trace.text(given[name])}")
+            conditions.append(f"{sources[name]} is {firsts[name]}")
         if self.captures:
-            captured = self.captures.current({})
             conditions.append(f"len(captured) == {len(captured)}")
             sources |= {name: f"captured[{name!r}]" for name in captured}
         else:
@@ -176,6 +193,13 @@ class _Template:
         stream = 0 if given.get("stream") is None else stream_handle(given["stream"])
         traits = {name: _traits(name, value, stream) for name, value in self._flat(changed).items()}
         return {name: found for name, found in traits.items() if found != {"value": self._defaults.get(name)}}
+
+
+@functools.cache
+def _signature(function: Callable[..., Any]) -> tuple[inspect.Signature, Arguments]:
+    """Returns the function's signature, and the default of each parameter."""
+    signature = inspect.signature(function)
+    return signature, {name: parameter.default for name, parameter in signature.parameters.items()}
 
 
 def _is_option(name: str, value: Any) -> bool:

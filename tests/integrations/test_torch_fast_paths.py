@@ -67,6 +67,23 @@ def test_a_fast_path_leaves_to_pytorch_what_is_not_plain_memory():
         assert call(q, others[0], v).grad_fn
 
 
+@on_standin()
+def test_a_call_prepared_from_an_earlier_trace_guards_its_own_tensors():
+    pretend_to_be_on_a_gpu()
+
+    def new(keys):
+        return torch.zeros(2, keys, 2, 16)
+
+    q, prepared = new(5), {}
+    for keys in range(9, 14):
+        prepared[keys] = prepare(attention, q, new(keys), new(keys).requires_grad_(keys == 13), device="cuda")
+    for keys, call in prepared.items():
+        assert is_fast(functools.partial(call, q, new(keys), new(keys)))
+        assert call(q, new(keys), new(keys).requires_grad_()).grad_fn
+        with pytest.raises(ArgumentError, match="k has shape"):
+            call(q, new(keys + 1), new(keys + 1))
+
+
 @pytest.mark.slow
 @on_standin()
 def test_a_size_may_vary_only_where_it_has_varied():

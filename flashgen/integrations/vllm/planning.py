@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 
 from flashgen.api import attention_varlen, load, prepare, warmup
 from flashgen.arithmetic import ceil_div
+from flashgen.cache import Cache
 from flashgen.devices import default_device_name, open_device
 from flashgen.integrations.common import Tensor
 from flashgen.kernels import variants
@@ -23,8 +24,6 @@ from flashgen.runtime.kernel import Kernel
 MOST_KEYS = 2**15
 MOST_KEYS_IN_BATCH = 2**21
 FEWEST_KEYS = 2**12
-# Preparing a call takes as long as it saves in this many, and the sizes of some mixed batches never come again.
-CALLS_BEFORE_PREPARING = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,17 +86,11 @@ def invariant_kernel(problem: Problem, device: str) -> Kernel:
     return load(problem, device=device, config=pins)
 
 
-@dataclasses.dataclass(slots=True)
-class _StepForm:
-    calls: int = 0
-    prepared: Callable[..., Any] | None = None
-
-
-_forms: OrderedDict[Hashable, _StepForm] = OrderedDict()
+_prepared: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()  # by the form of a step
 
 
 class PackedCall:
-    """One layer's `attention_varlen`. Once a form of step recurs, one prepared call serves all the layers like it."""
+    """One layer's `attention_varlen`. The first layer prepares a step, and that call serves all the layers like it."""
 
     def __init__(self, arrays: dict[str, Tensor], **options: Any) -> None:
         """`arrays` are the layer's own, such as its sinks."""
@@ -109,25 +102,20 @@ class PackedCall:
         self, lengths: tuple[int, int], q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **named: Tensor
     ) -> Any:
         """`lengths` are the stated maxima."""
-        parts = [self._kind, lengths, q.dtype, k.dtype, offsets.shape]
+        parts = [Cache.generation, self._kind, lengths, q.dtype, k.dtype, offsets.shape]
         for array in q, k, v, *named.values():
             parts += array.shape, array.stride()
-        if (form := _forms.get(key := tuple(parts))) is None:
-            form = _forms[key] = _StepForm()
-            if len(_forms) > MAX_PLANS:
-                _forms.popitem(last=False)  # evicts the oldest
         named |= self._arrays
-        if form.prepared is None:
+        if (call := _prepared.get(key := tuple(parts))) is None:
             options = {"max_seqlen_q": lengths[0], "max_seqlen_k": lengths[1], **self._options}
-            form.calls += 1
-            if form.calls < CALLS_BEFORE_PREPARING:
-                return attention_varlen(q, k, v, offsets, **named, **options)
             # A prepared call keeps the arrays that come by keyword. It gets views, which then let go of their memory.
             views = {name: array.view_as(array) for name, array in named.items()}
-            form.prepared = prepare(attention_varlen, q, k, v, offsets, **views, **options)
+            call = _prepared[key] = prepare(attention_varlen, q, k, v, offsets, **views, **options)
             for view in views.values():
                 view.set_()
-        return form.prepared(q, k, v, offsets, **named)
+            if len(_prepared) > MAX_PLANS:
+                _prepared.popitem(last=False)  # evicts the oldest
+        return call(q, k, v, offsets, **named)
 
 
 class KernelCall:

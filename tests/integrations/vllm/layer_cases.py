@@ -42,10 +42,9 @@ SINKS, SLOPES = [2.0, -1.0, 0.5, 3.0], [0.5, 0.25, 0.1, 0.0]
 
 
 @pytest.fixture(autouse=True)
-def _prepared_soon(monkeypatch):
-    """The second call of a form is prepared. No form outlives its test, as the tests use several devices."""
-    monkeypatch.setattr(planning, "CALLS_BEFORE_PREPARING", 2)
-    planning._forms.clear()
+def _nothing_prepared():
+    """No prepared call outlives its test, as the tests use several devices."""
+    planning._prepared.clear()
 
 
 def assert_right(out, sequences, **options):
@@ -84,8 +83,7 @@ def test_layers_that_share_a_cache_or_a_prepared_call_keep_their_own_values():
     metadata = server.builder.build(0, server.describe(2))
     for name, inputs, own in ("second", (q, k * 0, v * 0), sinks[1]), ("first", (q, k, v), sinks[0]):
         assert_right(server.forward(metadata, inputs, name), server.sequences(), sinks=own.numpy(), window=(7, 0))
-    (form,) = planning._forms.values()
-    assert form.prepared
+    assert len(planning._prepared) == 2  # one for each step
 
 
 @pytest.mark.parametrize("scales", [(0.02, 0.05), pytest.param(([0.02, 0.1], [0.3, 0.05]), marks=slow)])
@@ -261,10 +259,10 @@ def test_full_graphs_replay_any_step_and_nothing_is_loaded_after_the_warm_up(gpu
 
 
 @pytest.mark.parametrize("layout", KVCacheLayout.__members__)
-def test_each_stride_order_is_used_in_place_and_a_step_that_recurs_is_prepared(gpu, monkeypatch, layout):
+def test_each_stride_order_is_used_in_place_and_each_step_is_prepared(gpu, monkeypatch, layout):
     server = Server(layout=layout, engine={"max_model_len": 2048})
     gpu.launched.clear()
-    for queries in (30, 3), (9, 1, 20), (10, 2, 18):
+    for queries in (30, 3), (9, 1, 20), (10, 2, 17):
         server.schedule(*queries)
         gpu.upload(server)
         metadata = server.builder.build(0, server.describe(len(queries)))

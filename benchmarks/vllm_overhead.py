@@ -13,7 +13,7 @@ import timeit
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CALLS, REPEATS, LAYERS = 10, 100, 32
+CALLS, REPEATS, LAYERS = 10, 60, 32
 
 
 def measure():
@@ -41,7 +41,7 @@ def measure():
         caches, offsets = impl._caches(layer.kv_cache), step.query_start_loc
         paged = {"block_table": step.block_table, "seqused_k": step.seq_lens, "causal": True}
 
-        def attend(q=q[:64], out=out[:64]):
+        def attend(q=q[:3000], out=out[:3000]):
             impl.forward(layer, q, k, v, layer.kv_cache, step, out)
 
         def attend_in_each_layer(*arrays):
@@ -76,5 +76,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as temporary:
             install(folder := Path(sys.argv[1] if sys.argv[1:] else temporary).resolve())
             settings = {"FLASHGEN_VERIFY": "0", "FLASHGEN_CACHE": temporary, "VLLM_LOGGING_LEVEL": "ERROR"}
+            # The GPU's allocator keeps its memory, so the C library must not map each call's scratch anew.
+            settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
             standin = variables(folder, environment(gpu="h100", idle=True))
             subprocess.run([sys.executable, __file__], env=standin | settings, check=True)

@@ -1,6 +1,7 @@
 """A public function with its options fixed, and its checks and its plan made, for arrays of one form."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import operator
@@ -14,7 +15,7 @@ import numpy as np
 
 from flashgen.devices import default_device_name
 from flashgen.errors import ArgumentError
-from flashgen.runtime.arrays import library_of
+from flashgen.runtime.arrays import TensorDesc, library_of
 from flashgen.runtime.dispatch import DISPATCHERS
 from flashgen.runtime.execution import workspace_address
 from flashgen.runtime.fast_paths import FastPath, Parameters, StagedPaths, can_trace
@@ -90,17 +91,23 @@ class _Captures:
         return arguments
 
 
+@dataclasses.dataclass(slots=True)
+class _Form:
+    """Stands for an array that is not kept."""
+
+    library: str
+    gpu: int | None
+    form: TensorDesc
+
+
 class _Template:
     """What a prepared call remembers of its first arguments. It holds no array that was passed by position."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> None:
         self._function, self._dispatcher = function, DISPATCHERS[function.__name__]
-        signature, self._defaults = _signature(function)
-        try:
-            bound = signature.bind(*args, **options)
-        except TypeError as error:
-            raise ArgumentError(f"{function.__name__} cannot take these arguments: {error}") from None
-        given = {name: _frozen(name, value) for name, value in bound.arguments.items()}
+        names, self._defaults = _bind(function, len(args), *options)
+        values = dict(zip(names, args, strict=False)) | options
+        given = {name: _frozen(name, values[name]) for name in names}
         self._positions = self._dispatcher.function.tensors
         self._required = [name for name in self._positions[: len(args)] if given[name] is not None]
 
@@ -114,7 +121,11 @@ class _Template:
         if request.gpu is None and given.get("device") is None:
             given["device"] = default_device_name()
         self._kept = {name: value for name, value in given.items() if name not in self._required}
-        self._traits = self._traits_of(given)
+        forms = {name: _Form(request.library.title, request.gpu, ref.form) for name, ref in request.arrays.items()}
+        first = {name: forms.get(name, value) for name, value in self._flat(given).items()}
+        # Traits are slow to find, and only a call that misses the fast path needs them.
+        self._first = first if self.fast_path and first.keys() <= arguments.keys() else {}
+        self._traits = {} if self._first else self._traits_of(first)
 
     def _plan(self, args: tuple[Any, ...], given: Arguments, arguments: Arguments, request: Request) -> FastPath | None:
         """Makes the checks and the plan, by an earlier trace's first stage if one serves. Returns any fast path."""
@@ -182,7 +193,7 @@ class _Template:
         given = {**self._kept, **given, **named}
         torch = sys.modules.get("torch")
         if not (torch and torch.compiler.is_dynamo_compiling()):  # there the arrays have no strides yet
-            traits = self._traits_of(given)
+            traits, self._traits = self._traits_of(self._flat(given)), self._traits or self._traits_of(self._first)
             if traits != self._traits:
                 raise _refusal(traits, self._traits)
         return self._function(**given)
@@ -191,15 +202,19 @@ class _Template:
         """Returns those of each argument that is not its default, except the stream."""
         changed = {name: value for name, value in given.items() if value is not None and name != "stream"}
         stream = 0 if given.get("stream") is None else stream_handle(given["stream"])
-        traits = {name: _traits(name, value, stream) for name, value in self._flat(changed).items()}
+        traits = {name: _traits(name, value, stream) for name, value in changed.items()}
         return {name: found for name, found in traits.items() if found != {"value": self._defaults.get(name)}}
 
 
-@functools.cache
-def _signature(function: Callable[..., Any]) -> tuple[inspect.Signature, Arguments]:
-    """Returns the function's signature, and the default of each parameter."""
+@functools.lru_cache(maxsize=256)
+def _bind(function: Callable[..., Any], count: int, *keywords: str) -> tuple[tuple[str, ...], Arguments]:
+    """Returns the parameters that `count` positional arguments and these keywords are for, and every default."""
     signature = inspect.signature(function)
-    return signature, {name: parameter.default for name, parameter in signature.parameters.items()}
+    try:
+        bound = signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise ArgumentError(f"{function.__name__} cannot take these arguments: {error}") from None
+    return tuple(bound.arguments), {name: parameter.default for name, parameter in signature.parameters.items()}
 
 
 def _is_option(name: str, value: Any) -> bool:
@@ -229,10 +244,11 @@ def _traits(name: str, value: Any, stream: int) -> Traits:
         return {"value": bool(value) if isinstance(value, int | np.generic) else shown(value)}
     if name in SMALL_ARRAYS and isinstance(value, PLAIN_VALUES):
         return {"type": "a list or a number", "shape": host_values(name, value).shape}
-    library = library_of(name, value)
-    gpu = library.gpu(name, value)
-    form = library.form(name, value, gpu, stream)
-    kind = {"type": f"a {library.title} array", "device": place(gpu), "dtype": form.dtype}
+    if not isinstance(value, _Form):
+        library = library_of(name, value)
+        value = _Form(library.title, gpu := library.gpu(name, value), library.form(name, value, gpu, stream))
+    form = value.form
+    kind = {"type": f"a {value.library} array", "device": place(value.gpu), "dtype": form.dtype}
     return kind | {"shape": tuple(form.shape), "strides": form.steps if form.size else ()}
 
 

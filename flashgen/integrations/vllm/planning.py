@@ -93,7 +93,7 @@ class PackedCall:
     """One layer's `attention_varlen`. The first layer prepares a step, and that call serves all the layers like it."""
 
     def __init__(self, arrays: dict[str, Tensor], **options: Any) -> None:
-        """`arrays` are the layer's own, such as its sinks."""
+        """`arrays` are the layer's own, such as its ALiBi slopes."""
         self._arrays, self._options = arrays, options
         forms = {name: (array.shape, array.stride(), array.dtype, array.device) for name, array in arrays.items()}
         self._kind = repr((forms, options))
@@ -102,9 +102,9 @@ class PackedCall:
         self, lengths: tuple[int, int], q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **named: Tensor
     ) -> Any:
         """`lengths` are the stated maxima."""
-        parts = [Cache.generation, self._kind, lengths, q.dtype, k.dtype, offsets.shape]
+        parts = [Cache.generation, self._kind, lengths, offsets.shape]
         for array in q, k, v, *named.values():
-            parts += array.shape, array.stride()
+            parts += array.shape, array.stride(), array.dtype
         named |= self._arrays
         if (call := _prepared.get(key := tuple(parts))) is None:
             options = {"max_seqlen_q": lengths[0], "max_seqlen_k": lengths[1], **self._options}

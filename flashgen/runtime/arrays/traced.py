@@ -169,7 +169,10 @@ class _TracedPyTorch(TracedLibrary):
 
     def _allocation(self, like: Traced, shape: tuple[int, ...], dtype: str, device: Device) -> str:
         text, kind = self._trace.text, self._library.dtypes[dtype]
-        form = f"{text(tuple(shape))}, {text(compact_strides(shape))}"
+        numbers = [tuple(shape), compact_strides(shape)]
+        if self._trace.staged and Traced in map(type, shape):  # the first stage makes the tuples
+            numbers = [self._trace.derive("{}", [each], None) for each in numbers]
+        form = ", ".join(map(text, numbers))
         usual = f"{like.name}.new_empty_strided({form}, dtype={text(kind)})"
         if not (direct := direct_allocator(self._library.torch, like.example)):
             return usual

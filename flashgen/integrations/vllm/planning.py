@@ -102,7 +102,7 @@ class PackedCall:
         self, lengths: tuple[int, int], q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **named: Tensor
     ) -> Any:
         """`lengths` are the stated maxima."""
-        parts = [Cache.generation, self._kind, lengths, offsets.shape]
+        parts = [Cache.generation, self._kind, lengths, offsets.shape, *named]
         for array in q, k, v, *named.values():
             parts += array.shape, array.stride(), array.dtype
         named |= self._arrays

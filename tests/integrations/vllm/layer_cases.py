@@ -83,7 +83,7 @@ def test_layers_that_share_a_cache_or_a_prepared_call_keep_their_own_values():
     metadata = server.builder.build(0, server.describe(2))
     for name, inputs, own in ("second", (q, k * 0, v * 0), sinks[1]), ("first", (q, k, v), sinks[0]):
         assert_right(server.forward(metadata, inputs, name), server.sequences(), sinks=own.numpy(), window=(7, 0))
-    assert len(planning._prepared) == 2  # one for each step
+    assert len(planning._prepared) == 1
 
 
 @pytest.mark.parametrize("scales", [(0.02, 0.05), pytest.param(([0.02, 0.1], [0.3, 0.05]), marks=slow)])

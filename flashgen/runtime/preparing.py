@@ -92,7 +92,7 @@ class _Captures:
 
 
 @dataclasses.dataclass(slots=True)
-class _Described:
+class _ArrayForm:
     """Stands for an array that is not kept."""
 
     library: str
@@ -121,7 +121,7 @@ class _Template:
         if request.gpu is None and given.get("device") is None:
             given["device"] = default_device_name()
         self._kept = {name: value for name, value in given.items() if name not in self._required}
-        forms = {name: _Described(request.library.title, request.gpu, ref.form) for name, ref in request.arrays.items()}
+        forms = {name: _ArrayForm(request.library.title, request.gpu, ref.form) for name, ref in request.arrays.items()}
         first = {name: forms.get(name, value) for name, value in self._flat(given).items()}
         # Traits are slow to find, and only a call that misses the fast path needs them.
         self._first = first if self.fast_path and first.keys() <= arguments.keys() else {}
@@ -244,9 +244,9 @@ def _traits(name: str, value: Any, stream: int) -> Traits:
         return {"value": bool(value) if isinstance(value, int | np.generic) else shown(value)}
     if name in SMALL_ARRAYS and isinstance(value, PLAIN_VALUES):
         return {"type": "a list or a number", "shape": host_values(name, value).shape}
-    if not isinstance(value, _Described):
+    if not isinstance(value, _ArrayForm):
         library = library_of(name, value)
-        value = _Described(library.title, gpu := library.gpu(name, value), library.form(name, value, gpu, stream))
+        value = _ArrayForm(library.title, gpu := library.gpu(name, value), library.form(name, value, gpu, stream))
     form = value.form
     kind = {"type": f"a {value.library} array", "device": place(value.gpu), "dtype": form.dtype}
     return kind | {"shape": tuple(form.shape), "strides": form.steps if form.size else ()}

@@ -201,7 +201,7 @@ class Arguments:
                 given, size = self.sizes[f"list_{name}"], self.sizes[name]
                 refuse((given != 1) & (given != size), f"list_{name} is {{}}: it must be 1 or {{}}", given, size)
             given, rows = self.sizes["list_rows"], ceil_div(problem.seqlen_q, self.scalars["block_size_q"])
-            refuse(given != rows, "list_rows is {}, and the queries' rows of blocks number {}", given, rows)
+            refuse(given != rows, "list_rows is {}, but the queries need it to be {}", given, rows)
         problem.check_size()
 
 

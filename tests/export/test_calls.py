@@ -99,7 +99,7 @@ def test_loading_names_what_does_not_fit_and_leaks_nothing(tmp_path):
 
     Recorder()
     assert library.load() == "OK"
-    assert library.workspace_bytes(library.args(appended=65)) == "ARGUMENT" and "holds 64 rows" in library.error
+    assert library.workspace_bytes(library.args(appended=65)) == "ARGUMENT" and "holds only 64" in library.error
     args = with_addresses(library, library.args(appended=1))
     args.lengths = None
     assert library.run(args) == "NULL_POINTER"

@@ -161,7 +161,7 @@ def test_a_bad_argument_of_these_features_is_named_and_queues_nothing(tmp_path):
         ("mask_scalar0", 2**31, "ARGUMENT", "mask_scalar0 is 2147483648"),
         ("block_size_q", 0, "ARGUMENT", "block_size_q is 0"),
         ("list_heads", 3, "ARGUMENT", "list_heads is 3: it must be 1 or 4"),
-        ("seqlen_q", 129, "ARGUMENT", "list_rows is 1, and the queries fill 2"),
+        ("seqlen_q", 129, "ARGUMENT", "list_rows is 1, but the queries need it to be 2"),
         ("seqlen_k", 2**24 + 1, "TOO_LARGE", "indices go to 16777216"),
         ("score_array1", None, "NULL_POINTER", "score_array1 is NULL"),
         ("mask_array0", 2**40 + 4, "LAYOUT", "mask_array0 must be aligned to 8 bytes"),

@@ -6,6 +6,7 @@ import functools
 import json
 import operator
 import re
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -133,7 +134,9 @@ def test_the_handler_gives_its_version_and_stays_out_of_command_buffers():
     assert (metadata.api_version.major_version, metadata.api_version.minor_version, metadata.traits) == (0, 3, 0)
 
 
-def test_an_interrupt_that_is_pending_when_xla_calls_becomes_its_error():
+def test_an_interrupt_that_is_pending_when_xla_calls_becomes_its_error(request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the signal
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, usual))
     xla, runs = Xla(), []
     frame, handler = xla.frame(b"text"), ffi.as_handler(lambda execution: runs.append(execution.attribute))
     call = functools.partial(handler, ctypes.addressof(frame))

@@ -37,6 +37,7 @@ def dask(tmp_path):
         yield started
 
 
+@pytest.mark.slow
 def test_killed_workers_lose_no_finished_problem_and_the_same_command_resumes(flashgen, caches, dask):
     cache, line = caches[0], f"tune {SHAPE} --seqlen 16,64 --scheduler {dask.address} --json"
     dask.add_workers(*[EMULATED | {"HOLD": "64"}] * 2)

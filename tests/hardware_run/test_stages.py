@@ -114,6 +114,7 @@ def test_a_device_that_is_fast_and_right_counts_as_a_gpu():
     assert work / probe.LEAST_MULTIPLY_ADDS_PER_SECOND > 0.15  # seconds that a real GPU may take, and still count
 
 
+@pytest.mark.slow
 @on_standin(gpus=1, hang=r"(?s)\A(?=.*\.entry attention_backward)(?=.*mma\.sync)")
 def test_a_hang_in_one_pass_leaves_the_family_out_until_its_kernel_changes(tmp_path):
     def new_command():

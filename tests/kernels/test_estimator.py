@@ -22,7 +22,13 @@ def test_a_larger_problem_never_takes_less_time(target, causal, sizes):
     assert times[-1] > 10 * times[0]
 
 
-@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@pytest.mark.parametrize(
+    "gpu",
+    [
+        pytest.param(gpu, id=name, marks=[pytest.mark.slow] * (name not in ("t4", "a100", "h100", "b200")))
+        for name, gpu in GPUS.items()
+    ],
+)
 @pytest.mark.parametrize(
     "problem",
     [large(), large(head_dim=128, causal=True), Problem(batch=64, heads=32, seqlen_q=1, seqlen_k=8192, head_dim=128)],
@@ -102,6 +108,7 @@ def test_fp8_on_mma_is_no_faster_than_bf16_where_it_is_widened(gpu, widened):
     assert (fp8 > bf16) == widened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [{}, {"causal": True}, {"dtype": "fp8"}, {"mask": "bias"}, {"softcap": 50}, {"varlen": True}, {"backward": True}],

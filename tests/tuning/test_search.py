@@ -107,6 +107,7 @@ def tune_hopper(cache, monkeypatch, time_ms, **limits):
     return found, [(trial.config["family"], trial.outcome) for trial in log]
 
 
+@pytest.mark.slow
 def test_a_measurement_brings_mma_back_where_wgmma_loses(cache, monkeypatch):
     def time_ms(config):
         return {"wgmma": 2.0, "mma": 1.0}[config["family"]]
@@ -119,7 +120,11 @@ def test_a_measurement_brings_mma_back_where_wgmma_loses(cache, monkeypatch):
 
 @pytest.mark.parametrize(
     ("error", "limit", "wasted"),
-    [(Hang(Hang.WORDS), 1, 1), (Hang(Hang.WORDS), 4, 1), (KernelError("wrong"), 6, search.MAX_EARLY_FAILURES)],
+    [
+        (Hang(Hang.WORDS), 1, 1),
+        pytest.param(Hang(Hang.WORDS), 4, 1, marks=pytest.mark.slow),
+        (KernelError("wrong"), 6, search.MAX_EARLY_FAILURES),
+    ],
 )
 def test_a_broken_family_leaves_the_trials_to_the_other(cache, monkeypatch, error, limit, wasted):
     def time_ms(config):

@@ -146,4 +146,4 @@ def test_a_signal_loses_no_trial_and_leaves_no_worker(tmp_path, monkeypatch, cap
     resumed = capsys.readouterr()
     assert json.loads(resumed.out)[0]["trials"] == len(log.read()) == 4
     assert log.read()[: len(finished)] == finished
-    assert "(4 resumed)" in resumed.err
+    assert "resumes after 4 trials" in resumed.err

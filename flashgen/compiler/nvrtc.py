@@ -13,6 +13,8 @@ from flashgen.forks import fork_guard
 
 # Line information lets the emulator and profilers name a source line. It does not change the machine code.
 _OPTIONS = ("--std=c++17", "--generate-line-info", "--ptxas-options=-v")
+# A warning may have these words in it too, and so may the indented source line that it quotes.
+_ERROR = re.compile(r"(?!  ).*\b(error|fatal)( #\S+)? *:")
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +122,7 @@ def _compile(library: Nvrtc, source: str, target: str) -> Binary:
             program.compile(options)
         except CompileError as error:
             lines = program.text("ProgramLog").splitlines()
-            cause = next((line.strip("/ ") for line in lines if "error" in line or "fatal" in line), str(error))
+            cause = next((line.strip("/ ") for line in lines if _ERROR.match(line)), str(error))
             raise CompileError(f"NVRTC refused the kernel for {target}: {_in_source(cause, program)}") from None
         key = _key(source, target, library.version)
         return Binary(key, source, program.text("PTX"), program.fetch("CUBIN"), program.text("ProgramLog"))

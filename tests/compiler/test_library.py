@@ -69,6 +69,12 @@ def test_the_cubin_is_the_one_that_the_bindings_give():
     assert binary.cubin == cubin
 
 
+def test_a_refusal_quotes_the_error_and_not_a_warning_before_it():
+    source = "__device__ void f() { float error = 0; }  // error: unused\n__global__ void kernel() { missing(); }"
+    with pytest.raises(CompileError, match=r'kernel.cu\(2\): error: identifier "missing"'):
+        compile_source(source, "sm_80")
+
+
 def test_other_threads_run_during_a_compile():
     source, stamps = f"{copy_source()}\n// not compiled before\n", [time.monotonic()]
     thread = threading.Thread(target=compile_source, args=(source, "sm_80"))

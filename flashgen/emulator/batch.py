@@ -10,7 +10,7 @@ import numpy as np
 
 from flashgen.arithmetic import round_up
 from flashgen.emulator.dependent_launch import GridDependency, Prerequisite, TouchedMemory
-from flashgen.emulator.dtypes import U32, Vector, poison
+from flashgen.emulator.dtypes import U32, UNSIGNED, Vector, poison
 from flashgen.emulator.flags import Flag, Flags
 from flashgen.emulator.hazard import Hazard
 from flashgen.emulator.interleaving import Interleaving
@@ -122,6 +122,11 @@ class Batch:
                 self._lanes.clear()
             lanes = self._lanes[bits] = Lanes(bits, self.total, self.per_block)
         return lanes
+
+    def unsigned(self, lane: int, slot: int, offset: int = 0) -> int:
+        """Returns one lane's register plus an offset, wrapped to the register's width."""
+        register = self.registers[slot]
+        return (int(register.view(UNSIGNED[register.itemsize]).item(lane)) + offset) % (1 << 8 * register.itemsize)
 
     def require_whole_warps(self, among: int) -> None:
         """Raises unless each active warp is here with all of its lanes that are in `among`."""

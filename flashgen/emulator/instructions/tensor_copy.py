@@ -74,10 +74,7 @@ class _Operands:
         for lane in batch.active.index.tolist():
             block, thread = divmod(lane, batch.per_block)
             extent = tuple(registers[slot].view(S32 if self._rank else U32).item(lane) for slot in self._extent)
-            address, *others = (
-                (registers[slot].item(lane) + offset) % (1 << 8 * registers[slot].itemsize)
-                for slot, offset in self._others
-            )
+            address, *others = (batch.unsigned(lane, slot, offset) for slot, offset in self._others)
             box = (
                 tensor_box(tensor_map_at(batch, address), extent) if self._rank else plain_box(batch, address, *extent)
             )

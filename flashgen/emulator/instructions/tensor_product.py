@@ -115,11 +115,6 @@ def _multiply(issue: _Mma, ctas: list[Cta], d: int, a: int, b: int, *, a_in_shar
             cells[:, lanes] = sums
 
 
-def _unsigned(batch: Batch, lane: int, slot: int, offset: int = 0) -> int:
-    register = batch.registers[slot]
-    return (int.from_bytes(register[lane].tobytes(), "little") + offset) % (1 << 8 * register.itemsize)
-
-
 def _issuer(batch: Batch, lane: int) -> tuple[Cta, int]:
     cta = batch.coordinator.ctas[lane // batch.per_block]
     return cta, cta.first_warp * WARP + lane - cta.first_lane
@@ -146,8 +141,8 @@ def _mma(opcode: Opcode) -> InstructionForm:
         def step(batch: Batch) -> None:
             for lane in batch.active.index.tolist():
                 cta, thread = _issuer(batch, lane)
-                d, a, b, descriptor, accumulates = (_unsigned(batch, lane, *source) for source in sources)
-                if any(_unsigned(batch, lane, mask) for mask in masks):
+                d, a, b, descriptor, accumulates = (batch.unsigned(lane, *source) for source in sources)
+                if any(batch.unsigned(lane, mask) for mask in masks):
                     raise unsupported("a tcgen05.mma that disables lanes of its output")
                 ctas = cta.pair() if paired else [cta]
                 if cta is not ctas[0]:
@@ -178,11 +173,11 @@ def _commit(opcode: Opcode) -> InstructionForm:
 
         def step(batch: Batch) -> None:
             for lane in batch.active.index.tolist():
-                (cta, thread), address = _issuer(batch, lane), _unsigned(batch, lane, *target)
+                (cta, thread), address = _issuer(batch, lane), batch.unsigned(lane, *target)
                 address = shared_address(address, "an mbarrier") if generic else address
                 owner, offset = cta.locate(address, MBARRIER_BYTES, MBARRIER_BYTES, remote=True)
                 warps, (event, published) = (thread // WARP,), cta.cluster.tensor_order.commit(thread)
-                for receiver in cta.receivers(_unsigned(batch, lane, mask)) if multicast else [owner]:
+                for receiver in cta.receivers(batch.unsigned(lane, mask)) if multicast else [owner]:
                     receiver.signal_from(cta, warps, line)
                     receiver.tensor_memory.expect_commit(event, line)
                     receiver.mbarrier(offset).arrive(warps, 1, relaxed=True, completes=published)

@@ -80,9 +80,8 @@ _Entries = dict[Hashable, tuple[int, int, int, AccessRecord]]
 
 
 class AccessLog:
-    def __init__(self, history: EventHistory, warps_per_block: int) -> None:
+    def __init__(self, history: EventHistory) -> None:
         self._history = history
-        self._warps_per_block = warps_per_block
         self._reads: _Entries = {}
         self._writes: _Entries = {}
 
@@ -130,11 +129,11 @@ class AccessLog:
                 raise self._report(earlier, later, first, second, unfenced=bool(known & event))
 
     def _report(self, earlier: AccessRecord, later: AccessRecord, first: int, second: int, *, unfenced: bool) -> Hazard:
-        who = self._name(later, second)
+        who = self._history.name_of(second, whole_warp=later.collective)
         if later.kind.waited_by:
             who = f"a {later.kind.name} of {who}"
         does = f"{who} {'overwrites' if later.kind.writes else 'reads'} shared memory that"
-        other, kind = self._name(earlier, first), earlier.kind
+        other, kind = self._history.name_of(first, whole_warp=earlier.collective), earlier.kind
         if unfenced:
             return Hazard("fence", f"{does} {other} wrote at line {earlier.line}, with no fence.proxy.async between")
         if kind.waited_by:
@@ -144,11 +143,6 @@ class AccessLog:
         did = "wrote" if kind.writes else "read"
         barrier = "__syncwarp()" if first // WARP == second // WARP else "barrier"
         return Hazard("race", f"{does} {other} {did} at line {earlier.line}, with no {barrier} between")
-
-    def _name(self, record: AccessRecord, thread: int) -> str:
-        rank, thread = divmod(thread, self._warps_per_block * WARP)
-        name = f"warp {thread // WARP}" if record.collective else f"thread {thread}"
-        return name if len(self._history.past) == self._warps_per_block else f"{name} of rank {rank}"
 
 
 def _needs_fence(earlier: AccessRecord, later: AccessRecord) -> bool:

@@ -52,9 +52,8 @@ class Coordinator:
         self._warpgroups = np.arange(blocks * lanes) % lanes // WARPGROUP
         self._copies: list[_PendingCopy] = []
         for first in range(0, blocks, per_cluster):
-            history = EventHistory(per_cluster * lanes // WARP)
-            order = TensorOrder(history, lanes // WARP)
-            cluster = CtaCluster(history, ClusterBarrier(history, self.waits), self.waits, order, [])
+            history = EventHistory(per_cluster, lanes)
+            cluster = CtaCluster(history, ClusterBarrier(history, self.waits), self.waits, TensorOrder(history), [])
             for index in range(first, first + per_cluster):
                 cluster.ctas.append(Cta(cluster, index, lanes, shared_bytes, registers))
             self.ctas += cluster.ctas

@@ -100,7 +100,7 @@ class Cta:
         self._all_warps = tuple(self.live)
         self._lanes = lanes
         self._shared_bytes = shared_bytes
-        self._access_log = AccessLog(self.history, lanes // WARP)
+        self._access_log = AccessLog(self.history)
         self._named: dict[int, NamedBarrier] = {}
         self._remote_signals: dict[int, int] = {}  # the events of other blocks' accesses to this one, by line
 

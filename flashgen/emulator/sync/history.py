@@ -7,17 +7,26 @@ acquire. So the emulator may do the work at once, and the order in which warps h
 
 from collections.abc import Iterable
 
+from flashgen.emulator.lanes import WARP
+
 Warps = tuple[int, ...]  # numbered across the cluster
 
 
 class EventHistory:
     """Holds each warp's events. `past` precedes all of its lanes, and `own` is what they did since they last synced."""
 
-    def __init__(self, warps: int) -> None:
-        self.past = [0] * warps
-        self.own = [0] * warps
+    def __init__(self, blocks: int, lanes: int) -> None:
+        self.past = [0] * (blocks * lanes // WARP)
+        self.own = [0] * len(self.past)
+        self._blocks, self._lanes = blocks, lanes
         self._next = 1
         self._writes = 0
+
+    def name_of(self, thread: int, *, whole_warp: bool) -> str:
+        """Returns what a hazard calls a thread that is numbered across the cluster."""
+        rank, thread = divmod(thread, self._lanes)
+        name = f"warp {thread // WARP}" if whole_warp else f"thread {thread}"
+        return name if self._blocks == 1 else f"{name} of rank {rank}"
 
     def event(self) -> int:
         event = self._next

@@ -37,9 +37,8 @@ class TensorAccess(NamedTuple):
 class TensorOrder:
     """Holds the progress of one cluster's `tcgen05` instructions."""
 
-    def __init__(self, history: EventHistory, warps_per_block: int) -> None:
+    def __init__(self, history: EventHistory) -> None:
         self._history = history
-        self._warps_per_block = warps_per_block
         self._open: dict[tuple[AccessKind, int], int] = {}  # the event that a thread's next wait or commit completes
         self._unreleased = defaultdict[int, int](int)  # keyed by warp
         self._committed = defaultdict[int, int](int)  # keyed by thread
@@ -95,6 +94,4 @@ class TensorOrder:
         raise Hazard("fence", f"{does} {other} {did}, with no tcgen05.fence::{fence} the barrier between them")
 
     def _name(self, access: TensorAccess) -> str:
-        rank, thread = divmod(access.thread, self._warps_per_block * WARP)
-        name = f"thread {thread}" if access.kind.proxy else f"warp {thread // WARP}"
-        return name if len(self._history.past) == self._warps_per_block else f"{name} of rank {rank}"
+        return self._history.name_of(access.thread, whole_warp=not access.kind.proxy)

@@ -78,7 +78,8 @@ class _Program:
         return buffer.raw
 
     def text(self, part: str) -> str:
-        return self.fetch(part).rstrip(b"\0").decode(errors="replace")
+        # A log has a NUL in the middle too, when ptxas fails after its report.
+        return self.fetch(part).replace(b"\0", b"").decode(errors="replace")
 
     def close(self) -> None:
         self._library.call("nvrtcDestroyProgram", ctypes.byref(self._handle))

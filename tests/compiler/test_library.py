@@ -75,6 +75,12 @@ def test_a_refusal_quotes_the_error_and_not_a_warning_before_it():
         compile_source(source, "sm_80")
 
 
+def test_a_refusal_after_the_report_of_ptxas_is_plain_text():
+    source = "__global__ void kernel(float* x) { __shared__ float a[99999]; a[threadIdx.x] = 1; x[0] = a[5]; }"
+    with pytest.raises(CompileError, match=r"sm_80: ptxas error .* too much shared data"):
+        compile_source(source, "sm_80")
+
+
 def test_other_threads_run_during_a_compile():
     source, stamps = f"{copy_source()}\n// not compiled before\n", [time.monotonic()]
     thread = threading.Thread(target=compile_source, args=(source, "sm_80"))

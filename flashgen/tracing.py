@@ -98,10 +98,8 @@ class Trace:
         self._derived: dict[str, Traced] = {}  # by expression
         self._steps: dict[str, tuple[str | None, Stage]] = {}  # each statement, with its variable; None for a guard
         self._effects: list[str] = []
-        self._enclosure: tuple[str, str, int] | None = (
-            None  # the functions that enter and leave, and the effects within
-        )
-        self._constants: dict[int, tuple[str, object]] = {}
+        self._enclosure: tuple[str, str, int] | None = None  # what enters, what leaves, and the effects within
+        self._constants: dict[int | bytes, tuple[str, object]] = {}
 
     def text(self, value: Any) -> str:
         """Returns the expression for a traced value, a constant, or a tuple of them."""
@@ -112,7 +110,8 @@ class Trace:
         if isinstance(value, tuple) and _has_traced(value):
             items = f"({', '.join(map(self.text, value))},)"
             return items if type(value) is tuple else f"{self.text(tuple.__new__)}({self.text(type(value))}, {items})"
-        return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+        key = value if type(value) is bytes else id(value)  # launches with equal parameters then pack them once
+        return self._constants.setdefault(key, (f"c{len(self._constants)}", value))[0]
 
     def read(self, code: str, example: Any, *inputs: Hashable, stage: Stage = Stage.BOTH) -> Any:
         """Returns a new variable. `inputs` name what it depends on, for `NeedsValue`."""
@@ -133,11 +132,14 @@ class Trace:
         if self._steps.setdefault(statement, (None, stage))[1] is not stage:
             self._steps[statement] = None, Stage.BOTH
 
-    def perform(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Writes down a call that has an effect, and does not make it. Only later effects may use the result."""
+    def effect(self, form: str, *operands: Any) -> Any:
+        """Writes down an expression with an effect, and does not evaluate it. Only later effects may use the result."""
         result = Traced(self, f"effect{len(self._effects)}", "", None, frozenset())
-        self._effects.append(f"{result.name} = {self.text(function)}({', '.join(map(self.text, arguments))})")
+        self._effects.append(f"{result.name} = {form.format(*map(self.text, operands))}")
         return result
+
+    def perform(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.effect(_call_form(arguments), function, *arguments)
 
     def enclose_effects(self, enter: Callable[[], object], leave: Callable[[], object]) -> None:
         """Puts all the effects so far between these two calls, in place of any earlier pair."""
@@ -188,6 +190,10 @@ def _definition(parameters: str, steps: dict[str, str | None], ending: Sequence[
     return [f"def traced({parameters}):", *(f"    {line}" for line in body)]
 
 
+def _call_form(arguments: Sequence[Any]) -> str:
+    return f"{{}}({', '.join(['{}'] * len(arguments))})"
+
+
 def _has_traced(value: Any) -> bool:
     return isinstance(value, Traced) or (isinstance(value, tuple) and any(map(_has_traced, value)))
 
@@ -207,9 +213,9 @@ def settled(value: Any) -> Any:
 def computed(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function that has no effect. A trace does not look inside it."""
     for argument in arguments:
-        if isinstance(argument, Traced):
-            form = f"{{}}({', '.join(['{}'] * len(arguments))})"
-            return argument.trace.derive(form, (function, *arguments), function(*map(example, arguments)))
+        if type(argument) is Traced:
+            value = function(*map(example, arguments))
+            return argument.trace.derive(_call_form(arguments), (function, *arguments), value)
     return function(*arguments)
 
 

@@ -6,7 +6,7 @@ import operator
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from flashgen.arithmetic import ceil_div
 from flashgen.devices.base import Launcher
@@ -54,27 +54,37 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
     maps = [encodings_of(context, tensor_map) for tensor_map in launch.maps]
     pack = _packer(mapped, len(launch.buffers) - mapped, len(example(scalars)))
 
-    def queue(*fields: Any) -> None:
-        memory, config, parameters = _buffer.parts
-        pack(memory, 0, *fields)
-        if status := launch_kernel(config, kernel, parameters, None):
-            raise failure("cuLaunchKernelEx", status)
-
     def launcher(stream: Any, *addresses: int) -> None:
         if launch.zeroed_bytes:
             performer(stream)(_clear, context, stream, addresses[-1], ceil_div(launch.zeroed_bytes, 4))
-        if type(stream) is Traced:  # a fast path pushes the context once for all of its launches
-            perform = stream.trace.perform
-            encodings = map(perform, [operator.getitem] * mapped, maps, addresses)
-            perform(queue, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
-            return stream.trace.enclose_effects(push, pop)
+        if type(stream) is Traced:
+            return write_launch(stream, addresses)
+        memory, config, parameters = _buffer.parts
         push()
         try:
-            queue(sizes, stream, attributes, *map(operator.getitem, maps, addresses), *addresses[mapped:], scalars)
+            encodings = map(operator.getitem, maps, addresses)
+            pack(memory, 0, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
+            if status := launch_kernel(config, kernel, parameters, None):
+                _fail(status)
         finally:
             pop()
 
+    def write_launch(stream: Traced, addresses: tuple[int, ...]) -> None:
+        """Writes the same steps into a fast path, which pushes the context once for all of its launches."""
+        trace = stream.trace
+        parts = trace.derive("{}.parts", [_buffer], None)
+        memory, config, parameters = (trace.derive("{}[{}]", [parts, index], None) for index in range(3))
+        encodings = [trace.effect("{}[{}]", *pair) for pair in zip(maps, addresses, strict=False)]
+        trace.perform(pack, memory, 0, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
+        status = trace.perform(launch_kernel, config, kernel, parameters, None)
+        trace.effect("{0} and {1}({0})", status, _fail)
+        trace.enclose_effects(push, pop)
+
     return launcher
+
+
+def _fail(status: int) -> NoReturn:
+    raise failure("cuLaunchKernelEx", status)
 
 
 def _clear(context: Context, stream: int, address: int, words: int) -> None:

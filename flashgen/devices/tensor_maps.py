@@ -86,8 +86,10 @@ class Encodings(dict[int, bytes]):
 
     __slots__ = "_format", "_sizes", "_strides"
 
-    def __init__(self, fixed: _MapFormat, sizes: bytes, strides: bytes) -> None:
-        self._format, self._sizes, self._strides = fixed, sizes, strides
+    def __init__(self, fixed: _MapFormat, rank: int, *numbers: int) -> None:
+        """`numbers` are the sizes and then the strides."""
+        self._format = fixed
+        self._sizes, self._strides = _PACK_NUMBERS[rank](*numbers[:rank]), _PACK_NUMBERS[rank - 1](*numbers[rank:])
 
     def __missing__(self, address: int) -> bytes:
         encoding = self[address] = self._format.encode(self._sizes, self._strides, address)
@@ -106,6 +108,5 @@ _encodings = functools.lru_cache(maxsize=_CACHED_SHAPES)(Encodings)
 def encodings_of(context: Context, tensor_map: TensorMap) -> Encodings:
     """Returns a map's encodings for one context, which must be current whenever they are read."""
     itemsize, sizes, strides, box, swizzle = tensor_map
-    numbers = computed(_PACK_NUMBERS[len(sizes)], *sizes), computed(_PACK_NUMBERS[len(strides)], *strides)
-    encodings: Encodings = computed(_encodings, _format(context, itemsize, box, swizzle), *numbers)
+    encodings: Encodings = computed(_encodings, _format(context, itemsize, box, swizzle), len(sizes), *sizes, *strides)
     return encodings

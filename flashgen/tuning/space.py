@@ -30,6 +30,9 @@ class FamilySpace:
         coordinates: Floats = self._ranks / np.maximum(self._counts - 1, 1)
         return coordinates
 
+    def __contains__(self, variant: Variant) -> bool:
+        return tuple(getattr(variant, knob) for knob in self.knobs) in self._numbers
+
     def number(self, config: Mapping[str, Any]) -> int:
         return self._numbers[tuple(config[knob] for knob in self.knobs)]
 

@@ -59,6 +59,8 @@ class Study:
 
     def tell(self, variant: Variant, trial: Trial) -> None:
         """Finishes a variant's trial. A trial that was not asked for, such as one from the log, is added."""
+        if variant not in self._space.families[variant.family]:
+            return  # a winner of nearby sizes joins the finalists, and its knobs need not suit this problem
         state, value = _STATES.get(trial.outcome, TrialState.FAIL), trial.time_ms if trial.outcome == "ok" else None
         notes = {"outcome": trial.outcome, "reason": trial.reason}
         if asked := self._running.pop(variant, None):

@@ -232,6 +232,16 @@ def test_the_incumbent_stays_unless_beaten_by_more_than_the_noise(cache, monkeyp
     assert (found.config, found.time_ms, found.default["time_ms"]) == (*expected, 1.0)
 
 
+def test_a_nearby_winner_that_the_search_does_not_cover_may_fail_the_check(cache, monkeypatch, check_results):
+    stored = winner(dataclasses.replace(PROBLEM, seqlen_k=400))
+    cache.store_winner(dataclasses.replace(stored, config=stored.config | {"splits": 2}))
+    script_clock(monkeypatch, lambda configs: [1.0] * len(configs))
+    check_results.append(False)
+    with pytest.warns(FlashgenWarning, match="REJECTED.*splits=2"):
+        found = tune(cache, trials=1)
+    assert found.config == found.default["config"] == tune(cache, trials=1).config
+
+
 def test_a_finalist_that_crashes_the_comparison_is_dropped_alone(cache, monkeypatch):
     def final(configs):
         if logged(cache)[0].config in configs:

@@ -62,11 +62,6 @@ class ProblemsFile(NamedTuple):
     entries: list[ListedProblem]  # all that must be built for a strict process
     notes: list[str]  # a sentence for each thing that was left out
 
-    @property
-    def problems(self) -> list[Problem]:
-        """Those that can be tuned, inspected, verified or timed."""
-        return list(dict.fromkeys(entry.problem for entry in self.entries if not entry.problem.empty))
-
 
 def read_problems(source: str) -> ProblemsFile:
     """Reads a file, standard input for "-", or the JSON itself. It runs no code, and raises ArgumentError.

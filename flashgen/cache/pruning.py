@@ -50,12 +50,8 @@ def unused_kernels(
     return _removable(paths, "kernels")
 
 
-def trial_logs(root: Path, gpu: Gpu | None) -> list[Removable]:
-    return _removable(layout.paths(root, "trials", gpu), "trials")
-
-
-def problems(root: Path, gpu: Gpu | None) -> list[Removable]:
-    return _removable(layout.paths(root, "problems", gpu), "problems")
+def all_files(root: Path, part: Literal["trials", "problems"], gpu: Gpu | None) -> list[Removable]:
+    return _removable(layout.paths(root, part, gpu), part)
 
 
 def estimates(root: Path, gpu: Gpu | None) -> list[Removable]:

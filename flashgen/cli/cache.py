@@ -199,7 +199,7 @@ def prune(
 
 def _removable(strict: Cache, gpu: Gpu | None, asked: Mapping[str, bool]) -> list[pruning.Removable]:
     """Returns every file that some option would remove. A record or a problem comes before its kernel."""
-    owners = [*pruning.estimates(strict.path, gpu), *pruning.problems(strict.path, gpu)]
+    owners = [*pruning.estimates(strict.path, gpu), *pruning.all_files(strict.path, "problems", gpu)]
     leaving = {file.path for file in owners if asked[file.reason]}
     targets = strict.built_targets()
     records = [(path, w) for path, w in strict.winners("*/*") if path not in leaving and w.gpu.target in targets]
@@ -209,7 +209,7 @@ def _removable(strict: Cache, gpu: Gpu | None, asked: Mapping[str, bool]) -> lis
         *owners,
         *pruning.incomplete_files(strict.path, gpu),
         *pruning.unused_kernels(strict.path, gpu, needed, keep_edits=any(one.entry.source for one in problems)),
-        *pruning.trial_logs(strict.path, gpu),
+        *pruning.all_files(strict.path, "trials", gpu),
     ]
 
 

@@ -9,7 +9,7 @@ from flashgen.errors import ArgumentError
 from flashgen.forks import fork_guard
 from flashgen.problem import Problem
 from flashgen.tuning.job_scheduler import Job, JobScheduler
-from flashgen.tuning.plan import DEFAULT_TRIALS, SearchPlan, checked_plan
+from flashgen.tuning.plan import SearchPlan, checked_plan
 from flashgen.tuning.runners import LocalRunner, SearchRunner
 from flashgen.tuning.search import Progress, Search, require_tunable
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from optuna.storages import BaseStorage
 
 __all__ = [
-    "DEFAULT_TRIALS",
     "Job",
     "JobScheduler",
     "LocalRunner",

@@ -18,8 +18,6 @@ STOP_SECONDS = 0.1  # the interval between calls of `stop`
 
 
 class GpuInfo(NamedTuple):
-    """Identifies a runner's GPU."""
-
     name: str
     gpu: Gpu
     executor: str

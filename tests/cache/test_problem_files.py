@@ -38,6 +38,10 @@ LOG = "".join(f"{line}\n" for line in LINES)
 LIST = json.dumps([problem.as_dict() for problem in PROBLEMS], indent=1) + "\n"
 
 
+def problems_in(file):
+    return list(dict.fromkeys(entry.problem for entry in file.entries if not entry.problem.empty))
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(data):
@@ -54,21 +58,21 @@ def test_a_file_reads_the_same_however_it_was_saved(read, text, encoding):
         once = text.replace("\n", ending).encode(encoding)
         for data in once, once + once, text.rstrip().encode(encoding):
             found = read(data)
-            assert (found.problems, found.notes) == (PROBLEMS, [])
+            assert (problems_in(found), found.notes) == (PROBLEMS, [])
 
 
 def test_a_line_is_what_problem_takes_and_keeps_a_functions_numbers_and_shapes(read):
     assert [Problem(**json.loads(line)) for line in LINES] == PROBLEMS
-    found = read(LOG).problems
+    found = problems_in(read(LOG))
     assert [problem.examples for problem in found] == [problem.examples for problem in PROBLEMS]
     assert (64,) in found[3].examples.values() and not found[3].callables
 
 
 def test_the_json_itself_may_stand_for_the_file(read, tmp_path, monkeypatch):
-    assert read_problems(LINES[2]).problems == [PROBLEMS[2]]
+    assert problems_in(read_problems(LINES[2])) == [PROBLEMS[2]]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "[1].jsonl").write_text(LOG)
-    assert read_problems("[1].jsonl").problems == PROBLEMS
+    assert problems_in(read_problems("[1].jsonl")) == PROBLEMS
 
 
 @pytest.mark.parametrize("cut", [*LINES[:3], json.dumps(PLAIN.as_dict())], ids=range(4))
@@ -76,12 +80,15 @@ def test_a_line_that_is_cut_anywhere_is_skipped_with_a_note(cut):
     whole = LINES[0]
     for length, after in itertools.product(range(1, len(cut)), ["", f"\n{whole}", whole]):
         found = read_problems(f"{whole}\n\n{cut[:length]}{after}")
-        assert (found.problems, found.notes) == (PROBLEMS[:1], ["--problems, line 3 was cut short, and is skipped."])
+        assert (problems_in(found), found.notes) == (
+            PROBLEMS[:1],
+            ["--problems, line 3 was cut short, and is skipped."],
+        )
 
 
 def test_so_is_one_that_is_cut_inside_a_character(read):
     found = read(LOG.encode("utf-16")[:-7])
-    assert found.problems == PROBLEMS[:3] and "line 4 was cut" in found.notes[0]
+    assert problems_in(found) == PROBLEMS[:3] and "line 4 was cut" in found.notes[0]
 
 
 MISTAKES = {
@@ -116,7 +123,7 @@ def test_any_value_in_any_field_is_taken_or_refused_clearly():
     refused = 0
     for name, value in itertools.product(PLAIN.as_dict(), [None, "", "x", -1, 0.5, 1e999, [], [[], []], {}, {"a": 1}]):
         try:
-            assert read_problems(json.dumps(PLAIN.as_dict() | {name: value})).problems
+            assert problems_in(read_problems(json.dumps(PLAIN.as_dict() | {name: value})))
         except ArgumentError as error:
             refused += "line 1: " in str(error)
     assert refused > 250
@@ -145,15 +152,15 @@ def test_input_past_a_limit_is_refused_quickly(read):
 def test_a_log_gives_one_problem_for_each_bucket_and_a_list_gives_all(read):
     problems = [dataclasses.replace(PLAIN, seqlen_k=keys) for keys in (100, 120, 200)]
     lines = [ListedProblem(problem).to_line() for problem in problems]
-    assert read("\n".join(lines)).problems == problems[::2]
-    assert read(f"[{','.join(lines)}]").problems == problems
+    assert problems_in(read("\n".join(lines))) == problems[::2]
+    assert problems_in(read(f"[{','.join(lines)}]")) == problems
 
 
 def test_helpers_and_pinned_kernels_are_built_and_not_tuned_twice(read):
     entries = [helpers_entry(), helpers_entry(PROBLEMS[3].mask_mod), ListedProblem(PLAIN, {"block_m": 32})]
     entries += [ListedProblem(PLAIN, source="/k.cu"), ListedProblem(PLAIN)]
     found = read("\n".join(entry.to_line() for entry in entries))
-    assert (found.entries, found.problems) == (entries, [PLAIN])
+    assert (found.entries, problems_in(found)) == (entries, [PLAIN])
 
 
 def test_a_servers_buckets_are_thinned_to_a_few_whose_winners_serve_them_all(read):
@@ -165,8 +172,8 @@ def test_a_servers_buckets_are_thinned_to_a_few_whose_winners_serve_them_all(rea
     ]
     few = [dataclasses.replace(PLAIN, seqlen_k=2**keys) for keys in range(FEW_BUCKETS)]
     found = read("\n".join(ListedProblem(problem).to_line() for problem in called + few))
-    kept, made_up = found.problems[: -len(few)], winner()
-    assert found.problems[-len(few) :] == few and len(kept) < len(called) / 15
-    assert f"has {len(called + few)} problems, of which {len(found.problems)} are taken" in found.notes[0]
+    kept, made_up = problems_in(found)[: -len(few)], winner()
+    assert problems_in(found)[-len(few) :] == few and len(kept) < len(called) / 15
+    assert f"has {len(called + few)} problems, of which {len(problems_in(found))} are taken" in found.notes[0]
     winners = [dataclasses.replace(made_up, problem=problem) for problem in kept]
     assert all(rank_winners(winners, problem, GPU) for problem in called[::7])

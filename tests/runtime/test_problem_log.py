@@ -110,7 +110,7 @@ def test_a_function_is_logged_with_the_shapes_and_numbers_of_its_call(tmp_path):
             "score_mod": lambda score, b, h, i, j: np.minimum(score, gain),  # noqa: B023
         }
         flashgen.attention(q, q, q, **functions)
-    found = read_problems(str(log)).problems
+    found = [entry.problem for entry in read_problems(str(log)).entries if not entry.problem.empty]
     assert [problem.mask_mod.examples for problem in found] == [
         {"mask_array0": (length,), "mask_scalar0": reach} for length, reach, _ in calls
     ]

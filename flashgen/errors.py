@@ -1,5 +1,7 @@
 """What flashgen raises and warns. Every message names the cause and, where there is one, the remedy."""
 
+import warnings
+
 
 class FlashgenError(Exception):
     """The base of every error that flashgen raises."""
@@ -35,3 +37,7 @@ class CacheError(FlashgenError):
 
 class FlashgenWarning(UserWarning):
     """Something went wrong that did not change the result."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FlashgenWarning, stacklevel=3)

@@ -8,6 +8,7 @@ from typing import Any
 
 from flashgen.cache import files
 from flashgen.compiler import Binary
+from flashgen.errors import warn
 from flashgen.reading import parse_json
 
 SUFFIXES = "cubin", "cu", "ptx", "meta"  # in the order in which they are written
@@ -53,7 +54,7 @@ def load(root: Path, name: str) -> Binary | None:
     meta = verified_meta(parts)
     if meta is None:
         path = root / "kernels" / f"{name}.cubin"
-        files.warn(f"the cached kernel {path} is damaged and is not used; it is rebuilt when needed")
+        warn(f"the cached kernel {path} is damaged and is not used; it is rebuilt when needed")
         return None
     return Binary(meta["key"], parts["cu"].decode(), parts["ptx"].decode(), parts["cubin"], meta["log"])
 

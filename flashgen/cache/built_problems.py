@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from flashgen.cache import binaries, files, layout
 from flashgen.cache.problem_files import ListedProblem, entry_from
+from flashgen.errors import warn
 from flashgen.gpus import Gpu
 
 
@@ -36,5 +37,5 @@ def load_all(root: Path, gpu: Gpu | None) -> list[BuiltProblem]:
         try:
             found.append(BuiltProblem(path, entry_from(fields["problem"]), Gpu(**fields["gpu"])))
         except (LookupError, TypeError, ValueError):
-            files.warn(f"{path} is damaged or from a newer flashgen, and is not used: build its problem again")
+            warn(f"{path} is damaged or from a newer flashgen, and is not used: build its problem again")
     return found

@@ -17,7 +17,7 @@ from flashgen import resources
 from flashgen.cache import binaries, files, layout, winners
 from flashgen.cache.files import MAX_FILE_BYTES
 from flashgen.cache.merging import MergeCounts, merge
-from flashgen.errors import ArgumentError, CacheError
+from flashgen.errors import ArgumentError, CacheError, warn
 from flashgen.gpus import GIB, MIB, Gpu, usual_target
 from flashgen.reading import PastLimit, parse_json
 from flashgen.scalars import shown
@@ -105,11 +105,11 @@ def _contents(root: Path, gpu: Gpu | None, needed: Collection[tuple[str, str]]) 
         if binaries.verified_meta(parts := binaries.read(place, name)):
             yield from ((f"kernels/{name}.{suffix}", data) for suffix, data in parts.items())
         else:
-            files.warn(f"the kernel {place / 'kernels' / name} is damaged and is left out: run `flashgen cache build`")
+            warn(f"the kernel {place / 'kernels' / name} is damaged and is left out: run `flashgen cache build`")
 
     for path in (path for part in ("checks", "trials", "problems") for path in layout.paths(root, part, gpu)):
         if (data := files.read(path)) is None:
-            files.warn(f"{path} cannot be read and is left out: check its permissions and its size")
+            warn(f"{path} cannot be read and is left out: check its permissions and its size")
         else:
             yield path.relative_to(root).as_posix(), data
 

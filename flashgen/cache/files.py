@@ -3,21 +3,16 @@
 import contextlib
 import os
 import uuid
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from flashgen import reading
-from flashgen.errors import FlashgenWarning
+from flashgen.errors import warn
 
 MAX_FILE_BYTES = 64 * 2**20  # each file is read whole; a large kernel's PTX is a few MiB
 
 _unwritable: set[Path] = set()
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, FlashgenWarning, stacklevel=3)
 
 
 def warn_unwritable(root: Path, error: OSError) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 from flashgen.cache import binaries, files, layout, winners
 from flashgen.cache.store import Cache
 from flashgen.cache.trials import Trial, TrialLog
-from flashgen.errors import CacheError
+from flashgen.errors import CacheError, warn
 from flashgen.gpus import Gpu
 from flashgen.reading import parse_json
 
@@ -73,7 +73,7 @@ class _Merger:
         try:
             theirs, ours = winners.parse(path.read_bytes()), winners.parse(files.read(place) or b"")
         except winners.NewerFormat:
-            files.warn(f"{place} is not imported, because yours or the bundle's is from a newer flashgen: upgrade")
+            warn(f"{place} is not imported, because yours or the bundle's is from a newer flashgen: upgrade")
             return "skipped"
         if theirs == ours:
             return "present"

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from flashgen import reading
 from flashgen.cache import files
+from flashgen.errors import warn
 
 Outcome = Literal["ok", "flawed", "not compiled", "failed"]
 
@@ -48,7 +49,7 @@ class TrialLog:
             except (ValueError, TypeError, KeyError, OverflowError):
                 continue
         if excess:
-            files.warn(f"a line of the log {self.path} is not used, because it is {excess}")
+            warn(f"a line of the log {self.path} is not used, because it is {excess}")
         return trials
 
     def lines(self) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from flashgen.cache import files
+from flashgen.errors import warn
 from flashgen.gpus import Gpu
 from flashgen.problem import RELEASED_FIELDS, Problem
 from flashgen.reading import parse_json
@@ -88,10 +89,10 @@ def load(path: Path) -> Winner | None:
     try:
         winner = parse(text)
     except NewerFormat:
-        files.warn(f"the record {path} is from a newer flashgen and is left alone: upgrade flashgen to use it")
+        warn(f"the record {path} is from a newer flashgen and is left alone: upgrade flashgen to use it")
         return None
     if winner is None:
-        files.warn(f"the record {path} is damaged and is not used: run `flashgen tune` for that problem again")
+        warn(f"the record {path} is damaged and is not used: run `flashgen tune` for that problem again")
     return winner
 
 
@@ -100,6 +101,6 @@ def store(root: Path, winner: Winner) -> bool:
     try:
         parse(files.read(path) or b"")
     except NewerFormat:
-        files.warn(f"the winner is not stored, because {path} is from a newer flashgen: upgrade, or use another cache")
+        warn(f"the winner is not stored, because {path} is from a newer flashgen: upgrade, or use another cache")
         return False
     return files.publish(root, path, encode(winner))

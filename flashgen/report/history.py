@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flashgen.cache import Cache, Trial, TrialLog, Winner, files
 from flashgen.cache.winners import Origin
+from flashgen.errors import warn
 from flashgen.kernels import describe
 from flashgen.scalars import counted
 
@@ -69,7 +70,7 @@ def histories(cache: Cache, records: Sequence[tuple[Path, Winner]], wanted: Call
                 trials, notes = _read(TrialLog(cache.path, path))
                 found.append(History(name, path.parent.name, _ORIGINS[executor], [path], trials=trials, notes=notes))
             else:
-                files.warn(f"the log {path} is left out, because its name does not say whether it was measured")
+                warn(f"the log {path} is left out, because its name does not say whether it was measured")
     return found
 
 

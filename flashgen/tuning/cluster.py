@@ -5,7 +5,6 @@ import logging
 import pickle
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -14,7 +13,7 @@ from typing import Any
 
 from flashgen import reading
 from flashgen.cache import Cache, Trial, Winner
-from flashgen.errors import ArgumentError, DeviceError, FlashgenError, FlashgenWarning
+from flashgen.errors import ArgumentError, DeviceError, FlashgenError, warn
 from flashgen.problem import Problem
 from flashgen.tuning import relay
 from flashgen.tuning.plan import SearchPlan
@@ -132,11 +131,11 @@ class Cluster:
             try:
                 gpu_info = self._handshakes.pop(worker).result()
             except FlashgenError as error:
-                _warn(f"the worker {worker} is left out: {error}")
+                warn(f"the worker {worker} is left out: {error}")
                 continue
             same_gpu = (other for other in self._gpu_infos.values() if gpu_info.serial == other.serial != "")
             if duplicate := next(same_gpu, None):
-                _warn(
+                warn(
                     f"{gpu_info.name} and {duplicate.name} are one GPU, so only one of them works at a time: "
                     "give each worker its own with CUDA_VISIBLE_DEVICES"
                 )
@@ -227,7 +226,3 @@ def _call(client: Any, worker: str, function: Callable[..., object], *arguments:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")[:160]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FlashgenWarning, stacklevel=3)

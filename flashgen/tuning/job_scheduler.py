@@ -7,14 +7,13 @@ import math
 import queue
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from flashgen.cache import Cache, Winner
 from flashgen.checking import CHECK_VERSION
-from flashgen.errors import CacheError, DeviceError, DeviceMemoryError, FlashgenError, FlashgenWarning
+from flashgen.errors import CacheError, DeviceError, DeviceMemoryError, FlashgenError, warn
 from flashgen.gpus import Gpu
 from flashgen.kernels import stored_variant
 from flashgen.problem import Problem
@@ -163,7 +162,7 @@ class JobScheduler:
         self._last_loss[_model(runner.gpu_info)] = error
         job.losses += job.begun
         if self._runners:
-            warnings.warn(f"going on without {runner.gpu_info.name}: {error}", FlashgenWarning, stacklevel=2)
+            warn(f"going on without {runner.gpu_info.name}: {error}")
         if job.losses < MAX_LOSSES:
             self._enqueue(job)
         else:

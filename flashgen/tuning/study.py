@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 
 import optuna
@@ -11,7 +10,7 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from flashgen.cache import Trial
-from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.errors import ArgumentError, warn
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.tuning.samplers import sampler_for
@@ -109,11 +108,9 @@ class Storage:
             except Exception as error:
                 if not self._warned:
                     self._warned = True
-                    warnings.warn(
+                    warn(
                         f"the storage refused a trial ({_cause(error)}). The search goes on, and running it again "
-                        "copies what is missing from the trial log",
-                        FlashgenWarning,
-                        stacklevel=2,
+                        "copies what is missing from the trial log"
                     )
 
 

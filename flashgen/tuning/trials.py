@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 import time
-import warnings
 from collections.abc import Generator, Iterable
 
 from flashgen.cache import Trial
@@ -13,7 +12,7 @@ from flashgen.cache.trials import Outcome
 from flashgen.checking import Hang, Worker, blames_kernel, record_failure, stored_failure, stored_verdict
 from flashgen.compiler import Binary, binary_key
 from flashgen.devices import Device, device_serial
-from flashgen.errors import CompileError, FlashgenWarning, KernelError
+from flashgen.errors import CompileError, KernelError, warn
 from flashgen.gpus import Gpu
 from flashgen.kernels import Variant, describe, searched_families, stored_variant
 from flashgen.kernels.space import SKIP_VARIABLE
@@ -147,9 +146,7 @@ def hung(trial: Trial) -> bool:
 def warn_if_rejected(trial: Trial, gpu: Gpu) -> None:
     if trial.outcome in ("failed", "not compiled"):
         meanwhile = f". {SKIP_VARIABLE}={trial.config['family']} leaves its family out" if hung(trial) else ""
-        warnings.warn(
+        warn(
             f"REJECTED `{describe(trial.config)}` on {gpu.name}: {trial.reason}. Every feasible config should be "
-            f"right, so this is a bug in the template: please report it{meanwhile}",
-            FlashgenWarning,
-            stacklevel=3,
+            f"right, so this is a bug in the template: please report it{meanwhile}"
         )

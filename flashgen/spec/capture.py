@@ -21,9 +21,10 @@ class Capture:
 
     values: Mapping[str, Any]  # NumPy arrays and numbers, by the graphs' names
     callables: Mapping[str, Callable[..., Any]]  # by the field of Problem
+    examples: Mapping[str, Any]  # for each of those, the very dict that its trace made, which marks its graph
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Capture, (self.values, {})
+        return Capture, (self.values, {}, {})
 
 
 def digest_of(values: Mapping[str, Any]) -> str:
@@ -72,11 +73,13 @@ def parse_functions(given: Mapping[str, Any], earlier: object, backward: bool, e
             callables[name] = function
         elif earlier and _same_call(graph, earlier.values):
             values |= {key: earlier.values[key] for key in graph.examples}
-            callables |= {name: earlier.callables[name]} if name in earlier.callables else {}
+            if earlier.examples.get(name) is graph.examples:  # another function may have equal ones
+                callables[name] = earlier.callables[name]
         if not backward:
             graph = graph.without_gradients()
         graphs[name] = graph.with_gradients() if backward and every_grad else graph
-    return graphs | {"capture": Capture(values, callables) if values or callables else None}
+    examples = {name: graphs[name].examples for name in callables}
+    return graphs | {"capture": Capture(values, callables, examples) if values or callables else None}
 
 
 def _same_call(graph: UserFunction, values: Mapping[str, Any]) -> bool:

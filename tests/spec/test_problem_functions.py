@@ -84,6 +84,12 @@ def test_replacing_a_field_keeps_the_values_of_the_functions_that_stay():
     assert not other.captured and not other.callables
 
 
+def test_the_graph_of_another_function_of_the_same_form_does_not_keep_the_earlier_function():
+    first, second = (Problem(**SIZES, mask_mod=documents(np.arange(40) // size)) for size in (9, 10))
+    assert not replace(first, mask_mod=second.mask_mod).callables  # a loaded kernel would call it
+    assert replace(replace(first, batch=2), backward=True).callables == first.callables
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [

@@ -29,7 +29,7 @@ from flashgen.checking.reference import (
 from flashgen.compiler import Binary
 from flashgen.errors import ArgumentError
 from flashgen.kernels import Variant
-from flashgen.spec.expr import FP32_ULP
+from flashgen.spec.expr.float64 import FP32_ULP
 
 Outputs = dict[tuple[int, int], Bounded]  # O, by sequence and head
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from flashgen.problem import AttentionSpec
 from flashgen.spec import expr
-from flashgen.spec.expr import KV_IDX, LANE, Q_IDX, Approximation, B, Expr, H, evaluate
+from flashgen.spec.expr import KV_IDX, LANE, Q_IDX, B, Expr, H
+from flashgen.spec.expr.float64 import Approximation, evaluate, gather_indices
 from flashgen.spec.expr.graph import outside_reductions
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.score_mods import score_mod_for
@@ -58,7 +59,7 @@ def reads(spec: AttentionSpec, leaves: Leaves) -> list[Read]:
             here = {**leaves, LANE.name: Approximation(lane)}
             partial, *indices = evaluate(factor, *load.args, leaves=here)
             doubtful = np.not_equal(sum(index.error for index in indices), 0)
-            places = expr.gather_indices(load, here) if load.op == "gather" else None
+            places = gather_indices(load, here) if load.op == "gather" else None
             found.append(Read(load.name, partial, places, doubtful))
     return found
 

@@ -17,7 +17,8 @@ from flashgen.checking.sparsity import EMPTY, FULL, PARTIAL, listed_class
 from flashgen.kernels import Variant
 from flashgen.problem import Problem
 from flashgen.spec.dropout import keep_mask, keep_scale
-from flashgen.spec.expr import BIAS, FP32_ULP, Q_POS, SCORE, Approximation, evaluate
+from flashgen.spec.expr import BIAS, Q_POS, SCORE
+from flashgen.spec.expr.float64 import FP32_ULP, Approximation, evaluate
 from flashgen.spec.features import OPTIONS
 from flashgen.spec.score_mods import score_mod_for
 

@@ -11,7 +11,8 @@ from flashgen.compiler import compile_source, render, sass
 from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import default_variant
-from flashgen.spec.expr import FP32_ULP, OPS
+from flashgen.spec.expr import OPS
+from flashgen.spec.expr.float64 import FP32_ULP
 from tests.checking.backward_kernels import device_of, kernel
 from tests.emulator.harness import cuda, launch
 from tests.kernels.features import problem_with, small_kernel, small_variant

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from flashgen.compiler import render
-from flashgen.spec.expr import Approximation, derivative, evaluate
+from flashgen.spec.expr import derivative
+from flashgen.spec.expr.float64 import Approximation, evaluate
 from flashgen.spec.tracer import trace
 from tests.emulator.harness import compiled, launch
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from flashgen.spec import expr, features, lowering
-from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, Approximation, derivative, evaluate, inverse, load, scalar, to_cuda
+from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, derivative, inverse, load, scalar, to_cuda
+from flashgen.spec.expr.float64 import FP32_ULP, Approximation, evaluate
 from flashgen.spec.score_mods import ComposedScoreMod
 
 F32 = np.float32
@@ -110,7 +111,7 @@ def test_a_lowered_expression_stays_within_the_bound():
         rest, factor = lowering.split_factor(lowering.lower(root), ["a", "softcap"])
         actual, times = in_fp32(to_cuda(rest, factor, repeatable=True), leaves | {"scale": np.full(POINTS, -0.375)})
         scores = -0.375 * leaves["score"]
-        exact, bound = in_float64(root, leaves | {"score": scores}, expr.FP32_ULP * np.abs(scores))
+        exact, bound = in_float64(root, leaves | {"score": scores}, FP32_ULP * np.abs(scores))
         assert times > 0
         assert np.all(np.abs(np.float64(actual) * times - exact) <= bound * (1 + 1e-9)), root
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from flashgen.spec.expr import Approximation
+from flashgen.spec.expr.float64 import Approximation
 from flashgen.spec.tracer import OPERATIONS
 from flashgen.spec.tracer.operands import call
 from tests.spec.function_kernels import EMPTY, FULL, UNSETTLED, Kernels

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from flashgen.spec import expr
-from flashgen.spec.expr import Approximation, evaluate
+from flashgen.spec.expr.float64 import Approximation, evaluate, gather_indices
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.tracer import trace
 from tests.spec.user_functions import grid, masks, on_grid, score_mods
@@ -69,7 +69,7 @@ def test_derivatives_match_autograd():
             for lane in range(count):
                 at = leaves | {"i": Approximation(lane)}
                 terms = weights * evaluate(factor, leaves=at)[0].value
-                indices = tuple(np.broadcast_to(index, SHAPE) for index in expr.gather_indices(load, at))
+                indices = tuple(np.broadcast_to(index, SHAPE) for index in gather_indices(load, at))
                 np.add.at(sums[load.name], indices, terms if indices else terms.sum())
         for array, gradient in zip(wanted, by_arrays, strict=True):
             np.testing.assert_allclose(sums[array], gradient, rtol=1e-4, atol=1e-4, err_msg=name)

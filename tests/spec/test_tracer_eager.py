@@ -5,6 +5,7 @@ import pytest
 
 from flashgen.errors import ArgumentError
 from flashgen.spec import expr
+from flashgen.spec.expr.float64 import evaluate
 from flashgen.spec.tracer import trace
 from tests.spec.function_kernels import Kernels
 from tests.spec.test_function_cuda import POINTS, check_mask, check_score, random_points
@@ -110,7 +111,7 @@ def test_no_grad_inside_a_function_stops_the_gradient():
         return score * size * fixed
 
     form, values = trace(function, "score")
-    assert np.array_equal(expr.evaluate(expr.derivative(form.expr), leaves=leaves_of(values))[0].value, abs(SCORES))
+    assert np.array_equal(evaluate(expr.derivative(form.expr), leaves=leaves_of(values))[0].value, abs(SCORES))
     assert not expr.gradients(form.expr, values)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from flashgen.errors import ArgumentError
 from flashgen.spec import expr
+from flashgen.spec.expr.float64 import Approximation, evaluate
 from flashgen.spec.functions import MAX_NODES, UserFunction
 from flashgen.spec.tracer import trace
 from tests.spec.user_functions import masks, score_mods
@@ -170,5 +171,5 @@ def test_the_deepest_graph_is_quick(step):
     start = time.process_time()
     form = UserFunction.from_json({"kind": "score", "arrays": [], "scalars": [], "nodes": nodes, "examples": {}})
     assert max(map(len, form.cuda(with_derivative=True).lines)) < 118
-    assert expr.evaluate(form.expr, leaves={"score": expr.Approximation(0.0)})[0].value == 0
+    assert evaluate(form.expr, leaves={"score": Approximation(0.0)})[0].value == 0
     assert time.process_time() - start < 3

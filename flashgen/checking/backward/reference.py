@@ -30,7 +30,7 @@ from flashgen.checking.reference import (
     sum_error,
 )
 from flashgen.problem import Problem
-from flashgen.spec.expr import FP32_ULP
+from flashgen.spec.expr.float64 import FP32_ULP
 
 HUGE_LSE = (2.0**11, 2.0**12)  # a kernel starts to treat an LSE as huge somewhere between these
 ABSORBING_BIAS = 2.0**100  # adding a score to it changes nothing, in fp32 or in float64

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from flashgen.checking.functions import INDICES
 from flashgen.checking.reference import Head, unmodified
 from flashgen.problem import Problem
-from flashgen.spec.expr import BIAS, KV_IDX, Q_IDX, Q_POS, SCORE, Approximation
+from flashgen.spec.expr import BIAS, KV_IDX, Q_IDX, Q_POS, SCORE
+from flashgen.spec.expr.float64 import Approximation
 from flashgen.spec.score_mods import score_mod_for
 
 SAMPLE = 600  # the scores on which values are rated, beside the corners of tiles and the diagonal

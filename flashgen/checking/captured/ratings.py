@@ -10,7 +10,8 @@ from flashgen.checking.captured.points import Points
 from flashgen.checking.captured.proposals import Values
 from flashgen.checking.functions import outside_domain
 from flashgen.spec import expr
-from flashgen.spec.expr import SCORE, Approximation, Expr, evaluate
+from flashgen.spec.expr import SCORE, Expr
+from flashgen.spec.expr.float64 import Approximation, evaluate
 from flashgen.spec.expr.graph import outside_reductions, rewrite
 
 USEFUL_ERROR = 2.0**-4  # of a logit; a row with a greater one shows little

@@ -18,7 +18,8 @@ from flashgen.checking.captured.tiles import TileGoal, TileSearch
 from flashgen.checking.functions import evaluated_nodes, mask_outcome, outside_domain
 from flashgen.checking.reference import Head
 from flashgen.problem import Problem
-from flashgen.spec.expr import KV_IDX, Q_IDX, SCORE, B, H, evaluate
+from flashgen.spec.expr import KV_IDX, Q_IDX, SCORE, B, H
+from flashgen.spec.expr.float64 import evaluate
 from flashgen.spec.functions import CapturedArray, CapturedScalar
 from flashgen.spec.score_mods import score_mod_for
 

@@ -13,7 +13,8 @@ from flashgen.checking.captured.proposals import NODE_BUDGET, Proposals, Values,
 from flashgen.checking.functions import INDICES, evaluated_nodes, leaves_of
 from flashgen.checking.reference import Head, unmodified
 from flashgen.problem import Problem
-from flashgen.spec.expr import LANE, evaluate, gather_indices, nodes
+from flashgen.spec.expr import LANE, nodes
+from flashgen.spec.expr.float64 import evaluate, gather_indices
 from flashgen.spec.functions import CapturedArray
 
 MAX_STEPS = 120

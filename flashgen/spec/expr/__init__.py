@@ -3,7 +3,6 @@ error bound."""
 
 from flashgen.spec.expr.cuda import CudaCode, function_cuda, to_cuda
 from flashgen.spec.expr.derivatives import LoadGradient, derivative, gradients
-from flashgen.spec.expr.float64 import FP32_ULP, Approximation, evaluate, gather_indices
 from flashgen.spec.expr.graph import (
     BIAS,
     KV_IDX,
@@ -31,8 +30,7 @@ from flashgen.spec.expr.graph import (
 from flashgen.spec.expr.ops import OPS
 
 __all__ = [
-    "BIAS", "FP32_ULP", "KV_IDX", "LANE", "ONE", "OPS", "Q_IDX", "Q_POS", "SCORE", "ZERO", "Approximation", "B",
-    "CudaCode", "Expr", "H", "LoadGradient", "compose", "constant", "dependents", "derivative", "evaluate", "exp",
-    "function_cuda", "gather_indices", "gradients", "inverse", "leaf_names", "load", "nodes", "offset_of", "scalar",
-    "tanh", "to_cuda",
+    "BIAS", "KV_IDX", "LANE", "ONE", "OPS", "Q_IDX", "Q_POS", "SCORE", "ZERO", "B", "CudaCode", "Expr", "H",
+    "LoadGradient", "compose", "constant", "dependents", "derivative", "exp", "function_cuda", "gradients", "inverse",
+    "leaf_names", "load", "nodes", "offset_of", "scalar", "tanh", "to_cuda",
 ]  # fmt: skip

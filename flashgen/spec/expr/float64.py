@@ -1,6 +1,6 @@
 """The value of an expression in float64, and the most by which a kernel's value can differ from it.
 
-NumPy is imported inside the functions, because a call on a GPU builds expressions too, and never needs it.
+The package does not import this module, because a call on a GPU builds expressions too, and never needs NumPy.
 """
 
 import functools
@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from flashgen.spec.expr.graph import LANE, Expr, outside_reductions
 from flashgen.spec.expr.ops import COMPARISONS, OPS
@@ -36,8 +38,6 @@ def evaluate(*roots: Expr, leaves: Mapping[str, Approximation]) -> list[Approxim
     rounding. That also bounds an FMA, which rounds less. The error is infinite where nothing can be said, as near a
     pole. Overflow and underflow of sums and products are left out.
     """
-    import numpy as np
-
     order, loops = outside_reductions(*roots)
     known: dict[Expr, Approximation] = {}
     with np.errstate(all="ignore"):
@@ -82,8 +82,6 @@ def _reduce(
 
 def _stored(value: Any, type: str) -> Any:
     """Returns a value as a kernel gets it, which for a float is rounded to fp32."""
-    import numpy as np
-
     if type == "float":
         return np.asarray(value).astype(np.float32).astype(np.float64)
     return np.asarray(value).astype(bool if type == "bool" else np.int64)
@@ -104,14 +102,11 @@ def _leaf(leaf: Expr, leaves: Mapping[str, Approximation]) -> Approximation:
 
 
 def _wrap(index: Any, size: int) -> Any:
-    import numpy as np
-
     return np.clip(np.where(index < 0, index + size, index), 0, size - 1)
 
 
 def _gather(node: Expr, array: Any, indices: list[Approximation]) -> Approximation:
     """Reads an array. An index that may be off by 1 may read a neighbour, and one that is less sure, any element."""
-    import numpy as np
 
     def read(*at: Any) -> Any:
         return _stored(array[tuple(map(_wrap, at, array.shape))], node.type)
@@ -132,8 +127,6 @@ def _gather(node: Expr, array: Any, indices: list[Approximation]) -> Approximati
 
 def _distance(a: Any, b: Any) -> Any:
     """Returns |a - b|, which is 0 between equal infinities, and infinite from a NaN."""
-    import numpy as np
-
     distance = np.abs(np.subtract(a, b, dtype=np.float64))
     return (
         np.where(a == b, 0.0, np.where(np.isnan(distance), np.inf, distance)) if np.isnan(distance).any() else distance
@@ -141,8 +134,6 @@ def _distance(a: Any, b: Any) -> Any:
 
 
 def _ends(x: Approximation) -> tuple[Any, ...]:
-    import numpy as np
-
     if not np.any(x.error):
         return (x.value,)
     ends = x.value - x.error, x.value + x.error
@@ -153,21 +144,15 @@ def _ends(x: Approximation) -> tuple[Any, ...]:
 
 def _spread(function: Callable[..., Any], args: list[Approximation], value: Any) -> Any:
     """Returns how far a result can move, if the function is `abs` or is monotonic in each argument."""
-    import numpy as np
-
     corners = itertools.product(*map(_ends, args))
     return functools.reduce(np.maximum, (_distance(function(*at), value) for at in corners))
 
 
 def _is_unsure(args: list[Approximation]) -> Any:
-    import numpy as np
-
     return functools.reduce(np.logical_or, (np.not_equal(x.error, 0) for x in args))
 
 
 def _where(condition: Approximation, a: Approximation, b: Approximation) -> Approximation:
-    import numpy as np
-
     value, error = np.where(condition.value, a.value, b.value), np.where(condition.value, a.error, b.error)
     if np.any(condition.error):
         other = _distance(a.value, b.value) + np.where(condition.value, b.error, a.error)
@@ -180,8 +165,6 @@ def _rounded_to(dtype: Any, x: Any) -> Any:
 
 
 def _float_function(op: str) -> Any:
-    import numpy as np
-
     own: dict[str, Callable[..., Any]] = {
         "erf": np.vectorize(math.erf, otypes=[float]),
         "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -197,8 +180,6 @@ def _float_function(op: str) -> Any:
 
 
 def _float(op: str, args: list[Approximation]) -> Approximation:
-    import numpy as np
-
     function = _float_function(op)
     value = function(*(x.value for x in args))
     inherited = np.minimum(np.pi * args[0].error, 2) if op in ("sinpi", "cospi") else _spread(function, args, value)
@@ -222,8 +203,6 @@ def _float(op: str, args: list[Approximation]) -> Approximation:
 
 
 def _bool(op: str, args: list[Approximation]) -> Approximation:
-    import numpy as np
-
     value, is_unsure = getattr(np, OPS[op].ufunc)(*(x.value for x in args)), _is_unsure(args)
     if not np.any(is_unsure):
         return Approximation(value)
@@ -237,7 +216,6 @@ def _bool(op: str, args: list[Approximation]) -> Approximation:
 
 def _integer(node: Expr, args: list[Approximation]) -> Approximation:
     """Computes what the CUDA does, which wraps around where a result passes its type."""
-    import numpy as np
 
     def truncate(x: Any) -> Any:
         return np.where(x >= 2.0**63, 2**63 - 1, np.fmax(x, -(2.0**63)).astype(np.int64))

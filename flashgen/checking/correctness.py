@@ -151,13 +151,9 @@ def _passed(device: Device, variant: Variant, binary: Binary, case: Case) -> Wor
     return worst
 
 
-def check_case(device: Device, variant: Variant, binary: Binary, case: Case) -> float:
-    """Returns the worst ratio of error to tolerance. Raises KernelError if it is above 1, or the kernel misbehaves."""
-    return _passed(device, variant, binary, case).ratio
-
-
 def check_cases(device: Device, variant: Variant, binary: Binary, level: Level) -> float:
-    """Does the same for a level's cases. Raises DeviceError, which blames no kernel, if passing them shows nothing."""
+    """Returns the worst ratio of error to tolerance. Raises KernelError if it is above 1, or the kernel misbehaves,
+    and DeviceError, which blames no kernel, if passing the cases shows nothing."""
     if isinstance(binary, ReferencedBinary):  # the short check's scores are extreme, and saturate other functions
         level = "full"
     worst = _worst(_passed(device, variant, binary, case) for case in cases(variant, level))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from flashgen.checking.cases import cases
-from flashgen.checking.correctness import check_case, check_cases
+from flashgen.checking.correctness import case_error, check_cases
 from flashgen.gpus import GPUS
 from flashgen.kernels import FAMILIES, variants
 from flashgen.kernels.planning import splits_used
@@ -82,4 +82,4 @@ def test_every_number_of_splits_passes_the_gates_longest_split(splits):
     variant = small_variant(target, problem_with("paged_kvcache"), splits=splits)
     case = max(cases(variant, "full"), key=lambda case: splits_used(variant, case.problem))
     assert splits_used(variant, case.problem) == splits
-    assert check_case(target.device(), variant, build(variant), case) <= 1
+    assert case_error(target.device(), variant, build(variant), case).ratio <= 1

@@ -10,6 +10,7 @@ import pytest
 from flashgen.spec import expr, features, lowering
 from flashgen.spec.expr import KV_IDX, Q_POS, SCORE, derivative, inverse, load, scalar, to_cuda
 from flashgen.spec.expr.float64 import FP32_ULP, Approximation, evaluate
+from flashgen.spec.expr.graph import apply
 from flashgen.spec.score_mods import ComposedScoreMod
 
 F32 = np.float32
@@ -22,7 +23,7 @@ def random_expr(random, depth):
         leaves = [SCORE, SCORE, SCORE, scalar("a"), inverse("a"), load("b"), 0.1 * (Q_POS - KV_IDX), SCORE * -0.3]
         return leaves[random.integers(len(leaves))]
     a, b = random_expr(random, depth - 1), random_expr(random, random.integers(depth))
-    forms = [a + b, a - b, a * b, a - a * b, 1.7 - a, -a, abs(a), expr.tanh(a), expr.exp(expr.tanh(a) * 3)]
+    forms = [a + b, a - b, a * b, a - a * b, 1.7 - a, -a, abs(a), expr.tanh(a), apply("exp", expr.tanh(a) * 3)]
     return forms[random.integers(len(forms))]
 
 

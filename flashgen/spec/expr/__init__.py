@@ -18,7 +18,6 @@ from flashgen.spec.expr.graph import (
     compose,
     constant,
     dependents,
-    exp,
     inverse,
     leaf_names,
     load,
@@ -31,6 +30,6 @@ from flashgen.spec.expr.ops import OPS
 
 __all__ = [
     "BIAS", "KV_IDX", "LANE", "ONE", "OPS", "Q_IDX", "Q_POS", "SCORE", "ZERO", "B", "CudaCode", "Expr", "H",
-    "LoadGradient", "compose", "constant", "dependents", "derivative", "exp", "function_cuda", "gradients", "inverse",
+    "LoadGradient", "compose", "constant", "dependents", "derivative", "function_cuda", "gradients", "inverse",
     "leaf_names", "load", "nodes", "offset_of", "scalar", "tanh", "to_cuda",
 ]  # fmt: skip

@@ -120,10 +120,6 @@ def tanh(x: Expr) -> Expr:
     return apply("tanh", x)
 
 
-def exp(x: Expr) -> Expr:
-    return apply("exp", x)
-
-
 def offset_of(gather: Expr) -> Expr:
     """Returns, for CUDA alone, the offset of a gather's element in the gradient of its array."""
     return Expr("offset", gather.args, f"d{gather.name}_offset", "long")

@@ -1,12 +1,11 @@
 """The correctness check of the kernels that build a block mask."""
 
-import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.correctness import on_device
+from flashgen.checking.correctness import run_guarded
 from flashgen.checking.inputs import Case, FeatureInputs, Inputs
 from flashgen.checking.layout import Guarded
 from flashgen.checking.reference import logits_of
@@ -47,10 +46,7 @@ def _build(
     shapes, strides = {name: x.values.shape for name, x in arrays.items()}, {n: x.strides for n, x in arrays.items()}
     schedule = plan_builder(function, grid, shapes, strides, inputs.scalars)
     buffers = arrays | {name: Guarded.holding(np.full(shape, -1, np.int32)) for name, shape in grid.shapes.items()}
-    run, scratch = schedule.bind(functools.partial(device.bind, binary), list(buffers)), schedule.scratch_bytes
-    with on_device(device, {"scratch": (guarded := Guarded.blank(scratch, np.uint8)), **buffers}) as addresses:
-        run(0, *addresses)
-    guarded.take_values("scratch")
+    run_guarded(device, binary, schedule, buffers)
     return {name: buffers[name].take_values(name) for name in LISTS}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flashgen.checking.correctness import on_device
+from flashgen.checking.correctness import run_guarded
 from flashgen.checking.layout import Guarded
 from flashgen.checking.reference import NUMPY_TYPES
 from flashgen.compiler import Binary
@@ -65,9 +65,7 @@ def _error(
     device: Device, binary: Binary, schedule: Schedule, buffers: Mapping[str, Guarded], exact: Mapping[str, Array]
 ) -> float:
     """Runs the launches, and compares the buffers that have exact values with those."""
-    run = schedule.bind(functools.partial(device.bind, binary), list(buffers))
-    with on_device(device, {"scratch": Guarded.blank(schedule.scratch_bytes, np.uint8), **buffers}) as addresses:
-        run(0, *addresses)
+    run_guarded(device, binary, schedule, buffers)
     ratios = []
     for name, wanted in exact.items():
         found = buffers[name].take_values(name)

@@ -20,6 +20,7 @@ from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import DeviceError, KernelError
 from flashgen.kernels import Variant
+from flashgen.launch import Schedule
 
 Results = Sequence[NDArray[Any]]  # one array for each sequence
 
@@ -59,21 +60,25 @@ def on_device(device: Device, buffers: Mapping[str, Guarded]) -> Iterator[list[i
                 device.free(address)
 
 
-def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: CaseBuffers) -> None:
-    schedule = variant.schedule(case.problem, layout.call)
+def run_guarded(device: Device, binary: Binary, schedule: Schedule, buffers: Mapping[str, Guarded]) -> None:
+    """Runs the launches on these buffers. Raises KernelError if they misuse their scratch or their counters."""
     # With counters of its own, a kernel that fails cannot spoil the device's.
     counters = {name: Guarded.holding(np.zeros(nbytes, np.uint8)) for name, nbytes in schedule.counters.items()}
-    run = schedule.bind(lambda launch: device.bind(binary, launch), [*counters, *layout.buffers])
+    run = schedule.bind(lambda launch: device.bind(binary, launch), [*counters, *buffers])
     scratch = Guarded.blank(schedule.scratch_bytes, np.uint8)
-    before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in layout.outputs}
-    with on_device(device, {"scratch": scratch, **counters, **layout.buffers}) as addresses:
+    with on_device(device, {"scratch": scratch, **counters, **buffers}) as addresses:
         run(0, *addresses)
         for (name, nbytes), address in zip(schedule.counters.items(), addresses[1:], strict=False):
             device.require_zero(name, address, nbytes)
-    if not all(np.array_equal(old, layout.buffers[name].bytes) for name, old in before.items()):
-        raise KernelError("the kernel changed its inputs")
     for name, buffer in {"scratch": scratch, **counters}.items():
         buffer.take_values(name)
+
+
+def _run(device: Device, variant: Variant, binary: Binary, case: Case, layout: CaseBuffers) -> None:
+    before = {name: buffer.bytes.copy() for name, buffer in layout.buffers.items() if name not in layout.outputs}
+    run_guarded(device, binary, variant.schedule(case.problem, layout.call), layout.buffers)
+    if not all(np.array_equal(old, layout.buffers[name].bytes) for name, old in before.items()):
+        raise KernelError("the kernel changed its inputs")
 
 
 def run_case(device: Device, variant: Variant, binary: Binary, case: Case, inputs: Inputs) -> tuple[Results, Results]:

@@ -10,13 +10,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from types import TracebackType
-from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import IO, Any, Self, TypeVar, TypeVarTuple
 
 from flashgen.devices import Device, device_serial, gpu_count, open_device
 from flashgen.errors import DeviceError, DeviceMemoryError, FlashgenError, KernelError, KernelRefusedError
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 START_SECONDS = 120.0
@@ -52,27 +51,23 @@ class Worker:
     def running(self) -> bool:
         return self._process is not None
 
-    def run(
-        self, seconds: float, job: Callable[Concatenate[Device, P], T], *arguments: P.args, **options: P.kwargs
-    ) -> T:
+    def run(self, seconds: float, job: Callable[[Device, *Args], T], *arguments: *Args) -> T:
         """Returns the job's result. KernelError blames the kernel; DeviceError says that it could not be tried."""
         try:
             process = self._process or self._start()
             start = time.monotonic()
-            result: T = self._exchange(process, (job, arguments, options), seconds)
+            result: T = self._exchange(process, (job, arguments), seconds)
             self.job_seconds = time.monotonic() - start
             return result
         except BaseException:
             self.close()
             raise
 
-    def run_retrying(
-        self, seconds: float, job: Callable[Concatenate[Device, P], T], *arguments: P.args, **options: P.kwargs
-    ) -> T:
+    def run_retrying(self, seconds: float, job: Callable[[Device, *Args], T], *arguments: *Args) -> T:
         """Runs the job, and once more if the child dies. The job must need nothing from an earlier one."""
         with contextlib.suppress(WorkerDied):
-            return self.run(seconds, job, *arguments, **options)
-        return self.run(seconds, job, *arguments, **options)
+            return self.run(seconds, job, *arguments)
+        return self.run(seconds, job, *arguments)
 
     def close(self) -> None:
         """Kills the child. Another thread may call this to end a job."""
@@ -90,7 +85,7 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _start(self) -> "subprocess.Popen[bytes]":
@@ -181,8 +176,8 @@ def serve() -> None:
         device.free(device.allocate(1))  # a full or exclusive GPU fails here, before any kernel can be blamed
         _send(replies, None)
         while True:
-            job, arguments, options = requests.get()
-            _send(replies, job(device, *arguments, **options))
+            job, arguments = requests.get()
+            _send(replies, job(device, *arguments))
     except MemoryError:
         _send(replies, DeviceMemoryError("the host ran out of memory: use a smaller problem"))
     except KernelRefusedError as error:

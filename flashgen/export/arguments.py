@@ -31,11 +31,8 @@ class _RunTimeProblem(Problem):
     """A Problem whose sizes are symbols. It skips the constructor's checks, which need numbers."""
 
     def __init__(self, example: Problem, **symbols: Any) -> None:
-        vars(self).update(vars(example), **symbols, _spec=example.spec)
-
-    @property
-    def spec(self) -> AttentionSpec:
-        return vars(self)["_spec"]  # type: ignore[no-any-return]
+        vars(self).update(vars(example), **symbols)
+        object.__setattr__(self, "_spec", example.spec)
 
     def __str__(self) -> str:
         return "these sizes"

@@ -5,6 +5,7 @@ import errno
 import json
 import uuid
 from collections.abc import Collection, Mapping
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,11 @@ class Folder:
             raise ArgumentError(f"{self._path / folders[0]} is a folder: move it, or use another --name or -o")
         manifest = self._path / self._manifest
         written = _checksums(manifest)
-        foreign = [self._manifest] if written is None and _is_there(manifest) else []
+        foreign = [self._manifest] if written is None and lexists(manifest) else []
         edited: list[str] = []
         for name, data in files.items():
             path = self._path / name
-            if not _is_there(path) or self._is_source(name) or _holds(path, {checksum(data), *self._known(name)}):
+            if not lexists(path) or self._is_source(name) or _holds(path, {checksum(data), *self._known(name)}):
                 continue
             (edited if name in (written or {}) else foreign).append(name)
         if (edited or foreign) and not self._force:
@@ -84,10 +85,6 @@ def exported_for(source: Path) -> tuple[Problem, dict[str, object]] | None:
         return Problem(**about["problem"]), dict(about["config"])
     except (OSError, ValueError, TypeError, KeyError, ArgumentError):
         return None
-
-
-def _is_there(path: Path) -> bool:
-    return path.exists() or path.is_symlink()
 
 
 def _holds(path: Path, checksums: Collection[object]) -> bool:

@@ -66,10 +66,9 @@ class CFunction:
     def __init__(self, variant: Variant, example: Problem, filled: bool) -> None:
         self._arguments = arguments = Arguments(variant, example, filled)
         self._arrays, self.program = Arrays(arguments), arguments.program
-        self.structs: list[CStruct] = []
+        self.structs: dict[object, CStruct] = {}  # launches with the same values share one
         self.steps: list[CLaunch] = []
         self.fills: list[Fill] = []
-        self._made: dict[object, CStruct] = {}
         self._any_launched: Any = False
 
         self._check_sm_margin()
@@ -152,16 +151,15 @@ class CFunction:
         key = id(launch.scalars), *pointers[len(maps) :]
         kind = "attention" if own else launch.entry.rstrip("0123456789_")
         label = launch.entry if own else launch.buffers[0] if kind == "copy" else kind
-        if key not in self._made:
+        if key not in self.structs:
             name = "params" if own else f"for_{label}"
-            self._made[key] = CStruct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
-            self.structs.append(self._made[key])
+            self.structs[key] = CStruct(f"{kind}_params", name, pointers[len(maps) :], [*self._members(launch)])
         named(f"{label}_blocks", launch.blocks)
         fill = Fill(pointers[-1], 0, ceil_div(launch.zeroed_bytes, 4)) if maybe_nonzero(launch.zeroed_bytes) else None
         # An empty launch is skipped, and a call's first launch must not overlap the caller's own work.
         dependent = self._arguments.variant.gpu.capability >= 90 and launch.dependent & self._any_launched
         self._any_launched |= launch.blocks > 0
-        return CLaunch(launch, own, self._made[key], maps, fill, dependent)
+        return CLaunch(launch, own, self.structs[key], maps, fill, dependent)
 
     def _members(self, launch: Launch) -> Iterator[CMember]:
         for name, group in itertools.groupby(launch.scalars, lambda scalar: scalar.name.partition(".")[0]):

@@ -28,9 +28,10 @@ class KVCacheView(NamedTuple):
 
         if starts is not None:  # each token is a page, so that a sequence can start anywhere
             capacity = keys.shape[1]
-            first = (_arange(batch, starts) if rows is None else rows) * capacity + starts
+            first = (_arange(batch, starts) if rows is None else rows) * capacity
             lengths = (capacity if lengths is None else lengths) - starts
-            table = first[:, None] + _arange(capacity, starts)
+            tokens = starts[:, None] + _arange(capacity, starts)
+            table = torch.where(tokens < capacity, first[:, None] + tokens, -1)  # the next row is another sequence's
             return KVCacheView(_token_pages("k_cache", keys), _token_pages("v_cache", values), lengths, table)
         if rows is not None:  # each row of the cache is a page
             return KVCacheView(keys, values, lengths, rows[:, None])

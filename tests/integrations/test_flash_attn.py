@@ -133,6 +133,13 @@ def test_kvcache(lengths, appended, rows, starts, num_splits):
     assert torch.equal(cache, expected_cache)
 
 
+def test_a_full_sequence_with_left_padding_does_not_append_to_the_next():
+    (q, k, v), cache = qkv(1, 1, batch=2), torch.zeros(2, 2, 8, 1, 16)
+    with pytest.raises(ArgumentError, match=r"block_table\[0, 6\] is -1"):
+        fa.flash_attn_with_kvcache(q, *cache, k, v, cache_seqlens=int32(8, 3), cache_leftpad=int32(2, 0))
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("starts", [None, (3, 1)])
 def test_rotary_positions_count_the_left_padding(starts):
     (q, k, v), cache, lengths = qkv(3, 3, batch=2), torch.randn(2, 2, 8, 1, 16), int32(5, 2)

@@ -36,10 +36,10 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """Returns the tensor as autocast would pass it to PyTorch's own attention."""
+    """Returns the tensor as autocast would pass it to PyTorch's own attention. FP8 stays, for its descales."""
     place = tensor.device.type
     enabled = place in ("cuda", "cpu") and torch.is_autocast_enabled(place)
-    if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
+    if enabled and tensor.dtype in _DTYPES:
         return tensor.to(torch.get_autocast_dtype(place))
     return tensor
 

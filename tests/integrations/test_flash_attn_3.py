@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flashgen.errors import ArgumentError
+from flashgen.integrations import common
 from flashgen.integrations import flash_attn as fa2
 from flashgen.integrations.flash_attn_modules import version3 as fa3
 from tests.integrations.flash_rule import assert_passes, plain
@@ -79,6 +80,14 @@ def test_fp8_inputs_take_their_descales(monkeypatch):
     out = fa3.flash_attn_func(*tensors, None, False, None, *descales)
     exact = plain(*(tensor.float() * by for tensor, by in zip(tensors, descales, strict=True)))[0]
     assert out.dtype == torch.bfloat16 and (out - exact).norm() < 2**-4 * exact.norm()  # P is rounded to FP8
+
+
+def test_autocast_leaves_the_fp8_keys_of_a_decoding_step(monkeypatch):
+    monkeypatch.setattr(common, "attention_with_kvcache", lambda *tensors, **_: [tensor.dtype for tensor in tensors])
+    q, k, v = qkv(1, 9, dtype=torch.float8_e4m3fn)
+    with torch.autocast("cpu", torch.bfloat16):
+        dtypes = fa3.flash_attn_func(q.float(), k, v, k_descale=torch.full((1, 1), 0.5))
+    assert dtypes == [torch.bfloat16, k.dtype, v.dtype]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ it, so an executable from JAX's persistent cache means the same in another, and 
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from flashgen.devices import Device
 from flashgen.integrations.jax.ffi import Execution, as_handler
@@ -40,18 +40,11 @@ def attribute(function: str, options: str, operands: Forms, results: Forms) -> s
     return json.dumps([function, options, *arrays])
 
 
-class _Described(NamedTuple):
-    dispatcher: Dispatcher
-    options: Mapping[str, Any]
-    operands: Forms
-    results: Forms
-
-
 @functools.lru_cache(maxsize=MAX_PLANS)
-def _read_attribute(text: bytes) -> _Described:
+def _read_attribute(text: bytes) -> tuple[Dispatcher, Mapping[str, Any], Forms, Forms]:
     function, options, *arrays = json.loads(text)
     operands, results = ({name: TensorDesc.compact(*form) for name, form in forms.items()} for forms in arrays)
-    return _Described(DISPATCHERS[function], read_options(options), operands, results)
+    return DISPATCHERS[function], read_options(options), operands, results
 
 
 def _refs(forms: Forms, addresses: list[int]) -> Iterator[tuple[str, TensorRef]]:

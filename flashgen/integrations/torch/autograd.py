@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from flashgen.errors import ArgumentError
-from flashgen.integrations.torch.functions import ARRAY_NAMES, has_text, without_lists
-from flashgen.integrations.torch.ops import GRADIENT_FLAGS, OPS, PROGRAMMABLE_OPS, Arguments, run_op
+from flashgen.integrations.torch.functions import ARRAY_NAMES, Arguments, has_text, without_lists
+from flashgen.integrations.torch.ops import GRADIENT_FLAGS, OPS, PROGRAMMABLE_OPS, run_op
 from flashgen.problem import MAX_BACKWARD_DIM
 from flashgen.runtime.arrays.libraries import PyTorchRequired
 from flashgen.runtime.dispatch import DISPATCHERS

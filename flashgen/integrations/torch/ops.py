@@ -4,19 +4,17 @@ Each has a twin, such as `programmable_attention`, that also takes functions, bl
 more gradients. So the released schemas stay as they are.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from flashgen.integrations.torch.functions import with_graphs, with_lists, with_text, without_lists
+from flashgen.integrations.torch.functions import Arguments, with_graphs, with_lists, with_text, without_lists
 from flashgen.runtime.dispatch import DISPATCHERS, Dispatcher
 from flashgen.runtime.gradients import as_gradients, gradient_of
 from flashgen.runtime.options import BLOCK_LISTS, BLOCK_NUMBERS, OPTIONS
 from flashgen.runtime.request import ARRAYS
 from flashgen.spec import features
-
-Arguments = Mapping[str, Any]
 
 _SCHEMA_TYPES = {str: "str", int: "SymInt", float: "float", bool: "bool"}
 _TYPES = {

@@ -14,6 +14,7 @@ from flashgen.checking.verdicts import (
     verify,
     verify_builder,
     verify_copies,
+    with_keys_split,
 )
 from flashgen.checking.worker import Hang, Worker, WorkerDied
 
@@ -34,4 +35,5 @@ __all__ = [
     "verify",
     "verify_builder",
     "verify_copies",
+    "with_keys_split",
 ]

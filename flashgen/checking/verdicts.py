@@ -61,13 +61,18 @@ def sampling_seconds(problem: Problem) -> float:
     )
 
 
+def with_keys_split(variant: Variant) -> Variant:
+    """Returns the variant to check. A binary's verdict holds for all its split counts, so the check must split."""
+    return dataclasses.replace(variant, splits=max(variant.splits, 2)) if 2 in variant.split_counts else variant
+
+
 def run_check(device: Device, variant: Variant, binary: Binary, level: Level, problem: Problem | None) -> float:
     """Runs the check in this process, and returns the worst ratio of error to tolerance. Raises KernelError."""
     # A process that only runs kernels reads verdicts, and should not pay for the reference and ml_dtypes.
     from flashgen.checking.correctness import check_cases
     from flashgen.checking.workload import check_at_size, oversubscribed_problem
 
-    worst = check_cases(device, variant, binary, level)
+    worst = check_cases(device, with_keys_split(variant), binary, level)
     if level == "full" and device.has_clock:
         for sized in filter(None, (oversubscribed_problem(variant), problem)):
             worst = max(worst, check_at_size(device, variant, binary, sized, REPEATS))

@@ -1,14 +1,18 @@
 """The short check against real kernels with a fault planted in one of their features."""
 
+import dataclasses
 import functools
 
 import pytest
 
+from flashgen.checking import run_check
 from flashgen.checking.statistics import loop_bank_conflicts
+from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
 from flashgen.problem import Problem
-from tests.checking.faults import assert_passes, assert_rejected
+from tests.checking.backward_kernels import device_of
+from tests.checking.faults import assert_passes, assert_rejected, with_fault
 
 GPU = GPUS["rtx4090"]  # where the FP8 sums of mma.sync are coarse
 WINDOW = {"window": (9, 9)}
@@ -120,6 +124,13 @@ SLOW_FAULTS = (
 def test_the_short_check_rejects(fault):
     name, old, new = FAULTS[fault]
     assert_rejected(kernel(name), old, new)
+
+
+def test_the_check_splits_the_keys_if_the_binary_can_although_the_variant_does_not():
+    variant = dataclasses.replace(kernel("kvcache"), splits=1)
+    binary = with_fault(variant, *FAULTS["a split that the merge leaves out"][1:])
+    with pytest.raises(KernelError, match="wrong result"):
+        run_check(device_of(variant), variant, binary, "short", None)
 
 
 def test_the_short_check_rejects_a_softcap_by_the_hardwares_tanh():

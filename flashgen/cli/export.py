@@ -27,7 +27,7 @@ from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import REFERENCE_HINT, build_edit
-from flashgen.runtime.selection import Choice, copy_binary, look_up, with_keys_split
+from flashgen.runtime.selection import Choice, copy_binary, look_up
 from flashgen.spec.features import OPTIONS
 from flashgen.version import __version__
 
@@ -123,4 +123,4 @@ def _full_check(choice: Choice, problem: Problem, device: Device, cache: Cache) 
         return verdict
     note(f"Running the correctness check on {device.name}.")
     with checking.Worker(device.name) as worker:
-        return checking.verify(worker, cache, device, with_keys_split(choice.variant), choice.binary, "full", problem)
+        return checking.verify(worker, cache, device, choice.variant, choice.binary, "full", problem)

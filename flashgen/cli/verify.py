@@ -38,7 +38,7 @@ from flashgen.kernels import Variant, stored_variant
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
 from flashgen.runtime.edits import REFERENCE_HINT, Reference, build_edit
-from flashgen.runtime.selection import Choice, look_up, with_keys_split
+from flashgen.runtime.selection import Choice, look_up
 from flashgen.scalars import counted
 
 _INDENT = len("passed  ")
@@ -159,7 +159,7 @@ def _check_edit(
 
     def check(on: str, problem: Problem, choice: Choice) -> _CheckResult:
         variant, binary = choice.variant, choice.binary
-        found = _check(cache, on, problem, with_keys_split(dataclasses.replace(variant, gpu=gpu_of(on))), binary)
+        found = _check(cache, on, problem, dataclasses.replace(variant, gpu=gpu_of(on)), binary)
         verdict = dataclasses.replace(found.verdict, reason=edit.located(found.verdict.reason))
         return dataclasses.replace(found, variant=variant, verdict=verdict, source=edit.path)
 

@@ -25,11 +25,12 @@ TINY_SUITES = {
 SCORE_FEATURES = {"window": (1023, 0), "softcap": 50.0, "alibi": True, "sinks": True}
 DECODING = {"kv_heads": 4, "seqlen_q": 1}
 PAGED = {"kv_heads": 4, "varlen": True, "page_size": 16}
-LATENT = {"heads": 128, "kv_heads": 1, "seqlen_q": 1, "head_dim": 576, "value_dim": 512, "shared_kv": True}
+# The reference's time grows with the heads. At 128 it would take most of the time that counts as a hang.
+LATENT = {"heads": 16, "kv_heads": 1, "seqlen_q": 1, "head_dim": 576, "value_dim": 512, "shared_kv": True}
 CASES = functions.cases(16, suites.MIDDLE_LENGTH)
 FUNCTIONS = {"causal": False, "block_mask": True, "dropout": 0.1, **CASES["ALiBi"], **CASES["document"]}
 # Between them, these kernels have every feature of both passes, and every way to load, split and balance. Each changes
-# a causal problem with head dim 128.
+# a causal problem whose head dim and value dim are 128.
 FEATURES: tuple[dict[str, Any], ...] = (
     {**DECODING, "kvcache": True, "page_size": 16, "sinks": True},
     {"backward": True, "kv_heads": 4, "varlen": True},
@@ -42,12 +43,12 @@ FEATURES: tuple[dict[str, Any], ...] = (
     {"mask": "bias", "causal": False},
     PAGED,
     {**PAGED, "page_size": 1, "window": (127, 0)},
-    {**PAGED, "page_size": 256, "dtype": "fp8", "head_dim": 256},
+    {**PAGED, "page_size": 256, "dtype": "fp8", "head_dim": 256, "value_dim": 256},
     {**PAGED, "kv_dtype": "fp8", "out_dtype": "fp32"},
     {**PAGED, **DECODING, "kv_dtype": "fp8"},
     {**DECODING, "kvcache": True, "batch_invariant": True},
     {**DECODING, "seqlen_q": 4, "mask": "bool"},
-    {"backward": True, "head_dim": 256, "causal": False},
+    {"backward": True, "head_dim": 256, "value_dim": 256, "causal": False},
     {"backward": True, "mask": "bool", "head_dim": 192},
     {"backward": True, "mask": "bias", "causal": False},
     FUNCTIONS,

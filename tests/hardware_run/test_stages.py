@@ -76,6 +76,13 @@ def test_the_smoke_stage_reaches_each_path_of_an_h100():
     assert [path for path, reached in paths.items() if not reached] == []
 
 
+def test_the_smoke_stage_has_the_widest_tiles_and_no_check_that_is_slow_on_the_host():
+    featured = Problems(GPUS["h100"], tiny=False).featured()
+    widest = {(problem.dtype, problem.backward) for problem in featured if problem.head_dim == problem.value_dim == 256}
+    assert widest == {("fp8", False), ("bf16", True)}
+    assert max(problem.spec.group for problem in featured) <= 16
+
+
 def test_the_tables_vary_the_knobs_that_have_no_published_gain():
     gpu = GPUS["h100"]
     _, chosen = table.subspace(variants(standard_problem(gpu, 64, False, 1024), gpu), table.CONFIGS)

@@ -14,13 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from flashgen import bench, tuning
 from flashgen.bench.results import report_from_json
-from flashgen.cache import Cache, files
+from flashgen.cache import files
 from flashgen.cli.bench import print_report
 from flashgen.doctor import versions
 from flashgen.hardware_run.limits import Outcome, until, worst
 from flashgen.hardware_run.run import StageContext
 from flashgen.problem import Problem
-from flashgen.runtime.selection import look_up
+from flashgen.runtime.selection import Choice, look_up
 from flashgen.scalars import counted
 from flashgen.tuning.compiling import compile_threads
 
@@ -122,31 +122,36 @@ class Results:
         }
         self._cells: dict[Problem, bench.Cell] = {}
         self._versions: dict[str, str] = {}
+        self._cubins: dict[str, str] = {}  # the checksum of the kernel that was timed, by problem
         if self._path.exists():
-            earlier = report_from_json(json.loads(self._path.read_bytes()))
+            fields = json.loads(self._path.read_bytes())
+            earlier = report_from_json(fields)
             if earlier.gpu == self._sessions[False].report.gpu:
                 self._cells, self._versions = {cell.problem: cell for cell in earlier.cells}, earlier.versions
+                self._cubins = fields.get("cubins", {})
 
     def measure(self, problem: Problem) -> Outcome:
         cache, session = self._run.prepare_timing(problem.backward), self._sessions[problem.backward]
         try:
-            if not self._still_holds(problem, cache):
+            choice = look_up(problem, self._run.device.gpu, cache)
+            if not self._still_holds(problem, choice):
                 print(f"Timing {problem}")
                 mix = self._suite.mixes.get(problem, ())
                 self._cells[problem] = session.measure(problem, self._suite.problems[problem], mix)
+                self._cubins[str(problem)] = choice.binary.checksum
                 self._save(session.report)
         except Exception:  # the other problems may still give their results
             print(f"{problem}: the benchmark failed.\n{traceback.format_exc()}")
             return Outcome.FAILED
         return Outcome.PASSED if self._cells[problem].entries[bench.FLASHGEN].status == "ok" else Outcome.FAILED
 
-    def _still_holds(self, problem: Problem, cache: Cache) -> bool:
-        """Returns whether a saved cell is still valid. It is timed again once tuning has changed its kernel."""
+    def _still_holds(self, problem: Problem, choice: Choice) -> bool:
+        """Returns whether a saved cell is still valid. It is timed again once tuning or an edit changes its kernel."""
         cell = self._cells.get(problem)
         if cell is None or cell.entries[bench.FLASHGEN].status != "ok":
             return False
-        choice = look_up(problem, self._run.device.gpu, cache)
-        return (cell.config, cell.origin) == (choice.variant.config, choice.origin)
+        same_cubin = self._cubins.get(str(problem)) == choice.binary.checksum
+        return same_cubin and (cell.config, cell.origin) == (choice.variant.config, choice.origin)
 
     def _save(self, latest: bench.Report) -> None:
         self._versions |= latest.versions
@@ -154,7 +159,7 @@ class Results:
         report = bench.Report(latest.gpu, latest.dram_gb_per_s, self._versions, latest.method, cells)
         report.left_out = self._suite.left_out
         with files.replacing(self._path) as saved:
-            saved.write(json.dumps(report.to_json(), indent=1).encode())
+            saved.write(json.dumps(report.to_json() | {"cubins": self._cubins}, indent=1).encode())
         with self._path.with_suffix(".txt").open("w") as file, contextlib.redirect_stdout(file):
             print_report(report)
 

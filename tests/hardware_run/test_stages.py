@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from flashgen import bench
 from flashgen.bench.suites import ODD_HEAD_DIMS, standard_problem
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import open_device
@@ -20,6 +21,7 @@ from flashgen.hardware_run.problems import TINY, TINY_BACKWARD, Problems
 from flashgen.hardware_run.run import StageContext
 from flashgen.kernels import default_variant, families, variants
 from flashgen.kernels.hopper import HopperVariant
+from flashgen.runtime.selection import Choice
 from tests.standin import on_standin
 
 # As the manual divides them, for a machine that allows 10 minutes for each command.
@@ -81,6 +83,22 @@ def test_the_smoke_stage_has_the_widest_tiles_and_no_check_that_is_slow_on_the_h
     widest = {(problem.dtype, problem.backward) for problem in featured if problem.head_dim == problem.value_dim == 256}
     assert widest == {("fp8", False), ("bf16", True)}
     assert max(problem.spec.group for problem in featured) <= 16
+
+
+def test_a_saved_time_lapses_when_its_kernel_is_edited(tmp_path, monkeypatch):
+    device, timed = open_device("emu:h100"), []
+    run = SimpleNamespace(folder=tmp_path, device=device, worker=None, prepare_timing=lambda backward: None)
+    variant = variants(TINY, device.gpu)[0]
+
+    def measure(session, problem, model, mix):
+        timed.append(cubin)
+        return bench.Cell(problem, "default", variant.config, {bench.FLASHGEN: bench.Entry("ok", time_ms=1.0)})
+
+    monkeypatch.setattr(bench.Session, "measure", measure)
+    monkeypatch.setattr(speeds, "look_up", lambda *_: Choice(variant, SimpleNamespace(checksum=cubin), "default"))
+    for cubin in "first", "first", "edited", "edited":
+        assert speeds.Results(run, "bench", bench.Suite({TINY: ""}, {}), []).measure(TINY) == Outcome.PASSED, cubin
+    assert timed == ["first", "edited"]
 
 
 def test_the_tables_vary_the_knobs_that_have_no_published_gain():

@@ -14,12 +14,13 @@ from xml.etree import ElementTree
 from flashgen import cli
 from flashgen.cache import Cache
 from flashgen.checking import run_check
-from flashgen.errors import FlashgenError
+from flashgen.errors import FlashgenError, KernelError, KernelRefusedError
 from flashgen.hardware_run.layout import ROOT
 from flashgen.hardware_run.limits import Outcome, run_limited, until, worst
 from flashgen.hardware_run.probe import short_check
 from flashgen.hardware_run.run import StageContext
 from flashgen.kernels import default_variant, families
+from flashgen.problem import Problem
 from flashgen.tuning.compiling import compile_threads
 
 TESTS = ROOT / "tests" / "gpu"
@@ -121,6 +122,10 @@ def sanitizer(run: StageContext) -> Outcome:
         return Outcome.TOOL_MISSING
     # Some driver calls fail by design, as when the bindings look up a newer function. flashgen checks its own.
     tools = ["memcheck", "--report-api-errors", "no"], ["synccheck"], ["racecheck"]
+    run.prepare_checks()
+    with ThreadPoolExecutor(compile_threads()) as pool:  # or each tool would spend its share on compiling, one by one
+        for problem, family in _small_problems(run):
+            pool.submit(default_variant, problem, run.device.gpu, Cache().build_kernel, {"family": family})
     finished, outcomes = run.folder / "small_cases.finished", []
     for number, tool in enumerate(tools):
         share, size = run.seconds_left / (len(tools) - number), "tiny" if run.tiny else "full"
@@ -135,21 +140,32 @@ def sanitizer(run: StageContext) -> Outcome:
     return worst(outcomes)
 
 
+def _small_problems(run: StageContext) -> list[tuple[Problem, str | None]]:
+    """Returns the problems of each family, and then of each feature with no family pinned."""
+    featured = [(problem, None) for problem in run.problems.featured()]
+    plain = [[(problem, name) for name in families(problem.spec, run.device.gpu)] for problem in run.problems.plain()]
+    return list(itertools.chain(*plain[:2], featured, *plain[2:]))
+
+
 def small_cases(run: StageContext) -> Outcome:
-    """Runs the short check of each family and then of each feature, in this process, for the sanitizer to watch.
+    """Runs the short checks in this process, for the sanitizer to watch.
 
     It exits with 0 even when cut short, because only then does the sanitizer's own verdict become the exit status.
     """
     run.prepare_checks()
-    gpu, featured = run.device.gpu, [(problem, None) for problem in run.problems.featured()]
-    plain = [[(problem, family) for family in families(problem.spec, gpu)] for problem in run.problems.plain()]
+    outcome = Outcome.PASSED
     with until(run.seconds_left):
-        for problem, family in itertools.chain(*plain[:2], featured, *plain[2:]):
-            variant, binary = default_variant(problem, gpu, Cache().build_kernel, {"family": family})
+        for problem, family in _small_problems(run):
+            variant, binary = default_variant(problem, run.device.gpu, Cache().build_kernel, {"family": family})
             print(f"{problem.spec}, {variant}")
-            run_check(run.device, variant, binary, "short", None)
+            try:
+                run_check(run.device, variant, binary, "short", None)
+            except (KernelError, KernelRefusedError) as error:
+                print(f"FAILED: {error}")
+                outcome = Outcome.FAILED
+                run.device.synchronize()  # after a crash this raises, because no other kernel can run
         (run.folder / "small_cases.finished").touch()
-    return Outcome.PASSED
+    return outcome
 
 
 STAGES: dict[str, Callable[[StageContext], Outcome]] = {

@@ -1,5 +1,6 @@
 """The parts of .ci/gpu: its limits, its problems, the probe, and the way that it runs tests."""
 
+import contextlib
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from flashgen import bench
 from flashgen.bench.suites import ODD_HEAD_DIMS, standard_problem
 from flashgen.compiler import Binary, compile_source
 from flashgen.devices import open_device
+from flashgen.errors import KernelError
 from flashgen.gpus import GPUS
 from flashgen.hardware_run import checks, probe, speeds, table
 from flashgen.hardware_run.command import LIMITS
@@ -99,6 +101,30 @@ def test_a_saved_time_lapses_when_its_kernel_is_edited(tmp_path, monkeypatch):
     for cubin in "first", "first", "edited", "edited":
         assert speeds.Results(run, "bench", bench.Suite({TINY: ""}, {}), []).measure(TINY) == Outcome.PASSED, cubin
     assert timed == ["first", "edited"]
+
+
+def test_the_sanitizer_finds_its_kernels_built_and_a_wrong_one_hides_no_other(tmp_path, monkeypatch):
+    device, built, checked = open_device("emu:h100"), [], []
+    run = SimpleNamespace(folder=tmp_path, device=device, tiny=True, seconds_left=600, prepare_checks=lambda: None)
+    run.problems = Problems(device.gpu, tiny=True)
+
+    def run_check(device, variant, *arguments):
+        checked.append(variant)
+        raise KernelError("wrong result")
+
+    def build(problem, gpu, build_kernel, pins):
+        built.append((problem, pins["family"]))
+        return (problem, pins["family"]), None
+
+    monkeypatch.setattr(checks, "default_variant", build)
+    monkeypatch.setattr(checks, "run_check", run_check)
+    monkeypatch.setattr(checks, "until", contextlib.nullcontext)  # pytest's own timeout may use the alarm
+    monkeypatch.setattr(checks.shutil, "which", lambda *_, **__: "compute-sanitizer")
+    monkeypatch.setattr(checks, "run_limited", lambda *_: 0)
+    checks.sanitizer(run)
+    ahead = set(built)
+    assert checks.small_cases(run) == Outcome.FAILED
+    assert set(checked) == ahead and len(checked) == 8
 
 
 def test_the_tables_vary_the_knobs_that_have_no_published_gain():

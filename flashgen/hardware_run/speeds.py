@@ -170,6 +170,6 @@ STAGES: dict[str, Callable[[StageContext], Outcome]] = {
     "bench": functools.partial(run_suite, "bench", "standard", QUICK_PEERS, shuffled=True),
     "backward": functools.partial(run_suite, "backward", "backward", QUICK_PEERS, shuffled=True),
     "flex": functools.partial(run_suite, "flex", "flex", ["flex"]),
-    "serving": functools.partial(run_suite, "serving", "serving", QUICK_PEERS),
-    **{name: functools.partial(run_suite, name, name, list(bench.PEERS)) for name in ("decode", "models", "video")},
+    **{name: functools.partial(run_suite, name, name, QUICK_PEERS) for name in ("serving", "video")},
+    **{name: functools.partial(run_suite, name, name, list(bench.PEERS)) for name in ("decode", "models")},
 }

@@ -11,14 +11,14 @@ Rule = Callable[[Any, Any, Any, Any], Any]  # takes batch, head, query and key; 
 ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]  # takes the score, and then the same
 
 
-def _diagonal_key(problem: Problem, small: Small) -> Callable[[Any, Any], Any]:
-    """Returns a function from (batch, query index) to the key index on that query's diagonal."""
+def _diagonal_key(problem: Problem, small: Small) -> Callable[[Any], Any]:
+    """Returns a function from a query's index to the index of the key on its diagonal."""
     diagonal, top_left = problem.diagonal, problem.causal == "top_left"
     if problem.varlen:
         gaps = small["cu_seqlens_k"] - small["cu_seqlens_q"]
         shifts = (gaps[:-1] if top_left else gaps[1:])[_sequences(small["cu_seqlens_q"])]
-        return lambda batch, query: query + shifts[query]
-    return lambda batch, query: query + diagonal
+        return lambda query: query + shifts[query]
+    return lambda query: query + diagonal
 
 
 def _sequences(offsets: Any) -> Any:
@@ -33,9 +33,9 @@ def mask_rules(problem: Problem, small: Small) -> list[Rule]:
     diagonal_key, (left, right) = _diagonal_key(problem, small), effective_window(problem)
     rules: list[Rule] = []
     if left >= 0:
-        rules.append(lambda batch, head, query, key: key >= diagonal_key(batch, query) - left)
+        rules.append(lambda batch, head, query, key: key >= diagonal_key(query) - left)
     if right >= 0:
-        rules.append(lambda batch, head, query, key: key <= diagonal_key(batch, query) + right)
+        rules.append(lambda batch, head, query, key: key <= diagonal_key(query) + right)
     if problem.dense_mask:
         rules += [_element_of(small["mask"])] * (problem.mask == "bool")
     elif problem.mask:
@@ -59,7 +59,7 @@ def score_mods(problem: Problem, small: Small) -> list[ScoreMod]:
         mods.append(lambda score, batch, head, query, key: cap * torch.tanh(score / cap))
     if problem.alibi:
         diagonal, slopes = _diagonal_key(problem, small), small["alibi_slopes"][0]
-        mods.append(lambda score, batch, head, query, key: score - slopes[head] * (key - diagonal(batch, query)).abs())
+        mods.append(lambda score, batch, head, query, key: score - slopes[head] * (key - diagonal(query)).abs())
     if problem.score_mod:
         mods.append(as_pytorch(problem.score_mod, small))
     if problem.mask == "bias":

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -124,8 +124,12 @@ def sanitizer(run: StageContext) -> Outcome:
     tools = ["memcheck", "--report-api-errors", "no"], ["synccheck"], ["racecheck"]
     run.prepare_checks()
     with ThreadPoolExecutor(compile_threads()) as pool:  # or each tool would spend its share on compiling, one by one
-        for problem, family in _small_problems(run):
+        builds = [
             pool.submit(default_variant, problem, run.device.gpu, Cache().build_kernel, {"family": family})
+            for problem, family in _small_problems(run)
+        ]
+        wait(builds, run.seconds_left / 3)
+        pool.shutdown(cancel_futures=True)
     finished, outcomes = run.folder / "small_cases.finished", []
     for number, tool in enumerate(tools):
         share, size = run.seconds_left / (len(tools) - number), "tiny" if run.tiny else "full"

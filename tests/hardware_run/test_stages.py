@@ -28,10 +28,9 @@ from tests.standin import on_standin
 
 # As the manual divides them, for a machine that allows 10 minutes for each command.
 COMMANDS = (
-    "smoke headline tune bench",
+    "smoke headline tune bench backward",
     "tests integrations sanitizer",
-    "backward decode serving models video table",
-    "flex",
+    "flex decode serving models video table",
 )
 
 
@@ -90,7 +89,7 @@ def test_the_smoke_stage_has_the_widest_tiles_and_no_check_that_is_slow_on_the_h
 def test_a_saved_time_lapses_when_its_kernel_is_edited(tmp_path, monkeypatch):
     device, timed = open_device("emu:h100"), []
     run = SimpleNamespace(folder=tmp_path, device=device, worker=None, prepare_timing=lambda backward: None)
-    variant = variants(TINY, device.gpu)[0]
+    variant = variants(TINY, device.gpu, {"family": "simt"})[0]
 
     def measure(session, problem, model, mix):
         timed.append(cubin)

@@ -55,7 +55,7 @@ def draw(report: Report, kind: str) -> bytes:
 
 
 def _panels(cells: list[Cell]) -> list[list[Cell]]:
-    """Groups the cells into one panel per attention spec.
+    """Groups the cells into one panel per attention spec and unit.
 
     Head dims that have a single cell share a panel, and so do the layers of all models.
     """
@@ -63,7 +63,7 @@ def _panels(cells: list[Cell]) -> list[list[Cell]]:
     panels: dict[object, list[Cell]] = defaultdict(list)
     for kind, cell in zip(kinds, cells, strict=True):
         shared = kind if kinds.count(kind) > 1 else kind._replace(head_dim=0, value_dim=0)
-        panels[cell.unit if cell.model else shared].append(cell)
+        panels[cell.unit, None if cell.model else shared].append(cell)
     return [panel[at : at + _GROUPS] for panel in panels.values() for at in range(0, len(panel), _GROUPS)]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from flashgen.bench import Cell, Entry, Report, samples, suite_for
-from flashgen.bench.plot import draw
+from flashgen.bench.plot import _panels, draw
 from flashgen.bench.results import cell_from_json, report_from_json
 from flashgen.checking.compact import BenchmarkInputs
 from flashgen.checking.workload import DeviceArrays
@@ -95,3 +95,8 @@ def test_the_plot_names_each_candidate_and_each_gap():
     cells = [cell(problem, flashgen=1.0, cudnn=1.25, fa3=None) for problem in SUITE[-11:]]
     drawing = draw(Report("a GPU", 1000, {}, {}, cells), "svg").decode()
     assert all(text in drawing for text in ("a GPU", "cudnn", "wrong", "1.25", "length 16384", "head dim 160", "fp32"))
+
+
+def test_a_panel_of_the_plot_has_one_unit():
+    cells = [cell(replace(SUITE[0], seqlen_q=queries), flashgen=1.0) for queries in (1, 512)]
+    assert [[one.unit for one in panel] for panel in _panels(cells)] == [["GB/s"], ["TFLOP/s"]]

@@ -8,9 +8,7 @@ import math
 import time
 from pathlib import Path
 
-from flashgen.cache import Cache, TrialLog
-from flashgen.checking import Worker
-from flashgen.devices import Device
+from flashgen.cache import TrialLog
 from flashgen.doctor import versions
 from flashgen.hardware_run.limits import Outcome, until, worst
 from flashgen.hardware_run.run import StageContext
@@ -25,9 +23,8 @@ COLUMNS = "outcome", "measured_ms", "estimated_ms", "reason"  # these follow the
 def tables(run: StageContext) -> Outcome:
     shapes, outcomes = run.problems.to_tabulate(), []
     for number, problem in enumerate(shapes):
-        cache, seconds = run.prepare_timing(problem.backward), run.seconds_left / (len(shapes) - number)
-        path, most = run.folder / f"table-{number + 1}.csv", TINY_CONFIGS if run.tiny else CONFIGS
-        outcomes.append(write_table(run.device, cache, run.worker, path, problem, seconds, most))
+        seconds = run.seconds_left / (len(shapes) - number)
+        outcomes.append(write_table(run, problem, run.folder / f"table-{number + 1}.csv", seconds))
     return worst(outcomes)
 
 
@@ -48,12 +45,11 @@ def subspace(ranked: list[Variant], most: int) -> tuple[dict[str, object], list[
     return pins, sorted(ranked, key=lambda variant: len(variant.config.items() - best.config.items()))
 
 
-def write_table(
-    device: Device, cache: Cache, worker: Worker, path: Path, problem: Problem, seconds: float, most: int
-) -> Outcome:
+def write_table(run: StageContext, problem: Problem, path: Path, seconds: float) -> Outcome:
     """Writes the CSV file at `path`, and beside it a .json that describes it and a .jsonl from which it resumes."""
-    end, gpu = time.monotonic() + seconds, device.gpu
-    pins, chosen = subspace(variants(problem, gpu), most)
+    end, gpu = time.monotonic() + seconds, run.device.gpu
+    cache = run.prepare_timing(problem.backward)
+    pins, chosen = subspace(variants(problem, gpu), TINY_CONFIGS if run.tiny else CONFIGS)
     knobs = list(chosen[0].config)
     about = {
         "gpu": gpu.name,
@@ -65,7 +61,7 @@ def write_table(
     }
     print(json.dumps(about))
 
-    runner = TrialRunner(problem, device, cache, worker, TrialLog(path.parent, path.with_suffix(".jsonl")))
+    runner = TrialRunner(problem, run.device, cache, run.worker, TrialLog(path.parent, path.with_suffix(".jsonl")))
     left = [variant for variant in chosen if variant not in runner.trials]
     try:
         # The search's own deadline ends it between two trials, and the alarm ends one that hangs.

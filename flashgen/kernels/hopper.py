@@ -16,3 +16,7 @@ class HopperVariant(TmaVariant):
         if gpu.capability != 90:
             return f"wgmma is Hopper's alone, and {gpu.name} is {gpu.target}; use the mma family"
         return super().unsupported_reason(spec, gpu)
+
+    @property
+    def scores_per_thread(self) -> int:
+        return self.block_n // 2

@@ -81,7 +81,8 @@ class Mma(ForwardVariant, StridedVariant):
 
     @property
     def gathers_kv(self) -> bool:
-        """A cache without pages is walked like a dense tensor, unless it may have dropped what left a window."""
+        """Returns whether each row of K and V is looked up. A cache without pages is walked like a dense tensor,
+        unless it may have dropped what left a window."""
         return bool(self.summarises_mask or self.spec.page_size or (self.spec.kvcache and self.spec.window))
 
     @property
@@ -101,11 +102,6 @@ class Mma(ForwardVariant, StridedVariant):
     @property
     def warp_n(self) -> int:
         return self.block_n // self.kv_warps
-
-    @property
-    def depth(self) -> int:
-        """Returns the head dim in whole reads of K, which are 32 bytes deep."""
-        return round_up(self.spec.head_dim, 32 // self.kv_itemsize)
 
     @property
     def warp_columns(self) -> int:

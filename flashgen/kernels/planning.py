@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, select, truncated
+from flashgen.arithmetic import ceil_div, maximum, maybe_nonzero, minimum, named, refuse, round_up, select, truncated
 from flashgen.gpus import Gpu
 from flashgen.kernels import splitting
 from flashgen.kernels.block_sparse import Sparsity, block_plan, sparsity_of, with_block_lists
@@ -31,6 +31,11 @@ COMBINES_PER_SM = 5  # as in the launch bounds of combine_splits, whose blocks l
 @dataclass(frozen=True, kw_only=True)
 class ForwardVariant(Variant):
     """In every forward kernel a block keeps `block_m` queries, and steps through the keys `block_n` at a time."""
+
+    @property
+    def depth(self) -> int:
+        """Returns the head dim in whole reads of K, which are 32 bytes deep on the tensor cores."""
+        return round_up(self.spec.head_dim, 32 // self.kv_itemsize)
 
     @property
     def mapped(self) -> tuple[str, ...]:

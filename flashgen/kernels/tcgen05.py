@@ -93,10 +93,6 @@ class Tcgen05(TmaVariant):
         return self.block_n
 
     @property
-    def depth(self) -> int:
-        return round_up(self.spec.head_dim, 32 // self.kv_itemsize)
-
-    @property
     def value_depth(self) -> int:
         """Returns the columns of O. Each block of a pair holds at least 32 bytes of a row of V."""
         return round_up(self.spec.value_dim, 32 // self.kv_itemsize * self.cluster)

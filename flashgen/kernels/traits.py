@@ -55,13 +55,8 @@ class Traits:
         return ITEMSIZE[self.dtypes.out]
 
     @property
-    def out_dtypes(self) -> tuple[str, ...]:
-        """Returns the precisions in which one binary can write O."""
-        return self.dtypes.outputs
-
-    @property
     def call_picks_out_dtype(self) -> bool:
-        return len(self.out_dtypes) > 1
+        return len(self.dtypes.outputs) > 1
 
     @property
     def has_descales(self) -> bool:
@@ -142,11 +137,6 @@ class Traits:
     def variable_tile_cost(self) -> bool:
         """Returns whether tiles differ in how many keys they visit."""
         return self.spec.causal or self.masks_interior_tiles or self.spec.ragged or self.block_sparse
-
-    @property
-    def gathers_kv(self) -> bool:
-        """Returns whether the address of each row of K and V is looked up, and not found by stepping a pointer."""
-        return self.kv_loader == "pointers" and bool(self.summarises_mask or self.spec.kvcache or self.spec.page_size)
 
     @property
     def stores_by_tma(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from flashgen.arithmetic import round_up
-from flashgen.gpus import KIB, MAX_REGISTERS, Gpu
+from flashgen.gpus import KIB, MAX_REGISTERS
 from flashgen.kernels.estimator import UNPROVEN, Footprint, Work
 from flashgen.kernels.hopper import HopperVariant
 from flashgen.kernels.mma import MAX_WARP_COLUMNS, fp8_space
@@ -79,14 +79,6 @@ class Wgmma(HopperVariant):
     polynomial_eighths: int
 
     @classmethod
-    def unsupported_reason(cls, spec: AttentionSpec, gpu: Gpu) -> str | None:
-        if reason := super().unsupported_reason(spec, gpu):
-            return reason
-        if spec.value_dim > MAX_WARP_COLUMNS:
-            return "a row of O this long does not fit a thread's registers; use the mma family"
-        return None
-
-    @classmethod
     def space_for(cls, spec: AttentionSpec) -> Space:
         space = super().space_for(spec)
         space = {**space, "cluster": (1,)} if spec.kvcache or spec.page_size or spec.dtypes.kv == "fp8" else space
@@ -99,14 +91,6 @@ class Wgmma(HopperVariant):
     @property
     def threads(self) -> int:
         return 128 * (1 + self.consumers)
-
-    @property
-    def scores_per_thread(self) -> int:
-        return self.block_n // 2
-
-    @property
-    def depth(self) -> int:
-        return round_up(self.spec.head_dim, 32 // self.kv_itemsize)
 
     @property
     def warp_columns(self) -> int:

@@ -32,6 +32,10 @@ class WgmmaLatent(HopperVariant):
     }
     default_knobs: ClassVar[Mapping[str, int]] = {"stages": 2, "lazy_rescale": True}
     split_kv = True
+    template = "forward/wgmma_latent.cu.jinja"
+    threads = 3 * 128
+    blocks_per_sm = 1
+    stores_by_tma = False
 
     # The templates that it shares with `Wgmma` read these.
     ping_pong: ClassVar[bool] = True
@@ -49,26 +53,6 @@ class WgmmaLatent(HopperVariant):
     @classmethod
     def packing(cls, spec: AttentionSpec) -> tuple[bool, ...]:
         return (True,) if spec.ragged else (False, True)
-
-    @property
-    def template(self) -> str:
-        return "forward/wgmma_latent.cu.jinja"
-
-    @property
-    def threads(self) -> int:
-        return 3 * 128
-
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
-
-    @property
-    def stores_by_tma(self) -> bool:
-        return False
-
-    @property
-    def scores_per_thread(self) -> int:
-        return self.block_n // 2
 
     @property
     def warp_columns(self) -> int:

@@ -45,6 +45,12 @@ class Tcgen05Backward(TmaBackward):
         "l2_hints": (False, True),
     }
     tensor_memory = True
+    threads = 32 * (4 + COMPUTE_WARPS + REDUCE_WARPS)
+    score_warps = COMPUTE_WARPS
+    dq_writers = REDUCE_WARPS
+    slice_count = 4
+    column_multiple = 16
+    has_dout_pipeline = True
     warp_m: ClassVar[int] = 32
     entry_registers: ClassVar[int] = 128
 
@@ -67,30 +73,6 @@ class Tcgen05Backward(TmaBackward):
     @property
     def target(self) -> str:
         return self.gpu.specific_target
-
-    @property
-    def threads(self) -> int:
-        return 32 * (4 + COMPUTE_WARPS + REDUCE_WARPS)
-
-    @property
-    def slice_count(self) -> int:
-        return 4
-
-    @property
-    def column_multiple(self) -> int:
-        return 16
-
-    @property
-    def score_warps(self) -> int:
-        return COMPUTE_WARPS
-
-    @property
-    def scores_per_thread(self) -> int:
-        return self.block_m * self.block_n // (32 * COMPUTE_WARPS)
-
-    @property
-    def dq_writers(self) -> int:
-        return REDUCE_WARPS
 
     @property
     def tensor_columns(self) -> int:
@@ -118,10 +100,6 @@ class Tcgen05Backward(TmaBackward):
     @property
     def ds_bytes(self) -> int:
         return self.layouts["S"].nbytes
-
-    @property
-    def has_dout_pipeline(self) -> bool:
-        return True
 
     @property
     def _bytes_without_bias(self) -> int:

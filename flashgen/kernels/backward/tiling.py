@@ -57,6 +57,10 @@ class TensorCoreBackward(BackwardVariant):
         """Returns how many warps of a block hold scores."""
 
     @property
+    def scores_per_thread(self) -> int:
+        return self.block_m * self.block_n // (32 * self.score_warps)
+
+    @property
     def work_info_bytes(self) -> int:
         """Returns the room for the templates' WorkInfo."""
         return 96 + 32 * self.block_sparse + 16 * self.spec.dropout

@@ -18,6 +18,7 @@ class TmaBackward(TensorCoreBackward):
     kv_loader = "tma"
     async_mma = True
     has_stmatrix = True
+    blocks_per_sm = 1
 
     overlap: bool  # whether the exponentials are taken before dP is awaited
     bulk_add: bool  # whether dQ is added by TMA from shared memory, and not by the warps from their registers
@@ -39,10 +40,6 @@ class TmaBackward(TensorCoreBackward):
     @property
     def shared_bytes(self) -> int:
         return self.offsets["work_info"] + self.work_info_bytes
-
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
 
     def can_address(self, strides: Strides, rows: int, heads: int, batch: int) -> bool:
         return tma.can_map(strides, rows, heads, batch)

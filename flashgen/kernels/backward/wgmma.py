@@ -37,6 +37,8 @@ class WgmmaBackward(TmaBackward):
         "bulk_add": (True, False),
         "l2_hints": (False, True),
     }
+    threads = 128 * (1 + CONSUMERS)
+    score_warps = 4 * CONSUMERS
     warp_m: ClassVar[int] = 16
 
     @classmethod
@@ -52,10 +54,6 @@ class WgmmaBackward(TmaBackward):
         space = super().space_for(spec)
         waits = score_mod_for(spec).has_derivative or (spec.mask == "bias" and not spec.dense_mask)
         return {**space, "overlap": (False,)} if waits else space
-
-    @property
-    def threads(self) -> int:
-        return 128 * (1 + CONSUMERS)
 
     @property
     def slice_count(self) -> int:
@@ -102,14 +100,6 @@ class WgmmaBackward(TmaBackward):
     @property
     def dq_writers(self) -> int:
         return CONSUMERS * (1 if self.bulk_add else 4)
-
-    @property
-    def score_warps(self) -> int:
-        return 4 * CONSUMERS
-
-    @property
-    def scores_per_thread(self) -> int:
-        return self.block_m * self.block_n // (128 * CONSUMERS)
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:

@@ -355,7 +355,9 @@ class Problem:
     @property
     def reach(self) -> tuple[int, int]:
         """How many keys a query sees to its left and to its right. No limit is a number that no length exceeds."""
-        left, right = self.window or (-1, 0 if self.causal else -1)
+        if not self.window:
+            return MAX_SIZE - 1, 0 if self.causal else MAX_SIZE - 1
+        left, right = self.window
         return select(left < 0, MAX_SIZE - 1, left), select(right < 0, MAX_SIZE - 1, right)
 
     @property

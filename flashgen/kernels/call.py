@@ -38,12 +38,16 @@ class Call:
 
 def kernel_strides(spec: AttentionSpec, strides: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     """Returns `Call.strides`, given the stride of each axis of each array. An array may lack its outer axes."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, arg in spec.args.items():
-        if arg.sized and name in strides:
-            found[name] = (*[0] * len(arg.dims), *strides[name])[len(strides[name]) :]
-        elif arg.strides and name in strides:
-            steps = strides[name][:-1] if arg.strides in (Strides, TableStride) else strides[name]
+        if (steps := strides.get(name)) is None:
+            continue
+        if arg.strides is Strides and len(steps) == 4:  # the usual case is the quickest
+            found[name] = Strides(steps[0], steps[1], steps[2])
+        elif arg.sized:
+            found[name] = (*[0] * len(arg.dims), *steps)[len(steps) :]
+        elif arg.strides:
+            steps = steps[:-1] if arg.strides in (Strides, TableStride) else steps
             found[name] = arg.strides(*(0, 0, 0, 0, *steps)[-len(arg.strides._fields) :])
     return found
 

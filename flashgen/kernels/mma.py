@@ -136,7 +136,7 @@ class Mma(ForwardVariant, StridedVariant):
         span = math.gcd(self.spec.page_size or 0, self.block_n)
         return self._pass_rows if span % self._pass_rows else span
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
         q, k, v, o = (tile.nbytes for tile in self.layouts.values())
         merged = (self.threads - self.threads // self.kv_warps) * (16 + 2 * self.warp_columns)

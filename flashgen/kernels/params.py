@@ -69,7 +69,8 @@ class Params:
             if code:
                 packed.append(new(Scalar, (name, code, values[name])))
             else:
-                packed += [new(Scalar, (name, "q", stride)) for stride in values[name]]
+                for stride in values[name]:
+                    packed.append(new(Scalar, (name, "q", stride)))
         return tuple(packed)
 
 

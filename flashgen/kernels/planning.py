@@ -69,7 +69,7 @@ class ForwardVariant(Variant):
             suited["block_m"] = range(splitting.MIXED_BLOCK_M + 1)
         return suited
 
-    @property
+    @functools.cached_property
     def balancing(self) -> splitting.Balancing:
         return splitting.balancing(self.spec)
 
@@ -104,7 +104,8 @@ class ForwardVariant(Variant):
         tiles = named("all_tiles", values["batch_heads"] * values["list_capacity" if self.balances else "tiles"])
         refuse(tiles > MAX_BLOCKS, "the call has {} tiles, and a grid holds {}: split the batch", tiles, MAX_BLOCKS)
         sparse = block_plan(self, problem, call, tiles)
-        buffers, scalars = self.params.buffers, self.params.scalars(values | sparse.values)
+        values |= sparse.values
+        buffers, scalars = self.params.buffers, self.params.scalars(values)
         blocks, maps = self.blocks(tiles, call.sm_margin), self.tensor_maps(problem, call)
         counters = {"tile_counter": select(blocks < tiles, 4, 0)} if "tile_counter" in buffers else {}
         names = (*self.mapped, *buffers)
@@ -177,11 +178,9 @@ def fits_l2(variant: Variant, nbytes: int) -> int:
 
 def _values(variant: ForwardVariant, problem: Problem, call: Call) -> dict[str, Any]:
     """Returns the value of every field that a parameter struct of this class can have, by name."""
-    values = {
-        **common_values(variant.spec, problem, call),
-        **_tiling(variant, problem, call),
-        **_scale(variant, scale_of(problem, call)),
-    }
+    values = common_values(variant.spec, problem, call)
+    values |= _tiling(variant, problem, call)
+    values |= _scale(variant, scale_of(problem, call))
     values["heads_per_l2_group"] = minimum(_heads_per_l2_group(variant, problem), values["batch_heads"])
     if variant.summarises_mask:
         by_batch, by_head = values["mask_stride"].batch != 0, values["mask_stride"].head != 0

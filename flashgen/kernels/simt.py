@@ -1,5 +1,6 @@
 """The `simt` family computes in true fp32 on the CUDA cores. It serves every precision on every GPU."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -45,7 +46,7 @@ class Simt(ForwardVariant, SimtVariant):
         """Returns the floats between rows of P. An odd multiple of 8 suits the 4 rows that a warp writes at once."""
         return self.block_n | 8
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
         values = self.block_n * round_up(self.spec.value_dim, self.lanes)
         return 4 * ((self.block_m + self.block_n) * self.pitch + values + self.block_m * self.p_pitch)

@@ -32,6 +32,9 @@ def tensor_map(layout: SmemLayout, itemsize: int, sizes: tuple[int, int, int, in
     """Returns a map whose box is one panel of the tile."""
     # The stride of an axis of length 1 is never used, but the driver still checks it.
     (width, rows, heads, batch), panel = sizes, layout.panel
-    axes = (strides.row, rows), (strides.head, heads), (strides.batch, batch)
-    steps = tuple([select(size > 1, stride, width) * itemsize for stride, size in axes])
+    steps = (
+        select(rows > 1, strides.row, width) * itemsize,
+        select(heads > 1, strides.head, width) * itemsize,
+        select(batch > 1, strides.batch, width) * itemsize,
+    )
     return TensorMap(itemsize, sizes, steps, (panel // itemsize, layout.rows, 1, 1), panel)

@@ -193,11 +193,10 @@ class TmaVariant(ForwardVariant):
 
     def tensor_maps(self, problem: Problem, call: Call) -> tuple[TensorMap, ...]:
         queries, keys = tma.extents(problem, call)
-        tensors = {
-            "q": (self.itemsize, (self.width, *queries)),
-            "k": (self.kv_itemsize, (self.width, *keys)),
-            "v": (self.kv_itemsize, (self.value_width, *keys)),
-            "out": (self.out_itemsize, (self.value_width, *queries)),
-        }
-        boxes = zip(self.mapped, self.boxes, strict=True)
-        return tuple(tma.tensor_map(box, *tensors[name], call.strides[name]) for name, box in boxes)
+        maps = []
+        for name, box in zip(self.mapped, self.boxes, strict=True):
+            itemsize = self.itemsize if name == "q" else self.out_itemsize if name == "out" else self.kv_itemsize
+            width = self.width if name in ("q", "k") else self.value_width
+            extent = keys if name in ("k", "v") else queries
+            maps.append(tma.tensor_map(box, itemsize, (width, *extent), call.strides[name]))
+        return tuple(maps)

@@ -50,7 +50,7 @@ class Traits:
     def kv_itemsize(self) -> int:
         return ITEMSIZE[self.dtypes.kv]
 
-    @property
+    @functools.cached_property
     def out_itemsize(self) -> int:
         return ITEMSIZE[self.dtypes.out]
 
@@ -143,7 +143,7 @@ class Traits:
         """Returns whether TMA stores O. In a packed batch it would write over the next sequence."""
         return self.kv_loader == "tma" and not (self.spec.varlen or self.splits_kv or self.packed_heads > 1)
 
-    @property
+    @functools.cached_property
     def splits_kv(self) -> bool:
         """Returns whether the kernel has the code for split-KV, which a call may or may not use."""
         return self.split_kv and (self.spec.kvcache or self.splits > 1)

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import os
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -18,7 +17,7 @@ from flashgen.cache import Cache
 from flashgen.cache.problem_files import ListedProblem
 from flashgen.checking import Worker
 from flashgen.devices import Device, default_device_name, device_name, open_device
-from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.errors import ArgumentError, warn
 from flashgen.forks import fork_guard
 from flashgen.kernels.splitting import as_mixed_batch
 from flashgen.problem import AttentionSpec, Problem
@@ -170,7 +169,7 @@ class Dispatcher(ABC):
                 raise
             unordered = bound._replace(options={**bound.options, "deterministic": False})
             plan = prepare_call(unordered, choice, device, cache)  # any other refusal comes again
-            warnings.warn(f"this backward pass is not deterministic, because {refusal}", FlashgenWarning, stacklevel=2)
+            warn(f"this backward pass is not deterministic, because {refusal}")
         if _getenv(b"FLASHGEN_RECORD"):
             record(ListedProblem(typical), bound.forms, bound.options)
         self.plans_made += 1

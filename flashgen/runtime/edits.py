@@ -10,14 +10,14 @@ from typing import Any
 from flashgen.cache import Cache
 from flashgen.cache.layout import EDITED_NAME
 from flashgen.cache.problem_files import ListedProblem
-from flashgen.checking import Worker
+from flashgen.checking import Worker, with_keys_split
 from flashgen.compiler import Binary
 from flashgen.devices import Device
 from flashgen.errors import ArgumentError, CacheError, CompileError, KernelError
 from flashgen.gpus import Gpu
 from flashgen.kernels.edited import EditedSource
 from flashgen.problem import Problem
-from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error, with_keys_split
+from flashgen.runtime.selection import Choice, Pins, parse_pins, verification_error
 from flashgen.runtime.strict import not_built
 
 Reference = Callable[..., Any]

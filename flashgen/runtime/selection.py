@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,7 +12,7 @@ from flashgen.cache.problem_files import ListedProblem, helpers_entry
 from flashgen.checking import CHECK_VERSION, Verdict, Worker, stored_verdict, verify
 from flashgen.compiler import Binary
 from flashgen.devices import Device
-from flashgen.errors import ArgumentError, CacheError, DeviceError, FlashgenWarning, KernelError
+from flashgen.errors import ArgumentError, CacheError, DeviceError, KernelError, warn
 from flashgen.gpus import Gpu
 from flashgen.kernels import Variant, default_variant, families, stored_variant, variants
 from flashgen.kernels.copy import COPY_NAME, copy_source
@@ -213,7 +212,7 @@ def first_to_pass(
         reason = verification_error(choice, device, cache, worker)
         if reason is None:
             if failures:
-                _warn(f"{'; '.join(failures)}. The slower {choice.variant.family} family takes over. {remedy}")
+                warn(f"{'; '.join(failures)}. The slower {choice.variant.family} family takes over. {remedy}")
             return choice
         failures.append(f"the kernel `{choice.variant}` failed its check on {device.gpu.name}: {reason}")
     raise KernelError(f"{'; '.join(failures)}. No other kernel is left for {problem.spec}. {remedy}")
@@ -230,17 +229,11 @@ def verification_error(choice: Choice, device: Device, cache: Cache, worker: Wor
         try:
             if worker is None:
                 raise DeviceError("a graph is being captured; call flashgen.warmup, or make one call, before that")
-            variant = with_keys_split(choice.variant)
-            verdict = REGISTRY.verdicts[key] = verify(worker, cache, device, variant, choice.binary, "short")
+            verdict = REGISTRY.verdicts[key] = verify(worker, cache, device, choice.variant, choice.binary, "short")
         except DeviceError as error:
-            _warn(f"the kernel `{choice.variant}` runs without its first check on {device.gpu.name}: {error}")
+            warn(f"the kernel `{choice.variant}` runs without its first check on {device.gpu.name}: {error}")
             return None
     return None if verdict.passed else verdict.reason
-
-
-def with_keys_split(variant: Variant) -> Variant:
-    """Returns the variant to check. A binary's verdict holds for all its split counts, so the check must split."""
-    return replace(variant, splits=max(variant.splits, 2)) if 2 in variant.split_counts else variant
 
 
 def _already_verified(winner: Winner | None, binary: Binary, device: Device) -> bool:
@@ -248,7 +241,3 @@ def _already_verified(winner: Winner | None, binary: Binary, device: Device) -> 
     if winner is None or winner.cubin_sha256 != binary.checksum:
         return False
     return (winner.check["on"], winner.check.get("gate")) == (device.executor, CHECK_VERSION)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FlashgenWarning, stacklevel=2)

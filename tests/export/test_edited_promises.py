@@ -1,5 +1,6 @@
-"""An edit must keep what its launch comment promises: the wait of a dependent launch, and counters left at zero."""
+"""An edit must keep what its launch comment promises, and a launch relies on nothing that the comment leaves out."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from flashgen.gpus import GPUS
 from flashgen.kernels import variants
+from flashgen.kernels.traits import Traits
 from flashgen.problem import Problem
 
 pytestmark = pytest.mark.slow
@@ -34,3 +36,13 @@ def test_an_edit_that_breaks_a_promise_fails_verify(flashgen, pins, promise, old
     Path("k.cu").write_text(edited)
     status, out, err = flashgen("verify --source k.cu")
     assert status == 1 and words in out + err
+
+
+def test_a_source_that_cannot_fuse_its_lists_gets_every_launch(flashgen, monkeypatch):
+    problem = Problem(heads=1, seqlen_q=64, head_dim=16, mask="bool", dense_mask=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Traits, "fuses_lists", False)
+        source = dataclasses.replace(variants(problem, GPUS["a100"], {"block_m": 64, "block_n": 64})[0]).source
+    assert "list_blocks" in source and "fuses_lists" not in source and "fused_lists" not in source
+    Path("k.cu").write_text(source)
+    assert flashgen("verify --source k.cu")[0] == 0

@@ -76,7 +76,8 @@ class Expr:
 
 _NODES: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
 _LOCK = threading.RLock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 # Leaves

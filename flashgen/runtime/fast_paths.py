@@ -139,7 +139,7 @@ def _trace_once(
 class _Group:
     """The calls that have the same options, and whose sizes round up to the same powers of two."""
 
-    first: dict[str, tuple[int, ...]]  # the first one's sizes and strides
+    first: dict[str, tuple[int, ...]]  # each argument's first sizes and strides
     patience: int  # the calls before the next trace; it doubles with each, which bounds the time that traces take
     calls: int = 0
     varying: frozenset[Hashable] = frozenset()
@@ -147,7 +147,7 @@ class _Group:
 
     def note(self, numbers: Mapping[str, tuple[int, ...]]) -> None:
         for name, now in numbers.items():
-            if now != (first := self.first.get(name, now)):
+            if now != (first := self.first.setdefault(name, now)):
                 self.varying |= {(name, axis) for axis, number in enumerate(first) if number != now[axis]}
 
     def add(self, path: FastPath) -> None:

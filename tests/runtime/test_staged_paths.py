@@ -89,6 +89,14 @@ def prepare_step(new, tokens, **changes):
 
 
 @on_standin()
+def test_a_length_that_the_first_call_left_out_becomes_a_variable():
+    new, traces = Comparison().new, count_traces()
+    for keys in None, *range(3000, 3010):
+        prepare_step(new, 300, max_seqlen_k=keys)
+    assert len(traces) == 3
+
+
+@on_standin()
 def test_no_check_is_lost():
     new, traces = Comparison().new, count_traces()
     for tokens in 300, 301:

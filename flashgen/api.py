@@ -432,7 +432,7 @@ def warmup(
     for problem in listed:
         record(ListedProblem(not_empty(problem)))
     if "torch.library" in sys.modules:  # otherwise the first call under autocast or autograd would import the ops
-        _import_ops()
+        _import_calls("torch")
 
 
 def _open(device: Any, cache: Cache | str | os.PathLike[str] | None) -> tuple[Device, Cache]:
@@ -526,17 +526,17 @@ def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
             return DISPATCHERS[name].call(args)
         except JaxRequired:  # no array has been changed
             pass
-        return _import_jax_calls().call_with_jax(name, args)
+        return _import_calls("jax").call_with_jax(name, args)
     if is_plain_eager(torch):
         if not (args[leader].requires_grad and torch.is_grad_enabled()):
             try:
                 return DISPATCHERS[name].call(args)
             except PyTorchRequired:  # nothing has run yet
                 pass
-        return _import_ops().call_eagerly(name, args, False)
+        return _import_calls("torch").call_eagerly(name, args, False)
 
     if not torch.compiler.is_dynamo_compiling():
-        calls = _import_ops()
+        calls = _import_calls("torch")
         if not (is_traced(torch) or in_forward_ad(torch)):
             return calls.call_eagerly(name, args, True)  # under autocast
     from flashgen.integrations.torch.calls import call_with_pytorch
@@ -546,11 +546,5 @@ def _call(name: str, args: dict[str, Any], leader: str = "q") -> Any:
 
 @functools.cache
 @fork_guard()
-def _import_ops() -> Any:
-    return importlib.import_module("flashgen.integrations.torch.calls")
-
-
-@functools.cache
-@fork_guard()
-def _import_jax_calls() -> Any:
-    return importlib.import_module("flashgen.integrations.jax.calls")
+def _import_calls(library: str) -> Any:
+    return importlib.import_module(f"flashgen.integrations.{library}.calls")

@@ -1,14 +1,13 @@
 """The check, before their first use, of the kernels that append, merge, or build a block mask."""
 
 import functools
-import warnings
 from collections.abc import Callable
 
 from flashgen.cache import Cache
 from flashgen.checking import Verdict, Worker, stored_verdict, verify_builder, verify_copies
 from flashgen.compiler import Binary
 from flashgen.devices import Device
-from flashgen.errors import DeviceError, FlashgenWarning, KernelError
+from flashgen.errors import DeviceError, KernelError, warn
 from flashgen.runtime.selection import REGISTRY, copy_binary
 from flashgen.settings import switch
 from flashgen.spec.functions import UserFunction
@@ -48,8 +47,7 @@ def _require(
                     raise DeviceError(f"a graph is being captured; {remedy} before that")
                 verdict = verify(worker, cache, device, binary)
             except DeviceError as error:
-                message = f"{kernels} run without their first check on {device.gpu.name}: {error}"
-                warnings.warn(message, FlashgenWarning, stacklevel=3)
+                warn(f"{kernels} run without their first check on {device.gpu.name}: {error}")
         if worker:
             _verdicts[key] = verdict
     if verdict and not verdict.passed:

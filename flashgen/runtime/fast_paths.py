@@ -84,7 +84,7 @@ def trace_call(
     request: Request,
     arguments: Arguments,
     parameters: Callable[[Trace], Parameters],
-    varying: Set[Hashable] = frozenset(),
+    varying: Set[Hashable],
     staged: bool = False,
 ) -> FastPath | None:
     """Returns the fast path for calls like this one, whose `varying` numbers may differ, or None if there is none.

@@ -8,13 +8,12 @@ import dataclasses
 import json
 import os
 import threading
-import warnings
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 from flashgen.cache.problem_files import MAX_ENTRIES, ListedProblem, parse_problems
-from flashgen.errors import ArgumentError, FlashgenWarning
+from flashgen.errors import ArgumentError, warn
 from flashgen.problem import Problem
 from flashgen.reading import MAX_TEXT_BYTES
 from flashgen.runtime.arrays import TensorDesc
@@ -47,7 +46,7 @@ class _Log:
             except (OSError, RuntimeError, ValueError) as error:
                 self._stopped, cause = True, getattr(error, "strerror", None) or error
                 message = f"{VARIABLE} is {self._name}, and nothing more is recorded there ({cause})"
-                warnings.warn(f"{message}: name a new file in a writable folder", FlashgenWarning, stacklevel=3)
+                warn(f"{message}: name a new file in a writable folder")
 
     def _append(self, entry: ListedProblem) -> None:
         if self._name.lower() in SWITCH_WORDS:

@@ -4,6 +4,7 @@ An integer has 32 bits where its bounds prove that it fits them, and otherwise 6
 overflow, as it would in int32 tensors.
 """
 
+import functools
 import math
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -27,7 +28,6 @@ BOUNDS = {
 WRAPPING = "int8", "uint8", "int16", "uint64"  # eager code keeps these types, so that modest values wrap around
 _NUMBER_TYPES = {bool: "bool", int: "int", float: "float"}
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_DTYPE_NAMES: dict[Any, str] = {}  # by a library's own object, which is slow to print
 
 
 class Untraceable(ArgumentError):
@@ -86,12 +86,11 @@ class Tape:
 TAPE: ContextVar[Tape] = ContextVar("tape")
 
 
+@functools.cache  # a library's dtype is slow to print
 def dtype_name(dtype: Any) -> str:
     """Returns the project's name for a dtype of any library, or for one of Python's number types."""
-    if (name := _DTYPE_NAMES.get(dtype)) is None:
-        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-        name = _DTYPE_NAMES[dtype] = _DTYPES.get(name, name)
-    return name
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return _DTYPES.get(name, name)
 
 
 def node(op: str, type: str, *args: Term, low: int = 0, high: int = 1, name: str = "") -> Term:

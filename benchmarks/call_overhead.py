@@ -50,7 +50,7 @@ def measure():
     from flashgen.devices import open_device
     from flashgen.runtime import dispatch, fast_paths
     from flashgen.runtime.arrays.libraries import PyTorch
-    from flashgen.spec.tracer import trace
+    from flashgen.spec.tracer import operands, trace
 
     # The same two attribute reads as for a CUDA tensor, and a builtin where a CUDA build has its own.
     PyTorch.gpu = lambda library, name, array: int(array.is_cpu + array.get_device())
@@ -113,6 +113,16 @@ def measure():
         offset = next(offsets)
         return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - 2 * offset)
 
+    class Alibi:
+        """Any of an object's attributes may change unseen, so each call is traced."""
+
+        def __call__(self, *arguments):
+            return alibi(*arguments)
+
+    def first_trace():
+        operands._RESULTS.clear()  # a repeated trace finds its operations' results here
+        trace(alibi, "score")
+
     with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
     with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
     blocks = block_mask(same_document, None, None, 64, 64, like=q)
@@ -141,10 +151,11 @@ def measure():
         "the same, for a function that does nothing": lambda: torch.autograd.grad(Idle.apply(learned), learned, out),
         "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
         "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
-        "the score function's trace alone": lambda: trace(alibi, "score"),
+        "attention, with it as a callable object": lambda: attention(q, k, v, causal=True, score_mod=Alibi()),
+        "the score function's first trace": first_trace,
+        "its repeated trace": lambda: trace(alibi, "score"),
         "a prepared call, with that function": lambda: with_score_mod(q, k, v),
         "attention, with a number that changes": lambda: attention(q, k, v, causal=True, score_mod=shifted()),
-        "its trace, and then a plain call": lambda: (trace(shifted(), "score"), attention(q, k, v, causal=True)),
         "attention, with a trace in each call": lambda: attention(q, k, v, causal=True, score_mod=doubled()),
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
         "the mask function's trace alone": lambda: trace(same_document, "mask"),

@@ -1,7 +1,6 @@
 """A kernel launch as plain data. The GPU and the emulator run the same one, and the C export is written from it."""
 
 import functools
-import itertools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -131,9 +130,9 @@ class Schedule:
         """Returns a function that queues the launches, given a stream, the aligned address of `scratch_bytes` of
         memory, and the address of each buffer in `names`. Any other buffer is null."""
         offsets = self.offsets()[:-1]
-        place = dict(zip((*names, *self.scratch), itertools.count(1))).get
+        places = {name: place for place, name in enumerate((*names, *self.scratch), 1)}  # place 0 holds null
         steps = [
-            (bind_launch(launch), operator.itemgetter(*[place(name, 0) for name in launch.buffers]))
+            (bind_launch(launch), operator.itemgetter(*[places.get(name, 0) for name in launch.buffers]))
             for launch in self.launches
         ]
 

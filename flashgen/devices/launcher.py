@@ -70,7 +70,8 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
             pop()
 
     def write_launch(stream: Traced, addresses: tuple[int, ...]) -> None:
-        """Writes the same steps into a fast path, which pushes the context once for all of its launches."""
+        """Writes the same steps into a fast path, which saves a Python call for each launch. The fast path pushes the
+        context once for all of them."""
         trace = stream.trace
         parts = trace.derive("{}.parts", [_buffer], None)
         memory, config, parameters = (trace.derive("{}[{}]", [parts, index], None) for index in range(3))

@@ -47,17 +47,26 @@ def _packer(codes: str) -> Callable[..., bytes]:
     return struct.Struct(f"@{codes}0q").pack
 
 
+def _between(data: bytes, start: int, end: int | None) -> bytes:
+    return data[start:end]
+
+
 def _pack_traced(codes: str, values: Sequence[Any]) -> bytes:
-    """Has a fast path pack only the traced values. The others become runs of bytes between them."""
-    whole, form, end = _packer(codes)(*map(example, values)), "", 0
-    parts: list[Any] = []
-    for index, value in enumerate(values):
-        if isinstance(value, Traced):
-            start = struct.calcsize(f"{codes[:index]}0{codes[index]}")
-            form += f"{start - end}s{codes[index]}" if start > end else codes[index]
-            parts += [whole[end:start], value] if start > end else [value]
-            end = start + struct.calcsize(codes[index])
-    return computed(_packer(f"{form}{len(whole) - end}s"), *parts, whole[end:])  # type: ignore[no-any-return]
+    """Has a fast path pack only the values that vary from call to call. The others become runs of bytes between."""
+    varying = [index for index, value in enumerate(values) if isinstance(value, Traced) and value.trace.varies(value)]
+    whole = computed(_packer(codes), *[example(x) if index in varying else x for index, x in enumerate(values)])
+    if not varying:
+        return whole  # type: ignore[no-any-return]
+    form, end, parts = "", 0, []
+    for index in varying:
+        if (start := struct.calcsize(f"{codes[:index]}0{codes[index]}")) > end:
+            form += f"{start - end}s"
+            parts.append(computed(_between, whole, end, start))
+        form += codes[index]
+        parts.append(values[index])
+        end = start + struct.calcsize(codes[index])
+    rest = computed(_between, whole, end, None)
+    return computed(_packer(f"{form}{len(example(rest))}s"), *parts, rest)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ def _binary(sign: str, apply: Callable[[Any, Any], Any], reflected: bool = False
     def method(self: "Traced", other: Any) -> Any:
         if other is self and sign in ("==", "!="):
             return sign == "=="
+        if sign == "+" and type(other) is type(self.example) is int and other == 0:
+            return self
         operands = (other, self) if reflected else (self, other)
         return self.trace.derive(f"{{}} {sign} {{}}", operands, apply(*map(example, operands)))
 
@@ -95,8 +97,10 @@ class Trace:
 
     def __init__(self, staged: bool = False) -> None:
         self.staged = staged
+        self.last_parameters: str | None = None  # the arguments that its latest launch left in the launch buffer
         self._derived: dict[str, Traced] = {}  # by expression
         self._steps: dict[str, tuple[str | None, Stage]] = {}  # each statement, with its variable; None for a guard
+        self._stages: dict[str, Stage] = {}  # by variable
         self._effects: list[str] = []
         self._enclosure: tuple[str, str, int] | None = None  # what enters, what leaves, and the effects within
         self._constants: dict[int | bytes, tuple[str, object]] = {}
@@ -116,6 +120,7 @@ class Trace:
     def read(self, code: str, example: Any, *inputs: Hashable, stage: Stage = Stage.BOTH) -> Any:
         """Returns a new variable. `inputs` name what it depends on, for `NeedsValue`."""
         variable = Traced(self, f"t{len(self._steps)}", code, example, frozenset(inputs))
+        self._stages[variable.name] = stage = self._stage_of(code, stage)
         self._steps[f"{variable.name} = {code}"] = variable.name, stage
         return variable
 
@@ -128,9 +133,13 @@ class Trace:
         return self._derived[code]
 
     def require(self, condition: str, stage: Stage = Stage.BOTH) -> None:
-        statement = f"if not ({condition}): return MISS"
+        statement, stage = f"if not ({condition}): return MISS", self._stage_of(condition, stage)
         if self._steps.setdefault(statement, (None, stage))[1] is not stage:
             self._steps[statement] = None, Stage.BOTH
+
+    def varies(self, variable: Traced) -> bool:
+        """Returns whether each call computes the variable again, which it does unless a first stage has fixed it."""
+        return self._stages[variable.name] is not Stage.FIRST
 
     def effect(self, form: str, *operands: Any) -> Any:
         """Writes down an expression with an effect, and does not evaluate it. Only later effects may use the result."""
@@ -145,8 +154,9 @@ class Trace:
         """Puts all the effects so far between these two calls, in place of any earlier pair."""
         self._enclosure = self.text(enter), self.text(leave), len(self._effects)
 
-    def function(self, parameters: str, result: Any) -> Callable[..., Any]:
-        """Returns the function. An exception before the effects is a miss. Both stages take the same parameters."""
+    def function(self, parameters: str, result: Any, first_only: bool = False) -> Callable[..., Any]:
+        """Returns the function. An exception before the effects is a miss. Both stages take the same parameters, and
+        with `first_only` the first returns the result itself."""
         ending = [*self._effects]
         if self._enclosure:
             enter, leave, count = self._enclosure
@@ -154,10 +164,10 @@ class Trace:
         ending.append(f"return {self.text(result)}")
         steps = {statement: variable for statement, (variable, _) in self._steps.items()}
         if self.staged:
-            stages = self._stages()
+            stages = {statement: stage for statement, (_, stage) in self._steps.items()}
             second = {statement: steps[statement] for statement in steps if stages[statement] is not Stage.FIRST}
             steps = {statement: steps[statement] for statement in steps if stages[statement] is not Stage.SECOND}
-            ending = [*_definition(parameters, second, ending), "return traced"]
+            ending = ending if first_only else [*_definition(parameters, second, ending), "return traced"]
         source = "\n".join(_definition(parameters, steps, ending))
         names: dict[str, Any] = {"MISS": MISS, **dict(self._constants.values())}
         exec(compile(source, "<flashgen trace>", "exec"), names)
@@ -165,18 +175,16 @@ class Trace:
         function.__doc__ = source
         return function
 
-    def _stages(self) -> dict[str, Stage]:
-        """Returns the stage of each statement, given those of the variables that it uses."""
-        stages: dict[str, Stage] = {}
-        of_variables: dict[str | None, Stage] = {}
-        for statement, (variable, stage) in self._steps.items():
-            used = {of_variables[name] for name in _VARIABLE.findall(statement) if name in of_variables}
-            if Stage.SECOND in used:
-                stage = Stage.SECOND
-            elif stage is Stage.DERIVED:
-                stage = Stage.FIRST if used == {Stage.FIRST} else Stage.BOTH
-            stages[statement] = of_variables[variable] = stage
-        return stages
+    def _stage_of(self, code: str, wanted: Stage) -> Stage:
+        """Returns the stage of an expression, given those of the variables that it uses."""
+        if not self.staged:
+            return Stage.BOTH
+        used = {self._stages[name] for name in _VARIABLE.findall(code) if name in self._stages}
+        if Stage.SECOND in used:
+            return Stage.SECOND
+        if wanted is Stage.DERIVED:
+            return Stage.FIRST if used == {Stage.FIRST} else Stage.BOTH
+        return wanted
 
 
 def _definition(parameters: str, steps: dict[str, str | None], ending: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ _MAX_PARAMETER_BYTES = 4096
 # A CUlaunchConfig has the grid, the block and the shared bytes, then the stream, then the attributes and their count.
 _pack_sizes, _pack_attributes, _CONFIG = struct.Struct("7I").pack, struct.Struct("QI").pack, "32sQ88s"
 _CONFIG_BYTES = struct.calcsize(_CONFIG)  # with padding, so that the tensor maps after it are aligned
+_pack_config = struct.Struct(_CONFIG).pack_into
 # A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
 _DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
 
@@ -76,7 +77,12 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
         parts = trace.derive("{}.parts", [_buffer], None)
         memory, config, parameters = (trace.derive("{}[{}]", [parts, index], None) for index in range(3))
         encodings = [trace.effect("{}[{}]", *pair) for pair in zip(maps, addresses, strict=False)]
-        trace.perform(pack, memory, 0, sizes, stream, attributes, *encodings, *addresses[mapped:], scalars)
+        values = *encodings, *addresses[mapped:], scalars
+        before, trace.last_parameters = trace.last_parameters, " ".join(map(trace.text, values))
+        if before == trace.last_parameters:
+            trace.perform(_pack_config, memory, 0, sizes, stream, attributes)
+        else:
+            trace.perform(pack, memory, 0, sizes, stream, attributes, *values)
         status = trace.perform(launch_kernel, config, kernel, parameters, None)
         trace.effect("{0} and {1}({0})", status, _fail)
         trace.enclose_effects(push, pop)

@@ -141,7 +141,7 @@ def _check_uploads(request: Request, device: Device) -> None:
 
 
 def _launch(prepared: PreparedCall, request: Request, scratch: int, addresses: list[int]) -> None:
-    scratch += -scratch % ALIGNMENT
+    scratch = (scratch + (ALIGNMENT - 1)) & -ALIGNMENT
     for name, offset, size in prepared.uploads:
         values = for_the_device(name, request.host_arrays[name])
         addresses.append(scratch + offset)

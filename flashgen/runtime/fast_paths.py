@@ -74,7 +74,7 @@ def _is_same(trace: Trace, code: str, value: Any) -> str:
         items = (_is_same(trace, f"{code}[{index}]", item) for index, item in enumerate(value))
         return " and ".join((same_type, f"len({code}) == {len(value)}", *items))
     if type(value) is UserFunction:  # its own comparison is in Python
-        return f"{same_type} and {code}.digest == {trace.text(value.digest)}"
+        return f"({code} is {trace.text(value)} or {same_type} and {code}.digest == {trace.text(value.digest)})"
     return f"type(found := {code}) is {trace.text(type(value))} and found == {trace.text(value)}"
 
 

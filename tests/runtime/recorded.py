@@ -20,6 +20,7 @@ GIVEN, ALLOCATED = 2**45, 2**46
 def record_launches():
     """Returns the list that gets each launch's kernel, config and parameters. This is for a child process."""
     launches, names, entry_point, call = [], [None], launcher.entry_point, Context.call
+    latest = [b""]
 
     def load(device, cubin, entry):
         names.append((cubin, entry))
@@ -27,7 +28,10 @@ def record_launches():
 
     def launch(config, kernel, parameters, extra):
         memory = launcher._buffer.parts[0]
-        launches.append((names[kernel.value], memory.tobytes()))
+        config, parameters = memory[: launcher._CONFIG_BYTES].tobytes(), memory[launcher._CONFIG_BYTES :].tobytes()
+        if any(parameters):  # otherwise a real buffer would still hold those of the launch before
+            latest[0] = parameters
+        launches.append((names[kernel.value], config + latest[0]))
         memory[:] = bytes(len(memory))
 
     Cache.build_kernel = lambda cache, variant: Binary("", "", "", str(variant).encode(), "")

@@ -58,6 +58,11 @@ def prepare_function(function: Callable[..., Any], args: tuple[Any, ...], option
     return prepared
 
 
+def _compare_fields(block_mask: Any, fields: tuple[Any, ...]) -> Any:
+    """Returns MISS unless the block mask still has these very attributes."""
+    return all(map(operator.is_, fields, _block_mask_fields(block_mask))) or MISS
+
+
 class _Captures:
     """Gives the graphs, arrays and numbers that a prepared call's functions and block mask stand for at present."""
 
@@ -65,18 +70,40 @@ class _Captures:
         self._given = {name: given[name] for name in (*_CAPTURING, "captured_grad") if name in given}
         self._device, self._block_mask = getattr(given["q"], "device", None), given.get("block_mask")
         self._known = self._split()
+        self._first = self._snapshot()
 
     def current(self, named: Arguments) -> Arguments:
         """`named` are a call's keywords, which may replace the functions or the block mask."""
-        fields, fixed, functions = self._known
-        if "captured_grad" in fixed or (named and not _CAPTURING.isdisjoint(named)):
+        if named and not _CAPTURING.isdisjoint(named):
             return self._expand({name: named[name] for name in named.keys() & _CAPTURING})
-        if fields and not all(map(operator.is_, fields, _block_mask_fields(self._block_mask))):
+        if first := self._first:
+            arguments, snapshots = first
+            for snapshot in snapshots:
+                if snapshot() is MISS:
+                    self._first = None  # which lets go of the old tensors
+                    break
+            else:
+                return arguments
+        fields, fixed, functions = self._known
+        if "captured_grad" in fixed:
+            return self._expand({})
+        if fields and _compare_fields(self._block_mask, fields) is MISS:
             fields, fixed, functions = self._known = self._split()
         for watches, function in functions:
             found = watches.arguments(function, self._device)
             fixed = fixed | found if fixed else found
         return fixed
+
+    def _snapshot(self) -> tuple[Arguments, list[Callable[[], Any]]] | None:
+        """Returns the present arguments, whose forms the fast path guards, and calls that give MISS after a change."""
+        fields, arguments, functions = self._known
+        snapshots: list[Any] = [functools.partial(_compare_fields, self._block_mask, fields)] if fields else []
+        for watches, function in functions:
+            if not (snapshot := watches.snapshot(function, self._device)) or (found := snapshot()) is MISS:
+                return None
+            arguments = arguments | found
+            snapshots.append(snapshot)
+        return None if "captured_grad" in arguments else (arguments, snapshots)
 
     def _split(self) -> tuple[tuple[Any, ...], Arguments, list[tuple[Watches, Any]]]:
         """Returns the block mask's attributes, the arguments that stay while those do, and the functions."""

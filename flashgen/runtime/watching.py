@@ -5,7 +5,8 @@ operations that can be traced, and tensors whose elements only the kernel reads.
 
 A watch is a short generated function that walks from the user's function to all of those, compares the code and the
 numbers, and picks up the tensors. So it serves a fresh closure of the same code too, and keeps no tensor alive.
-It also picks up a number of the function's own that has changed before, if the graph does not depend on its value.
+It also picks up a number of the function's own that has changed before, if the graph does not depend on its value,
+and repeats the function's arithmetic on such numbers.
 """
 
 import builtins
@@ -15,7 +16,7 @@ import math
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +26,9 @@ from flashgen.spec.functions import UserFunction
 from flashgen.spec.tracer import OPERATIONS, operation_name, trace
 from flashgen.spec.tracer.operands import Symbolic
 from flashgen.spec.tracer.variables import AnyNumber, Variable, trace_for_any
-from flashgen.tracing import MISS, Trace, Traced
+from flashgen.tracing import MISS, Stage, Trace, Traced
 
 Arguments = dict[str, Any]
-Watch = Callable[[Any, Any], Any]  # takes a function and a device, and returns the arguments or MISS
 
 _MOST_READS = 200
 _MOST_CODES = 256
@@ -49,6 +49,13 @@ class _Unwatchable(Exception):
     """The function reaches something that can change unseen."""
 
 
+class Watch(NamedTuple):
+    """Each of these takes a function and a device, and returns MISS if the watch does not serve them."""
+
+    arguments: Callable[[Any, Any], Any]
+    snapshot: Callable[[Any, Any], Any]  # see `Watches.snapshot`
+
+
 class Watches:
     """The watches for one code object, as a `score_mod` or as a `mask_mod`."""
 
@@ -60,7 +67,7 @@ class Watches:
 
     def arguments(self, function: Any, device: Any) -> Arguments:
         """Returns a new dict with the function's graph, and its present arrays and numbers."""
-        for watch in self.newest_first:
+        for watch, _ in self.newest_first:
             if (found := watch(function, device)) is not MISS:
                 self._served = True
                 return found  # type: ignore[no-any-return]
@@ -75,17 +82,25 @@ class Watches:
         arguments = {name: with_gradients(graph, ()), **values}
         if may_watch:
             general = arguments | self._for_any_numbers(function, graph, writer, device)
-            if (new := writer.finish(name, general, device)) and new(function, device) is not MISS:
+            if (new := writer.finish(name, general, device)) and new.arguments(function, device) is not MISS:
                 kept = self.newest_first[: _MOST_WATCHES - 1] if self._served else ()  # each one slows a miss
                 self.newest_first, self._served = (new, *kept), False
         if name == "mask_mod":  # a mask has no gradient
             arguments |= {key: x.detach() for key, x in arguments.items() if getattr(x, "requires_grad", False)}
         return arguments
 
+    def snapshot(self, function: Any, device: Any) -> Callable[[], Any] | None:
+        """Returns a callable that gives the present arguments until the function reaches another object, and then MISS.
+
+        It is quicker than `arguments`, but its caller must guard the tensors' shapes, dtypes and devices.
+        """
+        snapshots = (watch.snapshot(function, device) for watch in self.newest_first)
+        return next((found for found in snapshots if found is not MISS), None)
+
     def _for_any_numbers(self, function: Any, graph: UserFunction, writer: "_WatchWriter", device: Any) -> Arguments:
         """Returns the function's values with an `AnyNumber` for each variable that has changed, if the graph stays."""
-        numbers = ((variable, read.example) for variable, read in writer.numbers.items())
-        changed = [AnyNumber(*item) for item in numbers if self._first_numbers.setdefault(*item) != item[1]]
+        first = self._first_numbers.setdefault
+        changed = {name: read for name, read in writer.numbers.items() if first(name, read.example) != read.example}
         general = trace_for_any(function, graph.kind, device, changed) if changed else None
         return general[1] if general and general[0] == graph else {}
 
@@ -109,10 +124,13 @@ def function_arguments(name: str, function: Any, device: Any) -> Arguments:
 
 
 class _WatchWriter:
-    """Writes a guard on each variable, attribute and item that a function can reach."""
+    """Writes a guard on each variable, attribute and item that a function can reach.
+
+    The trace's first stage is the watch. Its second is a snapshot, which guards only what can be assigned.
+    """
 
     def __init__(self) -> None:
-        self._source, self._reads = Trace(), 0
+        self._source, self._reads = Trace(staged=True), 0
         self._tensors: dict[int, Traced] = {}  # by id
         self._functions: dict[tuple[int, int], tuple[Traced, Traced | None]] = {}  # by their ids and their owners'
         self.numbers: dict[Variable, Traced] = {}  # the outermost function's own, which `finish` guards
@@ -120,7 +138,7 @@ class _WatchWriter:
 
     def add(self, function: Any) -> bool:
         """Guards all that the function reaches, and returns whether it could."""
-        self._outermost = self._source.read("function", function)
+        self._outermost = self._source.read("function", function, stage=Stage.FIRST)
         try:
             self._visit(self._outermost)
         except Exception:  # _Unwatchable, or a variable that only some branch would read is not bound
@@ -133,40 +151,45 @@ class _WatchWriter:
         if self._tensors.keys() != {id(arguments[array]) for array in arrays}:
             return None
         self._require("device", "==", device)
-        free = {value.variable: value for value in arguments.values() if type(value) is AnyNumber}
-        for variable, number in self.numbers.items():
-            if variable in free and not self._needs_numbers:
-                self._require(f"type({number.name})", "is", type(number.example))
-                source.require(f"{free[variable].low} <= {number.name} <= {free[variable].high}")
-            else:
+        free = [value for value in arguments.values() if type(value) is AnyNumber]
+        for number in self.numbers.values():
+            if self._needs_numbers or not any(number.inputs <= value.number.inputs for value in free):
                 self._visit(number)
+        for value in free:
+            source.require(f"{value.low} <= {value.number.name} <= {value.high}", Stage.FIRST)
         for tensor in self._tensors.values():  # these are the slowest guards, so they come last
             code, x = tensor.name, tensor.example
             same = [f"{code}.{name} == {source.text(getattr(x, name))}" for name in _TENSOR_FORM]
             quick = tensor_guard(sys.modules["torch"], [x], [x.shape], [[None] * x.ndim])
             slow = f"type({code}) is {source.text(type(x))} and {' and '.join(same)}"
-            source.require(f"{source.text(quick)}({code}) or {slow}" if quick else slow)
+            source.require(f"{source.text(quick)}({code}) or {slow}" if quick else slow, Stage.FIRST)
+            source.require(f"{code}.requires_grad is {x.requires_grad}", Stage.SECOND)
         if len(arrays) > 1:  # two names for one tensor would make another graph
-            source.require(f"len({{{', '.join(f'id({x.name})' for x in self._tensors.values())}}}) == {len(arrays)}")
-        scalars = {key: self.numbers[x.variable] if type(x) is AnyNumber else x for key, x in arguments.items()}
+            self._require(f"len({{{', '.join(f'id({x.name})' for x in self._tensors.values())}}})", "==", len(arrays))
+        scalars = {key: x.number if type(x) is AnyNumber else x for key, x in arguments.items()}
         values = {key: source.text(value) for key, value in scalars.items() if key not in arrays}
         for array in arrays:
-            detaches = name == "mask_mod" and arguments[array].requires_grad
-            values[array] = self._tensors[id(arguments[array])].name + ".detach()" * detaches
+            values[array] = self._tensors[id(arguments[array])].name
+            if name == "mask_mod" and arguments[array].requires_grad:
+                values[array] += ".detach()"
+                source.require("False", Stage.SECOND)  # a kept view would not follow an assignment to `data`
         items = ", ".join(f"{key!r}: {values[key]}" for key in arguments)
-        return source.function("function, device", source.read(f"{{{items}}}", None))
+        parameters, result = "function=None, device=None", source.read(f"{{{items}}}", None, stage=Stage.FIRST)
+        return Watch(source.function(parameters, result, first_only=True), source.function(parameters, result))
 
     def _read(self, code: str, value: Any) -> Traced:
         self._reads += 1
         if self._reads > _MOST_READS:
             raise _Unwatchable
-        return self._source.read(code, value)  # type: ignore[no-any-return]
+        variable: Traced = self._source.read(code, value, code, stage=Stage.FIRST)
+        self._source.require(f"{code} is {variable.name}", Stage.SECOND)
+        return variable
 
     def _attribute(self, owner: Traced, name: str) -> Traced:
         return self._read(f"{owner.name}.{name}", getattr(owner.example, name))
 
-    def _require(self, code: str, comparison: str, value: Any) -> None:
-        self._source.require(f"{code} {comparison} {self._source.text(value)}")
+    def _require(self, code: str, comparison: str, value: Any, stage: Stage = Stage.FIRST) -> None:
+        self._source.require(f"{code} {comparison} {self._source.text(value)}", stage)
 
     def _visit(self, variable: Traced, attributes: tuple[str, ...] = ()) -> None:
         """Guards `variable.a.b`, given the names a and b."""
@@ -199,18 +222,18 @@ class _WatchWriter:
 
     def _visit_own_attributes(self, owner: Traced) -> None:
         """Users may set attributes on tensors and on functions."""
-        if (attributes := self._attribute(owner, "__dict__")).example:
-            self._visit_items(attributes)
+        if owner.example.__dict__:
+            self._visit_items(self._attribute(owner, "__dict__"))
         else:
-            self._source.require(f"not {attributes.name}")
+            self._source.require(f"not {owner.name}.__dict__")
 
     def _visit_items(self, container: Traced) -> None:
         code, items = container.name, container.example
         self._require(f"type({code})", "is", type(items))
-        self._require(f"len({code})", "==", len(items))
+        self._require(f"len({code})", "==", len(items), Stage.BOTH)
         if type(items) is dict:
             items = *items, *items.values()
-            code = self._read(f"(*{code}, *{code}.values())", items).name
+            code = self._source.read(f"(*{code}, *{code}.values())", items).name
         for index, item in enumerate(items):
             self._visit(self._read(f"{code}[{index}]", item))
 
@@ -234,16 +257,21 @@ class _WatchWriter:
         if first is not variable:
             self._require(variable.name, "is", first)
             self._require(self._source.text(owner), "is", first_owner)
-            self._needs_numbers |= first is self._outermost  # the inner call has the real ones
+            if first is self._outermost:
+                self._needs_numbers = True  # the inner call has the real ones
+                self._visit_own_attributes(variable)
             return
-        code = function.__code__
+        code, cells = function.__code__, function.__closure__ or ()
         if type(function) is not types.FunctionType or (owner is not None and not code.co_argcount):
             raise _Unwatchable
-        self._require(f"{variable.name}.__code__", "is", code)
+        self._require(f"{variable.name}.__code__", "is", code, Stage.BOTH)
         self._needs_numbers |= _inspects_values(code)
+        # The outermost function needs no defaults if it ran without any, and sees its attributes only through itself.
         for name in "__defaults__", "__kwdefaults__":
-            self._visit(self._attribute(variable, name))
-        self._visit_own_attributes(variable)
+            if variable is not self._outermost or getattr(function, name):
+                self._visit(self._attribute(variable, name))
+        if variable is not self._outermost:
+            self._visit_own_attributes(variable)
         for is_global, name, attributes in set(_reads(code)):
             if is_global:
                 scope = "__globals__" if name in function.__globals__ else "__builtins__"
@@ -252,13 +280,14 @@ class _WatchWriter:
                 found = self._read(f"{variable.name}.{scope}[{name!r}]", getattr(function, scope)[name])
             elif name in code.co_freevars:
                 at = code.co_freevars.index(name)
-                cell = f"{variable.name}.__closure__[{at}].cell_contents"
-                found = self._read(cell, (function.__closure__ or ())[at].cell_contents)
+                cell = self._source.read(f"{variable.name}.__closure__[{at}]", cells[at], stage=Stage.FIRST)
+                found = self._attribute(cell, "cell_contents")
             elif owner is not None and name == code.co_varnames[0]:
                 found = owner
             else:
                 continue
             if variable is self._outermost and type(found.example) in (int, float) and not attributes:
+                self._require(f"type({found.name})", "is", type(found.example))
                 self.numbers[is_global, name] = found
             else:
                 self._visit(found, attributes)

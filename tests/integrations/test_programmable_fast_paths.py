@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import random
 import weakref
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from flashgen.integrations.torch import calls
 from flashgen.runtime import preparing, watching
 from flashgen.runtime.dispatch import DISPATCHERS, BestKernel
 from flashgen.spec.tracer import trace
+from flashgen.tracing import MISS
 from tests.integrations.test_torch_fast_paths import pretend_to_be_on_a_gpu
 from tests.integrations.test_torch_graphs import Mirror
 from tests.runtime import test_programmable as cases
@@ -224,7 +226,10 @@ def with_global(n):
         (lambda n: lambda s, b, h, q, kv: len(f"{n}") * s + (q + n), False),
         (lambda n, form="%s": lambda s, b, h, q, kv: len(form % n) * s + (q + n), False),
         (lambda n: lambda s, b, h, q, kv: s + (q + n if n > 5 else q - n), False),
-        (lambda n: lambda s, b, h, q, kv: s + (q + (2 * n + 1)), False),
+        (lambda n: lambda s, b, h, q, kv: s + (q + (2 * n + 1)), True),
+        (lambda n, m=40: lambda s, b, h, q, kv: s + (q + (m - n) - -n) * (0.5 / n), True),
+        (lambda n: lambda s, b, h, q, kv: s + (q + max(n - 1, 3)), False),
+        (lambda n: lambda s, b, h, q, kv: s + q // (n + 1), False),  # a small divisor is compiled in
         (lambda n: lambda s, b, h, q, kv: s + (q + n) * 100, False),  # some would overflow 32 bits
         (lambda n: lambda s, b, h, q, kv: s / n, False),
     ],
@@ -239,6 +244,84 @@ def test_a_number_that_changes_is_traced_again_only_if_the_graph_may_depend_on_i
         found, (graph, values) = watching.function_arguments("score_mod", function, None), trace(function, "score")
         assert repr(found) == repr({"score_mod": graph, **values})
         assert step != 10 or len(traces) == (2 if skips else 11)
+
+
+def test_arithmetic_on_changing_numbers_gives_what_a_trace_would(monkeypatch):
+    """The results change their signs, their sizes and their types, and some divide by 0."""
+
+    def outcome(action):
+        try:
+            return repr(action())
+        except ArgumentError as error:
+            return str(error)
+
+    def traced(function):
+        graph, values = trace(function, "score")
+        return {"score_mod": graph, **values}
+
+    def make(m, n, apply):
+        return lambda s, b, h, q, kv: s + (q + apply(m, n) - 2 * m)
+
+    rng, numbers = random.Random(0), [*range(-4, 20), 0.5, -2.5, 1e30, 2**24, 2**31, True]
+    for apply in operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod:
+        monkeypatch.setattr(watching, "_WATCHES", {})
+        for m, n in [(9, 2), (11, 3), *(rng.choices(numbers, k=2) for _ in range(60))]:
+            function = make(m, n, apply)
+            found = functools.partial(watching.function_arguments, "score_mod", function, None)
+            assert outcome(found) == outcome(functools.partial(traced, function))
+
+
+def assignments():
+    """Yields a function, and an assignment to something that it reaches."""
+    table, limits, options, number = torch.ones(2), [1.0], {"gain": 1.0}, 1.0
+
+    def change_number():
+        nonlocal number
+        number = 2.0
+
+    def reads_itself(s, b, h, q, kv):
+        return s * getattr_gain(reads_itself)
+
+    def getattr_gain(function):
+        return function.gain
+
+    def swapped(s, b, h, q, kv):
+        return s * 2.0
+
+    reads_itself.gain, scope = 1.0, {}
+    yield lambda s, b, h, q, kv: s * number, change_number
+    yield lambda s, b, h, q, kv: s * sum(limits), lambda: limits.append(1.0)
+    yield lambda s, b, h, q, kv: s * limits[0], lambda: limits.__setitem__(0, 3.0)
+    yield lambda s, b, h, q, kv: s * options["gain"], lambda: options.update(gain=2.0)
+    yield lambda s, b, h, q, kv: s * table[h], lambda: table.requires_grad_()
+    yield reads_itself, lambda: setattr(reads_itself, "gain", 2.0)
+    yield swapped, lambda: setattr(swapped, "__code__", (lambda s, b, h, q, kv: s * 3.0).__code__)
+    yield eval("lambda s, b, h, q, kv: abs(s)", scope), lambda: scope.update(abs=torch.tanh)
+
+
+def test_a_snapshot_ends_at_any_assignment(monkeypatch):
+    monkeypatch.setattr(watching, "_WATCHES", {})
+    for function, assign in assignments():
+        expected = watching.function_arguments("score_mod", function, None)
+        snapshot = watching.watches_for("score_mod", function).snapshot(function, None)
+        assert repr(snapshot()) == repr(expected)
+        assign()
+        assert snapshot() is MISS
+
+
+@on_standin()
+def test_a_prepared_call_follows_a_tensor_that_changes_in_place():
+    launches = pretend_to_be_on_a_gpu()
+    q, k, v, out = torch.zeros(4, *SHAPE)
+    scratch = {"out": out, "workspace": torch.zeros(2**16, dtype=torch.uint8)}
+    for learned in False, True:
+        table = torch.ones(4, requires_grad=learned)
+        options = {"mask_mod": lambda b, h, q, kv, table=table: table[kv] * table.shape[0] > q, **scratch}
+        prepared = functools.partial(prepare(attention, q, k, v, **options), q, k, v)
+        for data in torch.ones(4), torch.ones(6), torch.ones(8)[::2], torch.ones(4).half():
+            before, table.data = launched(launches, prepared), data
+            expected = launched(launches, functools.partial(ordinary, q, k, v, **options))
+            assert before != expected == launched(launches, prepared)
 
 
 def test_a_changing_index_is_refused_once_it_leaves_its_array():

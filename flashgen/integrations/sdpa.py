@@ -4,6 +4,7 @@ import contextlib
 import math
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention as _pytorchs
 
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import (
@@ -18,7 +19,7 @@ from flashgen.integrations.common import (
     query_order,
     shapes_of,
 )
-from flashgen.integrations.sdpa_override import SdpaOverride
+from flashgen.integrations.sdpa_override import NO_FLOAT64, SdpaOverride, fall_back
 from flashgen.problem import Causal
 from flashgen.runtime.torch_internals import is_plain_eager
 from flashgen.scalars import counted
@@ -37,7 +38,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Computes PyTorch's function of this name with flashgen's kernels.
+    """Computes PyTorch's function of this name with flashgen's kernels. In float64 PyTorch's own runs, with a warning.
 
     Args:
         query, key, value: (..., heads, length, dim). The leading axes broadcast, and there may be none.
@@ -52,6 +53,9 @@ def scaled_dot_product_attention(
     options = dropout_option("dropout_p", dropout_p)
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
+    if all(isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64 for tensor in (query, key, value)):
+        given = query, key, value, attn_mask, dropout_p, is_causal
+        return fall_back(NO_FLOAT64, _pytorchs, *given, scale=scale, enable_gqa=enable_gqa)
     q, k, v = checked_inputs(query=query, key=key, value=value)
     causal: Causal = "top_left" if as_flag("is_causal", is_causal) else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set

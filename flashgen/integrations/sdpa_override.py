@@ -24,6 +24,7 @@ from flashgen.version import __version__
 
 Sdpa = Callable[..., Tensor]
 
+NO_FLOAT64 = "no kernel computes float64"
 _OP = torch.ops.aten.scaled_dot_product_attention.default
 _TAG = f"+flashgen-{__version__}"
 
@@ -37,6 +38,11 @@ def with_fallback(ours: Sdpa, pytorchs: Sdpa, *args: Any, **options: Any) -> Ten
         return ours(*args, **options)
     except ArgumentError as refusal:
         reason = refusal.args[0]
+    return fall_back(reason, pytorchs, *args, **options)
+
+
+def fall_back(reason: str, pytorchs: Sdpa, *args: Any, **options: Any) -> Tensor:
+    """Returns the result of `pytorchs`, with a warning."""
     out = pytorchs(*args, **options)
     if not out.is_meta and not torch.compiler.is_dynamo_compiling():
         warnings.warn(f"PyTorch's own attention runs, because {reason}", FlashgenWarning, stacklevel=1)
@@ -44,7 +50,7 @@ def with_fallback(ours: Sdpa, pytorchs: Sdpa, *args: Any, **options: Any) -> Ten
 
 
 def _check_served(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **options: Any) -> None:
-    """Refuses what the drop-in would copy to a GPU, or would refuse only once a compiled graph runs."""
+    """Refuses what the drop-in would copy to a GPU or hand back to PyTorch, or refuse once a compiled graph runs."""
     if not query.is_cuda and not (query.is_cpu and default_device_name().strip().lower().startswith("emu:")):
         raise ArgumentError("the tensors are not on a CUDA GPU (with no GPU, set FLASHGEN_DEVICE=emu:a100)")
     for tensor in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
@@ -52,6 +58,8 @@ def _check_served(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = No
             raise ArgumentError("a tensor is nested, has no axes, or is on another device than the query")
         if not torch.compiler.is_dynamo_compiling() and _is_wrapper(tensor):
             raise ArgumentError(f"a tensor is a {type(tensor).__name__}")
+    if query.dtype == torch.float64:
+        raise ArgumentError(NO_FLOAT64)
     if query.shape[-1] > MAX_HEAD_DIM or value.shape[-1] > MAX_VALUE_DIM:
         raise ArgumentError(f"the head dim is over {MAX_HEAD_DIM}, or the value dim over {MAX_VALUE_DIM}")
     if internals.in_functorch_transform(torch):

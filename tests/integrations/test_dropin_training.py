@@ -203,9 +203,10 @@ def test_checkpointing_repeats_a_models_dropout(reentrant):
 
 
 @slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore:.*no kernel computes float64")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_no_sample_of_pytorchs_opinfo_is_refused(dtype, monkeypatch):
-    """A sample with dropout is compared under the weights that flashgen kept."""
+    """A sample with dropout is compared under the weights that were kept. PyTorch's own kernel runs float64."""
     if not importlib.util.find_spec("expecttest"):  # PyTorch's test helpers import it, and the samples do not use it
         monkeypatch.setitem(sys.modules, "expecttest", SimpleNamespace(TestCase=unittest.TestCase))
     monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)  # it would outlast this test

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from flashgen.errors import FlashgenWarning
+from flashgen.integrations import sdpa
 from flashgen.integrations.sdpa import patched
 from tests.integrations.test_sdpa import randn, with_gradients
 
@@ -164,6 +165,25 @@ def test_what_is_not_served_goes_to_pytorch(reason, program, calls):
     with pytest.warns(FlashgenWarning, match=f"PyTorch's own attention runs, because .*{reason}"):
         assert_unchanged(lambda: program(q))
     assert not calls
+
+
+@pytest.mark.parametrize("where", ["alone", "patched", "assigned", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_the_drop_in_hands_float64_to_pytorch(where, calls, monkeypatch):
+    q, k = torch.randn(SHAPE, dtype=torch.float64), torch.randn(SHAPE, dtype=torch.float64)[:, :1]
+    options, ours = {"is_causal": True, "scale": 0.3, "enable_gqa": True}, sdpa.scaled_dot_product_attention
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, **options)
+    if where == "assigned":
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", ours)
+    with contextlib.ExitStack() as stack:
+        if where == "patched":
+            stack.enter_context(patched())
+        if where == "compiled":
+            ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+        else:
+            stack.enter_context(pytest.warns(FlashgenWarning, match="PyTorch's own attention runs, because .*float64"))
+        assert torch.equal(ours(q, k, k, **options), expected) and not calls
+    with pytest.raises(ValueError, match=r"key has dtype torch\.float64"):
+        sdpa.scaled_dot_product_attention(q.float(), k, k, **options)
 
 
 @pytest.mark.parametrize("device", ["", "cuda:1"])

@@ -109,9 +109,13 @@ def measure():
         return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - offset)
 
     def doubled():
-        """Python computes with this number, so each call is traced."""
         offset = next(offsets)
         return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - 2 * offset)
+
+    def clamped():
+        """Python branches on this number, so each call is traced."""
+        offset = next(offsets)
+        return lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx - max(offset, 1))
 
     class Alibi:
         """Any of an object's attributes may change unseen, so each call is traced."""
@@ -119,18 +123,24 @@ def measure():
         def __call__(self, *arguments):
             return alibi(*arguments)
 
-    def first_trace():
+    def trace_and_call():
+        first_trace(clamped())
+        attention(q, k, v, causal=True)
+
+    def first_trace(function):
         operands._RESULTS.clear()  # a repeated trace finds its operations' results here
-        trace(alibi, "score")
+        trace(function, "score")
 
     with_score_mod = prepare(attention, q, k, v, causal=True, score_mod=alibi)
     with_mask_mod = prepare(attention, q, k, v, causal=True, mask_mod=same_document)
+    with_both = prepare(attention, q, k, v, causal=True, score_mod=alibi, mask_mod=same_document)
     blocks = block_mask(same_document, None, None, 64, 64, like=q)
     with_block_mask = prepare(attention, q, k, v, causal=True, block_mask=blocks)
     # These have too many tiles for one launch to make their lists.
     large_blocks = block_mask(same_document, None, None, 4096, 4096, like=q)
     large = prepare(attention, cache, cache, cache, causal=True)
     large_with_mask_mod = prepare(attention, cache, cache, cache, causal=True, mask_mod=same_document)
+    large_with_both = prepare(attention, cache, cache, cache, causal=True, score_mod=alibi, mask_mod=same_document)
     large_with_block_mask = prepare(attention, cache, cache, cache, causal=True, block_mask=large_blocks)
 
     print(f"{open_device(0).gpu.name}, {kernel.config['family']}")
@@ -152,17 +162,21 @@ def measure():
         "attention, with dropout": lambda: attention(q, k, v, causal=True, dropout=0.1),
         "attention, with a score function": lambda: attention(q, k, v, causal=True, score_mod=alibi),
         "attention, with it as a callable object": lambda: attention(q, k, v, causal=True, score_mod=Alibi()),
-        "the score function's first trace": first_trace,
+        "the score function's first trace": lambda: first_trace(alibi),
         "its repeated trace": lambda: trace(alibi, "score"),
         "a prepared call, with that function": lambda: with_score_mod(q, k, v),
         "attention, with a number that changes": lambda: attention(q, k, v, causal=True, score_mod=shifted()),
-        "attention, with a trace in each call": lambda: attention(q, k, v, causal=True, score_mod=doubled()),
+        "attention, with arithmetic on that number": lambda: attention(q, k, v, causal=True, score_mod=doubled()),
+        "attention, with a branch on that number": lambda: attention(q, k, v, causal=True, score_mod=clamped()),
+        "its first trace, and then a plain call": trace_and_call,
         "attention, with a mask function": lambda: attention(q, k, v, causal=True, mask_mod=same_document),
         "the mask function's trace alone": lambda: trace(same_document, "mask"),
         "a prepared call, with this function": lambda: with_mask_mod(q, k, v),
+        "a prepared call, with both functions": lambda: with_both(q, k, v),
         "a prepared call, with its block mask": lambda: with_block_mask(q, k, v),
         "a prepared call on 4096 tokens": lambda: large(cache, cache, cache),
         "the same, with the mask function": lambda: large_with_mask_mod(cache, cache, cache),
+        "the same, with both functions": lambda: large_with_both(cache, cache, cache),
         "the same, with its block mask": lambda: large_with_block_mask(cache, cache, cache),
         "for scale, adding two small tensors": lambda: token + token,
     }

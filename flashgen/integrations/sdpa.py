@@ -4,7 +4,6 @@ import contextlib
 import math
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention as _pytorchs
 
 from flashgen.errors import ArgumentError
 from flashgen.integrations.common import (
@@ -38,7 +37,9 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Computes PyTorch's function of this name with flashgen's kernels. In float64 PyTorch's own runs, with a warning.
+    """Computes PyTorch's function of this name with flashgen's kernels.
+
+    In float64, PyTorch's own kernel runs, with a warning.
 
     Args:
         query, key, value: (..., heads, length, dim). The leading axes broadcast, and there may be none.
@@ -54,8 +55,11 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
     if all(isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64 for tensor in (query, key, value)):
+        if attn_mask is not None:
+            attn_mask, is_causal = _float64_mask(attn_mask, is_causal, query, key), False
+        pytorchs = torch.ops.aten.scaled_dot_product_attention.default  # the public name may lead back here
         given = query, key, value, attn_mask, dropout_p, is_causal
-        return fall_back(NO_FLOAT64, _pytorchs, *given, scale=scale, enable_gqa=enable_gqa)
+        return fall_back(NO_FLOAT64, pytorchs, *given, scale=scale, enable_gqa=enable_gqa)
     q, k, v = checked_inputs(query=query, key=key, value=value)
     causal: Causal = "top_left" if as_flag("is_causal", is_causal) else False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set
@@ -121,6 +125,20 @@ def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
             f"attn_mask is a causal bias for {sizes}: pass that many of each, and leave is_causal False"
         )
     return True if bias.variant.name == "LOWER_RIGHT" else "top_left"
+
+
+def _float64_mask(mask: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Tensor:
+    """Returns one plain tensor that stands for the mask and for `is_causal`, as PyTorch's op takes no more."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    if type(mask).__name__ == "CausalBias":
+        diagonal = 0 if _alignment(mask, is_causal, q, k) == "top_left" else keys - queries
+        return q.new_ones(queries, keys, dtype=torch.bool).tril(diagonal)
+    if mask.dtype == torch.float32:  # PyTorch 2.13's CPU kernel accepts it, and gives a wrong result
+        mask = mask.double()
+    if not is_causal:
+        return mask
+    seen = q.new_ones(queries, keys, dtype=torch.bool).tril()
+    return mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
 
 
 def _leading_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointError, checkpoint
@@ -184,6 +184,26 @@ def test_the_drop_in_hands_float64_to_pytorch(where, calls, monkeypatch):
         assert torch.equal(ours(q, k, k, **options), expected) and not calls
     with pytest.raises(ValueError, match=r"key has dtype torch\.float64"):
         sdpa.scaled_dot_product_attention(q.float(), k, k, **options)
+
+
+def test_masks_mean_in_float64_what_they_do_in_other_dtypes(monkeypatch):
+    """PyTorch's causal biases stop working once its function is replaced."""
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa.scaled_dot_product_attention)
+    generator = torch.Generator().manual_seed(0)
+    q, k = (torch.randn(1, 2, length, 16, dtype=torch.float64, generator=generator) for length in (12, 20))
+    bias, rows, keys = torch.randn(12, 20, generator=generator), torch.arange(12)[:, None], torch.arange(20)
+    for mask, is_causal, added, seen in [
+        (causal_lower_right(12, 20), False, 0, keys <= rows + 8),
+        (causal_upper_left(12, 20), False, 0, keys <= rows),
+        (bias, False, bias, keys >= 0),
+        (bias, True, bias, keys <= rows),
+        (keys != 3, True, 0, (keys != 3) & (keys <= rows)),
+    ]:
+        expected = (q @ k.mT / 4 + added).where(seen, -torch.inf).softmax(-1) @ k
+        for batch in slice(None), 0:  # PyTorch has one kernel for four axes, and another for three
+            with pytest.warns(FlashgenWarning, match="float64"):
+                found = sdpa.scaled_dot_product_attention(q[batch], k[batch], k[batch], mask, is_causal=is_causal)
+            torch.testing.assert_close(found, expected[batch])
 
 
 @pytest.mark.parametrize("device", ["", "cuda:1"])

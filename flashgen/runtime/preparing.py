@@ -145,6 +145,8 @@ class _Template:
         self.captures = _Captures(given) if any(given.get(name) is not None for name in _CAPTURING) else None
         request = Request(arguments, self._dispatcher.function.leader)
         self.fast_path = self._plan(args, given, arguments, request)
+        if not self.fast_path:
+            self.captures = None  # or it would keep the first captured tensors alive
         if request.gpu is None and given.get("device") is None:
             given["device"] = default_device_name()
         self._kept = {name: value for name, value in given.items() if name not in self._required}

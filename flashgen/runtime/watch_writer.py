@@ -49,7 +49,8 @@ class Watch(NamedTuple):
 class WatchWriter:
     """Writes a guard on each variable, attribute and item that a function can reach.
 
-    The trace's first stage is the watch. Its second is a snapshot, which guards only what can be assigned.
+    The trace's first stage is the watch. Its second is a snapshot, which guards only identities, lengths and
+    `requires_grad`.
     """
 
     def __init__(self) -> None:

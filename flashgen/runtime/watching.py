@@ -14,7 +14,7 @@ from flashgen.spec.features import FUNCTION_FIELDS
 from flashgen.spec.functions import UserFunction
 from flashgen.spec.tracer import trace
 from flashgen.spec.tracer.operands import Symbolic
-from flashgen.spec.tracer.variables import Variable, trace_for_any
+from flashgen.spec.tracer.variables import AnyNumber, Variable, trace_for_any
 from flashgen.tracing import MISS
 
 _MOST_CODES = 256
@@ -69,7 +69,10 @@ class Watches:
         first = self._first_numbers.setdefault
         changed = {name: read for name, read in writer.numbers.items() if first(name, read.example) != read.example}
         general = trace_for_any(function, graph.kind, device, changed) if changed else None
-        return general[1] if general and general[0] == graph else {}
+        if not general or general[0] != graph:
+            return {}
+        numbers = (value for value in general[1].values() if type(value) is AnyNumber)
+        return general[1] if all(x.low <= x.number.example <= x.high for x in numbers) else {}  # no range has 0
 
 
 _WATCHES: dict[tuple[str, int], Watches] = {}  # by keyword and the id of a code object, which each watch checks again

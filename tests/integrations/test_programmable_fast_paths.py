@@ -1,6 +1,7 @@
 """Fast paths and prepared calls with functions launch what the ordinary path would, whatever has changed."""
 
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -269,6 +270,29 @@ def test_arithmetic_on_changing_numbers_gives_what_a_trace_would(monkeypatch):
             function = make(m, n, apply)
             found = functools.partial(watching.function_arguments, "score_mod", function, None)
             assert outcome(found) == outcome(functools.partial(traced, function))
+
+
+def test_a_number_whose_result_is_zero_is_watched_once_it_stays(monkeypatch):
+    traces = []
+    monkeypatch.setattr(watching, "trace", lambda *given: traces.append(1) or trace(*given))
+    monkeypatch.setattr(watching, "_WATCHES", {})
+    for n in 5, 32, 32, 32, 32:
+        watching.function_arguments("score_mod", lambda s, b, h, q, kv: s + (q + n % 16), None)  # noqa: B023
+    assert len(traces) == 2
+
+
+def test_a_trace_tells_the_two_zeros_apart():
+    for zero in 0.0, -0.0, 0.0:
+        _, values = trace(lambda s, b, h, q, kv: s * zero, "score")  # noqa: B023
+        assert [repr(value) for value in values.values()] == [repr(zero)]
+
+
+def test_a_prepared_call_with_no_fast_path_keeps_no_captured_tensor():
+    q, state = torch.zeros(1, 5, 2, 16, dtype=torch.float16), SimpleNamespace(gains=torch.ones(2))
+    prepared = prepare(attention, q, q, q, score_mod=lambda s, b, h, q, kv: s * state.gains[h], device="emu:a100")
+    first, state.gains = weakref.ref(state.gains), torch.ones(2)
+    gc.collect()
+    assert first() is None and callable(prepared)
 
 
 def assignments():

@@ -373,7 +373,8 @@ def prepare(function: Callable[..., Any], /, *args: Any, **options: Any) -> Call
     any others. Pass it the arrays as they were passed here. One that was given by keyword is used again if it is left
     out. The options are fixed, except `stream`. Gradients, autocast and torch.compile work as they do for `function`.
     Each call sees the present values of what `score_mod` and `mask_mod` capture, and may be given other functions or
-    another `block_mask`. It may keep what they captured at first alive, until a call finds that replaced.
+    another `block_mask`. A captured tensor that you replace may stay in memory until the next call that uses the
+    original functions.
 
     Args:
         function: `attention`, `attention_varlen`, `attention_with_kvcache`, `attention_backward`, `append_kv` or

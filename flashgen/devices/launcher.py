@@ -79,7 +79,7 @@ def make_launcher(context: Context, function: Any, launch: Launch, dependent: bo
         encodings = [trace.effect("{}[{}]", *pair) for pair in zip(maps, addresses, strict=False)]
         values = *encodings, *addresses[mapped:], scalars
         before, trace.last_parameters = trace.last_parameters, " ".join(map(trace.text, values))
-        if before == trace.last_parameters:
+        if before == trace.last_parameters:  # the buffer still holds them from the previous launch
             trace.perform(_pack_config, memory, 0, sizes, stream, attributes)
         else:
             trace.perform(pack, memory, 0, sizes, stream, attributes, *values)

@@ -18,7 +18,7 @@ from flashgen.integrations.common import (
     query_order,
     shapes_of,
 )
-from flashgen.integrations.sdpa_override import NO_FLOAT64, SdpaOverride, fall_back
+from flashgen.integrations.sdpa_override import ATEN_SDPA, NO_FLOAT64, SdpaOverride, fall_back
 from flashgen.problem import Causal
 from flashgen.runtime.torch_internals import is_plain_eager
 from flashgen.scalars import counted
@@ -54,15 +54,14 @@ def scaled_dot_product_attention(
     options = dropout_option("dropout_p", dropout_p)
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise ArgumentError(f"attn_mask is a {type(attn_mask).__name__}: pass a tensor")
-    if all(isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64 for tensor in (query, key, value)):
+    if _is_float64(query) and _is_float64(key) and _is_float64(value):
         if attn_mask is not None:
             attn_mask, is_causal = _float64_mask(attn_mask, is_causal, query, key), False
-        pytorchs = torch.ops.aten.scaled_dot_product_attention.default  # the public name may lead back here
         given = query, key, value, attn_mask, dropout_p, is_causal
-        return fall_back(NO_FLOAT64, pytorchs, *given, scale=scale, enable_gqa=enable_gqa)
+        return fall_back(NO_FLOAT64, ATEN_SDPA, *given, scale=scale, enable_gqa=enable_gqa)
     q, k, v = checked_inputs(query=query, key=key, value=value)
     causal: Causal = "top_left" if as_flag("is_causal", is_causal) else False
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # its elements are never set
+    if attn_mask is not None and _is_causal_bias(attn_mask):
         causal, attn_mask = _alignment(attn_mask, is_causal, q, k), None
 
     leading = _leading_axes(q, k, v, enable_gqa)
@@ -118,6 +117,15 @@ def _output_order(q: Tensor, k: Tensor, v: Tensor, masked: bool) -> list[int]:
     return query_order(q)
 
 
+def _is_float64(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float64
+
+
+def _is_causal_bias(mask: Tensor) -> bool:
+    """Such a tensor's elements are never set, so it must not be read as a mask."""
+    return type(mask).__name__ == "CausalBias"
+
+
 def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
     if is_causal or (bias.seq_len_q, bias.seq_len_kv) != (q.shape[-2], k.shape[-2]):
         sizes = f"{counted(bias.seq_len_q, 'query', 'queries')} and {counted(bias.seq_len_kv, 'key')}"
@@ -128,9 +136,9 @@ def _alignment(bias: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Causal:
 
 
 def _float64_mask(mask: Tensor, is_causal: bool, q: Tensor, k: Tensor) -> Tensor:
-    """Returns one plain tensor that stands for the mask and for `is_causal`, as PyTorch's op takes no more."""
+    """Returns one dense mask. PyTorch's op takes no causal bias, and may refuse `is_causal` beside a mask."""
     queries, keys = q.shape[-2], k.shape[-2]
-    if type(mask).__name__ == "CausalBias":
+    if _is_causal_bias(mask):
         diagonal = 0 if _alignment(mask, is_causal, q, k) == "top_left" else keys - queries
         return q.new_ones(queries, keys, dtype=torch.bool).tril(diagonal)
     if mask.dtype == torch.float32:  # PyTorch 2.13's CPU kernel accepts it, and gives a wrong result

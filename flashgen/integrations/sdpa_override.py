@@ -25,7 +25,7 @@ from flashgen.version import __version__
 Sdpa = Callable[..., Tensor]
 
 NO_FLOAT64 = "no kernel computes float64"
-_OP = torch.ops.aten.scaled_dot_product_attention.default
+ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default  # a program may have replaced the public function
 _TAG = f"+flashgen-{__version__}"
 
 
@@ -50,7 +50,7 @@ def fall_back(reason: str, pytorchs: Sdpa, *args: Any, **options: Any) -> Tensor
 
 
 def _check_served(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **options: Any) -> None:
-    """Refuses what the drop-in would copy to a GPU or hand back to PyTorch, or refuse once a compiled graph runs."""
+    """Raises for a call that needs a copy to the GPU, is in float64, or would fail only once a compiled graph runs."""
     if not query.is_cuda and not (query.is_cpu and default_device_name().strip().lower().startswith("emu:")):
         raise ArgumentError("the tensors are not on a CUDA GPU (with no GPU, set FLASHGEN_DEVICE=emu:a100)")
     for tensor in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
@@ -104,11 +104,11 @@ class SdpaOverride:
     def _register(self) -> None:
         with contextlib.ExitStack() as stack:
             if self._original is None:  # PyTorch warns only once, and a new filter makes all earlier warnings repeat
-                self._original = torch.library.get_kernel(_OP, "CPU")  # every device has this one kernel
+                self._original = torch.library.get_kernel(ATEN_SDPA, "CPU")  # every device has this one kernel
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self._library = torch.library.Library("aten", "IMPL")
-            self._library.impl(_OP, self._kernel, "CompositeImplicitAutograd", with_keyset=True)
+            self._library.impl(ATEN_SDPA, self._kernel, "CompositeImplicitAutograd", with_keyset=True)
 
     def _leave(self) -> None:
         with fork_guard(), self._lock:

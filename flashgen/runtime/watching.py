@@ -72,7 +72,8 @@ class Watches:
         if not general or general[0] != graph:
             return {}
         numbers = (value for value in general[1].values() if type(value) is AnyNumber)
-        return general[1] if all(x.low <= x.number.example <= x.high for x in numbers) else {}  # no range has 0
+        # A range is all positive or all negative, so a number that is now 0 must be guarded by its value.
+        return general[1] if all(x.low <= x.number.example <= x.high for x in numbers) else {}
 
 
 _WATCHES: dict[tuple[str, int], Watches] = {}  # by keyword and the id of a code object, which each watch checks again

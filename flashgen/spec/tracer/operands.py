@@ -357,8 +357,9 @@ def _result(function: Callable[..., Term], tape: Tape, operands: Sequence[Any], 
     args = [x._term if type(x) is Value and x._tape is tape else operand(x) for x in operands]
     given, first = (*args, *kwargs.values()), len(tape.numbers)
     kinds = (*map(type, given),)
-    is_minus_zero = float in kinds and "-0.0" in [repr(x) for x in given if type(x) is float]  # its key is that of 0.0
-    if is_minus_zero or not _PLAIN.issuperset(kinds):
+    # As a key, -0.0 equals 0.0, so its results are not remembered.
+    has_negative_zero = float in kinds and "-0.0" in [repr(x) for x in given if type(x) is float]
+    if has_negative_zero or not _PLAIN.issuperset(kinds):
         return function(*args, **kwargs)
     if known := _RESULTS.get(key := (function, first, given, kinds, *kwargs)):
         tape.numbers += known[1]
